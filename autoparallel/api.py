@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autoparallel.cost.cluster import Cluster, detect_cluster, resolve_cluster
-from autoparallel.cost.memory import parse_nbytes
 from autoparallel.ir.placements import encode
 from autoparallel.ir.plan import Plan
 from autoparallel.lower.rank import MeshRank
@@ -31,6 +30,7 @@ from autoparallel.runtime.module import ParallelModule
 from autoparallel.runtime.peers import Peers
 from autoparallel.runtime.programs import Programs, mode_of, shapes_of
 from autoparallel.runtime.replica import describe_model, distribute_model
+from autoparallel.units import parse_nbytes
 from compat.capture import module_of
 from compat.fakes import call_without_allocating
 
@@ -196,8 +196,17 @@ def auto_parallel(
     `out_shardings` mirrors the model's output, with a tuple of placements for each tensor.
     """
     input_fn = sample_inputs if callable(sample_inputs) else lambda: sample_inputs
-    options: dict[str, Any] = {"cluster": cluster, "optimizer": optimizer, "recompute": recompute}
-    with AutoParallel(model, input_fn, mesh, mp_policy, dynamic=dynamic, time_limit=time_limit, **options) as autop:
+    with AutoParallel(
+        model,
+        input_fn,
+        mesh,
+        mp_policy,
+        dynamic=dynamic,
+        cluster=cluster,
+        optimizer=optimizer,
+        recompute=recompute,
+        time_limit=time_limit,
+    ) as autop:
         if out_shardings is not None:
             autop.add_output_constraints(request.flatten_placements(out_shardings, autop._workload.joint.output_tree))
         if parameter_memory_budget is not None:

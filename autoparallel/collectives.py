@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import Placement
 
-from autoparallel.ir.placements import Codes, encode, for_rank, spell
+from autoparallel.ir.placements import Codes, encode, for_rank, pieces_along, spell
 from autoparallel.rules.region_ops import ops
 from autoparallel.rules.scope import Scope, current_scope
 
@@ -28,12 +27,6 @@ __all__ = [
 
 def _codes(placements: Sequence[Any], tensor: torch.Tensor, scope: Scope, what: str) -> Codes:
     return for_rank(encode(placements, len(scope.shape), what), tensor.ndim, what)
-
-
-def _ways(codes: Codes, ndim: int, scope: Scope) -> list[int]:
-    """Into how many pieces each dimension is cut."""
-    pairs = list(zip(codes, scope.shape, strict=True))
-    return [math.prod(ranks for code, ranks in pairs if code == f"S{dim}") for dim in range(ndim)]
 
 
 def with_sharding_constraint(x: torch.Tensor, shardings: Sequence[Placement], device_mesh: Any = None) -> torch.Tensor:
@@ -118,14 +111,14 @@ def _match(values: Sequence[Any], placements: Any, scope: Scope, what: str, opti
 
 
 def _enter(x: torch.Tensor, codes: Codes, gradient: Codes, scope: Scope, name: str) -> torch.Tensor:
-    pairs = list(zip(x.shape, _ways(codes, x.ndim, scope), strict=True))
+    pairs = [(size, pieces_along(codes, dim, scope.shape)) for dim, size in enumerate(x.shape)]
     if any(size % ways for size, ways in pairs):
         raise ValueError(f"{name} needs even shards, but {tuple(x.shape)} does not divide as {spell(codes)}.")
     return ops.enter_local(x, [size // ways for size, ways in pairs], ",".join(codes), ",".join(gradient))
 
 
 def _leave(x: torch.Tensor, codes: Codes, gradient: Codes, scope: Scope) -> torch.Tensor:
-    size = [length * ways for length, ways in zip(x.shape, _ways(codes, x.ndim, scope), strict=True)]
+    size = [length * pieces_along(codes, dim, scope.shape) for dim, length in enumerate(x.shape)]
     return ops.leave_local(x, size, ",".join(codes), ",".join(gradient))
 
 

@@ -5,7 +5,6 @@ python benchmarks/accuracy.py [kernels] [steps] [runs]
 
 from __future__ import annotations
 
-import argparse
 import csv
 import functools
 import json
@@ -20,23 +19,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
+from harness import chosen_parts, print_table
+from llama import BF16, SEQUENCE, llama, tokens
 from torch import nn
 
-from autoparallel import ForwardInputs, plan
+from autoparallel import plan
 from autoparallel.cost.cluster import GIB, Cluster, resolve_cluster
 from autoparallel.cost.compute import compute_seconds
 from autoparallel.cost.kernels import stream_seconds
 from autoparallel.planner.planner import Planner
+from autoparallel.planner.request import precision
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
 
 DATA = Path(__file__).parent / "data"
-SEQUENCE = 8192
-LLAMAS = {
-    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32},
-    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80},
-}
-LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": SEQUENCE}
 # Reads and writes of a parameter-sized fp32 tensor: 3 to clip the gradients and 20 in torch's default AdamW.
 OPTIMIZER_PASSES = 23
 # A step of fewer tokens than this waits for Python, which the model does not predict.
@@ -70,13 +66,6 @@ class Call(nn.Module):
 def read(name: str) -> list[dict[str, str]]:
     with (DATA / name).open(newline="") as file:
         return list(csv.DictReader(file))
-
-
-def print_table(header: str, rows: Iterable[Sequence[Any]]) -> None:
-    columns = header.split(", ")
-    for row in (columns, ["---"] * len(columns), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print()
 
 
 def compared(predicted: float, measured: float, digits: int) -> list[str]:
@@ -114,24 +103,19 @@ def kernels() -> None:
     )
 
 
-def language_model(model_type: str, options: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+def language_model(model_type: str, options: dict[str, Any]) -> nn.Module:
     config = transformers.AutoConfig.for_model(model_type, use_cache=False, **options)
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     family = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        return family.from_config(config, dtype=dtype).train()
-
-
-def tokens(batch: int, length: int) -> ForwardInputs:
-    ids = torch.zeros(batch, length, dtype=torch.long, device="meta")
-    return ForwardInputs(kwargs={"input_ids": ids, "labels": ids})
+        return family.from_config(config, dtype=torch.bfloat16).train()
 
 
 def steps() -> None:
     rows, time_errors, memory_errors = [], [], []
     for row in read("h200-steps.csv"):
         batch, length = int(row["batch"]), int(row["seq"])
-        model = language_model(row["model_type"], json.loads(row["config"]), torch.bfloat16)
+        model = language_model(row["model_type"], json.loads(row["config"]))
         found = plan(model, tokens(batch, length), mesh_shape=(1,), cluster="h200", optimizer=None, recompute="none")
         times = found.step_time * 1e3, float(row["fwd_bwd_ms"])
         peaks = found.peak_memory / GIB, float(row["peak_gib"])
@@ -167,9 +151,8 @@ def torchtitan_step(workload: Workload, mesh: tuple[int, ...], settings: Setting
 def predicted_run(size: str, mesh: tuple[int, ...], local_batch: int, recompute: str) -> tuple[float, float, int]:
     """Seconds, seconds if the card had the full arithmetic rate of an H100, and peak bytes."""
     cluster = resolve_cluster(DATA / "h100-500w.toml")
-    settings = Settings(cluster, "adam", recompute, param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    model = language_model("llama", LLAMAS[size] | LLAMA_3, torch.float32)
-    workload = Workload.capture(model, (), tokens(local_batch * mesh[0], SEQUENCE).kwargs, settings)
+    settings = Settings(cluster, "adam", recompute, **precision(BF16))
+    workload = Workload.capture(llama(size), (), tokens(local_batch * mesh[0]).kwargs, settings)
     seconds, peak = torchtitan_step(workload, mesh, settings)
     unthrottled = replace(settings, cluster=replace(cluster, half_flops=resolve_cluster("h100").half_flops))
     return seconds, torchtitan_step(workload, mesh, unthrottled)[0], peak
@@ -193,16 +176,11 @@ def runs() -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (kernels, steps, runs)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; all by default")
-    names = parser.parse_args().sections or list(sections)
-    if unknown := set(names) - set(sections):
-        parser.error(f"unknown section {min(unknown)!r}; choose from {', '.join(sections)}")
+    parts = chosen_parts(__doc__, kernels, steps, runs)
     transformers.logging.set_verbosity_error()
-    print(", ".join(f"{package} {version(package)}" for package in ("torch", "transformers")), end="\n\n")
-    for name in names:
-        sections[name]()
+    print(", ".join(f"{package} {version(package)}" for package in ("torch", "transformers")))
+    for part in parts:
+        part()
 
 
 if __name__ == "__main__":

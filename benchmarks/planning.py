@@ -8,7 +8,6 @@ python benchmarks/planning.py [speed] [unreduced] [quality]
 
 from __future__ import annotations
 
-import argparse
 import math
 import multiprocessing
 import resource
@@ -19,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from harness import chosen_parts, print_header, print_row
 from llama import BF16, llama, tokens
 
 import autoparallel
@@ -60,13 +60,13 @@ def timed_plan(size: str, layers: int, mesh: tuple[int, ...]) -> tuple[float, fl
 
 def speed() -> None:
     units: dict[tuple[str, int], float] = {}
-    print("| model | layers | mesh | export s | plan s | units | gap | peak GB |\n" + "| --- " * 8 + "|")
+    print_header("model", "layers", "mesh", "export s", "plan s", "units", "gap", "peak GB")
     for size, layers, mesh in SPEED_CASES:
         if (size, layers) not in units:
             units[size, layers] = isolated(export_seconds, size, layers, 2 * math.prod(mesh))
         unit, (seconds, gap, peak) = units[size, layers], isolated(timed_plan, size, layers, mesh)
-        cells = f"{unit:.1f} | {seconds:.1f} | {seconds / unit:.1f} | {gap:.2%} | {peak:.1f}"
-        print(f"| {size} | {layers} | {mesh} | {cells} |")
+        figures = (f"{figure:.1f}" for figure in (unit, seconds, seconds / unit))
+        print_row(size, layers, mesh, *figures, f"{gap:.2%}", f"{peak:.1f}")
 
 
 def capture(size: str, devices: int) -> Workload:
@@ -84,15 +84,15 @@ def unreduced() -> None:
     field = problem.field(0, np.zeros(len(limits)))
     plain = solve_ilp(field, 3600, {u: at_rung(rows, 0) for u, rows in enumerate(problem.usage)}, limits)
     assert reduced and plain.labels
-    print("| (8, 8) | solve s | optimum, s per step |\n| --- | --- | --- |")
-    print(f"| reduced | {middle - began:.1f} | {reduced.cost:.6f} |")
-    cells = f"{time.process_time() - middle:.1f} | {field.value(plain.labels):.6f}"
-    print(f"| unreduced, {field.pair_count:,} pair variables | {cells} |")
+    print_header("(8, 8)", "solve s", "optimum, s per step")
+    print_row("reduced", f"{middle - began:.1f}", f"{reduced.cost:.6f}")
+    name = f"unreduced, {field.pair_count:,} pair variables"
+    print_row(name, f"{time.process_time() - middle:.1f}", f"{field.value(plain.labels):.6f}")
 
 
 def quality() -> None:
     styles = ("FSDP", "HSDP", "FSDP with tensor parallelism")
-    print(f"| model | mesh | ours, s | recompute | {' | '.join(styles)} |\n" + "| --- " * 7 + "|")
+    print_header("model", "mesh", "ours, s", "recompute", *styles)
     for size, devices in QUALITY_CASES:
         workload = capture(size, devices)
         mesh = (devices // 8, 8) if devices > 8 else (2, 4)
@@ -102,20 +102,13 @@ def quality() -> None:
             planner.restart()
             found = [planner.in_style(style) for style in styles]
             cells = [f"{each.simulation.step_time / ours:.3f}" if each else "does not fit" for each in found]
-            print(f"| {size} | {mesh} | {ours:.3f} | {mode} | {' | '.join(cells)} |")
+            print_row(size, mesh, f"{ours:.3f}", mode, *cells)
 
 
 def main() -> None:
-    parts = {"speed": speed, "unreduced": unreduced, "quality": quality}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(parts))
-    names = parser.parse_args().parts or list(parts)
-    if unknown := set(names) - set(parts):
-        parser.error(f"unknown part {unknown.pop()!r}")
     torch.set_num_threads(1)
-    for name in names:
-        parts[name]()
-        print()
+    for part in chosen_parts(__doc__, speed, unreduced, quality):
+        part()
 
 
 if __name__ == "__main__":

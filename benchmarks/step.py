@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from harness import print_header, print_row
 from llama import BF16, SEQUENCE, llama, tokens
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -26,7 +27,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from autoparallel import AutoParallel, autoparallel_backend
-from compat.fakes import init_fake_group
+from compat.groups import init_fake_group
 
 SMALL = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 2048}
 SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 4}
@@ -101,12 +102,12 @@ def cpu_rank(rank: int, store: str, rounds: int) -> None:
         for name, step in steps.items():
             count, ratio = count_collectives(step), medians[name] / medians["AutoParallel"]
             if rank == 0:
-                print(f"| {case}, {batch} x {sequence} | {name} | {medians[name] * 1e3:.0f} | {ratio:.2f} | {count} |")
+                print_row(f"{case}, {batch} x {sequence}", name, f"{medians[name] * 1e3:.0f}", f"{ratio:.2f}", count)
     dist.destroy_process_group()
 
 
 def on_cpu(options: argparse.Namespace) -> None:
-    print("| case | module | median ms | time over ours | collectives |\n| --- | --- | --- | --- | --- |")
+    print_header("case", "module", "median ms", "time over ours", "collectives")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(cpu_rank, (f"{folder}/store", options.rounds), 2)
 
@@ -163,15 +164,15 @@ def on_gpu(options: argparse.Namespace) -> None:
             seconds.append(time.perf_counter() - began)
         return statistics.median(seconds[2:]), accelerator.max_memory_allocated() if device == "cuda" else float("nan")
 
-    print("| mode | time over FSDP2's | peak over FSDP2's | peak over the plan's |\n| --- | --- | --- | --- |")
+    print_header("mode", "time over FSDP2's", "peak over FSDP2's", "peak over the plan's")
     for compiled in (False, True)[: 1 + (not options.eager_only)]:
         results = []
         for build in (ours, fsdp, fsdp, ours):
             results.append(measure(build(compiled)))
             gc.collect()
         (seconds, peak), (their_seconds, their_peak) = min(results[::3]), min(results[1:3])
-        mode = "compiled" if compiled else "eager"
-        print(f"| {mode} | {seconds / their_seconds:.2f} | {peak / their_peak:.2f} | {peak / plan.peak_memory:.2f} |")
+        ratios = seconds / their_seconds, peak / their_peak, peak / plan.peak_memory
+        print_row("compiled" if compiled else "eager", *(f"{ratio:.2f}" for ratio in ratios))
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from compat.joint import JointGraph, Slot
+from compat.kernels import flex_attention_backward
 
 
 def execute(
@@ -89,16 +90,6 @@ class _Step(fx.Interpreter):
                 if not reached.isdisjoint(node.all_input_nodes):
                     reached.add(node)
         return [slot for slot, node in self._results.items() if node in absent and node not in present]
-
-
-def flex_attention_backward(*args: Any) -> Any:
-    """The op of that name. Its eager kernel gives a captured tensor a gradient only if it requires one."""
-    *leading, in_score, in_mask = args
-    gradients = leading[8].graph.find_nodes(op="output")[0].args[0][5:]  # after the score's and the four indices'
-    pairs = zip(in_score, gradients, strict=True)
-    captured = [x if gradient is None else x.detach().requires_grad_() for x, gradient in pairs]
-    with torch.no_grad():
-        return torch.ops.higher_order.flex_attention_backward(*leading, tuple(captured), in_mask)
 
 
 def _prepare(tensor: Any, dtype: torch.dtype, slot: Slot) -> torch.Tensor:

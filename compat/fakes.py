@@ -1,4 +1,4 @@
-"""Stand-ins that cost no memory and no cluster: sample inputs, and a process group."""
+"""Sample inputs that cost no memory."""
 
 from __future__ import annotations
 
@@ -18,10 +18,3 @@ def call_without_allocating(function: Callable[[], T]) -> T:
                 return function()
         except (RuntimeError, NotImplementedError):
             return function()
-
-
-def init_fake_group(world_size: int) -> None:
-    """Become rank 0 of a process group whose collectives move nothing. It proves shapes and costs, never numbers."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)

@@ -1,6 +1,7 @@
 """Device-neutral ops: one node for attention and one for RMSNorm, whichever kernel a device would pick.
 
-The kernels here are plain reference implementations, so that a portable graph can be checked in one process.
+They also run, so that a portable graph can be checked in one process. Attention does so by plain arithmetic, which
+shares nothing with the kernels that ranks run.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from compat import kernels
 
 _library = torch.library.Library("autoparallel", "FRAGMENT")
 _library.define(
@@ -118,19 +121,9 @@ def _rms_norm_backward_shapes(grad: Tensor, x: Tensor, weight: Tensor | None, rs
     return x.new_empty(x.shape), x.new_empty(0) if weight is None else weight.new_empty(weight.shape)
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    out, rstd = _rms_norm_shapes(x, weight, eps)
-    rstd.copy_((x.to(rstd.dtype).square().mean(-1, keepdim=True) + eps).rsqrt())
-    return out.copy_(x * rstd if weight is None else x * rstd * weight), rstd
-
-
-def _rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor) -> tuple[Tensor, Tensor]:
-    dx, dweight = _rms_norm_backward_shapes(grad, x, weight, rstd)
-    normed, grad = x * rstd, grad.to(rstd.dtype)
-    if weight is not None:
-        dweight.copy_((grad * normed).sum_to_size(weight.shape))
-        grad = grad * weight
-    return dx.copy_((grad - normed * (grad * normed).mean(-1, keepdim=True)) * rstd), dweight
+def _contiguous(kernel: Any) -> Any:
+    """An operator's results must have the strides that its shapes promise."""
+    return lambda *args: tuple(result.contiguous() for result in kernel(*args))
 
 
 def _save_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -153,5 +146,5 @@ def _register(name: str, kernel: Any, shapes: Any, backward: Any = None, save: A
 
 _register("attention", _attention, _attention_shapes, _differentiate_attention, _save_attention)
 _register("attention_backward", _attention_backward, _attention_backward_shapes)
-_register("rms_norm", _rms_norm, _rms_norm_shapes, _differentiate_rms_norm, _save_rms_norm)
-_register("rms_norm_backward", _rms_norm_backward, _rms_norm_backward_shapes)
+_register("rms_norm", _contiguous(kernels.rms_norm), _rms_norm_shapes, _differentiate_rms_norm, _save_rms_norm)
+_register("rms_norm_backward", _contiguous(kernels.rms_norm_backward), _rms_norm_backward_shapes)

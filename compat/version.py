@@ -19,3 +19,9 @@ def require_supported_torch() -> None:
             f"AutoParallel needs torch {oldest} or newer, but torch {torch.__version__} is installed. "
             f'Upgrade it: pip install --upgrade "torch>={oldest}"'
         )
+
+
+def describe_torch() -> str:
+    import torch
+
+    return f"{torch.__version__}, {f'built for CUDA {torch.version.cuda}' if torch.version.cuda else 'without CUDA'}"

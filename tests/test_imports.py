@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 ROOT = Path(__file__).parent.parent
 CHECKED_FOLDERS = ("autoparallel", "examples", "benchmarks")
@@ -12,6 +13,9 @@ PRIVATE = re.compile(r"_(?!_\w+__$)\w*")
 VERSION = re.compile(r"torch\.(__version__|version|torch_version)\b|importlib\.metadata\.\w+\.torch$")
 # A public namespace may hold operators such as aten._softmax, and they may have overloads such as _low_memory.
 OPERATOR = re.compile(r"torch\.ops\.[a-z]")
+# Private members of torch's objects. No import leads to them, so they go by name.
+MEMBERS = {name for name in dir(nn.Module()) if PRIVATE.fullmatch(name)}
+MEMBERS |= {"_orig_mod", "_reset_parameters", "_local_tensor", "_spec", "_schema"}
 IMPORTERS = ("importlib.import_module", "__import__")
 
 
@@ -47,7 +51,7 @@ def dotted_name(node, aliases):
 def is_forbidden(name):
     top, *rest = name.split(".")
     private = top == "torch" and not OPERATOR.match(name) and any(map(PRIVATE.fullmatch, rest))
-    return private or bool(VERSION.match(name))
+    return private or bool(VERSION.match(name)) or not MEMBERS.isdisjoint(rest)
 
 
 def forbidden_uses(source):
@@ -62,6 +66,8 @@ def forbidden_uses(source):
                     uses.append((node.lineno, imported))
             case ast.Assign([ast.Name(local)], value) if dotted_name(value, aliases).startswith("torch"):
                 aliases[local] = dotted_name(value, aliases)
+            case ast.FunctionDef(name) | ast.Constant(str(name)) if name in MEMBERS:
+                uses.append((node.lineno, f".{name}"))
     uses += [(node.lineno, dotted_name(node, aliases)) for node in nodes if isinstance(node, ast.expr)]
     return {line: name for line, name in uses if is_forbidden(name)}
 
@@ -91,6 +97,10 @@ def test_only_compat_knows_private_names_and_versions():
         "import torch as t\nt._assert(x)",
         "import torch.distributed as dist\ndist.distributed_c10d._get_default_group()",
         "from torch import nn\nnn.Module._apply",
+        "model.get_submodule(path)._parameters",
+        "getattr(module, '_orig_mod', module)",
+        "vars(model)['_buffers']",
+        "class Ours(Module):\n    def _apply(self, fn): ...",
         "import torch\nutils = torch.utils\nutils._pytree",
         "import torch\ndef f(op: torch._ops.OpOverload): ...",
         "import torch\ntorch.ops._c10d_functional.all_reduce",

@@ -17,7 +17,7 @@ IN_CI = {"gpt2": (2, 2), "mixtral": (2, 2), "bert": (3,), "resnet": (2, 2)}
 def fallbacks(name):
     model, inputs = zoo.build(name)
     workload = Workload(model, capture_portable(model, inputs.args, inputs.kwargs))
-    return {node.kind for node in workload.analysis.fallbacks()}
+    return set(workload.analysis.fallbacks())
 
 
 def documented_fallbacks(name):

@@ -65,7 +65,7 @@ def _try(name: str, check: Callable[[], str]) -> Finding:
 
 def _torch() -> str:
     require_environment()
-    from compat.installed import describe_torch
+    from compat.version import describe_torch
 
     return describe_torch()
 

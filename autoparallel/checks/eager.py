@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from typing import Any
 
 from autoparallel.checks.reference import Reference
 from autoparallel.checks.step import Verdict, collect, map_inputs
-from autoparallel.ir.units import format_nbytes
+from autoparallel.cost.cluster import host_nbytes
 from autoparallel.planner.request import ForwardInputs
+from autoparallel.units import format_nbytes
 from compat.capture import capture_joint, module_of
 
 
@@ -19,7 +19,7 @@ def obstacle(model: Any, copies: int, will_build: bool) -> str | None:
     if not will_build and any(parameter.device.type != "cpu" for parameter in parameters):
         return "the model needs real weights on the CPU."
     needed = copies * sum(parameter.nbytes for parameter in parameters)
-    present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    present = host_nbytes()
     if needed > present:
         return (
             f"it needs about {format_nbytes(needed)} and this machine has {format_nbytes(present)}. Use fewer layers."

@@ -10,6 +10,7 @@ from torch import fx
 
 from autoparallel.ir.names import input_names, output_names
 from autoparallel.report.text import columns
+from autoparallel.units import format_dtype
 from compat import JointGraph, Slot
 
 
@@ -48,5 +49,5 @@ def _statement(node: fx.Node) -> str:
 
 def _type(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{format_dtype(value.dtype)}{list(value.shape)}"
     return f"({', '.join(map(_type, value))})" if isinstance(value, tuple | list) else type(value).__name__

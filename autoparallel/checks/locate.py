@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from autoparallel.checks.reference import Reference
-from autoparallel.checks.step import BUFFER, GRADIENT, ROUNDING_FLOOR, Item, magnitude, relative_error
+from autoparallel.checks.step import BUFFER, GRADIENT, ROUNDING_FLOOR, Item, relative_error
 from autoparallel.checks.trace import Trace
 from autoparallel.ir.graph import Node
 from autoparallel.lower.seeding import is_random
 from autoparallel.rules.custom import register_rule
-from autoparallel.rules.oracle import check_rule, recombine
+from autoparallel.rules.oracle import check_rule, magnitude, recombine
 from autoparallel.rules.registry import builder_of
 from compat.trees import tensors_in
 

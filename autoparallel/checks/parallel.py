@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import distribute_tensor
 
 from autoparallel.api import AutoParallel
 from autoparallel.checks.locate import first_difference, first_wrong_rule
@@ -16,7 +16,7 @@ from autoparallel.checks.reference import Reference
 from autoparallel.checks.step import Verdict, map_inputs, run_step
 from autoparallel.checks.trace import Trace
 from autoparallel.cost.cluster import PRESETS
-from autoparallel.ir.placements import Codes
+from autoparallel.ir.placements import Codes, by_batch, decode
 from autoparallel.planner.request import ForwardInputs
 from autoparallel.runtime.peers import Peers
 
@@ -45,17 +45,15 @@ def check_plans(
     model, inputs = reference.model, reference.inputs
     lines = reference.notes()
 
-    def by_batch(tensor: torch.Tensor) -> torch.Tensor:
-        return distribute_tensor(
-            tensor, mesh, [Shard(0) if tensor.ndim else Replicate(), *[Replicate()] * (mesh.ndim - 1)]
-        )
+    def distribute(tensor: torch.Tensor) -> torch.Tensor:
+        return distribute_tensor(tensor, mesh, decode(by_batch(tensor.ndim, mesh.ndim)))
 
     with AutoParallel(model, lambda: inputs, mesh, cluster=_FREE_LINKS) as autop:
         for pattern, codes in pins.items():
             autop.pin(pattern, codes)
         for seed in (None, *range(random_plans)):
             plan = autop.optimize_placement() if seed is None else autop.random_placement(seed)
-            errors = reference.errors(run_step(autop.apply_placement(plan), map_inputs(inputs, by_batch))[0])
+            errors = reference.errors(run_step(autop.apply_placement(plan), map_inputs(inputs, distribute))[0])
             lines.append(f"{'Best plan' if seed is None else f'Random plan {seed}'}: {reference.tally(errors)}.")
             if wrong := peers.gather(reference.wrong(errors))[0]:
                 break

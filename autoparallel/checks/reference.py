@@ -13,7 +13,6 @@ from autoparallel.checks.step import (
     ROUNDING_FLOOR,
     Item,
     Results,
-    magnitude,
     map_inputs,
     relative_error,
     run_step,
@@ -22,6 +21,7 @@ from autoparallel.planner.request import ForwardInputs
 from autoparallel.report.errors import describe_error
 from autoparallel.report.reading import fold_paths
 from autoparallel.report.text import abridge
+from autoparallel.rules.oracle import magnitude
 from compat.capture import module_of
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2

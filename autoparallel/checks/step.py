@@ -11,7 +11,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from autoparallel.ir.graph import is_inexact
 from autoparallel.planner.request import ForwardInputs
+from autoparallel.rules.oracle import magnitude
 from compat.trees import flatten
 
 OUTPUT, BUFFER, GRADIENT, INPUT_GRADIENT = "output", "buffer", "gradient", "input gradient"
@@ -95,17 +97,12 @@ def collect(model: nn.Module, output: Any, gradients: Mapping[str, Any], input_g
     }
 
 
-def magnitude(tensor: torch.Tensor) -> float:
-    inexact = tensor.is_floating_point() or tensor.is_complex()
-    return float(tensor.abs().nan_to_num(posinf=0).max()) if inexact and tensor.numel() else 0.0
-
-
 def relative_error(actual: torch.Tensor | None, expected: torch.Tensor | None, floor: float = 0.0) -> float:
     """The largest difference over the largest expected value, or over `floor` where that is larger."""
     if actual is None or expected is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return math.inf
     same = (actual == expected) | (actual.isnan() & expected.isnan())
-    if same.all() or not (expected.is_floating_point() or expected.is_complex()):
+    if same.all() or not is_inexact(expected.dtype):
         return 0.0 if same.all() else math.inf
     difference = (actual - expected)[~same].abs().double().nan_to_num(math.inf, math.inf).max()
     return float(difference) / max(magnitude(expected), floor, 1e-30)

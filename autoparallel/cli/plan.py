@@ -10,7 +10,10 @@ import typer
 
 from autoparallel.cli.options import Batch, Html, Pins, Seq, TargetName, check_outputs, parse_mesh, parse_pins
 from autoparallel.cli.terminal import NO, answer, tell, working
+from autoparallel.files import write_atomically
+from autoparallel.ir.plan_file import plan_json
 from autoparallel.preflight import require_environment
+from autoparallel.units import parse_nbytes
 
 
 class Dtype(StrEnum):
@@ -47,6 +50,7 @@ def plan(
     if (mesh is None) == (gpus is None):
         raise ValueError("Give either --mesh, as in --mesh 8,8, or --gpus, as in --gpus 64.")
     shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
+    budget = None if memory is None else parse_nbytes(memory)
     check_outputs([out, html], [target, Path(target, "config.json"), cluster])
     with working(f"Loading {target}"):
         require_environment()
@@ -56,14 +60,11 @@ def plan(
         from autoparallel import api
         from autoparallel.cli.target import Target
         from autoparallel.cost.cluster import resolve_cluster
-        from autoparallel.cost.memory import parse_nbytes
-        from autoparallel.ir.files import write_atomically
-        from autoparallel.ir.plan_file import plan_json
         from autoparallel.planner.request import check_mesh_shape
         from autoparallel.planner.settings import InfeasibleError, Settings
         from autoparallel.report.html import render
 
-        devices, budget = math.prod(check_mesh_shape(shape)), None if memory is None else parse_nbytes(memory)
+        devices = math.prod(check_mesh_shape(shape))
         asked = Settings(resolve_cluster(cluster), None if optimizer == "none" else optimizer, recompute, time_limit)
         source = Target(target, batch, seq)
         model, inputs = source.load("meta")

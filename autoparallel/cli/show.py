@@ -2,7 +2,7 @@
 
 from autoparallel.cli.options import Html, PlanFile, check_outputs
 from autoparallel.cli.terminal import answer, tell
-from autoparallel.ir.files import write_atomically
+from autoparallel.files import write_atomically
 from autoparallel.ir.plan import Plan
 
 

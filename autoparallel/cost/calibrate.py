@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from autoparallel.cost import probes
-from autoparallel.cost.cluster import Cluster, detect_cluster, resolve_cluster
+from autoparallel.cost.cluster import Cluster, detect_cluster, host_nbytes, resolve_cluster
 from autoparallel.cost.cluster_file import write_fields
 
 
@@ -31,8 +31,7 @@ def calibrate(path: str | os.PathLike[str]) -> Cluster:
         cluster, links = _with_links(device, cluster)
         if device.type == "cpu":
             sharing = cluster.devices_per_node if _world_size() > 1 else 1
-            nbytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            cluster = replace(cluster, memory_nbytes=nbytes // sharing)
+            cluster = replace(cluster, memory_nbytes=host_nbytes() // sharing)
         notes = [f"Measured on {_describe(device)}.", *_link_notes(links, preset.name)]
         return _write(path, replace(cluster, name=Path(path).stem), notes)
 

@@ -37,6 +37,9 @@ class Cluster:
     tensor_cores: bool = True  # whether half precision is slower on unaligned rows and under a dense mask
     native_reduce_scatter: bool = True  # otherwise a rank receives every term of its shard and adds them itself
 
+    def peak_flops(self, itemsize: int) -> float:
+        return self.half_flops if itemsize <= 2 else self.float_flops * 4 / itemsize
+
 
 # Memory is what CUDA reports, which is less than the name of the card says.
 PRESETS = {
@@ -102,3 +105,8 @@ def detect_cluster(device_type: str) -> Cluster:
     generation = "b200" if found.major >= 10 else "h100" if found.major == 9 else "a100"
     preset = next((name for name in PRESETS if name in found.name.lower()), generation)
     return replace(PRESETS[preset], memory_nbytes=found.total_memory)
+
+
+def host_nbytes() -> int:
+    """The memory of this machine."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import json
 import math
@@ -12,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autoparallel.ir.files import write_atomically
+from autoparallel.files import write_atomically
 
 _LARGEST = 1e12
 
@@ -76,10 +75,8 @@ def _table(path: str | os.PathLike[str]) -> dict[str, Any]:
         raw = Path(path).read_bytes()
     except OSError as error:
         raise ValueError(str(error.strerror).lower()) from None
-    # Notepad may write a UTF-8 mark, and PowerShell's redirection writes UTF-16.
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return tomllib.loads(raw.decode(encoding, errors="replace"))
+    try:  # Notepad may write a UTF-8 mark, and PowerShell's redirection writes UTF-16
+        return tomllib.loads(raw.decode(json.detect_encoding(raw), errors="replace"))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"it is not valid TOML: {error}") from None
 

@@ -10,10 +10,8 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
-from autoparallel.ir.graph import Node
 from autoparallel.ir.layout import Layout, MeshShape, Split, share, splits_of
 from autoparallel.ir.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, LOCAL_MOVES, REDUCTIONS, Move, route
-from autoparallel.rules.choices import Menu
 
 # nccl-tests reach 345 GB/s of 450 on NVLink.
 NODE_EFFICIENCY = 0.77
@@ -95,17 +93,3 @@ class MoveTables:
             picked = table[np.ix_([rows[layout] for layout in sources], [columns[layout] for layout in targets])]
             self.tables[sources, targets] = np.moveaxis(picked, 2, 0)
         return self.tables[sources, targets]
-
-
-def inner_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> float:
-    """The small all-reduces by which an op shares its statistics."""
-    rule = menu.rule
-    axes = [axis for axis, (factor, _) in menu.splits[choice].items() if factor in rule.synced]
-    if not axes:
-        return 0.0
-    nbytes = 4 * node.operands[0].numel / math.prod(rule.sizes[factor] for factor in rule.synced)
-    costs = [collective_cost(ALL_REDUCE, axis, menu.mesh, cluster) for axis in axes]
-    rounds = 1 if node.backward else 2
-    # Taken apart around its collectives, the op also passes over its data twice more.
-    passes = 2 * copy_seconds(node.operands[0].nbytes * menu.work[choice], cluster)
-    return passes + rounds * sum(latency + nbytes * per_byte for latency, per_byte in costs)

@@ -5,7 +5,6 @@ Strides and alignment are read from the whole tensors, so that a smaller shard n
 
 from __future__ import annotations
 
-import functools
 import math
 
 from autoparallel.cost import kernels
@@ -34,7 +33,6 @@ _PASSES = {
 _LOOKUPS = {"embedding": "weight"} | dict.fromkeys(
     ("index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward"), "self"
 )
-_local_shape = functools.lru_cache(maxsize=1 << 16)(local_shape)
 
 
 def copy_seconds(nbytes: float, cluster: Cluster) -> float:
@@ -48,7 +46,7 @@ def compute_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> fl
         return 0.0
     name = node.kind.removeprefix("aten::").removeprefix("autoparallel::")
     tensors = zip((*node.operands, *node.results), (*menu.operand_layouts, *menu.result_layouts), strict=True)
-    shapes = [(v, _local_shape(v.shape, layouts[choice], menu.mesh)) for v, layouts in tensors if v and v.dtype]
+    shapes = [(v, local_shape(v.shape, layouts[choice], menu.mesh)) for v, layouts in tensors if v and v.dtype]
     if not shapes:
         return cluster.launch_seconds
     if name in _LOOKUPS:

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from autoparallel.cost.cluster import Cluster
+from autoparallel.rules.attention import BACKWARD_PASSES
 
 # Starting a tile and writing it out costs as much as this many more steps along the summed dimension.
 _TILE_DEPTH = 40
@@ -19,7 +20,7 @@ _QUERY_KEYS = 300
 # Softmax and dropout cost as much per score as this much more width of a head.
 _SOFTMAX_WIDTH, _DROPOUT_WIDTH = 48, 64
 _REFERENCE_WIDTH = 128  # the width at which `Cluster.attention_efficiency` holds
-_BACKWARD_PRODUCTS, _BACKWARD_SPEED = 2.5, 0.86
+_BACKWARD_SPEED = 0.86
 _MASKED_SPEED = 0.35  # a dense mask rules out the flash kernels
 
 
@@ -52,13 +53,9 @@ def pass_seconds(kind: Pass, nbytes: float, numel: float, rows: float, cluster: 
     return kind.launches * cluster.launch_seconds + seconds + kind.per_row * rows / cluster.element_rate
 
 
-def _peak_flops(itemsize: int, cluster: Cluster) -> float:
-    return cluster.half_flops if itemsize <= 2 else cluster.float_flops * 4 / itemsize
-
-
 def matmul_seconds(outputs: float, depth: float, nbytes: float, itemsize: int, aligned: int, cluster: Cluster) -> float:
     """`outputs` sums of `depth` products each, over rows that start at multiples of `aligned` bytes."""
-    rate = _peak_flops(itemsize, cluster) * cluster.matmul_efficiency
+    rate = cluster.peak_flops(itemsize) * cluster.matmul_efficiency
     if cluster.tensor_cores and itemsize <= 2:
         rate *= _UNALIGNED_SPEED.get(aligned, 1.0)
     arithmetic = 2 * outputs * (depth + _TILE_DEPTH) / rate
@@ -82,9 +79,9 @@ def attention_seconds(call: Attention, nbytes: float, cluster: Cluster) -> float
     scores = call.queries * (call.keys / (1 + call.causal) + _QUERY_KEYS)
     width = call.width + _SOFTMAX_WIDTH + _DROPOUT_WIDTH * call.dropout
     flops = 4 * scores * width * _REFERENCE_WIDTH / (_REFERENCE_WIDTH + _SOFTMAX_WIDTH)
-    rate = _peak_flops(call.itemsize, cluster) * cluster.attention_efficiency
+    rate = cluster.peak_flops(call.itemsize) * cluster.attention_efficiency
     if call.backward:
-        rate *= _BACKWARD_SPEED / _BACKWARD_PRODUCTS
+        rate *= _BACKWARD_SPEED / BACKWARD_PASSES
     if call.masked and cluster.tensor_cores and call.itemsize <= 2:
         rate *= _MASKED_SPEED
     return cluster.launch_seconds + math.hypot(flops / rate, stream_seconds(nbytes, cluster))

@@ -72,7 +72,7 @@ def find_segments(graph: Graph, is_heavy: Callable[[Node], bool]) -> Segments:
 def _move_to_users(graph: Graph, index: dict[Node, int]) -> None:
     """Weights and shares belong where they are read."""
     for node in reversed(graph.nodes):
-        if node.kind in (SHARE, "parameter") or node.name.endswith(".cast"):
+        if node.kind in (SHARE, "parameter") or node.is_parameter_cast:
             readers = [index[user] for user in graph.users[node.result] if user.backward == node.backward]
             if readers and (node.kind != SHARE or len(set(readers)) == 1):
                 index[node] = readers[0]
@@ -83,12 +83,11 @@ def _find_twins(graph: Graph, names: list[str], index: dict[Node, int]) -> dict[
     for node in graph.nodes:
         if names[index[node]]:
             members[index[node]].append(node)
-    trained = {node.leader for node in graph.of_kind("parameter_gradient")}
     families: dict[Hashable, int] = {}
     twins: dict[Node, Hashable] = {}
     for segment, nodes in members.items():
         body = tuple(
-            (graph.signatures[node], node in trained)
+            (graph.signatures[node], node in graph.trained)
             for node in nodes
             if not node.backward and (node.kind == "parameter" or (node.op is not None and not node.is_view))
         )

@@ -11,8 +11,8 @@ from torch import fx
 
 from autoparallel.ir.graph import Node, Value
 from compat import JointGraph, Slot, ops
+from compat.sizes import SYMBOLIC
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAX_DECOMPOSITION_DEPTH = 3
 
 
@@ -56,7 +56,7 @@ class Converter:
             return self.converted[arg]
         if isinstance(arg, list | tuple):
             return (tuple if isinstance(arg, tuple) else list)(self._argument(item) for item in arg)
-        return self.evaluate(arg) if isinstance(arg, _SYMBOLIC) else arg
+        return self.evaluate(arg) if isinstance(arg, SYMBOLIC) else arg
 
     def _call(self, fx_node: fx.Node, name: str, origin: dict[str, Any], depth: int) -> Any:
         target, sample = fx_node.target, fx_node.meta.get("val")
@@ -65,8 +65,8 @@ class Converter:
             return args[0][args[1]]
         if target is torch.ops.aten._conj.default and isinstance(args[0], complex):  # autograd's, of a Python number
             return args[0].conjugate()
-        if isinstance(sample, (*_SYMBOLIC, int, float)):
-            known = self.evaluate(sample) if isinstance(sample, _SYMBOLIC) else sample
+        if isinstance(sample, (*SYMBOLIC, int, float)):
+            known = self.evaluate(sample) if isinstance(sample, SYMBOLIC) else sample
             if known is not None:
                 return known
         kwargs = {key: self._argument(arg) for key, arg in fx_node.kwargs.items()}
@@ -105,7 +105,7 @@ class Converter:
         """Mirror `sample`, however it is nested, with values."""
         if isinstance(sample, list | tuple):
             return [self._add_results(node, item) for item in sample]
-        known = self.evaluate(sample) if isinstance(sample, _SYMBOLIC) else sample
+        known = self.evaluate(sample) if isinstance(sample, SYMBOLIC) else sample
         if sample is None or isinstance(known, int | float):
             node.results.append(None)
             return known

@@ -6,12 +6,14 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import networkx as nx
 import torch
 
 from autoparallel.ir.layout import Shape
+from autoparallel.units import format_dtype
 
 SOURCES = frozenset({"parameter", "buffer", "constant", "input", "tangent"})
 SINKS = frozenset({"output", "buffer_update", "input_update", "parameter_gradient", "input_gradient"})
@@ -43,11 +45,16 @@ class Value:
         return len(self.shape)
 
     @property
+    def is_static(self) -> bool:
+        """Whether it is a tensor whose sizes are known before it is computed."""
+        return self.dtype is not None and not self.ragged
+
+    @property
     def index(self) -> int:
         return self.node.results.index(self)
 
     def __repr__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{'?' * self.ragged}"
+        return f"{format_dtype(self.dtype)}{list(self.shape)}{'?' * self.ragged}"
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -126,6 +133,11 @@ class Node:
         return self.kind in SOURCES or self.kind in SINKS
 
     @property
+    def is_parameter_cast(self) -> bool:
+        """Whether it takes a parameter from its stored dtype to the one that it computes in."""
+        return self.kind == "aten::_to_copy" and self.leader is not None
+
+    @property
     def signature(self) -> str:
         """All that the node's arithmetic depends on, apart from which values it reads."""
         return f"{self.op or self.kind}{self.args}{self.results}{'!' * self.manual}"
@@ -135,6 +147,10 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.name} = {self.signature}"
+
+
+def is_inexact(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and (dtype.is_floating_point or dtype.is_complex)
 
 
 def _values_in(arg: Any) -> Iterator[Value]:
@@ -192,6 +208,26 @@ class Graph:
 
     def of_kind(self, kind: str) -> list[Node]:
         return [node for node in self.nodes if node.kind == kind]
+
+    @cached_property
+    def trained(self) -> set[Node]:
+        """The parameters that get a gradient."""
+        return {node.leader for node in self.of_kind("parameter_gradient") if node.leader}
+
+    @cached_property
+    def parameter_nbytes(self) -> int:
+        return sum(node.result.nbytes for node in self.of_kind("parameter"))
+
+    @cached_property
+    def weights(self) -> dict[Node, Node]:
+        """The nodes that only cast, view or share one parameter, and that parameter."""
+        found: dict[Node, Node] = {}
+        for node in self.nodes:
+            if node.kind == "parameter":
+                found[node] = node
+            elif (node.is_view or node.kind in (SHARE, "aten::_to_copy")) and node.operands[0].node in found:
+                found[node] = found[node.operands[0].node]
+        return found
 
     def downstream(self, nodes: Sequence[Node]) -> set[Node]:
         """`nodes` and all that depends on them."""

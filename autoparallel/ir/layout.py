@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
+
+from autoparallel.ir.placements import Codes, axes_of
 
 Shape: TypeAlias = tuple[int, ...]
 MeshShape: TypeAlias = tuple[int, ...]
@@ -73,6 +76,7 @@ def extent(size: int, splits: Splits, mesh: MeshShape, coords: Coords) -> int:
     return size
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def local_shape(shape: Shape, layout: Layout, mesh: MeshShape, coords: Coords | None = None) -> Shape:
     """The shape on the rank at `coords`; by default on the first rank, whose shard is the largest."""
     return _shape_under(shape, splits_of(layout), mesh, coords or (0,) * len(mesh))
@@ -87,9 +91,8 @@ def _shape_under(shape: Shape, splits: Splits, mesh: MeshShape, coords: Coords) 
 
 def share(layout: Layout, mesh: MeshShape) -> float:
     """The fraction of a tensor that its largest shard holds."""
-    fraction = 1.0
+    fraction, first = 1.0, (0,) * len(mesh)
     for axis, split in splits_of(layout):
-        first = (0,) * len(mesh)
         before = span(split.size, split.within, mesh, first)[1]
         fraction *= -(-before // mesh[axis]) / before
     return fraction
@@ -135,9 +138,9 @@ def cut(shape: Shape, applied: Splits, axis: int, split: Split, mesh: MeshShape,
     )
 
 
-def layout_of(codes: Sequence[str], shape: Shape, mesh: MeshShape) -> Layout:
+def layout_of(codes: Codes, shape: Shape, mesh: MeshShape) -> Layout:
     """The layout of a DTensor whose placements have these codes."""
     spreads: dict[int, Spread] = {axis: PENDING for axis, code in enumerate(codes) if code == "P" and mesh[axis] > 1}
     for dim, size in enumerate(shape):
-        spreads |= nest(dim, 1, size, [axis for axis, code in enumerate(codes) if code == f"S{dim}"], mesh)
+        spreads |= nest(dim, 1, size, axes_of(codes, dim), mesh)
     return tuple(spreads.get(axis) for axis in range(len(mesh)))

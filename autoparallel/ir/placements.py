@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -53,3 +54,17 @@ def spell(codes: Codes) -> str:
     """As users write them."""
     words = [{"R": "Replicate()", "P": "Partial()"}.get(code, f"Shard({code[1:]})") for code in codes]
     return f"({', '.join(words)}{',' * (len(words) == 1)})"
+
+
+def axes_of(codes: Codes, dim: int) -> list[int]:
+    """The mesh axes that split a dimension."""
+    return [axis for axis, code in enumerate(codes) if code == f"S{dim}"]
+
+
+def pieces_along(codes: Codes, dim: int, mesh: Sequence[int]) -> int:
+    return math.prod(mesh[axis] for axis in axes_of(codes, dim))
+
+
+def by_batch(ndim: int, mesh_ndim: int) -> Codes:
+    """The placements of an input that has no constraint."""
+    return ("S0" if ndim else "R", *["R"] * (mesh_ndim - 1))

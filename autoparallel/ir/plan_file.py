@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from autoparallel.ir.files import write_atomically
+from autoparallel.files import write_atomically
 from autoparallel.ir.plan import Plan
 from autoparallel.ir.schema import read_as
 

@@ -11,7 +11,7 @@ from autoparallel.ir.graph import Node, Value, users_of
 aten = torch.ops.aten
 _ALIASES = frozenset({"aten::detach", "aten::alias", "aten::lift_fresh"})
 _RESHAPES = frozenset({"aten::view", "aten::_unsafe_view", "aten::reshape", "aten::expand", "aten::slice"})
-_MEAN, _SUM = 1, 2
+UNREDUCED, MEAN, SUM = range(3)  # a loss's `reduction`
 FACTORIES = {
     f"aten::{name}": factory
     for factory in ("zeros", "ones", "full", "empty", "rand", "randn")
@@ -71,9 +71,9 @@ def forget_template(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 def divide_mean_loss(node: Node, replaced: dict[Value, Value]) -> list[Node]:
     """A mean loss is a sum over a total weight. Written so, each of the two may be a pending sum."""
-    if node.kind not in ("aten::nll_loss_forward", "aten::nll_loss2d_forward") or node["reduction"] != _MEAN:
+    if node.kind not in ("aten::nll_loss_forward", "aten::nll_loss2d_forward") or node["reduction"] != MEAN:
         return [node]
-    node.args["reduction"] = _SUM
+    node.args["reduction"] = SUM
     total, weight = node.values
     divide = node.sibling("mean", "aten::div", aten.div.Tensor, {"self": total, "other": weight})
     replaced[total] = divide.add_result((), total.dtype)

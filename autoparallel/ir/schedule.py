@@ -45,6 +45,11 @@ class Step:
     def is_collective(self) -> bool:
         return self.move is not None and self.move.kind not in LOCAL_MOVES
 
+    @property
+    def moved_nbytes(self) -> int:
+        """Of a move: the larger of what it reads and what it writes."""
+        return max(self.inputs[0].nbytes, self.outputs[0].nbytes)
+
 
 @dataclass(eq=False, slots=True)
 class Transfer:

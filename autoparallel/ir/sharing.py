@@ -43,7 +43,7 @@ def add_shares(nodes: list[Node], is_heavy: Callable[[Node], bool]) -> list[Node
         node.substitute(shares)
         rewritten.append(node)
         for value in node.values:
-            if value.dtype is None or value.ragged or node.manual or is_kernel_state(value):
+            if not value.is_static or node.manual or is_kernel_state(value):
                 continue
             if len(users[value]) > 1 or (users[value] and not node.backward and is_heavy(node)):
                 share = node.sibling(f"share{value.index}", SHARE, None, {"self": value})
@@ -64,7 +64,7 @@ def sink_weights(nodes: list[Node]) -> list[Node]:
         placed[node] = None
 
     for node in nodes:
-        follows_source = node.kind == SHARE or node.name.endswith(".cast")
+        follows_source = node.kind == SHARE or node.is_parameter_cast
         if node.kind == "parameter" or (follows_source and node.operands[0].node in floating):
             floating.add(node)
         else:

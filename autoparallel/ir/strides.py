@@ -31,7 +31,7 @@ def spell_out_strides(node: Node, replaced: dict[Value, Value]) -> list[Node]:
     return steps.nodes
 
 
-def _dense_order(shape: Shape, stride: Shape, offset: int) -> list[int] | None:
+def dense_order(shape: Shape, stride: Shape, offset: int = 0) -> list[int] | None:
     """The dimensions from the outermost in, if the elements fill memory from its start with no gap or overlap."""
     order = sorted(range(len(shape)), key=lambda dim: -stride[dim])
     dense = all(
@@ -72,14 +72,14 @@ class _Steps:
         return self.write(zeros, value, value.shape, stride, value.offset)
 
     def write(self, memory: Value, value: Value, shape: Shape, stride: Shape, offset: int) -> Value:
-        order = _dense_order(shape, stride, offset)
+        order = dense_order(shape, stride, offset)
         if order is not None and value.numel == memory.numel:
             return self._view(self._permute(value, order), memory.shape)
         window = {"size": list(shape), "stride": list(stride), "storage_offset": offset}
         return self._add(aten.as_strided_scatter.default, memory.shape, {"self": memory, "src": value, **window})
 
     def read(self, memory: Value, shape: Shape, stride: Shape, offset: int) -> Value:
-        order = _dense_order(shape, stride, offset)
+        order = dense_order(shape, stride, offset)
         if order is not None and math.prod(shape) == memory.numel:
             stored = self._view(memory, [shape[dim] for dim in order])
             value = self._permute(stored, [order.index(dim) for dim in range(len(shape))])

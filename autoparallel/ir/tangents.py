@@ -20,7 +20,7 @@ def idle_nodes(graph: Graph, present: Collection[Node]) -> set[Node]:
     if idle:
         dependent = graph.downstream(tangents)
         for node in graph.nodes:
-            if node in dependent and node.inputs and not any(v.ragged or v.dtype is None for v in node.values):
+            if node in dependent and node.inputs and all(value.is_static for value in node.values):
                 feeding = [value.node for value in node.inputs if value.node in dependent]
                 if all(source in idle for source in feeding):
                     idle.add(node)

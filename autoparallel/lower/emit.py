@@ -14,6 +14,7 @@ from autoparallel.ir.convert import Subgraph
 from autoparallel.ir.graph import Value, map_args
 from autoparallel.ir.layout import local_shape
 from autoparallel.ir.schedule import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Phase, Step, Transfer
+from autoparallel.ir.strides import dense_order
 from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seeding import is_random, seeded
@@ -50,12 +51,7 @@ def _restride(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
 
 
 def _is_dense(value: Value) -> bool:
-    size = 1
-    for stride, length in sorted(zip(value.stride or (), value.shape, strict=False)):
-        if length > 1 and stride != size:
-            return False
-        size *= length
-    return value.stride is not None
+    return value.stride is not None and dense_order(value.shape, value.stride) is not None
 
 
 class _Emitter:

@@ -56,7 +56,9 @@ def _windows(steps: Sequence[Step], placed: Placed, hoisted: set[Step]) -> list[
     joined: list[list[Step]] = [[]]
     held = 0
     for window in windows:
-        nbytes = sum(_nbytes(step) for step in window if step.is_collective and (step in hoisted or step.for_gradient))
+        nbytes = sum(
+            step.moved_nbytes for step in window if step.is_collective and (step in hoisted or step.for_gradient)
+        )
         if held + nbytes > placed.bucket_nbytes and joined[-1]:
             joined.append([])
             held = 0
@@ -65,14 +67,10 @@ def _windows(steps: Sequence[Step], placed: Placed, hoisted: set[Step]) -> list[
     return joined
 
 
-def _nbytes(step: Step) -> int:
-    return max(step.inputs[0].nbytes, step.outputs[0].nbytes)
-
-
 def _transfer(moves: list[Step]) -> tuple[Step, Step]:
     first = moves[0]
     assert first.move is not None
-    small = [step for step in moves if _nbytes(step) < _PACKED_NBYTES or first.move.kind == ALL_TO_ALL]
+    small = [step for step in moves if step.moved_nbytes < _PACKED_NBYTES or first.move.kind == ALL_TO_ALL]
     packets = [[step] for step in moves if step not in small] + ([small] if small else [])
     transfer = Transfer(first.move.kind, first.move.axis, packets)
     handle = Buffer(first.inputs[0].value, first.move.target, None, 0)

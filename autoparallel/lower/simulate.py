@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.collectives import collective_cost, inner_seconds, is_strided
-from autoparallel.cost.compute import compute_seconds, copy_seconds
+from autoparallel.cost.collectives import collective_cost, is_strided
+from autoparallel.cost.compute import copy_seconds
+from autoparallel.cost.nodes import node_seconds
 from autoparallel.ir.layout import MeshShape
 from autoparallel.ir.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from autoparallel.ir.schedule import COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
@@ -127,7 +128,7 @@ class Simulator:
         menu, choice = schedule.placed.menus[node], schedule.placed.choices[node]
         key = (menu, choice, *[value.stride for value in node.operands])
         if key not in self.known:
-            self.known[key] = compute_seconds(node, menu, choice, cluster) + inner_seconds(node, menu, choice, cluster)
+            self.known[key] = node_seconds(node, menu, choice, cluster)
         return self.known[key]
 
     def _time(

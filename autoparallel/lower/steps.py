@@ -22,7 +22,6 @@ class _Writer:
         self.made: dict[Value, Buffer] = {}
         self.moved: dict[tuple[Buffer, Layout], Buffer] = {}
         self.claimed: set[Buffer] = set()
-        self.numels: dict[tuple[tuple[int, ...], Layout], int] = forward.numels if forward else {}
 
     def write(self) -> Phase:
         graph, backward = self.placed.graph, self.forward is not None
@@ -41,16 +40,14 @@ class _Writer:
         return self.phase
 
     def _buffer(self, value: Value, layout: Layout, dtype: torch.dtype | None = None) -> Buffer:
-        key, dtype = (value.shape, layout), dtype or value.dtype
-        if key not in self.numels:
-            self.numels[key] = math.prod(local_shape(value.shape, layout, self.placed.mesh))
-        return Buffer(value, layout, dtype, self.numels[key] * dtype.itemsize if dtype else 0)
+        dtype, numel = dtype or value.dtype, math.prod(local_shape(value.shape, layout, self.placed.mesh))
+        return Buffer(value, layout, dtype, numel * dtype.itemsize if dtype else 0)
 
     def _node(self, node: Node) -> None:
         placed = self.placed
         if node.kind in SOURCES:
             buffer = self._buffer(node.result, placed.layout(node.result))
-            buffer.is_weight = node.kind == "parameter"
+            buffer.is_weight = node in placed.graph.weights
             self.made[node.result] = self.phase.sources[node] = buffer
             return
         live = [value for value in node.operands if value.node not in self.idle]
@@ -62,7 +59,7 @@ class _Writer:
         outputs = [self._buffer(value, placed.layout(value)) for value in node.values]
         for value, buffer in zip(node.values, outputs, strict=True):
             buffer.base = inputs[0].root if node.is_view else None
-            buffer.is_weight = (node.is_view or node.kind == "aten::_to_copy") and inputs[0].is_weight
+            buffer.is_weight = node in placed.graph.weights
             self.made[value] = buffer
         self.phase.steps.append(Step(COMPUTE, node, inputs, outputs))
 

@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoparallel.ir.graph import Node
+from autoparallel.ir.graph import Graph, Node
 from autoparallel.ir.layout import PENDING
 from autoparallel.ir.placements import Codes
-from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Menu, Part
 from autoparallel.rules.registry import is_heavy
 
@@ -25,17 +24,13 @@ class KeyOp(NamedTuple):
     def module(self) -> str:
         """The weight's owner where an enclosing module reads it, as `nn.MultiheadAttention` does."""
         reader = self.node.module
-        owner = owner_of(self.parameter) if self.parameter else reader
+        owner = (self.parameter or self.node).module
         return owner if not reader or owner.startswith(f"{reader}.") else reader
 
 
-def owner_of(parameter: Node) -> str:
-    return str(parameter.key).rpartition(".")[0]
-
-
-def key_ops(workload: Workload) -> list[KeyOp]:
-    found, weights = [], workload.weights
-    for node in workload.graph.nodes:
+def key_ops(graph: Graph) -> list[KeyOp]:
+    found, weights = [], graph.weights
+    for node in graph.nodes:
         if node.backward or node.is_boundary or node in weights:
             continue
         read = [at for at, value in enumerate(node.operands) if value.node in weights]

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from autoparallel.ir.details import Baseline, Details, Fallback
-from autoparallel.ir.graph import Graph
+from autoparallel.ir.graph import Graph, is_inexact
 from autoparallel.planner.outline import Outline
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.profile import Profile
 from autoparallel.planner.settings import Settings
-from autoparallel.planner.workload import Workload
+from autoparallel.units import format_dtype
 
 
 def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> Details:
     workload, simulation = planner.workload, candidate.simulation
-    profile = Profile(workload, simulation)
+    profile = Profile(workload.graph, simulation)
     batch_size, batch_unit = _batch(workload.graph)
     device_seconds = simulation.step_time * math.prod(planner.mesh)
     return Details(
@@ -38,21 +37,24 @@ def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[s
             )
             for name, found in planner.styled.items()
         ],
-        fallbacks=_fallbacks(workload),
+        fallbacks=[
+            Fallback(op=kind, module=nodes[0].module, source=nodes[0].source, count=len(nodes))
+            for kind, nodes in workload.analysis.fallbacks().items()
+        ],
         model=Outline(planner, candidate, axis_names, profile.by_module()).module(),
     )
 
 
 def _settings(settings: Settings) -> dict[str, str]:
     dtypes = {"compute": settings.param_dtype, "reduction": settings.reduce_dtype}
-    named = {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items() if dtype}
+    named = {name: format_dtype(dtype) for name, dtype in dtypes.items() if dtype}
     return named | {"optimizer": settings.optimizer or "none", "recompute": settings.recompute}
 
 
 def _batch(graph: Graph) -> tuple[int, str]:
     """Tokens if an input is a matrix of whole numbers and the model has an embedding; else the first input's rows."""
     inputs = [node.result for node in graph.of_kind("input") if node.result.ndim]
-    ids = [v for v in inputs if v.ndim == 2 and v.dtype and not (v.dtype.is_floating_point or v.dtype.is_complex)]
+    ids = [v for v in inputs if v.ndim == 2 and not is_inexact(v.dtype)]
     if ids and graph.of_kind("aten::embedding"):
         return ids[0].numel, "tokens"
     return inputs[0].shape[0] if inputs else 1, "samples"
@@ -62,17 +64,7 @@ def _seconds_at_peak(planner: Planner) -> float:
     """The model's arithmetic, without recomputation, at one device's peak rate for each dtype."""
     workload, cluster = planner.workload, planner.settings.cluster
     return sum(
-        rule.flops / (cluster.half_flops if dtype and dtype.itemsize <= 2 else cluster.float_flops)
+        rule.flops / cluster.peak_flops(dtype.itemsize)
         for node, rule in workload.analysis.rules.items()
-        if rule.flops and node not in workload.idle
-        for dtype in [node.result.dtype]
+        if rule.flops and node not in workload.idle and (dtype := node.result.dtype)
     )
-
-
-def _fallbacks(workload: Workload) -> list[Fallback]:
-    nodes = workload.analysis.fallbacks()
-    first_uses = {node.kind: node for node in reversed(nodes)}
-    return [
-        Fallback(op=kind, module=first_uses[kind].module, source=first_uses[kind].source, count=count)
-        for kind, count in Counter(node.kind for node in nodes).items()
-    ]

@@ -6,7 +6,6 @@ from autoparallel.cost.memory import local_nbytes
 from autoparallel.ir.graph import Node, Value
 from autoparallel.ir.layout import layout_of
 from autoparallel.ir.placements import spell
-from autoparallel.ir.units import format_nbytes
 from autoparallel.lower.placed import Placed
 from autoparallel.lower.simulate import Simulation
 from autoparallel.planner.restrictions import pinned
@@ -14,11 +13,12 @@ from autoparallel.planner.settings import Constraints, InfeasibleError
 from autoparallel.planner.usage import MOST_STORED
 from autoparallel.planner.workload import Workload
 from autoparallel.solve.problem import Problem
+from autoparallel.units import format_nbytes
 
 
 def share_out_of_reach(workload: Workload, problem: Problem, constraints: Constraints) -> InfeasibleError:
     low, high = constraints.parameter_share or (None, None)
-    total = sum(node.result.nbytes for node in workload.graph.of_kind("parameter")) or 1
+    total = workload.graph.parameter_nbytes or 1
     least, most = (sum(pick(rows[0, MOST_STORED]) for rows in problem.usage) / total for pick in (min, max))
     limiter = f"The shapes and the pins on {', '.join(constraints.pins)}" if constraints.pins else "The shapes"
     return InfeasibleError(

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.ir.details import Decision, Module
 from autoparallel.planner.alternatives import Alternatives
-from autoparallel.planner.decisions import KeyOp, describe, key_ops, owner_of
+from autoparallel.planner.decisions import KeyOp, describe, key_ops
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.restrictions import pinned
 from autoparallel.report.reading import join
@@ -28,7 +28,7 @@ class Outline:
         self.pinned = pinned(workload, planner.constraints)
         self.kinds = {path: type(module).__name__ for path, module in workload.model.named_modules(None, "", False)}
         self.ops: dict[str, list[KeyOp]] = defaultdict(list)
-        for op in key_ops(workload):
+        for op in key_ops(workload.graph):
             self.ops[op.module].append(op)
         self.copies = Counter(self.bindings[op.node].variable for ops in self.ops.values() for op in ops)
         self.totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -38,7 +38,7 @@ class Outline:
             self._add(path, costs.get(path, {}))
         for node in placed.graph.of_kind("parameter"):
             nbytes = local_nbytes(node.result, placed.layout(node.result), placed.mesh)
-            path = owner_of(node)
+            path = node.module
             self._add(path, {"parameter_nbytes": nbytes, **({} if path in self.totals else costs.get(path, {}))})
 
     def _add(self, path: str, amounts: Mapping[str, float]) -> None:

@@ -57,12 +57,13 @@ class Planner:
         self.simulator = Simulator(settings.cluster, OPTIMIZER_STATES[settings.optimizer])
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
+        self.styles = dict(standard_styles(workload, mesh))
         self.styled: dict[str, Candidate | None] = {}  # the last solve's plan in each standard style
         self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation]] = {}
 
     def limits(self, memory: np.ndarray | float) -> np.ndarray:
         low, high = self.constraints.parameter_share or (None, None)
-        total = sum(node.result.nbytes for node in self.workload.graph.of_kind("parameter"))
+        total = self.workload.graph.parameter_nbytes
         stored = [np.inf if high is None else high * total, -low * total if low else np.inf]
         return np.array([*np.broadcast_to(memory, 2), *stored])
 
@@ -105,7 +106,7 @@ class Planner:
 
     def in_style(self, name: str) -> Candidate | None:
         """The best plan in one of the standard styles, if any fits."""
-        kept = labels_in_style(self.variables, dict(standard_styles(self.workload, self.mesh))[name])
+        kept = labels_in_style(self.variables, self.styles[name])
         return self.fit(Search(self.problem.restricted(kept), self.settings.tolerance, self.deadline), kept)
 
     def restart(self) -> None:
@@ -120,10 +121,12 @@ class Planner:
         search = Search(self.problem, self.settings.tolerance, self.deadline)
         best = self.fit(search, self.everything) or self._fit_from_leanest(search)
         bound = best.solution.bound
-        for name, _ in standard_styles(self.workload, self.mesh):
+        for name in self.styles:
             if time.monotonic() > self.deadline:
                 break
-            found = self.styled[name] = self.in_style(name)
+            found = self.in_style(name)
+            if found or time.monotonic() < self.deadline:  # running out of time does not show that nothing fits
+                self.styled[name] = found
             if found and found.simulation.step_time < best.simulation.step_time:
                 best = found
         return replace(best, solution=replace(best.solution, bound=bound))

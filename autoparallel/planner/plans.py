@@ -16,6 +16,7 @@ from autoparallel.planner.details import write_details
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import choice_text
+from autoparallel.units import format_dtype
 
 
 def _boundary(workload: Workload, kind: str) -> dict[str, Node]:
@@ -25,7 +26,7 @@ def _boundary(workload: Workload, kind: str) -> dict[str, Node]:
 
 def _describe(node: Node) -> tuple[tuple[int, ...], str]:
     value = node.operands[0] if node.operands else node.result
-    return value.shape, str(value.dtype).removeprefix("torch.")
+    return value.shape, format_dtype(value.dtype)
 
 
 def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> Plan:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoparallel.cost.collectives import MoveTables, inner_seconds
-from autoparallel.cost.compute import compute_seconds
+from autoparallel.cost.collectives import MoveTables
+from autoparallel.cost.nodes import node_seconds
 from autoparallel.ir.graph import Node, Value
 from autoparallel.ir.layout import MeshShape
 from autoparallel.planner.recompute import Ladder, needed_again
@@ -54,13 +54,10 @@ class Pricing:
         self.runs, self.kept = zip(*(needed_again(workload.graph, level) for level in ladder.levels), strict=True)
         self.cover = self._cover(bucket_nbytes)
 
-    def node_seconds(self, node: Node) -> np.ndarray:
+    def by_choice(self, node: Node) -> np.ndarray:
         menu, cluster = self.variables.menus[node], self.settings.cluster
         if menu not in self.seconds:
-            choices = range(len(menu.choices))
-            self.seconds[menu] = np.array(
-                [compute_seconds(node, menu, at, cluster) + inner_seconds(node, menu, at, cluster) for at in choices]
-            )
+            self.seconds[menu] = np.array([node_seconds(node, menu, at, cluster) for at in range(len(menu.choices))])
         return self.seconds[menu]
 
     def _cover(self, bucket_nbytes: int) -> dict[Node, tuple[int, float]]:
@@ -72,7 +69,7 @@ class Pricing:
             if node.kind == "parameter":
                 members[index[node]].append(node)
             elif not node.backward and self.settings.cluster.overlaps and self.variables.menus[node].rule.flops:
-                seconds[index[node]] += self.node_seconds(node).min()
+                seconds[index[node]] += self.by_choice(node).min()
         cover: dict[Node, tuple[int, float]] = {}
         for segment, parameters in members.items():
             per_element = seconds[segment] / max(1, sum(node.result.numel for node in parameters))
@@ -91,8 +88,8 @@ class Pricing:
             # Backward takes twice as long as forward, and may have to gather the weight again.
             nbytes = value.numel * wire.itemsize if wire else value.nbytes
             return edge._replace(nbytes=nbytes, bucketed_with=count, hidden_seconds=1.5 * seconds)
-        if value.node in workload.weights:
-            parameter = workload.weights[value.node]
+        if value.node in workload.graph.weights:
+            parameter = workload.graph.weights[value.node]
             count, seconds = self.cover[parameter]
             # The same compute cannot hide two moves, so only the one from the stored layout gets it.
             is_stored = parameter in (value.node, value.node.leader)
@@ -128,16 +125,17 @@ class Pricing:
         levels, bindings, idle = len(self.runs), self.variables.bindings, self.workload.idle
         nodes: Counter[tuple[Binding, tuple[float, ...]]] = Counter()
         edges: Counter[tuple[_Edge, tuple[float, ...]]] = Counter()
+        examples: dict[Binding, Node] = {}
         for node in self.workload.graph.nodes:
             times = self.times_run(node)
-            self.node_seconds(node)
+            examples.setdefault(bindings[node], node)
             nodes[bindings[node], times] += 1
             for position, value in enumerate(node.operands):
                 edges[self.edge(node, position), self.times_run(value.node) if value.node in idle else times] += 1
         unary = [np.zeros((levels, size)) for size in self.variables.sizes]
         pairs: dict[tuple[int, int], np.ndarray] = {}
         for (binding, times), count in nodes.items():
-            unary[binding.variable] += count * np.outer(times, self.seconds[binding.menu][binding.choices])
+            unary[binding.variable] += count * np.outer(times, self.by_choice(examples[binding])[binding.choices])
         for (edge, times), count in edges.items():
             u, v = edge.producer.variable, edge.consumer.variable
             table = np.minimum(np.multiply.outer(np.multiply(times, count), self.edge_seconds(edge)), FORBIDDEN)

@@ -9,12 +9,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from autoparallel.ir.details import ACTIVITIES, IDLE, Collective, Lane
-from autoparallel.ir.graph import Node
+from autoparallel.ir.graph import Graph, Node
 from autoparallel.ir.route import ALL_GATHER
 from autoparallel.ir.schedule import COMPUTE, Step, Transfer
 from autoparallel.lower.simulate import KINDS, Event, Simulation
-from autoparallel.planner.decisions import owner_of
-from autoparallel.planner.workload import Workload
 
 _TIME_SLICES = 1200
 _MEMORY_SLICES = 200
@@ -22,8 +20,8 @@ _LETTERS = {activity.replace("-", "_"): letter for letter, activity in ACTIVITIE
 
 
 class Profile:
-    def __init__(self, workload: Workload, simulation: Simulation) -> None:
-        self.workload, self.simulation = workload, simulation
+    def __init__(self, graph: Graph, simulation: Simulation) -> None:
+        self.weights, self.simulation = graph.weights, simulation
         turn = simulation.forward_steps
         self.letters = [self._letter(event.step, at < turn) for at, event in enumerate(simulation.events)]
 
@@ -31,7 +29,7 @@ class Profile:
         """Packing and unpacking a collective count as waiting for it."""
         if step.transfer:
             return "w"
-        again = step.kind == COMPUTE and not step.node.backward and step.node not in self.workload.weights
+        again = step.kind == COMPUTE and not step.node.backward and step.node not in self.weights
         return "f" if in_forward else "r" if again else "b"
 
     def seconds(self) -> dict[str, float]:
@@ -45,9 +43,9 @@ class Profile:
         costs: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
         def share_out(transfer: Transfer, key: str, seconds: float) -> None:
-            total = sum(map(_moved_nbytes, transfer.moves)) or 1
+            total = sum(move.moved_nbytes for move in transfer.moves) or 1
             for move in transfer.moves:
-                costs[self._module(move.node)][key] += seconds * _moved_nbytes(move) / total
+                costs[self._module(move.node)][key] += seconds * move.moved_nbytes / total
 
         for at, (step, start, end) in enumerate(self.simulation.events):
             if step.transfer:
@@ -65,8 +63,8 @@ class Profile:
         return costs
 
     def _module(self, node: Node) -> str:
-        parameter = node.leader if node.kind == "parameter_gradient" else self.workload.weights.get(node)
-        return owner_of(parameter) if parameter else node.module
+        parameter = node.leader if node.kind == "parameter_gradient" else self.weights.get(node)
+        return (parameter or node).module
 
     def _transfers(self) -> dict[tuple[int, str], list[Event]]:
         found = defaultdict(list)
@@ -81,7 +79,7 @@ class Profile:
                 kind=ACTIVITIES[_LETTERS[kind]],
                 axis=axis_names[axis],
                 calls=len(events),
-                nbytes=sum(_moved_nbytes(move) for e in events if e.step.transfer for move in e.step.transfer.moves),
+                nbytes=sum(move.moved_nbytes for e in events if e.step.transfer for move in e.step.transfer.moves),
                 seconds=round(float(sum(event.end - event.start for event in events)), 9),
             )
             for (axis, kind), events in self._transfers().items()
@@ -103,10 +101,6 @@ class Profile:
         highest = [first + total[first : last + 1].argmax() for first, last in itertools.pairwise(edges)]
         shares = np.rint(simulation.memory[:, highest] * 1000 / max(simulation.peak_memory, 1)).astype(int)
         return dict(zip(KINDS, shares.tolist(), strict=True))
-
-
-def _moved_nbytes(move: Step) -> int:
-    return max(move.inputs[0].nbytes, move.outputs[0].nbytes)
 
 
 def _letters(lane: Mapping[str, Sequence[Event]], step_time: float) -> str:

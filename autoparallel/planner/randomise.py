@@ -39,7 +39,7 @@ def random_candidate(planner: Planner, seed: int) -> Candidate:
     workload, settings = planner.workload, planner.settings
     optional = list(recomputable(workload)) if settings.recompute == "auto" else []
     if settings.reshard_after_forward:
-        optional += [node for node in workload.weights if not node.backward and not node.is_boundary]
+        optional += [node for node in workload.graph.weights if not node.backward and not node.is_boundary]
     drawn = rng.random(len(optional)) < rng.choice([0.2, 0.6, 0.95])
     recomputed = {*found.placed.recomputed, *(node for node, redo in zip(optional, drawn, strict=True) if redo)}
     placed = planner.place(found.solution.labels, recomputed, prefetch=bool(rng.random() < 0.7))

@@ -26,7 +26,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
     depths: dict[Node, int] = {}
     for node in graph.nodes:
         segment = segments.index[node]
-        if node.backward or node.is_boundary or node in workload.weights or not _is_repeatable(node, workload):
+        if node.backward or node.is_boundary or node in graph.weights or not _is_repeatable(node, workload):
             continue
         depth = LIGHT_OPS
         if "attention" in node.kind:
@@ -47,7 +47,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
 
 
 def _is_repeatable(node: Node, workload: Workload) -> bool:
-    steady = not any(value.ragged or value.dtype is None for value in node.values)
+    steady = all(value.is_static for value in node.values)
     return steady and not (workload.analysis.rules[node].fallback and not node.kind.startswith("aten::"))
 
 
@@ -79,7 +79,7 @@ class Ladder:
 
 def build_ladder(workload: Workload, settings: Settings) -> Ladder:
     depths = recomputable(workload)
-    weights = {node for node in workload.weights if not node.backward and node.kind != "parameter"}
+    weights = {node for node in workload.graph.weights if not node.backward and node.kind != "parameter"}
     weights = weights if settings.reshard_after_forward else set()
     wanted = range(FULL + 1) if settings.recompute == "auto" else [_DEPTHS[settings.recompute]]
     by_depth = [{node for node, needs in depths.items() if needs <= depth} for depth in wanted]

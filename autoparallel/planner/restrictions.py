@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 from collections.abc import Mapping
 
@@ -11,9 +10,10 @@ import numpy as np
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.ir.graph import SHARE, Node, Value
 from autoparallel.ir.layout import MeshShape, layout_of
-from autoparallel.ir.placements import Codes, for_rank, spell
+from autoparallel.ir.placements import Codes, by_batch, for_rank, spell
 from autoparallel.planner.settings import Constraints, InfeasibleError
 from autoparallel.planner.workload import Workload
+from autoparallel.report.text import suggestion
 from autoparallel.rules.choices import Menu, choice_codes
 
 # Shards this close to the smallest count as fully sharded, so that an odd vocabulary may still split by row.
@@ -35,8 +35,7 @@ def match_pin(workload: Workload, pattern: str) -> tuple[list[Node], list[Value]
         ]
         if outputs:
             return [], outputs
-    nearest = difflib.get_close_matches(pattern, [*parameters, *graph.module_outputs], 1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    hint = suggestion(pattern, [*parameters, *graph.module_outputs])
     raise ValueError(f"The pin {pattern!r} matches no parameter and no module's output.{hint}")
 
 
@@ -75,7 +74,7 @@ def restrict(
             codes_of[menu] = [choice_codes(choice, menu.rule) for choice in menu.choices]
         wanted = asked.get(node)
         if wanted is None and node.kind == "input":
-            wanted = ("S0" if node.result.ndim else "R", *["R"] * (len(mesh) - 1))
+            wanted = by_batch(node.result.ndim, len(mesh))
         if wanted is not None:
             masks[node] = np.array([codes == wanted for codes in codes_of[menu]])
             if not masks[node].any():

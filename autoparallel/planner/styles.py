@@ -31,7 +31,7 @@ def _sharded_data_parallel(
         if not all(isinstance(step := choice[axis], Part) and step.is_batch == (axis != tensor_axis) for axis in axes):
             return False
         operands = zip(node.operands, workload.analysis.rules[node].operands, strict=True)
-        weights = [dims for value, dims in operands if value.node in workload.weights]
+        weights = [dims for value, dims in operands if value.node in workload.graph.weights]
         return tensor_axis is None or not weights or any(_factor(choice[tensor_axis]) in dim for dim in weights[-1])
 
     return allows

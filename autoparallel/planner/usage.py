@@ -23,7 +23,6 @@ def usage_rows(
 ) -> list[np.ndarray]:
     """Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects."""
     graph, levels = workload.graph, len(kept)
-    trained = {node.leader for node in graph.of_kind("parameter_gradient")}
     copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((levels, 4)))
     examples: dict[tuple[Binding, int], Value] = {}
 
@@ -34,8 +33,9 @@ def usage_rows(
 
     for node in graph.nodes:
         if node.kind == "parameter":
-            states = 1 + OPTIMIZER_STATES[settings.optimizer] * (node in trained)
-            held(node.result)[:] += (states, states + (node in trained), 1, -1)
+            trained = node in graph.trained
+            states = 1 + OPTIMIZER_STATES[settings.optimizer] * trained
+            held(node.result)[:] += (states, states + trained, 1, -1)
         elif node.kind in ("buffer", "constant", "input"):
             held(node.result)[:, : LATE + 1] += 1
         elif not node.backward:
@@ -62,7 +62,7 @@ def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
     values = [
         value
         for node in workload.graph.nodes
-        if workload.segments.index[node] == last and node not in kept and node not in workload.weights
+        if workload.segments.index[node] == last and node not in kept and node not in workload.graph.weights
         if not (node.is_view or node.is_boundary or node.kind == SHARE or node in workload.idle)
         for value in node.values
         if value not in workload.gradients
@@ -77,6 +77,6 @@ def _in_flight(workload: Workload) -> list[Value]:
     for node in graph.of_kind("parameter"):
         nbytes[index[node]] += node.result.nbytes
     heaviest = max(nbytes, key=nbytes.__getitem__, default=None)
-    gathered = [n.result for n, source in workload.weights.items() if n.kind == SHARE and index[source] == heaviest]
+    gathered = [n.result for n, source in graph.weights.items() if n.kind == SHARE and index[source] == heaviest]
     sinks = [node for node in graph.of_kind("parameter_gradient") if node.leader and index[node.leader] == heaviest]
     return gathered + [node.operands[0] for node in sinks]

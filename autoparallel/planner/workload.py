@@ -11,7 +11,7 @@ import torch
 
 from autoparallel.ir.blocks import find_segments
 from autoparallel.ir.build import build_graph
-from autoparallel.ir.graph import SHARE, Node, Value
+from autoparallel.ir.graph import Node, Value
 from autoparallel.ir.tangents import expected_tangents, idle_nodes
 from autoparallel.planner.settings import Settings
 from autoparallel.rules.menus import Analysis
@@ -47,8 +47,7 @@ class Workload:
             grad=grad,
         )
         workload = Workload(model, joint)
-        first_uses = {node.kind: node for node in reversed(workload.analysis.fallbacks())}
-        for kind, node in first_uses.items():
+        for kind, (node, *_) in workload.analysis.fallbacks().items():
             warnings.warn(
                 f"{kind} (in {node.module or 'the model'}, {node.source}) has no sharding rule, so every rank runs it "
                 "on whole tensors. autoparallel.register_rule can give it one.",
@@ -60,17 +59,6 @@ class Workload:
     def idle(self) -> set[Node]:
         """The part of backward that training is not expected to run."""
         return idle_nodes(self.graph, expected_tangents(self.graph))
-
-    @cached_property
-    def weights(self) -> dict[Node, Node]:
-        """The nodes that only cast, view or share one parameter, and that parameter."""
-        found: dict[Node, Node] = {}
-        for node in self.graph.nodes:
-            if node.kind == "parameter":
-                found[node] = node
-            elif (node.is_view or node.kind in (SHARE, "aten::_to_copy")) and node.operands[0].node in found:
-                found[node] = found[node.operands[0].node]
-        return found
 
     @cached_property
     def gradients(self) -> set[Value]:

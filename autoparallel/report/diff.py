@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from autoparallel.ir.details import Details
 from autoparallel.ir.placements import spell
 from autoparallel.ir.plan import Plan
-from autoparallel.ir.units import format_nbytes, format_seconds
 from autoparallel.report import phrases
 from autoparallel.report.reading import Row, details_of, fold_paths
 from autoparallel.report.text import columns, printable
+from autoparallel.units import format_nbytes, format_seconds
 
 
 def compare(first: Plan, second: Plan, names: tuple[str, str]) -> str:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 import textwrap
 
 from autoparallel.ir.details import Decision
 from autoparallel.ir.placements import spell
 from autoparallel.ir.plan import Plan
-from autoparallel.ir.units import format_nbytes, format_seconds
 from autoparallel.report import phrases
 from autoparallel.report.reading import Row, details_of, join
-from autoparallel.report.text import columns, printable
+from autoparallel.report.text import columns, printable, suggestion
+from autoparallel.units import format_nbytes, format_seconds
 
 
 def explain(plan: Plan, name: str) -> str:
@@ -40,9 +39,7 @@ def _match(plan: Plan, root: Row, pattern: str) -> list[Row]:
             whole = {by_name[name].name: by_name[name] for name in names if name not in plan.parameters}
             named |= {inner.name for row in whole.values() for inner in row.walk() if inner.module["decisions"]}
             return [row for row in rows if row.name in named]
-    nearest = difflib.get_close_matches(pattern, by_name, 1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    raise ValueError(f"{pattern!r} matches no module and no parameter of the plan.{hint}")
+    raise ValueError(f"{pattern!r} matches no module and no parameter of the plan.{suggestion(pattern, by_name)}")
 
 
 def _module(plan: Plan, row: Row) -> list[str]:

@@ -11,11 +11,11 @@ import jinja2
 from autoparallel.ir.details import ACTIVITIES
 from autoparallel.ir.placements import spell
 from autoparallel.ir.plan import Plan
-from autoparallel.ir.units import format_count, format_nbytes, format_seconds
 from autoparallel.report import charts, phrases
 from autoparallel.report.explain import why
 from autoparallel.report.reading import Row, details_of, fold_names
 from autoparallel.report.text import spell_out
+from autoparallel.units import format_count, format_nbytes, format_seconds
 
 # The chart of memory reaches up to the budget, unless that would flatten the step to less than this share of it.
 _LEAST_HEIGHT = 0.2

@@ -6,8 +6,8 @@ import math
 
 from autoparallel.ir.details import Alternative, Baseline, Details
 from autoparallel.ir.plan import Plan
-from autoparallel.ir.units import format_count, format_nbytes, format_seconds
 from autoparallel.report.reading import Row
+from autoparallel.units import format_count, format_nbytes, format_seconds
 
 HELD_FIXED = (
     "A next best layout changes one op, and is priced without simulating the step again. The op's weight, its backward "

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from autoparallel.ir.details import Details
 from autoparallel.ir.plan import Plan
-from autoparallel.ir.units import format_nbytes, format_seconds
 from autoparallel.report import phrases
 from autoparallel.report.reading import Row, details_of
 from autoparallel.report.text import abridge, columns, printable
+from autoparallel.units import format_nbytes, format_seconds
 
 _MAX_LAYOUT_ROWS = 20
 _NAMES_WIDTH = 44

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -32,3 +33,8 @@ def abridge(names: Sequence[str], width: int, max_lines: int = 1) -> list[str]:
         else:
             return [*lines[:-1], f"{lines[-1][:-1]} and {len(names) - at} more"]
     return [*lines[:-1], lines[-1][:-1] if lines else ""]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to end an error with, if a known name is close."""
+    return "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, list(known), 1))

@@ -14,7 +14,7 @@ from autoparallel.rules.attention import BACKWARD_PASSES, flops_of
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Pattern, Rule, make
-from compat.execute import flex_attention_backward
+from compat.kernels import flex_attention_backward
 
 _HEADS = ("h", "g")
 _Q, _K, _V, _OUT, _LSE = "b (h g) s d", "b h t d", "b h t e", "b (h g) s e", "b (h g) s"

@@ -7,28 +7,27 @@ from typing import Any
 import torch
 
 from autoparallel.ir.graph import Node
-from autoparallel.rules.local import Here
+from autoparallel.ir.rewrite import MEAN, UNREDUCED
+from autoparallel.rules.local import Here, contiguous_call
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Rule, letters, make
-
-_NONE, _MEAN, _SUM = 0, 1, 2
 
 
 @rule("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
 def nll_loss(node: Node) -> Rule | None:
     """With the classes split, each rank ignores the targets that it does not hold."""
     forward = node.kind.endswith("forward")
-    if node["self"].ndim < 2 or (forward and node["reduction"] == _MEAN):
+    if node["self"].ndim < 2 or (forward and node["reduction"] == MEAN):
         return None
     tokens = letters(node["target"].ndim)
     scores = [tokens[0], "v", *tokens[1:]]
-    loss = tokens if node["reduction"] == _NONE else []
+    loss = tokens if node["reduction"] == UNREDUCED else []
 
     def local(here: Here, **args: Any) -> Any:
         if here.is_split("v"):
             classes, elsewhere = here.locate(args["target"], "v", args["ignore_index"])
             args |= {"target": classes.masked_fill_(elsewhere, -1), "ignore_index": -1}
-        return node.op(*(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args.values()))
+        return contiguous_call(node.op)(here, **args)
 
     operands = {"self": scores, "target": tokens, "weight": "v", "grad_output": loss, "total_weight": []}
     results = [loss, []] if forward else [scores]
@@ -46,5 +45,5 @@ def elementwise_loss(node: Node) -> Rule:
         held = torch.broadcast_shapes(args["self"].shape, args["target"].shape).numel()
         return node.op(*args.values()) * (held / count)
 
-    averaged = node["reduction"] == _MEAN and count
+    averaged = node["reduction"] == MEAN and count
     return make(node, ["..."] * len(node.operands), ["..."], local=local if averaged else None)

@@ -29,8 +29,13 @@ class Analysis:
         self.pinnable = {value.node for value in returned}
         self.pinnable |= {user for value in returned for user in graph.users[value] if user.kind == SHARE}
 
-    def fallbacks(self) -> list[Node]:
-        return [node for node, rule in self.rules.items() if rule.fallback]
+    def fallbacks(self) -> dict[str, list[Node]]:
+        """By op, the nodes that run on whole tensors for want of a rule."""
+        found: dict[str, list[Node]] = {}
+        for node, rule in self.rules.items():
+            if rule.fallback:
+                found.setdefault(node.kind, []).append(node)
+        return found
 
     def menus(self, mesh: MeshShape) -> dict[Node, Menu]:
         menus: dict[Node, Menu] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node, map_args
+from autoparallel.ir.graph import Node, is_inexact, map_args
 from autoparallel.ir.layout import PENDING, Coords, Layout, MeshShape, Shape, span, splits_of
 from autoparallel.rules.choices import Menu, Part, choice_text, enumerate_choices
 from autoparallel.rules.local import Here, bind
@@ -116,7 +116,7 @@ def check_rule(
     Of an expected result on `meta`, such as a random op's, only the shape is checked.
     """
     tried = 0
-    dtypes = [value.dtype for value in (*node.operands, *node.values) if value.dtype and _is_inexact(value.dtype)]
+    dtypes = [value.dtype for value in (*node.operands, *node.values) if value.dtype and is_inexact(value.dtype)]
     tolerance = max((_TOLERANCES.get(dtype, 1e-4) for dtype in dtypes), default=0.0)
     for mesh in meshes:
         menu = Menu(rule, enumerate_choices(rule, _steps(rule), mesh), mesh)
@@ -138,15 +138,14 @@ def check_rule(
     return tried
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+def magnitude(tensor: torch.Tensor) -> float:
+    """The largest finite value, against which rounding is measured."""
+    return float(tensor.abs().nan_to_num(posinf=0).max()) if is_inexact(tensor.dtype) and tensor.numel() else 0.0
 
 
 def _compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    inexact = _is_inexact(expected.dtype)
-    tolerance *= inexact
-    size = float(expected.abs().nan_to_num(posinf=0).max()) if inexact and expected.numel() else 0.0
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * max(size, 0.1), equal_nan=True)
+    rtol = tolerance * is_inexact(expected.dtype)
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=rtol * max(magnitude(expected), 0.1), equal_nan=True)
 
 
 def sample_node(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Node, list[torch.Tensor], list[Any]]:

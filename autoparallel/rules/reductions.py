@@ -11,10 +11,9 @@ from autoparallel.ir.graph import Node
 from autoparallel.rules.local import Here
 from autoparallel.rules.pointwise import elementwise
 from autoparallel.rules.registry import along, rule
-from autoparallel.rules.rule import Rule, letters, make
+from autoparallel.rules.rule import LINEAR, Rule, letters, make
 
 aten = torch.ops.aten
-_ALL = [(0,)]
 
 
 def _reduced_dims(node: Node) -> list[int]:
@@ -34,7 +33,7 @@ def _reduction(node: Node, splittable: bool, **options: Any) -> Rule:
 
 @rule("sum")
 def total(node: Node) -> Rule:
-    return _reduction(node, True, linear=_ALL)
+    return _reduction(node, True, linear=LINEAR)
 
 
 @rule("nansum count_nonzero")
@@ -72,7 +71,7 @@ def mean(node: Node) -> Rule:
         weight = math.prod(tensor.shape[dim] for dim in dims) / count
         return tensor.mean(dims, args.get("keepdim", False), dtype=args.get("dtype")) * weight
 
-    return _reduction(node, True, linear=_ALL, local=local, special=[f"d{dim}" for dim in dims])
+    return _reduction(node, True, linear=LINEAR, local=local, special=[f"d{dim}" for dim in dims])
 
 
 @rule(
@@ -91,7 +90,7 @@ def extreme(node: Node) -> Rule | None:
 
 @rule("cumsum")
 def running_sum(node: Node) -> Rule:
-    return along(node, [node["dim"]], linear=_ALL)
+    return along(node, [node["dim"]], linear=LINEAR)
 
 
 @rule("cumprod cummax cummin logcumsumexp sort topk glu glu_backward _safe_softmax")

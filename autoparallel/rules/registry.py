@@ -53,7 +53,7 @@ def is_heavy(node: Node) -> bool:
 
 def rule_of(node: Node) -> Rule:
     builder, found = builder_of(node), None
-    guessed = any(value.ragged or value.dtype is None for value in (*node.operands, *node.values))
+    guessed = not all(value.is_static for value in (*node.operands, *node.values))
     known = not guessed and (builder is BUILDERS[POINTWISE] or not node.scalars)
     # Our own ops need their rule whatever their sizes, since it says how they run.
     if builder and (known or node.kind.startswith("autoparallel::")):

@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 
 import torch
 
-from autoparallel.ir.graph import Node, Value
+from autoparallel.ir.graph import Node, Value, is_inexact
 
 Dims: TypeAlias = tuple[tuple[str, ...], ...]  # per dimension, its factors from the outermost in
 # "b (h d) _ ...": a name per dimension, parentheses for a product, _ for one that is never split, ... for the rest.
 Pattern: TypeAlias = str | Sequence[str | tuple[str, ...]]
+LINEAR = [(0,)]  # `linear` for an op that is linear in its first operand
 
 
 class MisfitError(ValueError):
@@ -160,7 +161,7 @@ def _passes_sums(node: Node, group: tuple[int, ...]) -> bool:
     """Rounding is not linear: a pending sum does not pass into an integer or a narrower float."""
     sources = [node.operands[at].dtype or torch.int64 for at in group]
     targets = [value.dtype or torch.int64 for value in node.values]
-    inexact = all(dtype.is_floating_point or dtype.is_complex for dtype in sources + targets)
+    inexact = all(map(is_inexact, sources + targets))
     widening = (torch.promote_types(source, target) == target for source in sources for target in targets)
     return bool(group) and inexact and all(widening)
 

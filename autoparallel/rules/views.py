@@ -13,10 +13,9 @@ from autoparallel.ir.graph import Node
 from autoparallel.ir.layout import Shape
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import along, rule, table, unsplit
-from autoparallel.rules.rule import Pattern, Rule, letters, make, resize
+from autoparallel.rules.rule import LINEAR, Pattern, Rule, letters, make, resize
 
 aten = torch.ops.aten
-_ALL = [(0,)]
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,7 +65,7 @@ def reshape(node: Node) -> Rule:
         # A shard's strides need not be the traced ones, and a shard may have size 1 where the whole does not.
         return {"op": aten.reshape.default, "self": args["self"], "shape": list(here.result_shapes[0])}
 
-    return make(node, patterns[:1], patterns[1:], sizes=sizes, whole=whole, linear=_ALL, adapt=adapt)
+    return make(node, patterns[:1], patterns[1:], sizes=sizes, whole=whole, linear=LINEAR, adapt=adapt)
 
 
 @rule("t transpose permute permute_copy")
@@ -78,12 +77,12 @@ def permute(node: Node) -> Rule:
     elif labels:
         first, second = node.args.get("dim0", 0), node.args.get("dim1", -1)
         order[first], order[second] = order[second], order[first]
-    return make(node, [labels], [[labels[dim] for dim in order]], linear=_ALL)
+    return make(node, [labels], [[labels[dim] for dim in order]], linear=LINEAR)
 
 
-table("expand expand_copy", "... -> ...", linear=_ALL, adapt=resize("size"))
-table("view_as_real", "... -> ... _", linear=_ALL, local=lambda here, self: torch.view_as_real(self.resolve_conj()))
-table("view_as_complex", "... _ -> ...", linear=_ALL, local=lambda here, self: torch.view_as_complex(_fresh(self)))
+table("expand expand_copy", "... -> ...", linear=LINEAR, adapt=resize("size"))
+table("view_as_real", "... -> ... _", linear=LINEAR, local=lambda here, self: torch.view_as_real(self.resolve_conj()))
+table("view_as_complex", "... _ -> ...", linear=LINEAR, local=lambda here, self: torch.view_as_complex(_fresh(self)))
 
 
 def _parts(node: Node, dim: int, offsets: Sequence[int], **options: Any) -> Rule:
@@ -148,24 +147,24 @@ def one_more_dimension(node: Node) -> Rule:
 
 @rule("flip roll")
 def reorder(node: Node) -> Rule:
-    return along(node, node["dims"] or list(range(node.result.ndim)), linear=_ALL)
+    return along(node, node["dims"] or list(range(node.result.ndim)), linear=LINEAR)
 
 
 @rule("tril triu")
 def triangle(node: Node) -> Rule:
-    return along(node, [-2, -1], linear=_ALL)
+    return along(node, [-2, -1], linear=LINEAR)
 
 
 @rule("constant_pad_nd")
 def pad(node: Node) -> Rule:
     padded = [-1 - position // 2 for position, amount in enumerate(node["pad"]) if amount]
-    return along(node, padded, linear=_ALL if node["value"] == 0 else [])
+    return along(node, padded, linear=LINEAR if node["value"] == 0 else [])
 
 
 @rule("repeat")
 def repeat(node: Node) -> Rule:
     ndim = node.result.ndim
-    return along(node, [dim for dim, times in enumerate(node["repeats"]) if times != 1 and ndim], linear=_ALL)
+    return along(node, [dim for dim, times in enumerate(node["repeats"]) if times != 1 and ndim], linear=LINEAR)
 
 
 @rule("unfold unfold_backward")
@@ -175,8 +174,8 @@ def windows(node: Node) -> Rule:
     if flat:
         flat[node["dim" if backward else "dimension"]] = "_"
     if backward:
-        return make(node, [[*flat, "_"]], [flat], linear=_ALL, adapt=resize("input_sizes"))
-    return make(node, [flat], [[*flat, "_"]], linear=_ALL)
+        return make(node, [[*flat, "_"]], [flat], linear=LINEAR, adapt=resize("input_sizes"))
+    return make(node, [flat], [[*flat, "_"]], linear=LINEAR)
 
 
 @rule("diagonal diagonal_backward diagonal_scatter diag_embed")
@@ -208,4 +207,4 @@ def window_on_memory(node: Node) -> Rule:
 
 @rule("_fft_r2c _fft_c2r _fft_c2c")
 def fourier(node: Node) -> Rule:
-    return along(node, node["dim"], linear=_ALL)
+    return along(node, node["dim"], linear=LINEAR)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from autoparallel.ir.graph import is_inexact
 
-def _mark(tensor: torch.Tensor) -> int:
-    return 0xFF if tensor.is_floating_point() or tensor.is_complex() else 0x5A  # a NaN, or an unlikely integer
+_NAN, _UNLIKELY_INTEGER = 0xFF, 0x5A  # in every byte
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -17,7 +17,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def blank_(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel():
-        as_bytes(tensor).fill_(_mark(tensor))
+        as_bytes(tensor).fill_(_NAN if is_inexact(tensor.dtype) else _UNLIKELY_INTEGER)
     return tensor
 
 
@@ -25,8 +25,8 @@ def is_blank(tensor: torch.Tensor, is_parameter: bool) -> bool:
     """Any NaN counts in a parameter, since it may have been computed from a blank. A buffer may hold NaN on purpose."""
     if tensor.is_meta or not tensor.numel():
         return tensor.is_meta
-    if _mark(tensor) == 0x5A:
-        return bool((as_bytes(tensor) == 0x5A).all())
+    if not is_inexact(tensor.dtype):
+        return bool((as_bytes(tensor) == _UNLIKELY_INTEGER).all())
     if is_parameter:
         return bool(tensor.isnan().any())
-    return bool((as_bytes(tensor).view(-1, tensor.itemsize) == 0xFF).all(1).any())
+    return bool((as_bytes(tensor).view(-1, tensor.itemsize) == _NAN).all(1).any())

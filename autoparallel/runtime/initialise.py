@@ -15,15 +15,10 @@ from autoparallel.runtime.paging import Pager, check_assigned, release
 from autoparallel.runtime.peers import Peers
 from autoparallel.runtime.replica import copy_model
 from autoparallel.runtime.shards import from_first_rank, whole_of
-from autoparallel.runtime.state import Entry, State, place_of
+from autoparallel.runtime.state import Entry, State
+from compat.modules import place_of, reset_parameters
 
 _DONE, _STORE, _FETCH = range(3)
-
-
-def _reset(module: nn.Module) -> None:
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if callable(reset):
-        reset()
 
 
 def _init(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -33,7 +28,7 @@ def _init(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return
     for child in module.children():
         _init(child, args, kwargs)
-    _reset(module)
+    reset_parameters(module)
 
 
 class Initialiser:
@@ -55,7 +50,7 @@ class Initialiser:
         before = self._random_states()
         self._run(lambda model: _init(model, args, kwargs), self._numbers.keys())
         if blanks := self._blanks():  # it counts on what the constructors do, which on `meta` was nothing
-            self._run(lambda model: _init(model.apply(_reset), args, kwargs), blanks)
+            self._run(lambda model: _init(model.apply(reset_parameters), args, kwargs), blanks)
         # Ranks that were seeded alike stay alike, as if each had run it.
         first_before, first_after = self._peers.from_first(lambda: (before, self._random_states()))
         for generator, ours, old, new in zip(self._generators, before, first_before, first_after, strict=True):
@@ -72,7 +67,7 @@ class Initialiser:
         if blanks and blanks <= {entry.name for entry in derived}:
             before = self._random_states()
             try:
-                self._run(lambda model: _init(model.apply(_reset), (), {}), blanks, with_parameters=False)
+                self._run(lambda model: _init(model.apply(reset_parameters), (), {}), blanks, with_parameters=False)
             except Exception as error:
                 cause = error
             for generator, old in zip(self._generators, before, strict=True):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from autoparallel.ir.layout import MeshShape, Shape
-from autoparallel.ir.placements import Codes, spell
+from autoparallel.ir.placements import Codes, pieces_along, spell
 from autoparallel.runtime.shards import Sharding, piece_of
 from compat.dtensors import shards_of
 
@@ -62,18 +62,9 @@ def whole_shapes(
     """
     shapes = {}
     for name, first in by_rank[0].items():
-        if len(by_rank) == 1:
-            shapes[name] = tuple(
-                size * math.prod(ranks for ranks, code in zip(mesh, codes[name], strict=True) if code == f"S{dim}")
-                for dim, size in enumerate(first)
-            )
-            continue
-        copies = [
-            math.prod(ranks for ranks, code in zip(mesh, codes[name], strict=True) if code != f"S{dim}")
-            for dim in range(len(first))
-        ]
-        shapes[name] = shape = tuple(sum(held[name][dim] for held in by_rank) // n for dim, n in enumerate(copies))
-        for held, coords in zip(by_rank, itertools.product(*map(range, mesh)), strict=True):
+        means = [Fraction(sum(held[name][dim] for held in by_rank), len(by_rank)) for dim in range(len(first))]
+        shapes[name] = shape = tuple(int(mean * pieces_along(codes[name], dim, mesh)) for dim, mean in enumerate(means))
+        for held, coords in zip(by_rank, itertools.product(*map(range, mesh)), strict=False):
             if held[name] != tuple(part.stop - part.start for part in piece_of(shape, codes[name], mesh, coords)):
                 raise ValueError(
                     f"The ranks' shapes of input {name}, {[held[name] for held in by_rank]}, are not the shards of one "

@@ -21,24 +21,20 @@ from autoparallel.runtime.shards import Sharding
 from compat import JointGraph
 from compat.compiling import Compiler, untraced
 from compat.dtensors import shards_of
+from compat.modules import StateView, uncompiled
 
-_SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
-
-class ParallelModule(nn.Module):
+class ParallelModule(StateView):
     """Computes what the original model computes on the whole batch. Its parameters and buffers are DTensors.
 
     It has the original's submodules and names. They hold state only: call the whole module, never a part.
     """
 
     def __init__(self, programs: Programs, joint: JointGraph) -> None:
-        super().__init__()
-        model = programs.model
-        vars(self).update({name: vars(model)[name] for name in _SHARED_STATE})
-        self.training = model.training
+        super().__init__(programs.model)
         self._programs, self._joint = programs, joint
         self._initialiser = Initialiser(programs.state, programs.rank, programs.peers)
-        self._submodules = list(model.modules())
+        self._submodules = list(programs.model.modules())
         self._checked: Sequence[torch.Tensor | None] = [None] * len(programs.state.entries)
         self._inputs = {
             input_names(joint).index(name): (name, Sharding(tensor.shape, tensor.placements, programs.mesh))
@@ -75,15 +71,13 @@ class ParallelModule(nn.Module):
         """Run the original's `init_weights` as on one device, and `reset_parameters` for what that leaves out."""
         self._initialiser.init_weights(args, kwargs)
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        """This is how the `to_empty` of an enclosing module arrives."""
+    def _convert_state(self, convert: Callable[[], Any]) -> None:
         state = self._programs.state
         on_meta = [entry for entry in state.entries if entry.tensor.is_meta]
-        super()._apply(fn, recurse)
+        convert()
         state.tie()
         for entry in on_meta:
             blank_(entry.shard)
-        return self
 
     @untraced
     def forward(self, compiler: Compiler | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -176,7 +170,7 @@ class ParallelModule(nn.Module):
 
 def programs_of(module: nn.Module) -> Programs:
     """Of a parallel module, compiled or not."""
-    inner = getattr(module, "_orig_mod", module)
+    inner = uncompiled(module)
     if not isinstance(inner, ParallelModule):
         raise TypeError(f"Expected a module made by apply_placement or auto_parallel, not a {type(module).__name__}.")
     return inner._programs

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autoparallel.runtime.state import Place
+from compat.modules import Place
+from compat.trees import tensors_in
 
 Tensor = torch.Tensor
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__} | {
@@ -38,13 +39,8 @@ def check_assigned(name: str, tensor: Tensor | None, shape: Sequence[int]) -> Te
     return tensor
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.layout == torch.strided:
-            yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+def _tensors(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value, depth=8) if tensor.layout == torch.strided]
 
 
 class Pager(TorchFunctionMode):

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel.planner.settings import InfeasibleError
 from compat import CaptureError
-from compat.groups import gloo_group
+from compat.groups import gloo_group, is_fake
 
 T = TypeVar("T")
 _NUMBERS, _MESSAGE_WORDS = 8, 384
@@ -31,7 +31,7 @@ class Peers:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.ranks: list[int] = mesh.mesh.flatten().tolist()
-        self.group, self.is_fake = None, "fake" in dist.get_backend()
+        self.group, self.is_fake = None, is_fake()
         if len(self.ranks) > 1 and not self.is_fake:
             groups, key = _GROUPS.setdefault(dist.group.WORLD, {}), tuple(sorted(self.ranks))
             if key not in groups:

@@ -55,7 +55,7 @@ class Program:
         read = [at for at, buffer in enumerate(forward.sources.values()) if buffer in saved]
         self.watched = [at for at in read if at not in self.updated]
         self.is_random = any(is_random(node, menu.rule) for node, menu in placed.menus.items())
-        self._reads_data = any(value.ragged or value.dtype is None for value in placed.graph.users)
+        self._reads_data = not all(value.is_static for value in placed.graph.users)
         self._backwards: dict[frozenset[Node], _Backward] = {}
         if self.tangents:
             self.backward(expected_tangents(placed.graph))

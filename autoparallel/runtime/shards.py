@@ -12,16 +12,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from autoparallel.ir.layout import Coords, MeshShape, Shape, span
-from autoparallel.ir.placements import Codes, decode, encode
+from autoparallel.ir.placements import Codes, axes_of, decode, encode
 from autoparallel.lower.rank import MeshRank
 from autoparallel.runtime.blanks import as_bytes
 from compat.dtensors import wrapper_like
+from compat.groups import is_fake
 
 
 def piece_of(shape: Shape, codes: Codes, mesh: MeshShape, coords: Coords) -> tuple[slice, ...]:
     """The part of a whole tensor that one rank holds."""
-    axes = ([axis for axis, code in enumerate(codes) if code == f"S{dim}"] for dim in range(len(shape)))
-    spans = (span(size, among, mesh, coords) for size, among in zip(shape, axes, strict=True))
+    spans = (span(size, axes_of(codes, dim), mesh, coords) for dim, size in enumerate(shape))
     return tuple(slice(start, start + length) for start, length in spans)
 
 
@@ -81,7 +81,7 @@ def from_first_rank(tensor: torch.Tensor, rank: MeshRank) -> torch.Tensor:
     if not tensor.is_meta:
         copy.copy_(tensor.detach())
     for group in rank.groups:
-        if group.size() > 1 and copy.numel() and "fake" not in dist.get_backend(group):
+        if group.size() > 1 and copy.numel() and not is_fake(group):
             dist.broadcast(as_bytes(copy), dist.get_global_rank(group, 0), group)
     return copy
 
@@ -91,6 +91,6 @@ def whole_of(shard: torch.Tensor, sharding: Sharding, rank: MeshRank) -> torch.T
     whole = shard.new_zeros(sharding.shape)
     whole[sharding.piece] = shard
     for group, code in zip(rank.groups, sharding.codes, strict=True):
-        if code != "R" and group.size() > 1 and whole.numel() and "fake" not in dist.get_backend(group):
+        if code != "R" and group.size() > 1 and whole.numel() and not is_fake(group):
             dist.all_reduce(as_bytes(whole), dist.ReduceOp.MAX, group)
     return whole

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,8 +13,7 @@ from autoparallel.ir.placements import spell
 from autoparallel.runtime.blanks import blank_, is_blank
 from autoparallel.runtime.shards import Sharding
 from compat.dtensors import shards_of
-
-Place = tuple[dict[str, Any], str]
+from compat.modules import Place, place_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +52,6 @@ class Entry:
                 f"{self.name} must stay a {self.dtype} DTensor of shape {sharding.shape}, placed "
                 f"{spell(sharding.codes)}. Copy values into it, and do not replace or cast it."
             )
-
-
-def place_of(model: nn.Module, name: str) -> Place:
-    path, _, key = name.rpartition(".")
-    owner = model.get_submodule(path)
-    return (owner._parameters if key in owner._parameters else owner._buffers), key
 
 
 class State:

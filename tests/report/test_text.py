@@ -9,9 +9,9 @@ from torch import nn
 import autoparallel
 from autoparallel import Plan
 from autoparallel.cli import main
-from autoparallel.ir.units import format_count, format_seconds
 from autoparallel.report.diff import compare
 from autoparallel.report.html import render
+from autoparallel.units import format_count, format_seconds
 from tests.report.plans import MEGATRON, plan_stack
 from tests.report.stored import STORED
 

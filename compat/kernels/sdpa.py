@@ -1,4 +1,4 @@
-"""Kernels for the device-neutral ops. Each picks the fused one that torch would pick for its tensors."""
+"""Attention, by the fused kernel that torch would pick for its tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 _BIAS_ALIGNMENT = 16
 _FLASH_ALIGNMENT = 8
-_GROUPED_ALIGNMENT_NBYTES = 16
 
 
 def _cpu_groups_queries() -> bool:
@@ -206,50 +205,11 @@ def _math_backward(
     return grad_scores @ k * factor, grad_scores.mT @ q * factor, dropped.mT @ grad, grad_scores
 
 
-def _has_fused_rms_norm(x: Tensor, weight: Tensor | None) -> bool:
-    same_dtype = weight is not None and weight.dtype == x.dtype
-    return x.is_cuda and same_dtype and hasattr(aten, "_fused_rms_norm_backward")
-
-
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    if _has_fused_rms_norm(x, weight):
-        out, rstd = aten._fused_rms_norm(x, x.shape[-1:], weight, eps)
-        return out, rstd.view(*x.shape[:-1], 1)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    rstd = wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
-    out = wide * rstd
-    return (out if weight is None else out.mul_(weight)).to(x.dtype), rstd
-
-
-def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor) -> tuple[Tensor, Tensor]:
-    if _has_fused_rms_norm(x, weight):
-        return aten._fused_rms_norm_backward(
-            grad.contiguous(), x, x.shape[-1:], rstd.contiguous(), weight, [True, True]
-        )
-    normed, grad = x * rstd, grad.to(rstd.dtype)
-    grad_weight = x.new_zeros(0)
-    if weight is not None:
-        grad_weight = (grad * normed).reshape(-1, x.shape[-1]).sum(0).to(weight.dtype)
-        grad = grad * weight
-    return ((grad - normed * (grad * normed).mean(-1, keepdim=True)) * rstd).to(x.dtype), grad_weight
-
-
-def _aligned_matrices(tensor: Tensor, by_column: bool) -> Tensor:
-    """`tensor` with each row, or else each column, dense and at an aligned address."""
-    rows = tensor.mT if by_column else tensor
-    unit = _GROUPED_ALIGNMENT_NBYTES // tensor.element_size()
-    padding = -rows.shape[-1] % unit
-    # A new view, because a dimension of size 1 may have any stride.
-    dense = F.pad(rows, (0, padding)).flatten() if padding or rows.storage_offset() % unit else rows.flatten()
-    rows = dense.contiguous().view(*rows.shape[:-1], -1)[..., : rows.shape[-1]]
-    return rows.mT if by_column else rows
-
-
-def grouped_mm(
-    left: Tensor, right: Tensor, offs: Tensor, bias: None = None, out_dtype: torch.dtype | None = None
-) -> Tensor:
-    """`aten._grouped_mm` on shards, whose strides need not be the multiples of 16 bytes that it demands."""
-    # Groups may start at any row, so the grouped dimension must not be the dense one.
-    left = _aligned_matrices(left, by_column=right.ndim == 2)
-    right = _aligned_matrices(right, by_column=right.ndim == 3 and right.stride(2) != 1)
-    return aten._grouped_mm(left, right, offs, bias, out_dtype)
+def flex_attention_backward(*args: Any) -> Any:
+    """The op of that name. Its eager kernel gives a captured tensor a gradient only if it requires one."""
+    *leading, in_score, in_mask = args
+    gradients = leading[8].graph.find_nodes(op="output")[0].args[0][5:]  # after the score's and the four indices'
+    pairs = zip(in_score, gradients, strict=True)
+    captured = [x if gradient is None else x.detach().requires_grad_() for x, gradient in pairs]
+    with torch.no_grad():
+        return torch.ops.higher_order.flex_attention_backward(*leading, tuple(captured), in_mask)
