@@ -11,15 +11,14 @@ from torch import fx
 
 from autoparallel.ir.attention import ATTENTION
 from autoparallel.ir.convert import Subgraph
-from autoparallel.ir.graph import Value, map_args
+from autoparallel.ir.graph import map_args
 from autoparallel.ir.layout import local_shape
 from autoparallel.ir.schedule import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Phase, Step, Transfer
-from autoparallel.ir.strides import dense_order
 from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seeding import is_random, seeded
 from autoparallel.lower.transfer import Exchange, local_move
-from autoparallel.rules.local import Here, bind
+from autoparallel.rules.local import Here, bind, laid_out_as
 from compat import ops
 
 aten = torch.ops.aten
@@ -42,16 +41,6 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     call.__name__ = call.__qualname__ = name
     return call
-
-
-def _restride(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
-    if tensor.stride() == tuple(stride):
-        return tensor
-    return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-
-
-def _is_dense(value: Value) -> bool:
-    return value.stride is not None and dense_order(value.shape, value.stride) is not None
 
 
 class _Emitter:
@@ -112,9 +101,9 @@ class _Emitter:
         node, placed = step.node, self.placed
         here = Here(node, placed.menus[node], placed.choices[node], self.rank)
         operands = inputs[: len(node.operands)]
-        if here.rule.fallback:  # an unknown kernel may rely on the strides that it was traced with
+        if here.rule.foreign:
             operands = [
-                self._call(_restride, f"restride{at}", [operand, value.stride]) if _is_dense(value) else operand
+                self._call(laid_out_as, f"restride{at}", [operand, value.shape, value.stride])
                 for at, (operand, value) in enumerate(zip(operands, node.operands, strict=True))
             ]
         elif is_random(node, here.rule) and node.kind != ATTENTION:  # numbers are drawn in the order of memory

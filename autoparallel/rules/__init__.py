@@ -6,6 +6,7 @@ from autoparallel.rules import (  # noqa: F401
     experts,
     flex,
     indexing,
+    linalg,
     losses,
     matmul,
     norms,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autoparallel.ir.graph import Node
-from autoparallel.rules.local import Here
+from autoparallel.rules.local import Here, contiguous_call
 from autoparallel.rules.registry import rule, table
 from autoparallel.rules.rule import Rule, make
 
@@ -58,15 +58,20 @@ def _spatial(names: str, spatial_dims: int) -> None:
         def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
             return {"input_size": list(here.result_shapes[0])} if "input_size" in args else {}
 
-        return make(node, [pattern] * len(node.operands), [pattern] * len(node.results), adapt=adapt)
+        # The CPU's adaptive_max_pool3d_backward misreads indices that are not contiguous.
+        local = contiguous_call(node.op) if node.kind == "aten::adaptive_max_pool3d_backward" else None
+        return make(node, [pattern] * len(node.operands), [pattern] * len(node.results), adapt=adapt, local=local)
 
     rule(" ".join(f"{name} {name}_backward" for name in names.split()))(build)
 
 
-_spatial("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1d", 1)
+_spatial("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1d _upsample_nearest_exact1d", 1)
 _spatial("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d", 2)
 _spatial("upsample_nearest2d upsample_bilinear2d upsample_bicubic2d reflection_pad2d replication_pad2d", 2)
-_spatial("max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d upsample_nearest3d upsample_trilinear3d", 3)
 _spatial("_upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa", 2)
+_spatial("max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d adaptive_max_pool3d", 3)
+_spatial("upsample_nearest3d upsample_trilinear3d reflection_pad3d replication_pad3d _upsample_nearest_exact3d", 3)
 table("grid_sampler_2d", "n c _ _, n _ _ _ -> n c _ _")
 table("grid_sampler_2d_backward", "n c _ _, n c _ _, n _ _ _ -> n c _ _, n _ _ _")
+table("grid_sampler_3d", "n c _ _ _, n _ _ _ _ -> n c _ _ _")
+table("grid_sampler_3d_backward", "n c _ _ _, n c _ _ _, n _ _ _ _ -> n c _ _ _, n _ _ _ _")

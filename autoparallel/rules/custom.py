@@ -28,7 +28,7 @@ def register_rule(
 
     def build(node: Node) -> Rule:
         try:
-            return from_notation(node, notation, linear=[(position,) for position in linear_in_each])
+            return from_notation(node, notation, linear=[(position,) for position in linear_in_each], foreign=True)
         except ValueError as error:
             raise ValueError(f"The rule {notation!r} does not fit {node.kind} on {node.operands}: {error}.") from None
 

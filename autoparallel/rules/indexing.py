@@ -141,3 +141,12 @@ def _masked_put(node: Node) -> Rule | None:
         return None
     labels = letters(node["self"].ndim)
     return make(node, [labels, labels[: node["indices"][0].ndim], []], [labels])
+
+
+@rule("searchsorted bucketize")
+def search(node: Node) -> Rule:
+    """Each row of values is searched for in its own sorted row, or all of them in one."""
+    values = letters(node.result.ndim)
+    ndim = node["boundaries" if node.kind == "aten::bucketize" else "sorted_sequence"].ndim
+    row = [*values[: ndim - 1], "_"]
+    return make(node, {"self": values, "sorted_sequence": row, "sorter": row, "boundaries": row}, [values])

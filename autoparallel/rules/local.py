@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import torch
 
 from autoparallel.ir.graph import Node
 from autoparallel.ir.layout import Coords, MeshShape, Shape, extent, local_shape, span
+from autoparallel.ir.strides import dense_order
 from autoparallel.rules.choices import Menu
 from compat import ops
 
@@ -139,3 +140,18 @@ def contiguous_call(op: Any) -> Callable[..., Any]:
         return op(*(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args.values()))
 
     return local
+
+
+def laid_out_as(shard: torch.Tensor, shape: Shape, stride: Shape | None) -> torch.Tensor:
+    """`shard` with its dimensions ordered in memory as those of a traced tensor, and with no gaps if that had none."""
+    if not stride:
+        return shard
+    order = sorted(range(len(shape)), key=lambda dim: -(stride[dim] or math.inf))
+    if dense_order(shape, stride) is None and shard.stride(order[-1]) == stride[order[-1]]:
+        return shard
+    return in_memory_order(shard, order)
+
+
+def in_memory_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """Dense, with the dimensions in `order` from the outermost in."""
+    return tensor.permute(*order).contiguous().permute([order.index(dim) for dim in range(len(order))])

@@ -31,7 +31,7 @@ def nll_loss(node: Node) -> Rule | None:
 
     operands = {"self": scores, "target": tokens, "weight": "v", "grad_output": loss, "total_weight": []}
     results = [loss, []] if forward else [scores]
-    return make(node, operands, results, indexed="v", special=[*tokens, "v"], local=local)
+    return make(node, operands, results, indexed="v", local=local, always_local=True)
 
 
 @rule(

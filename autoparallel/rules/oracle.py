@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import torch
 from autoparallel.ir.graph import Node, is_inexact, map_args
 from autoparallel.ir.layout import PENDING, Coords, Layout, MeshShape, Shape, span, splits_of
 from autoparallel.rules.choices import Menu, Part, choice_text, enumerate_choices
-from autoparallel.rules.local import Here, bind
+from autoparallel.rules.local import Here, bind, in_memory_order, laid_out_as
 from autoparallel.rules.rule import Rule
 from compat import ops
 
@@ -40,6 +41,7 @@ def shard(tensor: Any, layout: Layout, mesh: MeshShape, coords: Coords) -> Any:
     for axis, spread in enumerate(layout):
         if spread == PENDING:
             noise = torch.randint(-2, 3, tensor.shape, generator=torch.Generator().manual_seed(axis)).to(tensor.dtype)
+            noise *= 2 ** (math.frexp(magnitude(tensor) or 1)[1] - 1)  # larger terms would round a small tensor away
             tensor = noise if coords[axis] else tensor - (mesh[axis] - 1) * noise
     return (tensor[held_by(tuple(tensor.shape), layout, mesh, coords)] if splits_of(layout) else tensor).clone()
 
@@ -82,6 +84,16 @@ class _ThreadRank:
         raise ValueError("a hand-written collective has no rule to check")
 
 
+def _scrambled(piece: Any, variant: int) -> Any:
+    """A shard's strides need not be the traced ones: it may be transposed, have gaps, or lie channels last."""
+    if not isinstance(piece, torch.Tensor) or not piece.ndim or not variant:
+        return piece
+    dims = list(range(piece.ndim))
+    if variant == 1:
+        return in_memory_order(torch.stack([piece, piece], -1), [*reversed(dims), piece.ndim])[..., 0]
+    return in_memory_order(piece, [0, *dims[2:], *dims[1:2]])
+
+
 def run_pieces(node: Node, menu: Menu, choice: int, operands: Sequence[Any]) -> dict[Coords, list[Any]]:
     """Every rank's results under one choice."""
     mesh, meetings = menu.mesh, dict[Any, Any]()
@@ -89,6 +101,9 @@ def run_pieces(node: Node, menu: Menu, choice: int, operands: Sequence[Any]) -> 
     def run(coords: Coords) -> list[Any]:
         layouts = (by_choice[choice] for by_choice in menu.operand_layouts)
         pieces = (shard(tensor, layout, mesh, coords) for tensor, layout in zip(operands, layouts, strict=True))
+        pieces = (_scrambled(piece, sum(coords)) for piece in pieces)
+        if menu.rule.foreign:
+            pieces = (laid_out_as(piece, v.shape, v.stride) for piece, v in zip(pieces, node.operands, strict=True))
         here = Here(node, menu, choice, _ThreadRank(coords, mesh, meetings))
         call = bind(node, here, map_args(node.args, lambda _: next(pieces)))
         results = call.function(*call.args, **call.kwargs)
@@ -155,7 +170,7 @@ def sample_node(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tupl
     def as_value(arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
             operands.append(arg.detach())
-            return source.add_result(arg.shape, arg.dtype)
+            return source.add_result(arg.shape, arg.dtype, arg.stride())
         return type(arg)(map(as_value, arg)) if type(arg) in (list, tuple) else arg
 
     named = {name: as_value(arg) for name, arg in ops.name_arguments(op, args, kwargs).items()}

@@ -30,6 +30,7 @@ def _linear_groups(node: Node) -> list[tuple[str, ...]]:
     "gelu gelu_backward silu_backward elu elu_backward leaky_relu leaky_relu_backward hardtanh hardtanh_backward "
     "hardswish hardswish_backward hardsigmoid hardsigmoid_backward mish mish_backward softplus softplus_backward "
     "threshold threshold_backward sigmoid_backward tanh_backward celu _prelu_kernel _prelu_kernel_backward "
+    "hardshrink hardshrink_backward softshrink softshrink_backward "
     "randint_like __and__ __or__ __xor__ __lshift__ __rshift__"
 )
 def elementwise(node: Node) -> Rule:

@@ -60,7 +60,8 @@ def rule_of(node: Node) -> Rule:
         with contextlib.suppress(MisfitError):  # a form of the op that its rule does not foresee
             found = builder(node)
     if found is None or (found.fixed and guessed):
-        return unsplit(node, fallback=known and bool(node.operands) and not node.manual and not node.scalars)
+        fallback = known and bool(node.operands) and not node.manual and not node.scalars
+        return unsplit(node, fallback=fallback, foreign=builder is None or fallback)
     # Inside local_map each rank has tensors of its own, so there is nothing to share out.
     if (node.manual or not known) and not found.fixed:
         return replace(found, whole=frozenset(found.sizes), linear=())

@@ -51,7 +51,8 @@ class Rule:
     fixed: tuple[str | None, ...] | None = None
     # Where "+" puts the pending sum of an op that only changes what a tensor means: "operand", "result" or both.
     pending_side: tuple[str, ...] = ()
-    fallback: bool = False
+    fallback: bool = False  # it runs whole for want of a rule
+    foreign: bool = False  # its kernel is unknown, and may rely on the strides that it was traced with
 
     def __str__(self) -> str:
         def tensor(dims: Dims) -> str:

@@ -72,6 +72,7 @@ def pointwise():
     for function in (F.gelu, F.silu, F.elu, F.celu, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid, F.mish):
         yield function(real(4, 5))
     yield F.softplus(real(4, 5)), real(4, 5).sigmoid(), real(4, 5).tanh()
+    yield F.hardshrink(real(4, 5)), F.softshrink(real(4, 5))
 
 
 @case
@@ -96,6 +97,15 @@ def products():
     yield real(4, 5) @ real(5, 6), torch.bmm(real(3, 4, 5), real(3, 5, 2)), real(4, 5) @ real(5), real(4) @ real(4)
     yield torch.addmm(real(6), real(4, 5), real(5, 6)), torch.addmm(real(4, 1), real(4, 2), real(2, 6), beta=2, alpha=3)
     yield torch.baddbmm(real(3, 1, 2), real(3, 4, 5), real(3, 5, 2)), torch.addmv(real(4), real(4, 5), real(5))
+
+
+@case
+def linear_algebra():
+    def definite(*batch):
+        return (torch.eye(4) * 4 + 0.5 * plain(*batch, 1, 1).tanh()).requires_grad_()
+
+    yield torch.linalg.solve_triangular(definite(3, 1), real(4, 4, 2), upper=True), torch.linalg.inv_ex(definite(3))
+    yield torch.cholesky_solve(real(3, 4, 2), torch.linalg.cholesky_ex(definite(3)).L)
 
 
 @case
@@ -190,6 +200,9 @@ def indices():
     yield aten.index_put(real(5, 3), [distinct], real(3)), aten.index_put(plain(5, 2), [grid], plain(4, 3, 2), True)
     yield aten._unsafe_index_put(plain(5, 4), [rows], plain(7, 4), True)
     yield aten.index_put(plain(5, 4), [plain(5) > 0], plain())
+    unsorted = plain(4, 5)
+    yield torch.searchsorted(unsorted, plain(4, 3), sorter=unsorted.argsort()), torch.searchsorted(plain(1), 0.5)
+    yield torch.searchsorted(plain(5).sort().values, plain(4, 3)), torch.bucketize(plain(4, 3), plain(5).sort().values)
 
 
 @case
@@ -201,20 +214,22 @@ def convolutions():
 
 @case
 def images():
-    for mode in ("nearest", "linear"):
+    for mode in ("nearest", "nearest-exact", "linear"):
         yield F.interpolate(real(3, 4, 3), 5, mode=mode)
     for mode in ("nearest", "nearest-exact", "bilinear", "bicubic"):
         yield F.interpolate(real(3, 4, 3, 3), scale_factor=2, mode=mode)
     for mode in ("bilinear", "bicubic"):
         yield F.interpolate(real(3, 2, 4, 4), 3, mode=mode, antialias=True)
     yield F.grid_sample(real(3, 4, 3, 3), real(3, 2, 2, 2), align_corners=False)
-    for mode in ("nearest", "trilinear"):
+    yield F.grid_sample(real(3, 4, 2, 2, 2), real(3, 2, 1, 2, 3), align_corners=False)
+    for mode in ("nearest", "nearest-exact", "trilinear"):
         yield F.interpolate(real(3, 2, 2, 2, 2), scale_factor=2, mode=mode)
     for mode in ("reflect", "replicate"):
         yield F.pad(real(3, 4, 3), (1, 2), mode), F.pad(real(3, 2, 3, 3), (1, 2, 0, 1), mode)
+        yield F.pad(real(3, 2, 2, 2, 2), (1, 1, 0, 1, 1, 0), mode)
     for function in (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d):
         yield function(real(3, 4, 5, 5), 2)
-    for function in (F.max_pool3d, F.avg_pool3d, F.adaptive_avg_pool3d):
+    for function in (F.max_pool3d, F.avg_pool3d, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         yield function(real(3, 2, 3, 3, 3), 2)
 
 

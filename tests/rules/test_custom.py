@@ -60,6 +60,26 @@ def test_a_registered_op_runs_on_shards_and_any_other_on_whole_tensors(ranks):
     assert ranks.run(shapes_seen, (2, 2), "i k, k j -> i j")[0] > wholes
 
 
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    """Reads its memory as if it were contiguous, as hand-written kernels do."""
+    return x.as_strided(x.shape, torch.empty(x.shape).stride()) * 2
+
+
+doubled.register_fake(lambda x: x.new_empty(x.shape))
+
+
+def check_strides(mesh):
+    register_rule(doubled, "... -> ...", check=[torch.randn(4, 6)])
+    module = autoparallel.auto_parallel(Function(doubled), mesh, torch.randn(4, 6), out_shardings=(Shard(0),))
+    transposed = torch.randn(6, 2).T
+    assert torch.equal(module(transposed), transposed * 2)
+
+
+def test_a_registered_op_gets_its_shards_with_the_strides_that_it_was_traced_with(ranks):
+    ranks.run(check_strides, (2,))
+
+
 def fallback_warnings(model, inputs):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

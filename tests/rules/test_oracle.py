@@ -57,6 +57,12 @@ def test_every_registered_op_has_a_case():
     assert not {name for name in own - WITHOUT_ORACLE - reached if can_run(name)}
 
 
+def test_a_right_rule_is_accepted_on_operands_of_very_different_sizes():
+    torch.manual_seed(0)
+    node, operands, results = sample_node(aten.mm.default, [torch.randn(4, 4) * 1e-6, torch.randn(4, 4) * 1e6], {})
+    assert check_rule(node, rule_of(node), operands, results) > 0
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("op", "shapes", "extra", "notation", "options"),
