@@ -92,6 +92,8 @@ def _aten_dropout_(input: Tensor, p: float, train: bool) -> Tensor:
 def _rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
+    if input.is_complex():  # the neutral op's backward is that of real numbers
+        return torch.rms_norm(input, normalized_shape, weight, eps)
     count = len(normalized_shape)
     if tuple(input.shape[-count:]) != tuple(normalized_shape):
         raise RuntimeError(f"rms_norm over {tuple(normalized_shape)} got an input of shape {tuple(input.shape)}.")

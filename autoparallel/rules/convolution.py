@@ -58,8 +58,8 @@ def _spatial(names: str, spatial_dims: int) -> None:
         def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
             return {"input_size": list(here.result_shapes[0])} if "input_size" in args else {}
 
-        # The CPU's adaptive_max_pool3d_backward misreads indices that are not contiguous.
-        local = contiguous_call(node.op) if node.kind == "aten::adaptive_max_pool3d_backward" else None
+        # On the CPU, pools over three dimensions refuse some strides and misread others.
+        local = contiguous_call(node.op) if "pool3d" in node.kind else None
         return make(node, [pattern] * len(node.operands), [pattern] * len(node.results), adapt=adapt, local=local)
 
     rule(" ".join(f"{name} {name}_backward" for name in names.split()))(build)

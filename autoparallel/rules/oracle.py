@@ -41,7 +41,8 @@ def shard(tensor: Any, layout: Layout, mesh: MeshShape, coords: Coords) -> Any:
     for axis, spread in enumerate(layout):
         if spread == PENDING:
             noise = torch.randint(-2, 3, tensor.shape, generator=torch.Generator().manual_seed(axis)).to(tensor.dtype)
-            noise *= 2 ** (math.frexp(magnitude(tensor) or 1)[1] - 1)  # larger terms would round a small tensor away
+            if size := magnitude(tensor):  # larger terms would round a small tensor away
+                noise *= 2.0 ** (math.frexp(size)[1] - 1)
             tensor = noise if coords[axis] else tensor - (mesh[axis] - 1) * noise
     return (tensor[held_by(tuple(tensor.shape), layout, mesh, coords)] if splits_of(layout) else tensor).clone()
 

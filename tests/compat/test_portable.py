@@ -56,6 +56,11 @@ def test_rms_norm_over_several_dims_without_a_weight():
     assert error_against_eager(joint, model, args) < TOLERANCE
 
 
+def test_rms_norm_of_complex_numbers_equals_eager():
+    model = Net(lambda m, x: F.rms_norm(torch.complex(m.a(x), x), (6,), eps=0.1).imag)
+    assert error_against_eager(capture_portable(model, *rows(4)), model, *rows(4)) < TOLERANCE
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_transformer_keeps_its_attention_ops(training):
     model = nn.Transformer(8, 2, 1, 1, 8, dropout=0.25, batch_first=True).train(training)

@@ -230,7 +230,7 @@ def images():
     for function in (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d):
         yield function(real(3, 4, 5, 5), 2)
     for function in (F.max_pool3d, F.avg_pool3d, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
-        yield function(real(3, 2, 3, 3, 3), 2)
+        yield function(real(3, 2, 3, 3, 3), 2), function(real(2, 3, 3, 3), 2)
 
 
 @case
