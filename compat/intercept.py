@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -45,6 +46,7 @@ class Interceptor(TorchFunctionMode):
         self.custom_backward: str | None = None
         self._annotator, self._constants, self._redirects, self._portable = annotator, constants, redirects, portable
         self._checkpoints = checkpoints.Checkpoints(redirects)
+        self._warned_of_autocast = False
         self._root = sys._getframe(1)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,6 +114,13 @@ class Interceptor(TorchFunctionMode):
                 return func(*args, **kwargs)
         if not self._portable:
             return func(*args, **kwargs)
+        if torch.is_autocast_enabled("cuda") and not self._warned_of_autocast:
+            self._warned_of_autocast = True
+            warnings.warn(
+                'torch.autocast("cuda") has no effect on the parallel module: the ops under it keep the dtypes of '
+                "their operands. Use mp_policy for mixed precision.",
+                stacklevel=1,
+            )
         if func is F.multi_head_attention_forward:
             with self:
                 return _without_dispatch(func)(*args, **kwargs)
