@@ -28,3 +28,44 @@ def gpt2(batch=4, length=12, dropout=0.0, **changes):
 def mlp(batch=8, width=12, hidden=20, bias=True):
     model = nn.Sequential(nn.Linear(width, hidden, bias), nn.GELU(), nn.Linear(hidden, width, bias))
     return model, (torch.randn(batch, width),)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+class Pinned(nn.Module):
+    """`after(source(x))`, where the layer `source` is there to be pinned, and `after` too if it is a module."""
+
+    def __init__(self, source, after):
+        super().__init__()
+        self.source, self.after = source, after
+
+    def forward(self, x, *rest):
+        return self.after(self.source(x), *rest)
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def forward(self, x, gain):
+        return x + self.down(self.up(x).tanh()) * gain
+
+
+class NearCopies(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Scaling() for _ in range(4))
+        self.blocks[1].up.weight.requires_grad_(False)
+
+    def forward(self, x):
+        for block, gain in zip(self.blocks, (1.0, 1.0, 0.5, 1.0), strict=True):
+            x = block(x, gain)
+        return x

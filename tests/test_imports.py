@@ -2,12 +2,12 @@
 
 import ast
 import re
-from pathlib import Path
 
 import pytest
 from torch import nn
 
-ROOT = Path(__file__).parent.parent
+from tests.paths import ROOT
+
 CHECKED_FOLDERS = ("autoparallel", "examples", "benchmarks")
 PRIVATE = re.compile(r"_(?!_\w+__$)\w*")
 VERSION = re.compile(r"torch\.(__version__|version|torch_version)\b|importlib\.metadata\.\w+\.torch$")

@@ -12,20 +12,10 @@ from torch.distributed.tensor import Replicate, Shard
 
 from autoparallel import AutoParallel
 from tests import models
+from tests.models import NearCopies, Pinned
 from tests.parity import assert_same, by_batch, check_parity, check_pinned, placed, relative_error, whole
 
 R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
-
-
-class Pinned(nn.Module):
-    """`after(source(x))`, where the layer `source` is there to be pinned, and `after` too if it is a module."""
-
-    def __init__(self, source, after):
-        super().__init__()
-        self.source, self.after = source, after
-
-    def forward(self, x, *rest):
-        return self.after(self.source(x), *rest)
 
 
 def scaled(width, after):
@@ -119,27 +109,6 @@ def complex_tensors(mesh):
     table = torch.polar(torch.ones(6, 3), torch.randn(6, 3))
     model = scaled(4, lambda y: torch.fft.ifft(torch.fft.rfft(y) * table, dim=0).conj().sum(0).abs())
     check_pinned(mesh, model, (torch.randn(6, 4),), {"source": (S0, S0)}, seeds=range(3))
-
-
-class Scaling(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
-
-    def forward(self, x, gain):
-        return x + self.down(self.up(x).tanh()) * gain
-
-
-class NearCopies(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(Scaling() for _ in range(4))
-        self.blocks[1].up.weight.requires_grad_(False)
-
-    def forward(self, x):
-        for block, gain in zip(self.blocks, (1.0, 1.0, 0.5, 1.0), strict=True):
-            x = block(x, gain)
-        return x
 
 
 def blocks_that_only_look_alike(mesh):

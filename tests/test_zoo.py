@@ -1,23 +1,20 @@
 """Stock models equal one process, and none of their main ops runs replicated for want of a rule."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from autoparallel.planner.workload import Workload
-from compat.capture import capture_portable
 from tests import zoo
+from tests.ir.graphs import workload_of
 from tests.parity import check_parity
+from tests.paths import ROOT
 
-TABLE = Path(__file__).parent.parent / "docs" / "models.md"
+TABLE = ROOT / "docs" / "models.md"
 IN_CI = {"gpt2": (2, 2), "mixtral": (2, 2), "bert": (3,), "resnet": (2, 2)}
 
 
 def fallbacks(name):
-    model, inputs = zoo.build(name)
-    workload = Workload(model, capture_portable(model, inputs.args, inputs.kwargs))
-    return set(workload.analysis.fallbacks())
+    return set(workload_of(*zoo.build(name)).analysis.fallbacks())
 
 
 def documented_fallbacks(name):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from autoparallel import ForwardInputs, register_rule
-from tests.models import mlp  # noqa: F401
+from tests.models import Function, mlp  # noqa: F401
 
 
 def _centring_op(name, dim=0):
@@ -37,46 +37,37 @@ class CentreGradient(torch.autograd.Function):
         return centre(grad)
 
 
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def _around(middle):
     layers = OrderedDict(first=nn.Linear(6, 8), middle=middle, squash=nn.Tanh(), last=nn.Linear(8, 4))
     return nn.Sequential(layers), (torch.randn(8, 6),)
 
 
 def wrong_rule():
-    return _around(Apply(lambda x: centre(x)))
+    return _around(Function(lambda x: centre(x)))
 
 
 def wrong_backward_rule():
-    return _around(Apply(CentreGradient.apply))
+    return _around(Function(CentreGradient.apply))
 
 
 def rarely_wrong_rule():
-    return _around(Apply(lambda x: centre_rows(x)))
+    return _around(Function(lambda x: centre_rows(x)))
 
 
 def right_rule():
-    return _around(Apply(lambda x: centre_by_rule(x)))
+    return _around(Function(lambda x: centre_by_rule(x)))
 
 
 def no_rule():
-    return _around(Apply(centre_without_rule))
+    return _around(Function(centre_without_rule))
 
 
 def other_when_traced():
-    return _around(Apply(lambda x: x * (2 if torch.compiler.is_compiling() else 3)))
+    return _around(Function(lambda x: x * (2 if torch.compiler.is_compiling() else 3)))
 
 
 def branching():
-    return _around(Apply(lambda x: x if x.sum() > 0 else -x))
+    return _around(Function(lambda x: x if x.sum() > 0 else -x))
 
 
 def dropout_and_statistics():
@@ -84,7 +75,7 @@ def dropout_and_statistics():
 
 
 def all_noise():
-    return _around(Apply(lambda x: x + torch.randn_like(x)))
+    return _around(Function(lambda x: x + torch.randn_like(x)))
 
 
 class Sampler(nn.Linear):

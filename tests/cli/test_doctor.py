@@ -9,7 +9,7 @@ import torch
 import autoparallel
 from autoparallel.checks import doctor
 from autoparallel.cost import calibrate
-from tests.report.stored import ROOT
+from tests.paths import ROOT
 
 
 @pytest.mark.quick

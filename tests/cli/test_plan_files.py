@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.report.stored import ROOT, STORED
+from tests.paths import ROOT, STORED
 
 TEXT = STORED.read_text()
 

@@ -2,7 +2,9 @@
 
 import copy
 
+import pytest
 import torch
+from torch._functorch import aot_autograd
 
 from compat import Slot
 from compat.trees import flatten
@@ -68,3 +70,8 @@ def calls_of(joint, name):
     """The nodes that call the op with this name, such as "mm" or "attention"."""
     nodes = joint.graph_module.graph.nodes
     return [node for node in nodes if getattr(node.target, "__name__", "").partition(".")[0] == name]
+
+
+def require(route):
+    if route == "descriptors" and not hasattr(aot_autograd, "aot_export_joint_with_descriptors"):
+        pytest.skip("this torch has no joint export with descriptors")

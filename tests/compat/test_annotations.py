@@ -11,8 +11,7 @@ from compat.environment import capture_environment
 from compat.forward import Forward, Options
 from compat.normalize import normalize
 from tests.compat.cases import CASES, Cast, Net, ReverseGradient, rows
-from tests.compat.checks import calls_of
-from tests.compat.test_routes import require
+from tests.compat.checks import calls_of, require
 
 
 class Block(nn.Module):

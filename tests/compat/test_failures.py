@@ -2,7 +2,6 @@ import gc
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from compat import CaptureError, capture_joint
 from compat.capture import ROUTES
 from tests.compat.cases import CASES, Net, rows
 from tests.compat.checks import TOLERANCE, error_against_eager
+from tests.paths import ROOT
 
 
 def branching(m, x):
@@ -155,4 +155,4 @@ def test_unknown_route_and_model_are_refused():
 
 def test_importing_compat_does_not_import_torch():
     code = "import sys; from compat import CaptureError, capture_joint; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(compat.__file__).parent.parent)
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -7,8 +7,7 @@ from torch import nn
 
 from compat import CaptureError, capture_joint
 from compat.capture import ROUTES, capture_portable, module_of
-from tests.compat.checks import TOLERANCE, assert_normal_form, calls_of, error_against_eager
-from tests.compat.test_routes import require
+from tests.compat.checks import TOLERANCE, assert_normal_form, calls_of, error_against_eager, require
 
 
 class Model(nn.Module):

@@ -1,16 +1,10 @@
 import pytest
 import torch
-import torch._functorch.aot_autograd as aot_autograd
 
 from compat import CaptureError, capture_joint
 from compat.capture import ROUTES
 from tests.compat.cases import CASES, HAND_WRITTEN_BACKWARD
-from tests.compat.checks import TOLERANCE, assert_normal_form, error_against_eager
-
-
-def require(route):
-    if route == "descriptors" and not hasattr(aot_autograd, "aot_export_joint_with_descriptors"):
-        pytest.skip("this torch has no joint export with descriptors")
+from tests.compat.checks import TOLERANCE, assert_normal_form, error_against_eager, require
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,17 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
 
-import compat
 from compat import CaptureError, capture_joint
 from compat.capture import capture_portable
 from compat.trees import flatten
 from tests.compat.cases import CASES, tokens
 from tests.compat.checks import TOLERANCE, assert_normal_form, calls_of, relative_error
+from tests.paths import ROOT
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 GROUPED = {**SIZES, "num_key_value_heads": 1}
@@ -80,6 +79,5 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_meta_llama_8b_needs_under_2_gb():
-    root = Path(compat.__file__).parent.parent
-    result = subprocess.run([sys.executable, "-c", LLAMA_8B], check=True, cwd=root, stdout=subprocess.PIPE)
+    result = subprocess.run([sys.executable, "-c", LLAMA_8B], check=True, cwd=ROOT, stdout=subprocess.PIPE)
     assert int(result.stdout) * 1024 < 2e9

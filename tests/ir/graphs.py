@@ -5,15 +5,7 @@ from torch import nn
 from autoparallel.planner.request import split_inputs
 from autoparallel.planner.workload import Workload
 from compat.capture import capture_portable
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
+from tests.models import Function
 
 
 def workload_of(model, inputs):

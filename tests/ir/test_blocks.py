@@ -4,7 +4,7 @@ import torch
 
 from tests import models
 from tests.ir.graphs import workload_of
-from tests.test_numbers import NearCopies
+from tests.models import NearCopies
 
 
 def parts_of(workload, block):

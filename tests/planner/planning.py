@@ -22,9 +22,7 @@ def collectives(candidate, backward):
         simulation.events[simulation.forward_steps :] if backward else simulation.events[: simulation.forward_steps]
     )
     transfers = [event.step.transfer for event in events if event.step.kind == "start"]
-    return [
-        (t.kind, t.axis, sum(max(move.inputs[0].nbytes, move.outputs[0].nbytes) for move in t.moves)) for t in transfers
-    ]
+    return [(t.kind, t.axis, sum(move.moved_nbytes for move in t.moves)) for t in transfers]
 
 
 def stored(candidate):

@@ -50,6 +50,18 @@ def test_a_tighter_budget_recomputes_more_and_is_never_exceeded(roomy):
     assert times == sorted(set(times))
 
 
+@pytest.mark.parametrize("out_of_time", [False, True])
+def test_a_standard_layout_is_said_not_to_fit_only_if_its_search_had_the_time(roomy, monkeypatch, out_of_time):
+    planner = within(roomy)
+
+    def find_nothing(name):
+        planner.deadline = -1 if out_of_time else planner.deadline
+
+    monkeypatch.setattr(planner, "in_style", find_nothing)
+    planner.best()
+    assert list(planner.styled) == ([] if out_of_time else list(planner.styles))
+
+
 def test_an_impossible_budget_names_the_pin_and_a_budget_that_fits(roomy):
     pins = {"lm_head.weight": ("R", "R")}
     with pytest.raises(InfeasibleError, match=r"No plan fits in 1.0 MiB.*lm_head.weight.*Replicate") as caught:

@@ -13,7 +13,8 @@ from torch import nn
 
 import autoparallel
 from autoparallel.report.html import render
-from tests.cli.targets import Apply, centre_without_rule
+from tests.cli.targets import centre_without_rule
+from tests.models import Function
 
 NAME = '<img src=x onerror="alert(1)">{{7*7}}</svg>'
 MEASURE = """<script>
@@ -59,7 +60,7 @@ def test_the_charts_are_to_scale_and_a_module_opens(tmp_path, megatron):
 
 @pytest.mark.filterwarnings("ignore:.*no sharding rule")
 def test_names_stay_text_and_a_narrow_window_holds_the_page(tmp_path):
-    model = nn.Sequential(OrderedDict({NAME: nn.Sequential(nn.Linear(4, 4), Apply(centre_without_rule))}))
+    model = nn.Sequential(OrderedDict({NAME: nn.Sequential(nn.Linear(4, 4), Function(centre_without_rule))}))
     seen = in_chromium(render(autoparallel.plan(model, (torch.ones(4, 4),), (2,))), tmp_path, 500)
     assert seen["images"] == 0
     assert re.search(f"centre_without_rule . 2, first in {re.escape(NAME)}", seen["text"])

@@ -12,8 +12,8 @@ from autoparallel.cli import main
 from autoparallel.report.diff import compare
 from autoparallel.report.html import render
 from autoparallel.units import format_count, format_seconds
+from tests.paths import STORED
 from tests.report.plans import MEGATRON, plan_stack
-from tests.report.stored import STORED
 
 
 def test_a_plan_of_format_version_1_opens():

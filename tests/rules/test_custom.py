@@ -11,9 +11,9 @@ from torch.distributed.tensor import Shard
 import autoparallel
 from autoparallel import register_rule
 from autoparallel.rules.registry import BUILDERS
-from tests.ir.graphs import Function, workload_of
+from tests.ir.graphs import workload_of
+from tests.models import Function, Pinned
 from tests.parity import check_pinned
-from tests.test_numbers import Pinned
 
 aten = torch.ops.aten
 SEEN_SHAPES = set()

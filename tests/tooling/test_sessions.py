@@ -4,16 +4,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 from packaging.version import Version
 
 from constraints import table
 from constraints.pins import read_pins, write_pin
+from tests.paths import ROOT
 from tests.tooling.wheels import write_wheel
 
-ROOT = Path(__file__).parents[2]
 TOY_FILES = {
     "pyproject.toml": """
 [build-system]
