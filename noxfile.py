@@ -145,9 +145,9 @@ def zoo(session: nox.Session) -> None:
 
 @nox.session
 def sweep(session: nox.Session) -> None:
-    """Compare many random programs on real ranks with one process."""
+    """Run the other tests that are too long for CI, 2,000 random programs among them."""
     install_checkout(session)
-    session.run("pytest", "-m", "sweep", "tests/test_programs.py", *session.posargs)
+    session.run("pytest", "-m", "sweep", "--ignore=tests/test_zoo.py", *session.posargs)
 
 
 @nox.session
