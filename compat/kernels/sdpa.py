@@ -31,9 +31,10 @@ _NEED_REPEATED_HEADS = ("efficient", "math") if _cpu_groups_queries() else ("cpu
 
 
 def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """With dense rows: torch 2.6's CPU kernel reads any mask as if it had them."""
     if mask is None or mask.dtype != torch.bool:
-        return mask if mask is None else mask.to(dtype)
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
+        return mask if mask is None else _rows_dense(mask.to(dtype))
+    return mask.new_zeros(mask.shape, dtype=dtype).masked_fill_(~mask, -math.inf)
 
 
 def _rows_dense(tensor: Tensor) -> Tensor:
@@ -164,8 +165,9 @@ def attention_backward(
 
 def call_with_dense_rows(op: Any, args: Mapping[str, Any]) -> Any:
     """One of torch's own attention kernels, on shards that may have any strides."""
-    dense = {name: _rows_dense(arg) if isinstance(arg, Tensor) and arg.ndim == 4 else arg for name, arg in args.items()}
-    positional, keywords = call_arguments(op, dense)
+    tensors = {name: arg for name, arg in args.items() if isinstance(arg, Tensor)}
+    dense = {name: _rows_dense(arg) for name, arg in tensors.items() if arg.ndim == 4 or name == "attn_mask"}
+    positional, keywords = call_arguments(op, {**args, **dense})
     return op(*positional, **keywords)
 
 

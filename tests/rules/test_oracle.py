@@ -45,6 +45,16 @@ def test_every_split_gives_the_whole_result(name, meshes):
             check_call(*call, meshes)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("additive", [False, True])
+def test_attention_takes_a_mask_with_any_strides(additive):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 4, 5, 8)
+    mask = (torch.randn(2, 1, 5, 5) if additive else torch.ones(2, 1, 5, 5, dtype=torch.bool).triu()).mT
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask.contiguous())
+    torch.testing.assert_close(kernels.attention(q, k, v, mask, 0.0, False, None)[0], expected)
+
+
 def can_run(name):
     """Whether this torch has the op for the CPU."""
     namespace, _, short = name.partition("::")
