@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def trace_fully(forward: Forward, function: Function) -> Trace:
     step = _Step(forward, function)
 
     def functionalized(primals: list[Tensor]) -> list[Tensor]:
-        with _Functionalize(forward.constants):
+        with _functionalize(forward.constants):
             pairs = zip(primals, forward.primals, strict=True)
             return step.run([FunctionalTensor.to_functional(x).requires_grad_(like.requires_grad) for x, like in pairs])
 
@@ -54,20 +55,22 @@ def trace_fully(forward: Forward, function: Function) -> Trace:
     return step.read(module, module.graph)
 
 
-class _Functionalize(FunctionalTensorMode):
-    def __init__(self, constants: Constants) -> None:
-        super().__init__()
-        self._constants = constants
+def _functionalize(constants: Constants) -> FunctionalTensorMode:
+    """Not a subclass, because `cond` and flex attention look up what to do by the mode's exact type."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(mode: FunctionalTensorMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._linalg_check_errors.default:  # it only raises, which a graph cannot
             return None
-        result = super().__torch_dispatch__(func, types, args, kwargs)
+        result = FunctionalTensorMode.__torch_dispatch__(mode, func, types, args, kwargs)
         # Torch leaves a result of constants alone unwrapped, and would then miss a write to it.
         is_fresh = type(result) is FakeTensor and not func.is_view and not func._schema.is_mutable
-        if is_fresh and any(map(self._constants.is_stand_in, args)):
-            return FunctionalTensor(torch._to_functional_tensor(result), self)
+        if is_fresh and any(map(constants.is_stand_in, args)):
+            return FunctionalTensor(torch._to_functional_tensor(result), mode)
         return result
+
+    mode = FunctionalTensorMode()
+    vars(mode)["__torch_dispatch__"] = MethodType(dispatch, mode)
+    return mode
 
 
 class _Step:

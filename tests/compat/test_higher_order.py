@@ -8,6 +8,7 @@ from compat.capture import capture_portable
 from tests.compat.cases import Net, rows
 from tests.compat.checks import TOLERANCE, assert_normal_form, calls_of, error_against_eager, relative_error
 
+pytestmark = pytest.mark.quick
 LENGTH = 128
 
 
