@@ -116,7 +116,9 @@ TENSORS = {
 }
 
 
-@pytest.mark.parametrize("limit", [60, pytest.param(10_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "limit", [pytest.param(60, marks=pytest.mark.quick), pytest.param(10_000, marks=pytest.mark.sweep)]
+)
 @pytest.mark.parametrize("mesh", [(3,), (2, 2), (2, 1, 2)], ids=str)
 @pytest.mark.parametrize("tensor", TENSORS)
 def test_any_layout_becomes_any_other(ranks, tensor, mesh, limit):

@@ -76,7 +76,10 @@ class _Item:
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:
-    return tensor if tensor.shape[1] == length else F.pad(tensor, (0, 0, 0, length - tensor.shape[1]))
+    before, held, after = tensor.shape
+    if not tensor.numel():  # which older torches refuse to pad
+        return tensor.new_zeros(before, length, after)
+    return tensor if held == length else F.pad(tensor, (0, 0, 0, length - held))
 
 
 def _item(step: Step, mesh: MeshShape, coords: Coords) -> _Item:
