@@ -12,6 +12,7 @@ from torch.distributed.tensor import Placement
 from autoparallel.ir.placements import Codes, encode, for_rank, pieces_along, spell
 from autoparallel.rules.region_ops import ops
 from autoparallel.rules.scope import Scope, current_scope
+from compat.sizes import declare_size
 
 __all__ = [
     "all_gather",
@@ -182,4 +183,6 @@ def all_to_all(
         [x.shape[0] // ranks] * ranks if sizes is None else list(sizes)
         for sizes in (output_split_sizes, input_split_sizes)
     )
+    for count in (*received, *sent):
+        declare_size(count)
     return ops.collective(x, "all_to_all", axis, ranks, received, sent)

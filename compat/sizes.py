@@ -80,3 +80,12 @@ def _number(expression: Any) -> int | float | bool | None:
     if isinstance(expression, sympy.logic.boolalg.Boolean):
         return bool(expression)
     return int(expression) if expression.is_integer else float(expression)
+
+
+def declare_size(count: int) -> None:
+    """Lets `count` be a tensor's length even if it was read from a tensor, and so is unknown while tracing."""
+    from torch.fx.experimental import symbolic_shapes
+
+    torch._check(count >= 0, lambda: f"A number of rows cannot be negative, but one is {count}.")
+    if advise := getattr(symbolic_shapes, "_advise_is_size", None):
+        advise(count)

@@ -53,6 +53,7 @@ REGIONS = {
     "axis_index": c.local_map(with_positions, (S0, R), ((S0, R), (R, R))),
     "constraint": lambda x, w: with_sharding_constraint(with_sharding_constraint(x, (S1, S0)) @ w, (P, S1)),
 }
+QUICK = ("all_reduce", "all_to_all")
 
 
 class Region(nn.Module):
@@ -68,7 +69,7 @@ def region_model(name):
     return Region(REGIONS[name]), (torch.randn(8, 6, requires_grad=True),)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n == "all_reduce")) for n in REGIONS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n in QUICK)) for n in REGIONS])
 def test_a_region_equals_one_process(ranks, name):
     assert max(ranks.run(check_parity, (2, 2), region_model, name, seeds=(0, 1))) <= TOLERANCE
 
@@ -90,6 +91,7 @@ def test_a_constraint_fixes_the_layout_of_a_tensor_and_its_gradient():
         (c.local_map(lambda x, w: x @ w, (S0, R), ((S1, S1), (R, R))), "needs even shards"),
         (c.local_map(lambda x, w: x @ w, (S0, R), ((S0, R),)), "number 2, but there are placements for 1"),
         (c.local_map(lambda x, w: c.all_reduce(x, "pp"), (S0, R), ((S0, R), (R, R))), "no axis 'pp'"),
+        (c.local_map(lambda x, w: c.all_to_all(x, [5, -1], None, "tp"), (S0, R), ((S0, R), (R, R))), "negative"),
         (lambda x, w: c.all_reduce(x, "tp"), "belong inside local_map"),
         (lambda x, w: c.local_map(lambda y: y @ w, (S0, R), ((S0, R),))(x), "'w' is computed inside local_map"),
     ],
