@@ -7,22 +7,19 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils._pytree import tree_map_only
 
 from autoparallel import AutoParallel, ForwardInputs
+from autoparallel.checks.step import whole as gathered
 from compat.trees import flatten
 
 TOLERANCE = 1e-4
 
 
 def whole(tensor):
-    if not isinstance(tensor, DTensor):
-        return tensor
-    if all(placement.is_replicate() for placement in tensor.placements):  # 2.6 cannot differentiate full_tensor here
-        return tensor.to_local()
-    if tensor.is_complex():  # gloo rejects complex numbers
+    if isinstance(tensor, DTensor) and tensor.is_complex():  # gloo rejects complex numbers
         parts = (tensor.to_local().real, tensor.to_local().imag)
         layout = {"shape": tensor.shape, "stride": tensor.stride()}
         wrapped = (DTensor.from_local(p.contiguous(), tensor.device_mesh, tensor.placements, **layout) for p in parts)
-        return torch.complex(*(part.full_tensor() for part in wrapped))
-    return tensor.full_tensor()
+        return torch.complex(*map(whole, wrapped))
+    return gathered(tensor)
 
 
 def relative_error(actual, expected, floor=0.0):

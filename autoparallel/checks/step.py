@@ -42,7 +42,11 @@ class Verdict:
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    # torch 2.6 cannot differentiate a `full_tensor` that has nothing to gather.
+    replicated = all(placement.is_replicate() for placement in tensor.placements)
+    return tensor.to_local() if replicated else tensor.full_tensor()
 
 
 def map_inputs(
