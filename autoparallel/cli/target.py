@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import warnings
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +70,8 @@ def _load_program(name: str) -> tuple[Any, ForwardInputs]:
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{name} is truncated, or was not written by torch.export.save.")
     try:
-        program = torch.export.load(name)
+        with warnings.catch_warnings(action="ignore"):  # torch 2.8 calls any file that it cannot read deprecated
+            program = torch.export.load(name)
     except Exception as error:
         raise ValueError(f"This torch cannot load {name}; export it again. {describe_error(error)}") from error
     if program.example_inputs is None:
