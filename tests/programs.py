@@ -377,4 +377,5 @@ def loss(draw, x):
 @maker(1, 2, 3, 4)
 def fourier(draw, x):
     dim = draw.dim(x)
-    return lambda x: torch.view_as_real(torch.fft.rfft(x, dim=dim) * (1 + 2j))
+    # Even in one process, the FFT of torch 2.6 rejects an expanded tensor.
+    return lambda x: torch.view_as_real(torch.fft.rfft(x.contiguous(), dim=dim) * (1 + 2j))
