@@ -65,6 +65,13 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [tensor for item in value for tensor in _tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
+def _in_planned_order() -> Any:
+    """Inductor may move a collective next to its reader. The ranks' graphs differ, so their orders would too."""
+    from torch._inductor import config
+
+    return config.patch(reorder_for_locality=False)
+
+
 class Stage:
     """A function of `(seed, values)` that a compiler takes as one graph with no gradient, so it partitions nothing.
 
@@ -98,11 +105,12 @@ class Stage:
     def run(self, compiler: Compiler, seed: Tensor | None, values: list[Any]) -> Any:
         """Through the user's backend. Its arguments live until it returns."""
         tensors = self._take(seed, values)
-        before = set_eval_frame(compiler)
-        try:
-            results = self._frame(self._key, *tensors)
-        finally:
-            set_eval_frame(before)
+        with _in_planned_order():
+            before = set_eval_frame(compiler)
+            try:
+                results = self._frame(self._key, *tensors)
+            finally:
+                set_eval_frame(before)
         assert self._results is not None
         return self._results.fill(results)
 
@@ -138,7 +146,7 @@ def _compile_freeing(function: Callable[..., Any], tensors: Sequence[Tensor]) ->
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
         graph = make_fx(lambda *flat: function(*flat))(*fakes)
-    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), _in_planned_order():
         # Only for this wrapper does AOTAutograd return a function that takes a list and empties it.
         return compile_fx(GmWrapper(graph, list), fakes)  # type: ignore[arg-type, return-value]
 
