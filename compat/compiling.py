@@ -15,6 +15,8 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.utils import _pytree as pytree
 
+from compat.version import inductor_overwrites_sums
+
 Compiler = Any  # Dynamo's hook on new frames, which carries the user's backend and options
 _KNOWN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -65,11 +67,14 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [tensor for item in value for tensor in _tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
-def _in_planned_order() -> Any:
-    """Inductor may move a collective next to its reader. The ranks' graphs differ, so their orders would too."""
+def _inductor_settings() -> Any:
     from torch._inductor import config
 
-    return config.patch(reorder_for_locality=False)
+    # That pass may move a collective next to its reader. The ranks' graphs differ, so their orders would too.
+    settings = {"reorder_for_locality": False}
+    if inductor_overwrites_sums():
+        settings["cpp.dynamic_threads"] = True
+    return config.patch(settings)
 
 
 class Stage:
@@ -105,7 +110,7 @@ class Stage:
     def run(self, compiler: Compiler, seed: Tensor | None, values: list[Any]) -> Any:
         """Through the user's backend. Its arguments live until it returns."""
         tensors = self._take(seed, values)
-        with _in_planned_order():
+        with _inductor_settings():
             before = set_eval_frame(compiler)
             try:
                 results = self._frame(self._key, *tensors)
@@ -146,7 +151,7 @@ def _compile_freeing(function: Callable[..., Any], tensors: Sequence[Tensor]) ->
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
         graph = make_fx(lambda *flat: function(*flat))(*fakes)
-    with torch._guards.tracing(torch._guards.TracingContext(mode)), _in_planned_order():
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), _inductor_settings():
         # Only for this wrapper does AOTAutograd return a function that takes a list and empties it.
         return compile_fx(GmWrapper(graph, list), fakes)  # type: ignore[arg-type, return-value]
 

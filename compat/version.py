@@ -1,6 +1,8 @@
-"""The one check of torch's version number; everything else probes features."""
+"""The checks of torch's version number; everything else probes features."""
 
 from __future__ import annotations
+
+import functools
 
 from packaging.version import Version
 
@@ -19,6 +21,14 @@ def require_supported_torch() -> None:
             f"AutoParallel needs torch {oldest} or newer, but torch {torch.__version__} is installed. "
             f'Upgrade it: pip install --upgrade "torch>={oldest}"'
         )
+
+
+@functools.cache
+def inductor_overwrites_sums() -> bool:
+    """Whether a scatter-add, compiled for one CPU thread, keeps only its last term. To probe it takes a C++ build."""
+    import torch
+
+    return Version(str(torch.__version__)) < Version("2.7")
 
 
 def describe_torch() -> str:
