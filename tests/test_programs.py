@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from autoparallel import AutoParallel
 from autoparallel.ir.graph import Node
@@ -18,7 +18,7 @@ from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.oracle import shard
 from tests import programs
-from tests.parity import placed, whole
+from tests.parity import whole
 
 MESHES = [(2, 2), (3,), (2, 1, 2), (4,), (2, 2), (1, 3), (2, 2), (2, 1), (3,), (1,), (2, 2), (2,), (1, 4)]
 CI_SEEDS, SWEEP_SEEDS, SEEDS_PER_TEST = 39, 2000, 50
@@ -32,8 +32,33 @@ def results(model, inputs, seed):
     if projections:
         sum(projections).backward()
     found = {f"output {at}": output for at, output in enumerate(outputs)} | dict(model.named_buffers())
-    found |= {f"grad {name}": tensor.grad for name, tensor in [*model.named_parameters(), *enumerate(inputs)]}
+    found |= {f"grad {name}": tensor.grad for name, tensor in model.named_parameters()}
+    found |= {f"grad {at}": joined(x.grad) for at, x in enumerate(inputs)}
     return {name: whole(tensor) for name, tensor in found.items()}
+
+
+def placed(x, mesh, placements):
+    """Not by `distribute_tensor`, which on torch 2.6 cannot split a shard that is already empty."""
+    local = x.detach()
+    for placement, ranks, at in zip(placements, mesh.shape, mesh.get_coordinate(), strict=True):
+        if placement.is_shard():
+            chunks = local.chunk(ranks, placement.dim)
+            local = chunks[at] if at < len(chunks) else local.narrow(placement.dim, 0, 0)
+    tensor = DTensor.from_local(local.contiguous().clone(), mesh, placements, shape=x.shape, stride=x.stride())
+    return tensor.requires_grad_(x.requires_grad)
+
+
+def joined(x):
+    """The inverse of `placed`, since `full_tensor` has the same fault."""
+    if not isinstance(x, DTensor) or any(placement.is_partial() for placement in x.placements):
+        return x
+    local = x.to_local()
+    for axis, placement in reversed(list(enumerate(x.placements))):
+        if placement.is_shard():
+            pieces = [None] * x.device_mesh.size(axis)
+            torch.distributed.all_gather_object(pieces, local, x.device_mesh.get_group(axis))
+            local = torch.cat(pieces, placement.dim)
+    return local
 
 
 def check_program(mesh, seed):
