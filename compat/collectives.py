@@ -1,4 +1,9 @@
-"""Functional collectives on plain tensors. Each returns at once; `wait` makes its result safe to read."""
+"""Functional collectives on plain tensors. Each returns at once; `wait` makes its result safe to read.
+
+On the CPU none is a coalesced collective, as every functional all-gather is. A gloo group's two threads each store the
+name of the collective that they last finished in one string, with no lock. The names of the coalesced ones are long
+enough to live on the heap, so two that finish together free the same memory twice.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +18,9 @@ Tensor = torch.Tensor
 
 
 def all_gather(tensors: Sequence[Tensor], group: ProcessGroup) -> list[Tensor]:
+    if tensors[0].is_cpu:
+        sizes = [[len(tensor)] * group.size() for tensor in tensors]
+        return [all_to_all(torch.cat([x] * group.size()), n, n, group) for x, n in zip(tensors, sizes, strict=True)]
     if len(tensors) == 1:
         return [_ops.all_gather_into_tensor(tensors[0], group.size(), group.group_name)]
     return list(_ops.all_gather_into_tensor_coalesced(list(tensors), group.size(), group.group_name))
@@ -25,8 +33,8 @@ def reduce_scatter(tensors: Sequence[Tensor], group: ProcessGroup) -> list[Tenso
 
 
 def all_reduce(tensors: Sequence[Tensor], group: ProcessGroup, reduction: str = "sum") -> list[Tensor]:
-    if len(tensors) == 1:
-        return [_ops.all_reduce(tensors[0], reduction, group.group_name)]
+    if len(tensors) == 1 or tensors[0].is_cpu:
+        return [_ops.all_reduce(tensor, reduction, group.group_name) for tensor in tensors]
     return list(_ops.all_reduce_coalesced(list(tensors), reduction, group.group_name))
 
 
