@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from autoparallel import preflight
+
 if TYPE_CHECKING:
     from autoparallel.api import AutoParallel, auto_parallel, plan
     from autoparallel.collectives import with_sharding_constraint
@@ -53,13 +55,13 @@ _HOMES = {
     "with_sharding_constraint": "autoparallel.collectives",
 }
 
+preflight.prepare_process()
+
 
 def __getattr__(name: str) -> Any:
     if name == "collectives":
         return importlib.import_module("autoparallel.collectives")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from autoparallel.preflight import require_environment
-
-    require_environment()
+    preflight.require_environment()
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -12,7 +12,8 @@ from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autoparallel.cost.cluster import Cluster, detect_cluster, resolve_cluster
+from autoparallel.cost.cluster import PRESETS, Cluster, detect_cluster, resolve_cluster
+from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
 from autoparallel.ir.placements import encode
 from autoparallel.ir.plan import Plan
 from autoparallel.lower.rank import MeshRank
@@ -26,11 +27,14 @@ from autoparallel.planner.restrictions import match_pin
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.scope import mesh_scope
+from autoparallel.runtime.memory import check_room
 from autoparallel.runtime.module import ParallelModule
 from autoparallel.runtime.peers import Peers
 from autoparallel.runtime.programs import Programs, mode_of, shapes_of
 from autoparallel.runtime.replica import describe_model, distribute_model
 from autoparallel.units import parse_nbytes
+from compat.allocator import expand_segments
+from compat.autocast import autocast_dtype
 from compat.capture import module_of
 from compat.fakes import call_without_allocating
 
@@ -64,14 +68,16 @@ class AutoParallel:
         self._model, self._input_fn, self._mesh = model, input_fn, mesh
         self._shape = request.check_mesh_shape(mesh.shape)
         cluster = cost_model if cluster is None and cost_model != "nccl" else cluster
+        self._cluster = None if cluster is None else resolve_cluster(cluster)
         self._settings = Settings(
-            detect_cluster(mesh.device_type) if cluster is None else resolve_cluster(cluster),
+            self._cluster or PRESETS["cpu"],  # until the ranks have met
             optimizer,
             recompute,
             time_limit,
             reshard_after_forward,
             repeated_subgraphs,
             dynamic=dynamic,
+            device_type=mesh.device_type,
             **request.precision(mp_policy),
         )
         self._constraints = Constraints()
@@ -80,7 +86,13 @@ class AutoParallel:
         self._last_plan: Plan | None = None
 
     def __enter__(self) -> AutoParallel:
-        self._peers = Peers(self._mesh)
+        self._peers, device_type = Peers(self._mesh), self._mesh.device_type
+        self._settings = replace(
+            self._settings,
+            cluster=self._find_cluster(),
+            autocast=autocast_dtype(device_type),
+            expandable_segments=device_type != "cuda" or expand_segments(),
+        )
         with self._peers.together():
             self._rank = MeshRank(self._mesh)
             model = module_of(self._model)
@@ -88,11 +100,19 @@ class AutoParallel:
             with mesh_scope(self._shape, self._mesh.mesh_dim_names):
                 self._captured = workload = Workload.capture(model, args, kwargs, self._settings)
             leaves = workload.joint.flatten_inputs(args, kwargs)
-            self._mode = mode_of(list(model.modules()), [*model.parameters(), *leaves], grad=True)
+            self._mode = mode_of(list(model.modules()), [*model.parameters(), *leaves], True, self._settings.autocast)
             self._input_shapes = shapes_of(leaves)
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
         self._peers.require_same(describe_model(workload), "models")
         return self
+
+    def _find_cluster(self) -> Cluster:
+        peers, device_type = self._peers, self._mesh.device_type
+        if self._cluster or peers.is_fake:
+            return with_ranks(self._cluster or detect_cluster(device_type), peers.ranks, self._shape)
+        with peers.together():
+            seat = own_seat(device_type)
+        return cluster_of_seats(peers.gather(seat), self._shape)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._planner = None
@@ -169,11 +189,12 @@ class AutoParallel:
         with peers.together():
             if not isinstance(chosen, Plan):
                 raise TypeError(f"apply_placement takes a Plan, not {type(chosen).__name__}.")
-            placed = read_plan(chosen, workload, self._shape, settings.reduce_dtype)
+            placed = read_plan(chosen, workload, self._shape, settings)
+            check_room(chosen, self._rank.device)
         peers.require_same({"the plan's digest": chosen.digest()}, "plans")
         model = distribute_model(workload.model, chosen, self._mesh, self._rank, peers)
         programs = Programs(model, chosen, settings, self._mesh, peers)
-        programs.add(self._mode, self._input_shapes, workload.joint, placed)
+        programs.add(self._mode, self._input_shapes, workload.joint, placed, chosen)
         return ParallelModule(programs, workload.joint)
 
 
@@ -228,6 +249,7 @@ def plan(
 ) -> Plan:
     """Plan for any cluster, with no process group and no GPU. A plain count of devices searches the mesh shapes too."""
     settings = Settings(resolve_cluster(cluster), optimizer, recompute, time_limit, **request.precision(mp_policy))
+    settings = replace(settings, autocast=autocast_dtype(*["cuda"] * settings.for_gpu, "cpu"))
     budget = None if memory_budget is None else parse_nbytes(memory_budget)
     inputs = call_without_allocating(sample_inputs) if callable(sample_inputs) else sample_inputs
     return plan_offline(module_of(model), *request.split_inputs(inputs), mesh_shape, settings, pins or {}, budget)

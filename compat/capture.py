@@ -42,14 +42,17 @@ def capture_portable(
     dynamic: bool = False,
     grad: bool = True,
     route: str = "auto",
+    autocast: torch.dtype | None = None,
+    for_gpu: bool = False,
 ) -> JointGraph:
     """Capture a graph that is the same on every device: fake CPU tensors, and the ops of `compat.neutral`.
 
     Floating parameters, and floating inputs if `cast_inputs`, enter the graph as `param_dtype`.
-    Without `grad` it is the forward under no_grad.
+    Without `grad` it is the forward under no_grad. With `autocast` it is the forward under `torch.autocast` to that
+    dtype, whatever the caller is under. With `for_gpu`, autocast has CUDA's policy.
     """
     settings = {"param_dtype": param_dtype, "cast_inputs": cast_inputs, "dynamic": dynamic, "grad": grad}
-    return _capture(model, args, kwargs, route, portable=True, **settings)
+    return _capture(model, args, kwargs, route, portable=True, autocast=autocast, for_gpu=for_gpu, **settings)
 
 
 def module_of(model: Any) -> torch.nn.Module:
@@ -91,7 +94,7 @@ def _capture_by(route: str, module: Any, args: Any, kwargs: dict[str, Any], sett
     trace = importlib.import_module(f"compat.routes.{route}").trace
     options = Options(**settings)
     with (
-        capture_environment(options.portable),
+        capture_environment(options.portable, options.for_gpu),
         contextlib.closing(Forward(module, as_arguments(args), kwargs, options)) as forward,
     ):
         return normalize(trace(forward), forward, route)

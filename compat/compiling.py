@@ -13,6 +13,8 @@ import torch._dynamo
 from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
 from compat.version import inductor_overwrites_sums
@@ -70,8 +72,9 @@ def _tensors_in(value: Any) -> list[Tensor]:
 def _inductor_settings() -> Any:
     from torch._inductor import config
 
-    # That pass may move a collective next to its reader. The ranks' graphs differ, so their orders would too.
-    settings = {"reorder_for_locality": False}
+    # The first pass may move a collective next to its reader. The ranks' graphs differ, so their orders would too.
+    # The second pulls each wait up to its collective, which then overlaps nothing.
+    settings = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
     if inductor_overwrites_sums():
         settings["cpp.dynamic_threads"] = True
     return config.patch(settings)
@@ -143,7 +146,6 @@ def _frame(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
 def _compile_freeing(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], Any]:
     from torch._dynamo.utils import GmWrapper
     from torch._inductor.compile_fx import compile_fx
-    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -169,34 +171,47 @@ _library.define("opaque(str key, Tensor[] tensors) -> Tensor[]")
 
 
 class Opaque:
-    """A pure function that a compiled graph calls as it is. `shapes` does the same to tensors that hold no data."""
+    """A pure function that a compiled graph calls as it is. `shapes` does the same to tensors that hold no data.
+
+    It serves one place in a graph: its results have the same sizes in every compiled call.
+    """
 
     def __init__(self, function: Callable[..., Any], shapes: Callable[..., Any]) -> None:
         self._function, self._shapes, self._key = function, shapes, _register(self)
+        self._promised: list[tuple[torch.Size, tuple[int, ...], dict[str, Any]]] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(tensor, FakeTensor | FunctionalTensor) for tensor in (*args, *kwargs.values())):
+            return self._function(*args, **kwargs)
         self._arguments = _Hollow((args, kwargs))
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         results = torch.ops.autoparallel.opaque(self._key, tensors)
         return self._results.fill(results)
 
-    def run_flat(self, tensors: Sequence[Tensor], real: bool) -> list[Tensor]:
-        args, kwargs = self._arguments.fill(tensors)
-        results = (self._function if real else self._shapes)(*args, **kwargs)
-        if not real:
+    def promise(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A compiler may ask again with other strides, and gets the first answer."""
+        if self._promised is None:
+            args, kwargs = self._arguments.fill(tensors)
+            results = self._shapes(*args, **kwargs)
             self._results = _Hollow(results)
-        # An operator's results must have the strides that were promised, and share no memory with its arguments.
-        return [
-            result.clone(memory_format=torch.contiguous_format)
-            if any(result.untyped_storage() is tensor.untyped_storage() for tensor in tensors)
-            else result.contiguous()
-            for result in _tensors_in(results)
-        ]
+            blanks = map(torch.empty_like, _tensors_in(results))
+            self._promised = [(x.shape, x.stride(), {"dtype": x.dtype, "device": x.device}) for x in blanks]
+        return [torch.empty_strided(shape, stride, **options) for shape, stride, options in self._promised]
+
+    def run_flat(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """An operator's results must have the strides that were promised, and share no memory with its arguments."""
+        assert self._promised is not None
+        args, kwargs = self._arguments.fill(tensors)
+        results = []
+        for result, (shape, stride, _) in zip(
+            _tensors_in(self._function(*args, **kwargs)), self._promised, strict=True
+        ):
+            moved = any(size > 1 and a != b for size, a, b in zip(shape, stride, result.stride(), strict=False))
+            shared = any(result.untyped_storage() is tensor.untyped_storage() for tensor in tensors)
+            kept = not (moved or shared or result.storage_offset())
+            results.append(result if kept else result.new_empty_strided(shape, stride).copy_(result))
+        return results
 
 
-def _opaque_shapes(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return _KNOWN[key].run_flat(tensors, real=False)
-
-
-_library.impl("opaque", lambda key, tensors: _KNOWN[key].run_flat(tensors, True), "CompositeExplicitAutograd")
-torch.library.register_fake("autoparallel::opaque", _opaque_shapes, lib=_library)
+_library.impl("opaque", lambda key, tensors: _KNOWN[key].run_flat(tensors), "CompositeExplicitAutograd")
+torch.library.register_fake("autoparallel::opaque", lambda key, tensors: _KNOWN[key].promise(tensors), lib=_library)

@@ -7,14 +7,17 @@ import gc
 import random
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch._dynamo
 
+from compat.autocast import cuda_autocast, without_autocast
+from compat.kernels.backends import hearing_requests
+from compat.settings import setting
+
 
 @contextlib.contextmanager
-def capture_environment(portable: bool) -> Iterator[None]:
+def capture_environment(portable: bool, for_gpu: bool = False) -> Iterator[None]:
     python_rng = random.getstate()
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, python_rng)
@@ -28,15 +31,20 @@ def capture_environment(portable: bool) -> Iterator[None]:
         # Without this, backward rebuilds a mutated view with as_strided, which hides its dimensions.
         stack.enter_context(torch.autograd._force_original_view_tracking(True))
         # Libraries skip their checks of tensor values under is_compiling(). Torches set it in two ways, none public.
-        stack.enter_context(_setting(torch.compiler, "_is_compiling_flag", True))
+        stack.enter_context(setting(torch.compiler, "_is_compiling_flag", True))
         stack.enter_context(getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)())
         # Compiled parts of the model are traced as the Python that they were written in.
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # type: ignore[arg-type]
-        stack.enter_context(_setting(torch._dynamo.config, "error_on_nested_fx_trace", False))
+        stack.enter_context(setting(torch._dynamo.config, "error_on_nested_fx_trace", False))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
+        if portable:
+            stack.enter_context(hearing_requests())
+            stack.enter_context(without_autocast())
+        if for_gpu:
+            stack.enter_context(cuda_autocast())
         default_device = torch.get_default_device().type
         if default_device == "meta" or (portable and default_device != "cpu"):
             stack.enter_context(torch.device("cpu"))
@@ -47,16 +55,3 @@ def capture_environment(portable: bool) -> Iterator[None]:
                 "use torch's random functions for fresh ones.",
                 stacklevel=1,
             )
-
-
-@contextlib.contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    if not hasattr(owner, name):
-        yield
-        return
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compat.annotate import Annotator
+from compat.any_device import accept_any_device
 from compat.constants import Constants
 from compat.errors import UnsupportedError
 from compat.intercept import Interceptor
@@ -31,6 +32,8 @@ class Options:
     grad: bool = True
     param_dtype: torch.dtype | None = None
     cast_inputs: bool = True
+    autocast: torch.dtype | None = None
+    for_gpu: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Forward:
         self.signature = _signature(model)
         self.samples, self.input_tree = flatten((tuple(args), kwargs))
         self.fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+        if options.portable:
+            accept_any_device(self.fake_mode)
         self.sizes = Sizes(self.fake_mode.shape_env, options.dynamic)
         self.constants = Constants(self.fake_mode, attribute_names(model), options.portable)
         self.custom_backward: str | None = None
@@ -120,7 +125,7 @@ class Forward:
         self.annotator = Annotator()
         mode = Interceptor(self.annotator, self.constants, redirects, self.options.portable)
         with self.annotator.activate(), torch.set_grad_enabled(self.options.grad):
-            with self._following_modules(mode), mode:
+            with self._following_modules(mode), self._autocast(), mode:
                 result = self.model(*args, **kwargs)
             self.output_leaves, self.output_tree = flatten(result)
             outputs = [self._output(leaf, mode) for leaf in self.output_leaves if isinstance(leaf, Tensor)]
@@ -138,6 +143,10 @@ class Forward:
         self.custom_backward = self.custom_backward or mode.custom_backward
         self.annotator.stamp()
         return [*outputs, *rebound.values()]
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        dtype = self.options.autocast
+        return torch.autocast("cpu", dtype, cache_enabled=False) if dtype else contextlib.nullcontext()
 
     def _carry_hooks(self, tensors: Sequence[Tensor]) -> None:
         """A hook on a parameter may change its gradient, so the traced parameter gets it too."""

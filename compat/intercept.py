@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import types
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
 from torch.overrides import TorchFunctionMode
 
-from compat import checkpoints
+from compat import autocast, checkpoints
 from compat.annotate import Annotator, Place
 from compat.closures import call_higher_order
 from compat.constants import Constants
@@ -46,7 +45,6 @@ class Interceptor(TorchFunctionMode):
         self.custom_backward: str | None = None
         self._annotator, self._constants, self._redirects, self._portable = annotator, constants, redirects, portable
         self._checkpoints = checkpoints.Checkpoints(redirects)
-        self._warned_of_autocast = False
         self._root = sys._getframe(1)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +94,9 @@ class Interceptor(TorchFunctionMode):
             while caller.f_code.co_filename in _GRAD_MODE_FILES:
                 caller = caller.f_back
             return func(self._checkpoints.grad_mode(caller, args[0]))
+        autocast.follow_flags()
         if isinstance(func, torch._ops.HigherOrderOperator):
+            autocast.admit(func)
             return call_higher_order(func, args, kwargs, self.swap)
         if func is Tensor.__bool__ and caller.f_code.co_name == "_detect_is_causal_mask":
             return False  # nn.Transformer reads its mask only for a hint; using the mask itself is always right
@@ -114,13 +114,6 @@ class Interceptor(TorchFunctionMode):
                 return func(*args, **kwargs)
         if not self._portable:
             return func(*args, **kwargs)
-        if torch.is_autocast_enabled("cuda") and not self._warned_of_autocast:
-            self._warned_of_autocast = True
-            warnings.warn(
-                'torch.autocast("cuda") has no effect on the parallel module: the ops under it keep the dtypes of '
-                "their operands. Use mp_policy for mixed precision.",
-                stacklevel=1,
-            )
         if func is F.multi_head_attention_forward:
             with self:
                 return _without_dispatch(func)(*args, **kwargs)

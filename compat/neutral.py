@@ -15,8 +15,8 @@ from compat import kernels
 
 _library = torch.library.Library("autoparallel", "FRAGMENT")
 _library.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool is_causal, float? scale)"
-    " -> (Tensor, Tensor)"
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool is_causal, float? scale,"
+    ' str backends="") -> (Tensor, Tensor)'
 )
 _library.define(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, Tensor lse,"
@@ -77,9 +77,8 @@ def _probabilities(
     return scores.softmax(-1).masked_fill(lse.isneginf().unsqueeze(-1), 0), lse
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor]:
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    dropout_p, is_causal, scale, *_ = rest
     weights, lse = _probabilities(q, k, mask, dropout_p, is_causal, q.shape[-1] ** -0.5 if scale is None else scale)
     return _empty_in_order_of(q, v.shape[-1]).copy_(weights @ _per_query_head(v, q)), lse.float()
 
@@ -104,13 +103,13 @@ def _attention_backward(
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:4], *output)
-    ctx.options = (*inputs[4:], inputs[3] is not None and inputs[3].requires_grad)
+    ctx.options = (*inputs[4:7], inputs[3] is not None and inputs[3].requires_grad)
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate_attention(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     dq, dk, dv, dmask = ops.attention_backward(grad, *ctx.saved_tensors, *ctx.options)
-    return dq, dk, dv, dmask if ctx.options[-1] else None, None, None, None
+    return dq, dk, dv, dmask if ctx.options[-1] else None, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 def _rms_norm_shapes(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compat.autocast import cast_like
+from compat.kernels.backends import requested_backends
 from compat.neutral import ops
 
 aten = torch.ops.aten
@@ -51,7 +53,8 @@ def _attention(
         for size, full in zip(mask.shape, (*q.shape[:3], k.shape[2]), strict=True):
             if size != 1:
                 torch._check(size == full, lambda: "Attention's mask does not broadcast to its scores.")
-    out, _ = ops.attention(q, k, v, mask, float(dropout_p), bool(is_causal), None if scale is None else float(scale))
+    scale = None if scale is None else float(scale)
+    out, _ = ops.attention(q, k, v, mask, float(dropout_p), bool(is_causal), scale, requested_backends())
     if rank < 4:
         return out.squeeze(1) if rank == 3 else out.squeeze((0, 1))
     return out if rank == 4 else out.unflatten(0, batch)
@@ -94,6 +97,7 @@ def _rms_norm(
 ) -> Tensor:
     if input.is_complex():  # the neutral op's backward is that of real numbers
         return torch.rms_norm(input, normalized_shape, weight, eps)
+    input, _, weight = cast_like(aten.rms_norm.default, input, normalized_shape, weight)
     count = len(normalized_shape)
     if tuple(input.shape[-count:]) != tuple(normalized_shape):
         raise RuntimeError(f"rms_norm over {tuple(normalized_shape)} got an input of shape {tuple(input.shape)}.")

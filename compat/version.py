@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 
 from packaging.version import Version
 
@@ -29,6 +30,12 @@ def inductor_overwrites_sums() -> bool:
     import torch
 
     return Version(str(torch.__version__)) < Version("2.7")
+
+
+@functools.cache
+def nccl_records_streams() -> bool:
+    """Whether NCCL's groups do so by default. Later ones warn if they are told not to. It imports no torch."""
+    return Version(importlib.metadata.version("torch")).release[:2] < (2, 8)
 
 
 def describe_torch() -> str:

@@ -2,8 +2,11 @@
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from autoparallel import ForwardInputs
+
+BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 
 
 def causal_lm(model_type, batch=4, length=12, **config):

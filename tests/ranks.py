@@ -17,15 +17,16 @@ _MESHES = {}
 def _serve(rank, store, pipe, device_type):
     if sys.platform == "linux":  # with fewer cores than ranks, gloo's thread spins if it may preempt the rank it serves
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if device_type == "cuda":  # NCCL lets ranks share a card only if they seem to be on different hosts
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     import torch
     import torch.distributed as dist
+
+    from autoparallel.torchrun import take_card
 
     gc.freeze()  # or every collection walks all of torch
     torch.set_num_threads(1)
     if device_type == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        take_card(rank, WORLD)
+        torch.backends.cudnn.allow_tf32 = False
     _MESHES["device_type"] = device_type
     backend = "nccl" if device_type == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=WORLD)
@@ -50,6 +51,14 @@ def _make_mesh(device_type, shape):
     return DeviceMesh(device_type, ranks, mesh_dim_names=("dp", "tp", "ep")[: len(shape)])
 
 
+def forking_context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["autoparallel.api", "torch._dynamo", "transformers.models.llama.modeling_llama", "tests.parity"]
+    )
+    return context
+
+
 class Ranks:
     """Four processes with a process group. They start on first use, and again after a failure."""
 
@@ -58,10 +67,7 @@ class Ranks:
         self.workers = []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(
-            ["autoparallel.api", "torch._dynamo", "transformers.models.llama.modeling_llama", "tests.parity"]
-        )
+        context = forking_context()
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(WORLD):
             ours, theirs = context.Pipe()

@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from autoparallel import AutoParallel
 from tests import models
+from tests.models import BF16
 from tests.parity import TOLERANCE, by_batch, check_parity, mapped, relative_error, whole
 
 MODELS = [models.llama, models.gpt2]
@@ -74,9 +74,6 @@ def test_ten_clipped_adamw_steps_equal_one_process(ranks, build, shape, seed, re
     error = max(max(errors.values()) for errors in ranks.run(train_both, shape, build, seed))
     record_property("error", error)
     assert error <= TOLERANCE
-
-
-BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 
 
 def test_bf16_training_follows_one_process_in_fp32(ranks):

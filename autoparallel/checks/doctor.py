@@ -5,62 +5,36 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+from autoparallel.checks.findings import Absent, Finding, attempt
 from autoparallel.preflight import require_environment
-from autoparallel.report.errors import describe_error
 
 _KNOWN_GOOD_TORCH = "torch==2.13.0"
 _LIBRARIES = ("pulp", "highspy", "networkx", "numpy")
 
 
-class Finding(NamedTuple):
-    name: str
-    status: str
-    text: str
-
-    @property
-    def failed(self) -> bool:
-        return self.status == "FAILED"
-
-    def __str__(self) -> str:
-        return f"{self.status:7} {self.name:18} {self.text}"
-
-
-class _Absent(Exception):
-    """A part that a working installation may lack."""
-
-
 def examine() -> Iterator[Finding]:
-    yield _try("python", lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    yield _try("libraries", lambda: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES))
-    yield (torch := _try("torch", _torch))
+    yield attempt("python", lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    yield attempt("libraries", lambda: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES))
+    yield (torch := attempt("torch", _torch))
     if torch.failed:
         return
     from compat.capture import ROUTES
 
     for route in ROUTES:
-        yield _try(f"route {route}", functools.partial(_route, route))
-    yield _try("solver", _solver)
-    yield _try("backend gloo", functools.partial(_backend, "cpu"))
-    yield _try("backend nccl", functools.partial(_backend, "cuda"))
+        yield attempt(f"route {route}", functools.partial(_route, route))
+    yield attempt("solver", _solver)
+    yield attempt("backend gloo", functools.partial(_backend, "cpu"))
+    yield attempt("backend nccl", functools.partial(_backend, "cuda"))
 
 
 def advice() -> str:
     return (
         "These versions are known to work, best in a new virtual environment:\n"
-        f'  pip install "{_KNOWN_GOOD_TORCH}" "pulp>=3.3.2" highspy networkx numpy packaging'
+        f'  pip install "{_KNOWN_GOOD_TORCH}" "pulp>=3.3.2" highspy networkx numpy nvidia-ml-py packaging'
     )
-
-
-def _try(name: str, check: Callable[[], str]) -> Finding:
-    try:
-        return Finding(name, "ok", check())
-    except _Absent as absent:
-        return Finding(name, "absent", str(absent))
-    except Exception as error:  # a broken installation may raise anything
-        return Finding(name, "FAILED", describe_error(error))
 
 
 def _torch() -> str:
@@ -88,7 +62,7 @@ def _route(route: str) -> str:
         verdict = check_capture(*_tiny_model(), route)
     except CaptureError as error:
         reason = error.reasons.get(route, str(error))
-        raise (_Absent if isinstance(error.__cause__, ImportError) else ValueError)(reason) from None
+        raise (Absent if isinstance(error.__cause__, ImportError) else ValueError)(reason) from None
     if not verdict.passed:
         raise ValueError(verdict)
     return "outputs and gradients equal eager"
@@ -115,7 +89,7 @@ def _backend(device_type: str) -> str:
 
     ranks = 2 if device_type == "cpu" else min(2, torch.cuda.device_count())
     if not ranks:
-        raise _Absent("no GPU; planning needs none")
+        raise Absent("no GPU; planning needs none")
     verdict = on_local_ranks(check_plans, (ranks,), (_tiny_model, {}, 1), device_type)
     if not verdict.passed:
         raise ValueError(verdict)

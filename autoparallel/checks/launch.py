@@ -19,6 +19,7 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 
 from autoparallel.planner.meshes import default_axis_names
 from autoparallel.report.errors import describe_error
+from autoparallel.torchrun import take_card
 from compat import CaptureError
 
 T = TypeVar("T")
@@ -49,7 +50,8 @@ def _rank(
     try:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // math.prod(shape)))
         if device_type == "cuda":
-            torch.cuda.set_device(rank)
+            take_card(rank, math.prod(shape))
+            torch.backends.cudnn.allow_tf32 = False  # it rounds convolutions by more than the checks allow
         backend, store = "nccl" if device_type == "cuda" else "gloo", (folder / "store").as_uri()
         dist.init_process_group(backend, init_method=store, rank=rank, world_size=math.prod(shape))
         result = function(init_device_mesh(device_type, shape, mesh_dim_names=default_axis_names(shape)), *args)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from autoparallel.checks.randomness import random_state
 from autoparallel.checks.reference import Reference
 from autoparallel.checks.step import BUFFER, GRADIENT, ROUNDING_FLOOR, Item, relative_error
 from autoparallel.checks.trace import Trace
@@ -50,18 +51,18 @@ def first_wrong_rule(trace: Trace) -> str | None:
     """Try every split that the user's own rules allow, since a few plans may miss the wrong one."""
     graph = trace.workload.graph
     own = [node for node in graph.nodes if getattr(builder_of(node), "__module__", "") == register_rule.__module__]
-    wholes = trace.wholes() if own else {}
+    wholes = {value: tensor.to(trace.rank.device) for value, tensor in trace.wholes().items()} if own else {}
     tried = set()
     for node in own:
         if node.signature in tried or not all(value in wholes for value in (*node.inputs, *node.values)):
             continue
         tried.add(node.signature)
         operands, results = [wholes[value] for value in node.operands], [v and wholes[v] for v in node.results]
-        state = torch.get_rng_state()
+        state = random_state()
         try:
             check_rule(node, trace.workload.analysis.rules[node], operands, results)
         except ValueError as error:
-            if torch.equal(state, torch.get_rng_state()):  # else the op is random, and differs by right
+            if torch.equal(state, random_state()):  # else the op is random, and differs by right
                 return f"{_place(node)} has a split that gives other numbers. {str(error).partition(': ')[0]}."
     return None
 
@@ -78,7 +79,7 @@ def _module_outputs(reference: Reference) -> dict[str | None, list[torch.Tensor]
     outputs: dict[str | None, list[torch.Tensor]] = defaultdict(list)
 
     def note(path: str, module: Any, args: Any, output: Any) -> None:
-        outputs[path] += [tensor.detach().clone() for tensor in tensors_in(output)]
+        outputs[path] += [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(output)]
 
     with contextlib.ExitStack() as hooks:
         for path, module in reference.model.named_modules():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,13 +22,18 @@ from autoparallel.planner.request import ForwardInputs
 from autoparallel.runtime.peers import Peers
 
 # On real links a small model is hardly worth splitting. On these it is split throughout, as a large one is.
-_FREE_LINKS = replace(
+FREE_LINKS = replace(
     PRESETS["cpu"],
     node_bandwidth=1e15,
     launch_seconds=1e-12,
     collective_seconds=1e-12,
     node_hop_seconds=1e-12,
 )
+
+
+def by_rows(mesh: DeviceMesh, tensor: torch.Tensor) -> torch.Tensor:
+    """As an input with no constraint is expected."""
+    return distribute_tensor(tensor, mesh, decode(by_batch(tensor.ndim, mesh.ndim)))
 
 
 def check_plans(
@@ -45,10 +51,8 @@ def check_plans(
     model, inputs = reference.model, reference.inputs
     lines = reference.notes()
 
-    def distribute(tensor: torch.Tensor) -> torch.Tensor:
-        return distribute_tensor(tensor, mesh, decode(by_batch(tensor.ndim, mesh.ndim)))
-
-    with AutoParallel(model, lambda: inputs, mesh, cluster=_FREE_LINKS) as autop:
+    distribute = functools.partial(by_rows, mesh)
+    with AutoParallel(model, lambda: inputs, mesh, cluster=FREE_LINKS) as autop:
         for pattern, codes in pins.items():
             autop.pin(pattern, codes)
         for seed in (None, *range(random_plans)):

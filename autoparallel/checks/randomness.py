@@ -12,14 +12,19 @@ from torch import nn
 from compat import ops
 
 
+def random_state() -> torch.Tensor:
+    """Of the CPU's generator, and of the current GPU's once one is in use."""
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])
+
+
 def quieten_modules(model: nn.Module, run: Callable[[], Any]) -> list[str]:
     """Take out of training mode just the modules whose own code draws numbers during `run`. Returns their names."""
     running, drawing = [model], set()
-    state = torch.get_rng_state()
+    state = random_state()
 
     def settle() -> None:
         nonlocal state
-        before, state = state, torch.get_rng_state()
+        before, state = state, random_state()
         if not torch.equal(before, state):
             drawing.add(running[-1])
 

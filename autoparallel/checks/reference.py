@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.checks.randomness import quieten_modules, quieten_program
+from autoparallel.checks.randomness import quieten_modules, quieten_program, random_state
 from autoparallel.checks.step import (
     GRADIENT,
     OUTPUT,
@@ -24,7 +24,7 @@ from autoparallel.report.text import abridge
 from autoparallel.rules.oracle import magnitude
 from compat.capture import module_of
 
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
 _RANDOM_TRIALS = 12
 
 
@@ -37,10 +37,10 @@ class Reference:
         self.model, self.inputs = module_of(model), inputs
         if not exported:
             self.quietened = quieten_modules(self.model, self.run)
-        state = torch.get_rng_state()
+        state = random_state()
         self.expected = self.run()
         self.random: set[Item] = set()
-        for _ in range(0 if torch.equal(state, torch.get_rng_state()) else _RANDOM_TRIALS):
+        for _ in range(0 if torch.equal(state, random_state()) else _RANDOM_TRIALS):
             again = self.run()
             self.random |= {
                 item for item in again | self.expected if relative_error(again.get(item), self.expected.get(item))
@@ -53,7 +53,7 @@ class Reference:
                 else "Nothing can be compared: the model returns no tensor."
             )
         half = any(value.is_floating_point() and value.itemsize <= 2 for value in self.expected.values())
-        self.tolerance = (_HALF_TOLERANCE if half else _TOLERANCE) if tolerance is None else tolerance
+        self.tolerance = (HALF_TOLERANCE if half else _TOLERANCE) if tolerance is None else tolerance
 
     def run(self) -> Results:
         """One step, which leaves the buffers and gradients as they were."""

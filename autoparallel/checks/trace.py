@@ -9,7 +9,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel.checks.reference import Reference
-from autoparallel.cost.cluster import detect_cluster
+from autoparallel.cost.cluster import PRESETS
 from autoparallel.ir.attention import ATTENTION
 from autoparallel.ir.graph import Node, Value
 from autoparallel.ir.plan import Plan
@@ -32,9 +32,10 @@ class Trace:
     def __init__(self, reference: Reference, plan: Plan, mesh: DeviceMesh, peers: Peers) -> None:
         self.reference, self.peers, self.rank = reference, peers, MeshRank(mesh)
         model, inputs = reference.model, reference.inputs
+        settings = Settings(PRESETS["cpu"], device_type=mesh.device_type)
         with mesh_scope(plan.mesh_shape, plan.axis_names):
-            self.workload = Workload.capture(model, inputs.args, inputs.kwargs, Settings(detect_cluster("cpu")))
-        self.placed = read_plan(plan, self.workload, plan.mesh_shape, None)
+            self.workload = Workload.capture(model, inputs.args, inputs.kwargs, settings)
+        self.placed = read_plan(plan, self.workload, plan.mesh_shape, settings)
 
     def _sources(self) -> dict[tuple[str, Any], torch.Tensor]:
         reference, joint = self.reference, self.workload.joint
@@ -45,7 +46,9 @@ class Trace:
             "input": enumerate(joint.flatten_inputs(reference.inputs.args, reference.inputs.kwargs)),
             "tangent": reference.tangents.items(),
         }
-        return {(kind, key): x.detach() for kind, items in by_kind.items() for key, x in items if torch.is_tensor(x)}
+        return {
+            (kind, key): x.detach().cpu() for kind, items in by_kind.items() for key, x in items if torch.is_tensor(x)
+        }
 
     def pieces(self) -> dict[Value, torch.Tensor]:
         """This rank's piece of each op's results under the plan."""

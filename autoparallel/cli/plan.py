@@ -28,7 +28,7 @@ def plan(
     gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Search the mesh shapes of N devices.")] = None,
     cluster: Annotated[str, typer.Option(metavar="NAME", help="A preset or a TOML file.")] = "h100",
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Budget per device, as in 70GiB.  [default: 90% of it]")
+        str | None, typer.Option(metavar="SIZE", help="Budget per device, as in 70GiB.  [default: all that is safe]")
     ] = None,
     batch: Batch = None,
     seq: Seq = None,

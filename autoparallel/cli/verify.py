@@ -1,6 +1,7 @@
 """`autoparallel verify`."""
 
 import math
+from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -10,6 +11,11 @@ from autoparallel.cli.terminal import NO, answer, tell, working
 from autoparallel.preflight import require_environment
 
 _MAX_RANKS = 16
+
+
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
 
 
 def verify(
@@ -23,25 +29,30 @@ def verify(
         float | None,
         typer.Option(min=0, metavar="ERROR", help="Relative.  [default: 0.001; 0.05 for a model in half precision]"),
     ] = None,
+    device: Annotated[Device, typer.Option(help="With cuda, NCCL ranks, which share GPUs if they must.")] = Device.cpu,
 ) -> None:
-    """Train a step on local CPU ranks, against one process."""
+    """Train a step on local ranks, against one process."""
     shape, pins = parse_mesh(mesh), parse_pins(pin)
     ranks = math.prod(shape)
     if ranks > _MAX_RANKS:
         raise ValueError(f"The mesh {shape} is past verify's limit of {_MAX_RANKS} ranks: each is a local process.")
     with working(f"Loading {target}"):
         require_environment()
+        import torch
+
         from autoparallel.checks.eager import obstacle
         from autoparallel.checks.launch import on_local_ranks
         from autoparallel.checks.parallel import check_plans
         from autoparallel.cli.target import Target
 
+        if device == Device.cuda and not torch.cuda.is_available():
+            raise ValueError("--device cuda needs a GPU, and torch finds none.")
         source = Target(target, batch, seq)
-        if reason := obstacle(source.load("meta")[0], copies=4 * ranks + 2, will_build=source.is_hugging_face):
+        if reason := obstacle(source.load("meta")[0], 4 * ranks + 2, source.is_hugging_face, device.value):
             raise ValueError(f"Cannot verify {target}: {reason}")
     tell(f"Verifying {target} on {ranks} local ranks ...")
     with working("Training one step under each plan"):
-        verdict = on_local_ranks(check_plans, shape, (source.load, pins, random, tolerance))
+        verdict = on_local_ranks(check_plans, shape, (source.load, pins, random, tolerance), device.value)
     answer(str(verdict))
     if not verdict.passed:
         raise typer.Exit(NO)

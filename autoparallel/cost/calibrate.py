@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from autoparallel.cost import probes
 from autoparallel.cost.cluster import Cluster, detect_cluster, host_nbytes, resolve_cluster
 from autoparallel.cost.cluster_file import write_fields
+from autoparallel.torchrun import joined
 
 
 def calibrate(path: str | os.PathLike[str]) -> Cluster:
@@ -24,9 +23,8 @@ def calibrate(path: str | os.PathLike[str]) -> Cluster:
 
     Under `torchrun`, or in a process group, every rank calls this: they measure their links too, and rank 0 writes.
     """
-    device = _device()
-    with _process_group(device):
-        preset = detect_cluster(device.type)
+    with joined() as device:
+        preset = detect_cluster(device.type, warn=False)
         cluster = probes.measure_arithmetic(device, probes.measure_memory(device, preset))
         cluster, links = _with_links(device, cluster)
         if device.type == "cpu":
@@ -36,27 +34,10 @@ def calibrate(path: str | os.PathLike[str]) -> Cluster:
         return _write(path, replace(cluster, name=Path(path).stem), notes)
 
 
-def _device() -> torch.device:
-    if not torch.cuda.is_available() or (dist.is_initialized() and dist.get_backend() == "gloo"):
-        return torch.device("cpu")
-    if dist.is_torchelastic_launched() and not dist.is_initialized():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return torch.device("cuda", torch.cuda.current_device())
-
-
 def _describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{torch.get_num_threads()} thread(s) of a CPU ({platform.machine()})"
-
-
-@contextlib.contextmanager
-def _process_group(device: torch.device) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if dist.is_torchelastic_launched() and not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            stack.callback(dist.destroy_process_group)
-        yield
 
 
 def _world_size() -> int:

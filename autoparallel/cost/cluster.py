@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
+import warnings
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 
 import torch
 
 from autoparallel.cost.cluster_file import nearest, read_fields
+from autoparallel.cost.links import PCIE_LANE, gpu_link_rate
 
 GIB = 1 << 30
+_NVLINK = 25e9  # one link of an A100 or an H100; a B200's carry twice that
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ class Cluster:
     memory_efficiency: float = 0.88
     tensor_cores: bool = True  # whether half precision is slower on unaligned rows and under a dense mask
     native_reduce_scatter: bool = True  # otherwise a rank receives every term of its shard and adds them itself
+    # For one real mesh: per axis, the fewest members of a group that share a node. Otherwise ranks fill nodes in order.
+    neighbours: tuple[int, ...] | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        """A CPU has no tensor cores, and gloo no reduce-scatter."""
+        return self.tensor_cores or self.native_reduce_scatter
 
     def peak_flops(self, itemsize: int) -> float:
         return self.half_flops if itemsize <= 2 else self.float_flops * 4 / itemsize
@@ -97,14 +108,30 @@ def resolve_cluster(cluster: Cluster | str | os.PathLike[str]) -> Cluster:
     return Cluster(**read_fields(cluster, {name: asdict(preset) for name, preset in PRESETS.items()}, required))
 
 
-def detect_cluster(device_type: str) -> Cluster:
-    """The preset nearest to the hardware at hand, with a GPU's real memory."""
-    if device_type != "cuda":
-        return PRESETS["cpu"]
-    found = torch.cuda.get_device_properties(torch.cuda.current_device())
-    generation = "b200" if found.major >= 10 else "h100" if found.major == 9 else "a100"
-    preset = next((name for name in PRESETS if name in found.name.lower()), generation)
-    return replace(PRESETS[preset], memory_nbytes=found.total_memory)
+def detect_cluster(device_type: str, warn: bool = True) -> Cluster:
+    """The preset nearest to this process's device, with a GPU's real memory and links, and torchrun's node size."""
+    cluster = _detect_card(warn) if device_type == "cuda" else PRESETS["cpu"]
+    return replace(cluster, devices_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", cluster.devices_per_node)))
+
+
+def _detect_card(warn: bool) -> Cluster:
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    known = next((name for name in PRESETS if re.search(rf"{name}(?!\d)", card.name.lower())), None)
+    generation = {9: "h100", 10: "b200"}.get(card.major)
+    preset = PRESETS[known or generation or "a100"]
+    uuid = getattr(card, "uuid", None)
+    link = gpu_link_rate(f"GPU-{uuid}", _NVLINK * (1 + (card.major == 10))) if uuid else None
+    if link is None:
+        has_nvlink = (known or generation) and "pcie" not in card.name.lower()
+        link = preset.node_bandwidth if has_nvlink else 16 * 2 * PCIE_LANE
+    if warn and not known:
+        warnings.warn(
+            f"AutoParallel does not know the {card.name}, and prices it as the {preset.name} preset with links of "
+            f"{link / 1e9:.0f} GB/s. For plans that suit it, run `autoparallel calibrate --out cluster.toml` under "
+            'torchrun, and pass cluster="cluster.toml".',
+            stacklevel=1,
+        )
+    return replace(preset, memory_nbytes=card.total_memory, node_bandwidth=link)
 
 
 def host_nbytes() -> int:

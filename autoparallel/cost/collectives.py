@@ -11,21 +11,39 @@ import numpy as np
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
 from autoparallel.ir.layout import Layout, MeshShape, Split, share, splits_of
-from autoparallel.ir.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, LOCAL_MOVES, REDUCTIONS, Move, route
+from autoparallel.ir.route import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    LOCAL_MOVES,
+    REDUCTIONS,
+    Move,
+    before_agreeing,
+    route,
+)
 
 # nccl-tests reach 345 GB/s of 450 on NVLink.
 NODE_EFFICIENCY = 0.77
 NETWORK_EFFICIENCY = 0.9
 
 
+def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
+    """How many members of a group on `axis` do, or None if no group leaves its node."""
+    ranks, stride = mesh[axis], math.prod(mesh[axis + 1 :])
+    if cluster.neighbours:
+        return cluster.neighbours[axis] if cluster.neighbours[axis] < ranks else None
+    if math.prod(mesh) > cluster.devices_per_node and cluster.devices_per_node % (ranks * stride):
+        return min(ranks, max(1, cluster.devices_per_node // stride))
+    return None
+
+
 @functools.cache
 def collective_cost(kind: str, axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
     """A ring's latency, and its seconds per byte of the larger of its input and output."""
-    ranks, stride = mesh[axis], math.prod(mesh[axis + 1 :])
+    ranks, together = mesh[axis], _sharing_a_node(axis, mesh, cluster)
     bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds
-    if math.prod(mesh) > cluster.devices_per_node and cluster.devices_per_node % (ranks * stride):
+    if together is not None:
         # A ring leaves each node once, through the network cards of all its members there.
-        together = min(ranks, max(1, cluster.devices_per_node // stride))
         cards = 1 if kind == ALL_TO_ALL else together
         bandwidth = min(bandwidth, cards * cluster.network_bandwidth * NETWORK_EFFICIENCY)
         hop += (cluster.network_hop_seconds - hop) / together
@@ -68,7 +86,7 @@ class MoveTables:
     def __init__(self, mesh: MeshShape, cluster: Cluster) -> None:
         self.mesh, self.cluster = mesh, cluster
         self.routes: dict[tuple[Layout, Layout], tuple[float, ...]] = {}
-        self.tables: dict[tuple[tuple[Layout, ...], tuple[Layout, ...]], np.ndarray] = {}
+        self.tables: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], bool], np.ndarray] = {}
 
     def _route(self, source: Layout, target: Layout) -> tuple[float, ...]:
         known = self.routes.get((source, target))
@@ -81,15 +99,21 @@ class MoveTables:
             self.routes[source, target] = known
         return known
 
-    def pairwise(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...]) -> np.ndarray:
-        """An array of (5, pairs)."""
-        return np.array([self._route(source, target) for source, target in zip(sources, targets, strict=True)]).T
+    def _cost(self, source: Layout, target: Layout, agreeing: bool) -> tuple[float, ...]:
+        if not agreeing or (middle := before_agreeing(source, target, self.mesh)) == target:
+            return self._route(source, target)
+        return tuple(map(float.__add__, self._route(source, middle), self._route(middle, target)))
 
-    def between(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...]) -> np.ndarray:
+    def pairwise(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...], agreeing: bool = False) -> np.ndarray:
+        """An array of (5, pairs). With `agreeing`, each route goes through `before_agreeing`."""
+        return np.array([self._cost(*pair, agreeing) for pair in zip(sources, targets, strict=True)]).T
+
+    def between(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...], agreeing: bool = False) -> np.ndarray:
         """An array of (5, sources, targets)."""
-        if (sources, targets) not in self.tables:
+        key = (sources, targets, agreeing)
+        if key not in self.tables:
             rows, columns = ({layout: at for at, layout in enumerate(dict.fromkeys(s))} for s in (sources, targets))
-            table = np.array([[self._route(source, target) for target in columns] for source in rows])
+            table = np.array([[self._cost(source, target, agreeing) for target in columns] for source in rows])
             picked = table[np.ix_([rows[layout] for layout in sources], [columns[layout] for layout in targets])]
-            self.tables[sources, targets] = np.moveaxis(picked, 2, 0)
-        return self.tables[sources, targets]
+            self.tables[key] = np.moveaxis(picked, 2, 0)
+        return self.tables[key]

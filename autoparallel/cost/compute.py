@@ -57,20 +57,16 @@ def compute_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> fl
     if menu.rule.flops:
         outputs = max(1, math.prod(shapes[len(node.operands)][1]))
         depth = menu.rule.flops * menu.work[choice] / (2 * outputs)
-        return kernels.matmul_seconds(outputs, depth, nbytes, _itemsize(node.result), _alignment(node), cluster)
+        return kernels.matmul_seconds(outputs, depth, nbytes, node.result.itemsize, _alignment(node), cluster)
     numel = max(math.prod(shape) for _, shape in shapes)
     rows = max(math.prod(shape[:-1]) for _, shape in shapes)
     return kernels.pass_seconds(_PASSES.get(name) or _elementwise(node), nbytes, numel, rows, cluster)
 
 
-def _itemsize(value: Value) -> int:
-    return value.dtype.itemsize if value.dtype else 0
-
-
 def _touched_nbytes(value: Value, shape: Shape) -> int:
     if value.stride and 0 in value.stride:
         shape = tuple(size for size, stride in zip(shape, value.stride, strict=True) if stride)
-    return math.prod(shape) * _itemsize(value)
+    return math.prod(shape) * value.itemsize
 
 
 def _attention(node: Node, work: float) -> kernels.Attention:
@@ -79,7 +75,7 @@ def _attention(node: Node, work: float) -> kernels.Attention:
         queries=math.prod(q.shape[:3]) * work,
         keys=v.shape[2],
         width=(q.shape[3] + v.shape[3]) / 2,
-        itemsize=_itemsize(q),
+        itemsize=q.itemsize,
         causal=node["is_causal"],
         backward=node.kind == ATTENTION_BACKWARD,
         masked=node["mask"] is not None,
@@ -93,7 +89,7 @@ def _alignment(node: Node) -> int:
         return _VECTOR_NBYTES
     matrices = [value for value in (*node.operands, node.result) if value.ndim > 1][-3:]
     pitches = [max(value.stride[-2:]) if value.stride else value.shape[-1] for value in matrices]
-    return math.gcd(_VECTOR_NBYTES, *(pitch * _itemsize(node.result) for pitch in pitches if pitch > 1))
+    return math.gcd(_VECTOR_NBYTES, *(pitch * node.result.itemsize for pitch in pitches if pitch > 1))
 
 
 def _elementwise(node: Node) -> kernels.Pass:
@@ -113,6 +109,6 @@ def _elementwise(node: Node) -> kernels.Pass:
             if any(read != written for read, written in pairs):
                 kind = kernels.STRIDED
     # Masks are read as they are, and the cast from float32 to half precision has a kernel of its own.
-    itemsizes = [_itemsize(value) for value in (*node.operands, result)]
+    itemsizes = [value.itemsize for value in (*node.operands, result)]
     converts = len(set(itemsizes) - {1}) > 1 and not (is_cast and itemsizes == [4, 2])
     return kernels.STRIDED if converts else kind

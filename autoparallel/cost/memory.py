@@ -1,14 +1,63 @@
-"""The memory that a shard and its optimizer state take."""
+"""The memory that shards, the optimizer and kernels take, and how much of a device is left for them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from autoparallel.ir.graph import Value
+from autoparallel.cost.cluster import GIB, Cluster
+from autoparallel.ir.attention import ATTENTION_BACKWARD
+from autoparallel.ir.graph import Node, Value
 from autoparallel.ir.layout import Layout, MeshShape, local_shape
 
 # Tensors of a parameter's size and dtype that the optimizer keeps for each trained parameter.
 OPTIMIZER_STATES = {"adam": 2, "adamw": 2, "momentum": 1, "sgd": 0, None: 0}
+
+# `docs/cost-model.md` gives the reasons for these.
+_CONTEXT_NBYTES, _COMMUNICATOR_NBYTES = GIB, GIB // 2
+_USABLE_SHARE, _USABLE_SHARE_OF_FIXED_SEGMENTS = 0.9, 0.77
+
+
+def room_nbytes(card_nbytes: int, mesh: MeshShape, expandable_segments: bool = True) -> int:
+    """For live tensors, once CUDA, NCCL and the allocator's slack have had theirs."""
+    axes = sum(ranks > 1 for ranks in mesh)
+    communicators = axes + 2 if axes else 0  # the default group's too, and that of the check before each call
+    outside = min(_CONTEXT_NBYTES + communicators * _COMMUNICATOR_NBYTES, card_nbytes // 2)
+    return int((card_nbytes - outside) * (_USABLE_SHARE if expandable_segments else _USABLE_SHARE_OF_FIXED_SEGMENTS))
+
+
+def default_budget(cluster: Cluster, mesh: MeshShape, expandable_segments: bool) -> int:
+    if cluster.is_gpu:
+        return room_nbytes(cluster.memory_nbytes, mesh, expandable_segments)
+    return int(_USABLE_SHARE * cluster.memory_nbytes)
+
+
+def optimizer_scratch_nbytes(shards: Sequence[int], cluster: Cluster) -> int:
+    """On a GPU torch's optimizers take one more copy of all shards at once. On the CPU they go shard by shard."""
+    return sum(shards) if cluster.is_gpu else 2 * max(shards, default=0)
+
+
+def workspace_nbytes(node: Node, shapes: Sequence[Sequence[int]], cluster: Cluster) -> int:
+    """What attention holds while it runs, besides its operands and results. `shapes` are those of its operands."""
+    named = dict(zip(node.operand_names, shapes, strict=True))
+    (*heads, queries, width), keys, itemsize = named["q"], named["k"][2], node["q"].itemsize
+    backward, scores = node.kind == ATTENTION_BACKWARD, math.prod(heads) * queries * keys
+    bias = math.prod(named["mask"]) * itemsize if "mask" in named else 0
+    if not _is_fused(node.leader or node, cluster) or (backward and node["mask_grad"] and not cluster.is_gpu):
+        return bias + (5 if backward else 3) * scores * max(itemsize, 4)
+    if not (backward and cluster.is_gpu):
+        return bias
+    # The queries' gradient is summed in float32, and those of keys and values are first made for every query head.
+    repeated = 2 * keys * itemsize if named["k"][1] != heads[1] else 0
+    return bias + math.prod(heads) * width * (4 * queries + repeated) + node["mask_grad"] * scores * itemsize
+
+
+def _is_fused(forward: Node, cluster: Cluster) -> bool:
+    if (forward.args.get("backends") or "").partition(" > ")[0] == "math":
+        return False
+    if cluster.is_gpu:
+        return forward["q"].itemsize <= 4
+    return not forward["dropout_p"] and forward["q"].shape[3] == forward["v"].shape[3]
 
 
 def local_nbytes(value: Value, layout: Layout, mesh: MeshShape) -> int:

@@ -30,6 +30,7 @@ def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) 
             changes = _mask_changes(forward, prover) | _head_changes(forward, backward, users)
             for node in (forward, *backward):
                 node.set_args(node.args | changes)
+            forward.args["mask_grad"] = any(node["mask_grad"] for node in backward)  # not every kernel gives one
 
 
 def is_kernel_state(value: Value) -> bool:

@@ -25,6 +25,27 @@ class Subgraph:
     def __repr__(self) -> str:
         return str(self.module.code)
 
+    def on(self, device: torch.device) -> torch.nn.Module:
+        """It was traced on the CPU, which its factories, its constants and its own functions name."""
+        return self.module if device.type == "cpu" else _moved(self.module, device)
+
+
+def _moved(function: Any, device: torch.device) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(function.graph, {}))
+    attributes = {}
+    for node in graph.nodes:
+        node.meta = {}
+        node.args, node.kwargs = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda arg: device if isinstance(arg, torch.device) else arg
+        )
+        if ops.takes_argument(node.target, "device") and not node.all_input_nodes:
+            node.update_kwarg("device", device)
+        if node.op == "get_attr":
+            held = operator.attrgetter(node.target)(function)
+            attributes[node.target] = held.to(device) if isinstance(held, torch.Tensor) else _moved(held, device)
+    return fx.GraphModule(attributes, graph)
+
 
 class Converter:
     """`evaluate` gives a symbolic size its value, or None where that depends on data."""

@@ -37,8 +37,12 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize if self.dtype else 0
+
+    @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize if self.dtype else 0
+        return self.numel * self.itemsize
 
     @property
     def ndim(self) -> int:

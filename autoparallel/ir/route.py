@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from autoparallel.ir.layout import Layout, MeshShape, Split, Spread
+from autoparallel.ir.layout import PENDING, Layout, MeshShape, Split, Spread
 
 SLICE, ZERO = "slice", "zero"
 ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL = "all_gather", "reduce_scatter", "all_reduce", "all_to_all"
@@ -30,6 +30,17 @@ def route(source: Layout, target: Layout, mesh: MeshShape) -> tuple[Move, ...]:
     kind, axis, spread = _next_move(source, target, mesh)
     reached = (*source[:axis], spread, *source[axis + 1 :])
     return (Move(kind, axis, source, reached), *route(reached, target, mesh))
+
+
+def before_agreeing(source: Layout, target: Layout, mesh: MeshShape) -> Layout:
+    """`target`, but a pending sum where ranks would keep replicas that each has worked out for itself.
+
+    The route through this layout keeps the first rank's replica and sends it to the others.
+    """
+    return tuple(
+        PENDING if have is None and want is None and ranks > 1 else want
+        for have, want, ranks in zip(source, target, mesh, strict=True)
+    )
 
 
 def _next_move(now: Layout, target: Layout, mesh: MeshShape) -> tuple[str, int, Spread]:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoparallel.ir.attention import ATTENTION
 from autoparallel.ir.convert import Subgraph
 from autoparallel.ir.graph import map_args
 from autoparallel.ir.layout import local_shape
 from autoparallel.ir.schedule import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Phase, Step, Transfer
+from autoparallel.lower.calls import wrapped
 from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
-from autoparallel.lower.seeding import is_random, seeded
+from autoparallel.lower.seeding import is_random
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.local import Here, bind, laid_out_as
 from compat import ops
@@ -106,15 +106,11 @@ class _Emitter:
                 self._call(laid_out_as, f"restride{at}", [operand, value.shape, value.stride])
                 for at, (operand, value) in enumerate(zip(operands, node.operands, strict=True))
             ]
-        elif is_random(node, here.rule) and node.kind != ATTENTION:  # numbers are drawn in the order of memory
-            operands = [self.graph.call_method("contiguous", (operand,)) for operand in operands]
         tensors, scalars = iter(operands), iter(inputs[len(node.operands) :])
         args = map_args(node.args, lambda value: next(tensors if value.dtype else scalars))
         call = bind(node, here, {name: self._lifted(arg) for name, arg in args.items()})
-        function, positional = call.function, call.args
-        if is_random(node, here.rule):
-            function = seeded(function, placed.graph.position[node], here.shard_number, self.rank.device)
-            positional = (self.seed, *positional)
+        function = wrapped(call.function, node, here, placed)
+        positional = (self.seed, *call.args) if is_random(node, here.rule) else call.args
         result = self._call(function, node.kind.rpartition("::")[2].strip("_"), positional, call.kwargs)
         result.meta["module_path"] = node.module
         if node.packed:
@@ -125,6 +121,6 @@ class _Emitter:
     def _lifted(self, arg: Any) -> Any:
         if isinstance(arg, Subgraph):
             name = f"subgraph_{id(arg)}"
-            self.root.add_module(name, arg.module)
+            self.root.add_module(name, arg.on(self.rank.device))
             return self.graph.get_attr(name)
         return type(arg)(map(self._lifted, arg)) if isinstance(arg, list | tuple) else arg

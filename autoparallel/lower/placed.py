@@ -25,6 +25,7 @@ class Placed:
     reduce_dtype: torch.dtype | None = None
     prefetch: bool = True
     bucket_nbytes: int = 0  # neighbouring segments share their collectives up to this size
+    replicas_drift: bool = False  # whether two devices may round the same work differently
 
     def operand_layout(self, node: Node, position: int) -> Layout:
         return self.menus[node].operand_layouts[position][self.choices[node]]

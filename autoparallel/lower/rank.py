@@ -10,6 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from compat import collectives
 
 
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+
+
 class MeshRank:
     def __init__(self, mesh: DeviceMesh) -> None:
         coords = mesh.get_coordinate()
@@ -19,9 +25,7 @@ class MeshRank:
         self.groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
         if any(group.rank() != coord for group, coord in zip(self.groups, coords, strict=True)):
             raise ValueError(f"Ranks must ascend along every axis of the mesh, but they are {mesh.mesh.tolist()}.")
-        self.device = torch.device(mesh.device_type)
-        if mesh.device_type != "cpu":
-            self.device = torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+        self.device = device_of(mesh)
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str, axis: int) -> torch.Tensor:
         return collectives.wait(collectives.all_reduce([tensor.contiguous()], self.groups[axis], reduction)[0])

@@ -11,7 +11,6 @@ from autoparallel.ir.attention import ATTENTION
 from autoparallel.ir.graph import Node
 from autoparallel.rules.rule import Rule
 from compat import ops
-from compat.compiling import Opaque
 
 _MASK = (1 << 64) - 1
 
@@ -42,9 +41,9 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def seeded(function: Callable[..., Any], position: int, shard: int, device: torch.device) -> Callable[..., Any]:
-    """Fused kernels take no generator, so the default one is seeded for the call and put back.
+    """A function of the seed and then `function`'s arguments.
 
-    A compiler calls this as it is, so that compiled and eager steps draw the same numbers.
+    Fused kernels take no generator, so the default one is seeded for the call and put back.
     """
     generator = default_generator(device)
 
@@ -56,9 +55,4 @@ def seeded(function: Callable[..., Any], position: int, shard: int, device: torc
         finally:
             generator.set_state(state)
 
-    opaque = Opaque(with_seed, lambda seed, /, *args, **kwargs: function(*args, **kwargs))
-
-    def call(seed: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        return (with_seed if type(seed) is torch.Tensor else opaque)(seed, *args, **kwargs)
-
-    return call
+    return with_seed

@@ -9,7 +9,7 @@ import torch
 
 from autoparallel.ir.graph import SHARE, SINKS, SOURCES, Node, Value
 from autoparallel.ir.layout import Layout, local_shape
-from autoparallel.ir.route import REDUCTIONS, route
+from autoparallel.ir.route import REDUCTIONS, before_agreeing, route
 from autoparallel.ir.schedule import COMPUTE, COPY, MOVE, ZEROS, Buffer, Phase, Step
 from autoparallel.ir.tangents import idle_nodes
 from autoparallel.lower.placed import Placed
@@ -110,7 +110,10 @@ class _Writer:
         assert node.leader is not None
         stored, value = node.leader.result.dtype, buffer.value
         wire = self.placed.reduce_dtype if stored and stored.is_floating_point else None
-        for move in route(buffer.layout, layout, self.placed.mesh):
+        # Nothing else would bring a parameter's replicas together again, once their gradients differ by a rounding.
+        mesh = self.placed.mesh
+        middle = before_agreeing(buffer.layout, layout, mesh) if self.placed.replicas_drift else layout
+        for move in (*route(buffer.layout, middle, mesh), *route(middle, layout, mesh)):
             reached = self._buffer(value, move.target, (move.kind in REDUCTIONS and wire) or buffer.dtype)
             self.phase.steps.append(Step(MOVE, node, [buffer], [reached], move, for_gradient=True))
             buffer = reached

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autoparallel.cost.memory import OPTIMIZER_STATES
+from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
 from autoparallel.ir.graph import Node
 from autoparallel.ir.layout import MeshShape
 from autoparallel.lower.placed import Placed
@@ -45,7 +45,7 @@ class Planner:
     def __init__(self, workload: Workload, mesh: MeshShape, settings: Settings, constraints: Constraints) -> None:
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
         self.deadline = np.inf
-        self.budget = constraints.budget(settings.cluster)
+        self.budget = constraints.budget_nbytes or default_budget(settings.cluster, mesh, settings.expandable_segments)
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
         self.menus = workload.analysis.menus(mesh)
@@ -54,7 +54,8 @@ class Planner:
         self.ladder = build_ladder(workload, settings)
         self.pricing = Pricing(workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes)
         self.problem = self.pricing.problem()
-        self.simulator = Simulator(settings.cluster, OPTIMIZER_STATES[settings.optimizer])
+        states, steps_optimizer = OPTIMIZER_STATES[settings.optimizer], settings.optimizer is not None
+        self.simulator = Simulator(settings.cluster, states, steps_optimizer, settings.keeps_outputs)
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
         self.styles = dict(standard_styles(workload, mesh))
@@ -71,7 +72,8 @@ class Planner:
         choices = {node: int(b.choices[labels[b.variable]]) for node, b in self.variables.bindings.items()}
         bucket_nbytes = self.bucket_nbytes if prefetch else 0
         graph, segments, wire = self.workload.graph, self.workload.segments, self.settings.reduce_dtype
-        return Placed(graph, segments, self.mesh, self.menus, choices, recomputed, wire, prefetch, bucket_nbytes)
+        drift = self.settings.for_gpu
+        return Placed(graph, segments, self.mesh, self.menus, choices, recomputed, wire, prefetch, bucket_nbytes, drift)
 
     def candidate(self, solution: Solution, kept: Sequence[np.ndarray], prefetch: bool = True) -> Candidate:
         labels = tuple(int(among[label]) for among, label in zip(kept, solution.labels, strict=True))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from autoparallel.ir.graph import Node
 from autoparallel.ir.layout import MeshShape
 from autoparallel.ir.names import input_names, output_names
@@ -14,6 +12,7 @@ from autoparallel.ir.plan import Plan, TensorPlan
 from autoparallel.lower.placed import Placed
 from autoparallel.planner.details import write_details
 from autoparallel.planner.planner import Candidate, Planner
+from autoparallel.planner.settings import Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import choice_text
 from autoparallel.units import format_dtype
@@ -75,7 +74,7 @@ def _check_tensors(kind: str, planned: Mapping[str, TensorPlan], found: Mapping[
             )
 
 
-def read_plan(plan: Plan, workload: Workload, mesh: MeshShape, reduce_dtype: torch.dtype | None) -> Placed:
+def read_plan(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings) -> Placed:
     """Raises ValueError, naming the difference, if the plan is for another model or mesh."""
     graph = workload.graph
     if plan.mesh_shape != mesh:
@@ -98,9 +97,8 @@ def read_plan(plan: Plan, workload: Workload, mesh: MeshShape, reduce_dtype: tor
     redone = {graph.nodes[at] for at in plan.recomputed if 0 <= at < len(graph.nodes)}
     if len(redone) < len(set(plan.recomputed)) or any(node.backward or node.is_boundary for node in redone):
         raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
-    return Placed(
-        graph, workload.segments, mesh, menus, choices, redone, reduce_dtype, plan.prefetch, plan.bucket_nbytes
-    )
+    lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu)
+    return Placed(graph, workload.segments, mesh, menus, choices, redone, *lowering)
 
 
 def resize(placed: Placed, workload: Workload) -> Placed:

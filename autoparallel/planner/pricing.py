@@ -9,7 +9,7 @@ import numpy as np
 
 from autoparallel.cost.collectives import MoveTables
 from autoparallel.cost.nodes import node_seconds
-from autoparallel.ir.graph import Node, Value
+from autoparallel.ir.graph import Node
 from autoparallel.ir.layout import MeshShape
 from autoparallel.planner.recompute import Ladder, needed_again
 from autoparallel.planner.settings import Settings
@@ -35,6 +35,7 @@ class _Edge(NamedTuple):
     bucketed_with: int = 1
     hidden_seconds: float | None = None  # the compute that the move can run beside
     may_reduce: bool = True
+    agreeing: bool = False  # its replicas must end up equal to the bit
 
 
 class Pricing:
@@ -87,14 +88,16 @@ class Pricing:
             count, seconds = self.cover[node.leader]
             # Backward takes twice as long as forward, and may have to gather the weight again.
             nbytes = value.numel * wire.itemsize if wire else value.nbytes
-            return edge._replace(nbytes=nbytes, bucketed_with=count, hidden_seconds=1.5 * seconds)
+            agreeing = self.settings.for_gpu
+            return edge._replace(nbytes=nbytes, bucketed_with=count, hidden_seconds=1.5 * seconds, agreeing=agreeing)
         if value.node in workload.graph.weights:
             parameter = workload.graph.weights[value.node]
             count, seconds = self.cover[parameter]
             # The same compute cannot hide two moves, so only the one from the stored layout gets it.
             is_stored = parameter in (value.node, value.node.leader)
             return edge._replace(bucketed_with=count, hidden_seconds=seconds * is_stored)
-        if value in workload.gradients and wire and _is_narrower(value, wire.itemsize):
+        # Under autocast a gradient is widened last, and is reduced in that dtype unless the policy names another.
+        if value in workload.gradients and value.itemsize < (wire.itemsize if wire else workload.gradients[value]):
             return edge._replace(may_reduce=False)
         return edge
 
@@ -105,9 +108,9 @@ class Pricing:
         sources = tuple(sources[choice] for choice in edge.producer.choices)
         targets = tuple(targets[choice] for choice in edge.consumer.choices)
         if edge.producer.variable == edge.consumer.variable:
-            terms = self.tables.pairwise(sources, targets)
+            terms = self.tables.pairwise(sources, targets, edge.agreeing)
         else:
-            terms = self.tables.between(sources, targets)
+            terms = self.tables.between(sources, targets, edge.agreeing)
         latency, launches, wire, copy, reductions = terms
         seconds = latency / edge.bucketed_with + wire * edge.nbytes
         if edge.hidden_seconds is not None:
@@ -146,7 +149,3 @@ class Pricing:
                 pairs[key] = pairs[key] + table if key in pairs else table
         usage = usage_rows(self.workload, self.variables, self.kept, self.settings)
         return Problem(unary, pairs, usage, self.ladder.rungs)
-
-
-def _is_narrower(value: Value, itemsize: int) -> bool:
-    return value.dtype is not None and value.dtype.itemsize < itemsize

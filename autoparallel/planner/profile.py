@@ -12,7 +12,8 @@ from autoparallel.ir.details import ACTIVITIES, IDLE, Collective, Lane
 from autoparallel.ir.graph import Graph, Node
 from autoparallel.ir.route import ALL_GATHER
 from autoparallel.ir.schedule import COMPUTE, Step, Transfer
-from autoparallel.lower.simulate import KINDS, Event, Simulation
+from autoparallel.lower.liveness import KINDS
+from autoparallel.lower.simulate import Event, Simulation
 
 _TIME_SLICES = 1200
 _MEMORY_SLICES = 200

@@ -12,7 +12,6 @@ from autoparallel.cost.memory import OPTIMIZER_STATES
 from autoparallel.ir.placements import Codes
 
 RECOMPUTE_MODES = ("auto", "none", "selective", "full")
-_DEFAULT_BUDGET_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,14 @@ class Settings:
     cast_inputs: bool = True
     dynamic: bool = False
     tolerance: float = 0.004  # the gap at which the search stops
+    device_type: str = "cpu"  # of the mesh, if there is one
+    autocast: torch.dtype | None = None  # that the module is called under
+    expandable_segments: bool = True
+    keeps_outputs: bool = True  # whether the caller holds a step's outputs until it has the next step's
+
+    @property
+    def for_gpu(self) -> bool:
+        return self.device_type != "cpu" or self.cluster.is_gpu
 
     def __post_init__(self) -> None:
         if self.optimizer not in OPTIMIZER_STATES:
@@ -48,9 +55,6 @@ class Constraints:
     # Bounds on the share of all parameter bytes that one rank holds. (None, None) asks for the least there can be.
     parameter_share: tuple[float | None, float | None] | None = None
     budget_nbytes: int | None = None
-
-    def budget(self, cluster: Cluster) -> int:
-        return self.budget_nbytes or int(_DEFAULT_BUDGET_SHARE * cluster.memory_nbytes)
 
 
 class InfeasibleError(ValueError):

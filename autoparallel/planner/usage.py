@@ -35,15 +35,20 @@ def usage_rows(
         if node.kind == "parameter":
             trained = node in graph.trained
             states = 1 + OPTIMIZER_STATES[settings.optimizer] * trained
-            held(node.result)[:] += (states, states + trained, 1, -1)
+            scratch = trained and settings.optimizer is not None and settings.cluster.is_gpu
+            held(node.result)[:] += (states, states + trained + scratch, 1, -1)
         elif node.kind in ("buffer", "constant", "input"):
             held(node.result)[:, : LATE + 1] += 1
         elif not node.backward:
             keeps = [node in level for level in kept]
             for value in node.values if any(keeps) else ():
                 held(value)[:, EARLY] += keeps
+    returned = _returned(workload) if settings.keeps_outputs else set()
+    for value in returned:
+        held(value)[:, EARLY] += [value.node not in level for level in kept]
+        held(value)[:, LATE] += 1
     for value in _temporaries(workload, kept[0]):
-        held(value)[:, EARLY] += 1
+        held(value)[:, EARLY] += value not in returned
     for value in _in_flight(workload):
         passing = [value.node not in level for level in kept]
         held(value)[:, EARLY] += passing
@@ -54,6 +59,18 @@ def usage_rows(
         nbytes = [local_nbytes(value, layouts[choice], binding.menu.mesh) for choice in binding.choices]
         usage[binding.variable] += np.multiply.outer(counts, nbytes)
     return usage
+
+
+def _returned(workload: Workload) -> set[Value]:
+    """The values whose memory the outputs hold."""
+    found = set()
+    for sink in workload.graph.of_kind("output"):
+        (value,) = sink.operands
+        while value.node.is_view or value.node.kind == SHARE:
+            value = value.node.operands[0]
+        if not value.node.is_boundary:
+            found.add(value)
+    return found
 
 
 def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:

@@ -17,6 +17,7 @@ from autoparallel.planner.settings import Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
 from compat import JointGraph
+from compat.autocast import without_autocast
 from compat.capture import capture_portable
 
 
@@ -28,7 +29,7 @@ class Workload:
         dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
-        with torch.device("cpu"):  # masks are evaluated, whatever default device the caller has set
+        with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
             self.graph = build_graph(joint, dtypes, evaluate, has_rule, is_heavy)
         self.analysis = Analysis(self.graph)
         self.segments = find_segments(self.graph, is_heavy)
@@ -45,6 +46,8 @@ class Workload:
             cast_inputs=settings.cast_inputs,
             dynamic=settings.dynamic,
             grad=grad,
+            autocast=settings.autocast,
+            for_gpu=settings.for_gpu,
         )
         workload = Workload(model, joint)
         for kind, (node, *_) in workload.analysis.fallbacks().items():
@@ -61,14 +64,16 @@ class Workload:
         return idle_nodes(self.graph, expected_tangents(self.graph))
 
     @cached_property
-    def gradients(self) -> set[Value]:
-        """The values from which only sums and views lead to parameters' gradients."""
-        found: set[Value] = set()
-        tail = set(self.graph.of_kind("parameter_gradient"))
+    def gradients(self) -> dict[Value, int]:
+        """The values from which only sums, casts and views lead to parameters' gradients, and the itemsize of those."""
+        found: dict[Value, int] = {}
+        tail = {node: node.operands[0].itemsize for node in self.graph.of_kind("parameter_gradient")}
         for node in reversed(self.graph.nodes):
             if node.backward and node.kind != "tangent":
-                found.update(value for value in node.values if tail.issuperset(self.graph.users[value]))
+                for value in node.values:
+                    if all(user in tail for user in self.graph.users[value]):
+                        found[value] = max((tail[user] for user in self.graph.users[value]), default=0)
                 linear = tuple(range(len(node.operands))) in self.analysis.rules[node].linear
-                if linear and found.issuperset(node.values):
-                    tail.add(node)
+                if linear and all(value in found for value in node.values):
+                    tail[node] = max(found[value] for value in node.values)
         return found

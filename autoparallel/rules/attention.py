@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from autoparallel.ir.attention import ATTENTION, ATTENTION_BACKWARD, KERNELS
 from autoparallel.ir.graph import Node, Value
+from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Rule, make
 from compat import kernels
@@ -28,7 +30,7 @@ def flops_of(q: Value, v: Value, is_causal: bool) -> float:
     return 2.0 * math.prod(q.shape[:3]) * v.shape[2] * (q.shape[3] + v.shape[3]) * (0.5 if is_causal else 1.0)
 
 
-def _attention(node: Node, results: list[str], kernel: Any, passes: float) -> Rule:
+def _attention(node: Node, results: list[str], adapt: Any, passes: float) -> Rule:
     heads, key_heads = node["q"].shape[1], node["k"].shape[1]
     return make(
         node,
@@ -37,20 +39,34 @@ def _attention(node: Node, results: list[str], kernel: Any, passes: float) -> Ru
         sizes={"h": key_heads, "g": heads // key_heads},
         whole="stde",
         avoid="de",
-        adapt=lambda here, args: {"op": kernel, **args},
+        adapt=adapt,
+        opaque=True,
         flops=flops_of(node["q"], node["v"], node["is_causal"]) * passes,
     )
 
 
 @rule(ATTENTION, heavy=True)
 def attention(node: Node) -> Rule:
-    return _attention(node, [_PATTERNS["out"], _PATTERNS["lse"]], kernels.attention, 1.0)
+    """The kernel is chosen when the node is lowered, unless its sizes depend on data."""
+
+    def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
+        if any(value.ragged for value in node.operands):
+            return {"op": kernels.attention, **args}
+        q, k, v, *masks = here.blank_operands()
+        mask = masks[0] if masks else None
+        choosing = {name: args[name] for name in ("mask_grad", "backends") if name in args}
+        kernel = kernels.choose_attention(
+            q, k, v, mask, args["dropout_p"], args["is_causal"], device=here.rank.device, **choosing
+        )
+        return {"op": kernels.attention, **args, "kernel": kernel}
+
+    return _attention(node, [_PATTERNS["out"], _PATTERNS["lse"]], adapt, 1.0)
 
 
 @rule(ATTENTION_BACKWARD, heavy=True)
 def attention_backward(node: Node) -> Rule:
     results = [*(_PATTERNS[name] for name in "qkv"), _PATTERNS["mask"] if node["mask_grad"] else "_"]
-    return _attention(node, results, kernels.attention_backward, BACKWARD_PASSES)
+    return _attention(node, results, lambda here, args: {"op": kernels.attention_backward, **args}, BACKWARD_PASSES)
 
 
 @rule(" ".join(f"{name} {name}_backward" for name in KERNELS), heavy=True)
@@ -79,6 +95,7 @@ def named_kernel(node: Node) -> Rule:
         whole="stde" + "hg" * short_mask + "bhg" * bool(node.args.get("return_debug_mask")),
         avoid="de",
         copies=[(at, factor) for at in states for factor in "bhg"],
-        local=lambda here, **args: kernels.call_with_dense_rows(node.op, args),
+        local=lambda here, **args: kernels.call_named_kernel(node.op, args),
+        opaque=True,
         flops=flops_of(q, v, node["is_causal"]) * (BACKWARD_PASSES if backward else 1.0),
     )

@@ -1,10 +1,13 @@
 """Grouped matrix products: rows sorted by expert, and `offs`, the row at which each expert's group ends.
 
-Rows and experts may both be split. The groups' bounds stay on the device, so no split waits for the host.
+Rows and experts may both be split. Splitting them reads no bound on the host. Whichever of
+these ops a model picked when it was traced on the CPU, a rank runs the best kernel that its own device has.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,25 +27,42 @@ def _own_groups(here: Here, offs: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     return bounds[0], bounds[1:] - bounds[0]
 
 
-def _grouped(node: Node, kernel: Any, operands: dict[str, str], results: list[str]) -> Rule:
-    def local(here: Here, **args: Any) -> Any:
+def _blank_product(left: torch.Tensor, right: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    return left.new_empty(*offs.shape[: right.ndim == 2], left.shape[0], right.shape[-1])
+
+
+def _grouped(
+    node: Node, products: Callable[..., list[torch.Tensor]], operands: dict[str, str], results: list[str]
+) -> Rule:
+    """`products(kernel, *operands, offs)` gives the results by grouped products."""
+
+    def run(here: Here, kernel: Any, offs: torch.Tensor, *tensors: torch.Tensor) -> Any:
         if here.is_split("n") or here.is_split("e"):
-            start, args["offs"] = _own_groups(here, args["offs"])
-        if not here.is_split("e"):
-            return kernel(*args.values())
-        # A kernel's first group starts at row 0, so the rows are rotated. Those past the last group are undefined.
-        rows = torch.arange(here.size("n"), device=start.device)
-        forth, back = (rows + start) % len(rows), (rows - start) % len(rows)
-        for name, pattern in operands.items():
-            if "n" in pattern:
-                args[name] = args[name].index_select(pattern.split().index("n"), forth)
-        elsewhere = (back >= args["offs"][-1]).unsqueeze(1)
-        returned = kernel(*args.values())
-        restored = [
-            result[back].masked_fill_(elsewhere, 0) if "n" in pattern else result
-            for result, pattern in zip(returned if node.packed else [returned], results, strict=True)
-        ]
-        return restored if node.packed else restored[0]
+            start, offs = _own_groups(here, offs)
+        rows = torch.arange(here.size("n"), device=offs.device)
+        if here.is_split("e"):  # a kernel's first group starts at row 0, so the rows are rotated
+            forth, rows = (rows + start) % len(rows), (rows - start) % len(rows)
+            tensors = tuple(
+                tensor.index_select(pattern.split().index("n"), forth) if "n" in pattern else tensor
+                for tensor, pattern in zip(tensors, operands.values(), strict=True)
+            )
+        returned = products(kernel, *tensors, offs)
+        for at, pattern in enumerate(results):
+            if "n" in pattern and here.is_split("e"):
+                returned[at] = returned[at][rows]
+            # Torch's own op leaves the rows past the last group undefined.
+            if "n" in pattern and (here.is_split("e") or not node.kind.startswith("aten::")):
+                returned[at].masked_fill_((rows >= offs[-1]).unsqueeze(1), 0)
+        return returned if node.packed else returned[0]
+
+    def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
+        assert node.result.dtype
+        kernel = kernels.grouped_mm_kernel(here.rank.device, node.result.dtype)
+        tensors = {str(at): args[name] for at, name in enumerate(["offs", *operands])}
+        return {"op": functools.partial(run, here, kernel), **tensors}
+
+    def shapes(here: Here, offs: torch.Tensor, *tensors: torch.Tensor) -> Any:
+        return run(here, _blank_product, offs, *tensors)
 
     sizes = {
         factor: size
@@ -55,26 +75,42 @@ def _grouped(node: Node, kernel: Any, operands: dict[str, str], results: list[st
         results,
         linear=[] if node.packed else [(name,) for name in operands],
         indexed="ne",
-        local=local,
-        always_local=True,
+        adapt=adapt,
+        opaque=True,
+        shapes=shapes,
         flops=2.0 * len(results) * sizes["n"] * sizes["k"] * sizes["j"],
     )
+
+
+def _product(kernel: Any, left: torch.Tensor, right: torch.Tensor, offs: torch.Tensor) -> list[torch.Tensor]:
+    return [kernel(left, right, offs)]
+
+
+def _gradients(
+    kernel: Any, rows: torch.Tensor, matrices: torch.Tensor, grad: torch.Tensor, offs: torch.Tensor
+) -> list[torch.Tensor]:
+    # Matrices that were stored transposed get a gradient that lies as they do.
+    by_column = matrices.stride(2) != 1
+    grad_matrices = kernel(grad.mT, rows, offs).mT if by_column else kernel(rows.mT, grad, offs)
+    return [kernel(grad, matrices.mT, offs), grad_matrices]
 
 
 @rule("_grouped_mm", heavy=True)
 def grouped_mm(node: Node) -> Rule | None:
     if node["offs"] is None or node["bias"] is not None or node["self"].ndim != 2:
         return None
+    if node.result.dtype != node["self"].dtype:
+        return None
     if node["mat2"].ndim == 3:
-        return _grouped(node, kernels.grouped_mm, {"self": "n k", "mat2": "e k j"}, ["n j"])
-    return _grouped(node, kernels.grouped_mm, {"self": "k n", "mat2": "n j"}, ["e k j"])
+        return _grouped(node, _product, {"self": "n k", "mat2": "e k j"}, ["n j"])
+    return _grouped(node, _product, {"self": "k n", "mat2": "n j"}, ["e k j"])
 
 
 @rule("transformers::grouped_mm_fallback", heavy=True)
 def looped_mm(node: Node) -> Rule:
-    return _grouped(node, node.op, {"input": "n k", "weight": "e k j"}, ["n j"])
+    return _grouped(node, _product, {"input": "n k", "weight": "e k j"}, ["n j"])
 
 
 @rule("transformers::grouped_mm_fallback_backward", heavy=True)
 def looped_mm_backward(node: Node) -> Rule:
-    return _grouped(node, node.op, {"input": "n k", "weight": "e k j", "grad_output": "n j"}, ["n k", "e k j"])
+    return _grouped(node, _gradients, {"input": "n k", "weight": "e k j", "grad_output": "n j"}, ["n k", "e k j"])

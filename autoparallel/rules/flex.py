@@ -14,7 +14,7 @@ from autoparallel.rules.attention import BACKWARD_PASSES, flops_of
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Pattern, Rule, make
-from compat.kernels import flex_attention_backward
+from compat.kernels import flex_attention_backward, flex_options
 
 _HEADS = ("h", "g")
 _Q, _K, _V, _OUT, _LSE = "b (h g) s d", "b h t d", "b h t e", "b (h g) s e", "b (h g) s"
@@ -60,6 +60,7 @@ def _flex(node: Node, tensors: tuple[str, ...], functions: int, results: list[Pa
                 args[at] = shifted(args[at], 1, offsets)
             *blocks, mask_function = args[block_mask_at]
             args[block_mask_at] = (*blocks, shifted(mask_function, 0, offsets))
+        args[block_mask_at + 2] = flex_options(args[block_mask_at + 2], here.rank.device)
         returned = kernel(*args)
         return [item for result in returned for item in (result if isinstance(result, tuple | list) else [result])]
 

@@ -94,7 +94,13 @@ def index_fill(node: Node) -> Rule | None:
     if not target:
         return None
     target[node["dim"]] = "_"
-    return make(node, {"self": target, "index": ["_"] * node["index"].ndim, "value": []}, [target])
+
+    def without_reading(here: Here, self: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> Any:
+        picked = self.new_zeros(self.shape[dim], dtype=torch.bool).index_fill_(0, index, True)
+        return torch.where(picked.view(-1, *[1] * (self.ndim - 1 - dim % self.ndim)), value.to(self.dtype), self)
+
+    local = without_reading if "value" in node.operand_names else None  # CUDA's op would copy it to the host
+    return make(node, {"self": target, "index": ["_"] * node["index"].ndim, "value": []}, [target], local=local)
 
 
 def _advanced_patterns(node: Node) -> tuple[list[str], list[str], list[list[str]]] | None:
@@ -136,11 +142,16 @@ def index_put(node: Node) -> Rule | None:
 
 
 def _masked_put(node: Node) -> Rule | None:
-    """`x[mask] = scalar` is elementwise."""
+    """`x[mask] = scalar` is elementwise. Given the scalar on the device, CUDA's own op would wait for the host."""
     if len(node["indices"]) != 1 or node["values"].ndim:
         return None
-    labels = letters(node["self"].ndim)
-    return make(node, [labels, labels[: node["indices"][0].ndim], []], [labels])
+    labels, mask = letters(node["self"].ndim), node["indices"][0]
+
+    def local(here: Here, self: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool) -> torch.Tensor:
+        picked = indices[0].bool()[(..., *[None] * (len(labels) - mask.ndim))]
+        return torch.where(picked, (self + values if accumulate else values).to(self.dtype), self)
+
+    return make(node, [labels, labels[: mask.ndim], []], [labels], local=local)
 
 
 @rule("searchsorted bucketize")

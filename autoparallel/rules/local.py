@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,9 +36,20 @@ class Here:
         self.rank, self.rule, self.manual = rank, menu.rule, node.manual
         self.mesh: MeshShape = menu.mesh
         self.splits = menu.splits[choice]
+        self.is_repeated = not node.manual and any(
+            step is None and ranks > 1 for step, ranks in zip(menu.choices[choice], self.mesh, strict=True)
+        )
+        self._operands = [(v, layouts[choice]) for v, layouts in zip(node.operands, menu.operand_layouts, strict=True)]
         self.result_shapes: list[Shape] = [
             local_shape(value.shape, layouts[choice], self.mesh, rank.coords) if value else ()
             for value, layouts in zip(node.results, menu.result_layouts, strict=True)
+        ]
+
+    def blank_operands(self) -> list[torch.Tensor]:
+        """This rank's shards, on `meta`."""
+        return [
+            torch.empty(local_shape(value.shape, layout, self.mesh, self.rank.coords), dtype=value.dtype, device="meta")
+            for value, layout in self._operands
         ]
 
     def is_split(self, factor: str) -> bool:
@@ -101,7 +113,7 @@ def bind(node: Node, here: Here, args: dict[str, Any]) -> Call:
     rule, op = here.rule, node.op
     split = {factor for factor, _ in here.splits.values()}
     if any(here.size(factor) == 0 for factor in split):
-        return Call(_zeros(node, here), (), {})
+        return Call(functools.partial(zeros_for, node, here), (), {})
     if "device" in args or (not node.operands and ops.takes_argument(op, "device")):
         args["device"] = here.rank.device
     if rule.adapt:
@@ -120,17 +132,13 @@ def bind(node: Node, here: Here, args: dict[str, Any]) -> Call:
     return Call(op, *ops.call_arguments(op, args))
 
 
-def _zeros(node: Node, here: Here) -> Callable[[], Any]:
+def zeros_for(node: Node, here: Here) -> Any:
     """Many kernels reject empty tensors. With nothing to work on, each result is empty or an empty sum."""
-
-    def nothing() -> Any:
-        results = [
-            torch.zeros(shape, dtype=value.dtype, device=here.rank.device) if value else None
-            for value, shape in zip(node.results, here.result_shapes, strict=True)
-        ]
-        return results if node.packed else results[0]
-
-    return nothing
+    results = [
+        torch.zeros(shape, dtype=value.dtype, device=here.rank.device) if value else None
+        for value, shape in zip(node.results, here.result_shapes, strict=True)
+    ]
+    return results if node.packed else results[0]
 
 
 def contiguous_call(op: Any) -> Callable[..., Any]:

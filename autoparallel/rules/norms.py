@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node
+from autoparallel.ir.graph import Node, Value
 from autoparallel.rules.local import Here, contiguous_call
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Pattern, Rule, letters, make
@@ -22,10 +23,19 @@ def _rows(node: Node, name: str) -> tuple[list[str], list[str]]:
 
 def _as_traced(node: Node, results: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
     """Devices differ in the dtype of a norm's statistics, and in whether they return those that are not needed."""
-    return tuple(
-        None if value is None or result is None else result.to(value.dtype) if value.numel else result.new_empty(0)
-        for result, value in zip(results, node.results, strict=True)
-    )
+
+    def converted(result: torch.Tensor, value: Value) -> torch.Tensor:
+        return result.to(value.dtype) if value.numel else result.new_empty(value.shape, dtype=value.dtype)
+
+    pairs = zip(results, node.results, strict=True)
+    return tuple(None if value is None or result is None else converted(result, value) for result, value in pairs)
+
+
+def _in_one_dtype(args: dict[str, Any], *names: str) -> dict[str, Any]:
+    """The CPU's kernels take a narrow input with wide weights. CUDA's do not."""
+    given = {name: args[name] for name in names if args.get(name) is not None}
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in given.values()))
+    return args | {name: tensor.to(dtype) for name, tensor in given.items() if tensor.dtype != dtype}
 
 
 @rule("native_layer_norm")
@@ -33,9 +43,9 @@ def layer_norm(node: Node) -> Rule:
     rows, weight = _rows(node, "input")
 
     def widened(here: Here, **args: Any) -> Any:
-        return _as_traced(node, node.op(*args.values()))
+        return _as_traced(node, node.op(*_in_one_dtype(args, "input", "weight", "bias").values()))
 
-    local = widened if node.values[1].dtype != node["input"].dtype else None
+    local = widened if len({value.dtype for value in (*node.operands, *node.values)}) > 1 else None
     return make(node, {"input": rows, "weight": weight, "bias": weight}, [rows] * 3, local=local)
 
 
@@ -46,10 +56,10 @@ def layer_norm_backward(node: Node) -> Rule:
     dense = contiguous_call(node.op)
 
     def local(here: Here, **args: Any) -> Any:
-        if args["input"].is_cpu:  # its kernel wants the statistics in the weight's dtype
-            dtype = args["input" if args["weight"] is None else "weight"].dtype
-            args |= {name: args[name].to(dtype) for name in ("mean", "rstd")}
-        return dense(here, **args)
+        args = _in_one_dtype(args, "grad_out", "input", "weight", "bias")
+        dtype = args["input"].dtype  # the CPU's kernel wants the statistics so, and CUDA's never in half precision
+        dtype = dtype if args["input"].is_cpu else torch.promote_types(dtype, torch.float32)
+        return _as_traced(node, dense(here, **args | {name: args[name].to(dtype) for name in ("mean", "rstd")}))
 
     return make(node, operands, [rows, weight, weight], local=local)
 
@@ -85,8 +95,12 @@ def _group_norm_rule(node: Node, results: list[Any]) -> Rule:
     def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
         return {"N": here.size("n"), "C": here.size("g") * here.size("c"), "group": here.size("g")}
 
+    def local(here: Here, **args: Any) -> Any:
+        results = contiguous_call(node.op)(here, **_in_one_dtype(args, *operands))
+        # The statistics stay as wide as the kernel made them, though a narrow input traces them narrow.
+        return _as_traced(node, results) if "mean" in args else (results[0].to(node.result.dtype), *results[1:])
+
     sizes = {"g": node["group"], "c": node["C"] // node["group"]}
-    local = contiguous_call(node.op)
     return make(node, operands, [image, *results], sizes=sizes, whole="c", adapt=adapt, local=local)
 
 

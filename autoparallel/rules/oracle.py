@@ -40,7 +40,7 @@ def shard(tensor: Any, layout: Layout, mesh: MeshShape, coords: Coords) -> Any:
         return tensor
     for axis, spread in enumerate(layout):
         if spread == PENDING:
-            noise = torch.randint(-2, 3, tensor.shape, generator=torch.Generator().manual_seed(axis)).to(tensor.dtype)
+            noise = torch.randint(-2, 3, tensor.shape, generator=torch.Generator().manual_seed(axis)).to(tensor)
             if size := magnitude(tensor):  # larger terms would round a small tensor away
                 noise *= 2.0 ** (math.frexp(size)[1] - 1)
             tensor = noise if coords[axis] else tensor - (mesh[axis] - 1) * noise
@@ -67,10 +67,8 @@ def recombine(
 class _ThreadRank:
     """A rank played by a thread. Those that differ only on one axis meet at a barrier."""
 
-    device = torch.device("cpu")
-
-    def __init__(self, coords: Coords, mesh: MeshShape, meetings: dict[Any, Any]) -> None:
-        self.coords, self.mesh, self.meetings = coords, mesh, meetings
+    def __init__(self, coords: Coords, mesh: MeshShape, meetings: dict[Any, Any], device: torch.device) -> None:
+        self.coords, self.mesh, self.meetings, self.device = coords, mesh, meetings, device
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str, axis: int) -> torch.Tensor:
         key = (axis, self.coords[:axis], self.coords[axis + 1 :])
@@ -98,6 +96,7 @@ def _scrambled(piece: Any, variant: int) -> Any:
 def run_pieces(node: Node, menu: Menu, choice: int, operands: Sequence[Any]) -> dict[Coords, list[Any]]:
     """Every rank's results under one choice."""
     mesh, meetings = menu.mesh, dict[Any, Any]()
+    device = next((x.device for x in operands if isinstance(x, torch.Tensor)), torch.device("cpu"))
 
     def run(coords: Coords) -> list[Any]:
         layouts = (by_choice[choice] for by_choice in menu.operand_layouts)
@@ -105,7 +104,7 @@ def run_pieces(node: Node, menu: Menu, choice: int, operands: Sequence[Any]) -> 
         pieces = (_scrambled(piece, sum(coords)) for piece in pieces)
         if menu.rule.foreign:
             pieces = (laid_out_as(piece, v.shape, v.stride) for piece, v in zip(pieces, node.operands, strict=True))
-        here = Here(node, menu, choice, _ThreadRank(coords, mesh, meetings))
+        here = Here(node, menu, choice, _ThreadRank(coords, mesh, meetings, device))
         call = bind(node, here, map_args(node.args, lambda _: next(pieces)))
         results = call.function(*call.args, **call.kwargs)
         return list(results) if node.packed else [results]

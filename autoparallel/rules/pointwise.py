@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import torch
+
 from autoparallel.ir.graph import SHARE, SINKS, SOURCES, Node, Value
+from autoparallel.rules.local import Here
 from autoparallel.rules.registry import BUILDERS, POINTWISE, along, rule
 from autoparallel.rules.rule import Rule, letters, make, resize
 
@@ -24,6 +27,11 @@ def _linear_groups(node: Node) -> list[tuple[str, ...]]:
     return []
 
 
+def _masked_fill(here: Here, self: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """CUDA's own op would copy `value` to the host."""
+    return torch.where(mask, value.to(self.dtype), self)
+
+
 @rule(
     "_to_copy clone copy lift_fresh_copy where masked_fill fill _conj _neg_view complex polar floor_divide rsub "
     "native_dropout native_dropout_backward bernoulli uniform normal_functional exponential "
@@ -34,7 +42,8 @@ def _linear_groups(node: Node) -> list[tuple[str, ...]]:
     "randint_like __and__ __or__ __xor__ __lshift__ __rshift__"
 )
 def elementwise(node: Node) -> Rule:
-    return along(node, [], linear=_linear_groups(node))
+    fills_from_tensor = node.kind == "aten::masked_fill" and "value" in node.operand_names
+    return along(node, [], linear=_linear_groups(node), local=_masked_fill if fills_from_tensor else None)
 
 
 BUILDERS[POINTWISE] = BUILDERS[SHARE] = elementwise

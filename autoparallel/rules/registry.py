@@ -17,6 +17,15 @@ Builder: TypeAlias = Callable[[Node], Rule | None]
 BUILDERS: dict[str, Builder] = {}
 POINTWISE = "pointwise"  # the key of the rule for all ops with that tag
 HEAVY: set[str] = set()  # ops bound by arithmetic; the rest are bound by memory
+# CUDA's kernels for these add or write in no fixed order, so two ranks that repeat one may get different results.
+UNORDERED = frozenset(
+    f"aten::{name}"
+    for names in (
+        "index_add index_reduce index_copy index_put _unsafe_index_put put",
+        "scatter scatter_add scatter_reduce cumsum convolution",
+    )
+    for name in names.split()
+)
 
 
 def _qualified(names: str) -> list[str]:

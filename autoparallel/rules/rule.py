@@ -53,6 +53,10 @@ class Rule:
     pending_side: tuple[str, ...] = ()
     fallback: bool = False  # it runs whole for want of a rule
     foreign: bool = False  # its kernel is unknown, and may rely on the strides that it was traced with
+    # A compiler calls it as it is, so that it sees real strides and addresses, and runs the kernel that was chosen.
+    opaque: bool = False
+    # `shapes(here, *args)` gives tensors like its results, where it cannot itself run on tensors that hold no data.
+    shapes: Callable[..., Any] | None = None
 
     def __str__(self) -> str:
         def tensor(dims: Dims) -> str:

@@ -39,18 +39,19 @@ def check_input(
         )
 
 
-def check_updated(updated: Sequence[Any], leaves: Sequence[Any], names: Sequence[str]) -> None:
-    """Refuse the changes to inputs that the caller would not see as in eager mode."""
+def refusal_to_update(updated: Sequence[int], leaves: Sequence[Any], names: Sequence[str]) -> Exception | None:
+    """The error for a change to an input that the caller would not see as in eager mode."""
     tensors = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     storages = {at: shard.untyped_storage() for at, shard in zip(tensors, shards_of(tensors.values()), strict=True)}
     for at in updated:
         if leaves[at].requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(f"Forward changes its input {names[at]}, which requires grad. Clone it in forward.")
+            return RuntimeError(f"Forward changes its input {names[at]}, which requires grad. Clone it in forward.")
         for other, storage in storages.items():
             if other != at and storage is storages[at]:
-                raise ValueError(
+                return ValueError(
                     f"Forward changes its input {names[at]}, which shares memory with {names[other]}. Pass a clone."
                 )
+    return None
 
 
 def whole_shapes(

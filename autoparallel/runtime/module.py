@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -14,13 +15,15 @@ from autoparallel.ir.layout import Shape
 from autoparallel.ir.names import input_names
 from autoparallel.runtime.blanks import blank_
 from autoparallel.runtime.initialise import Initialiser
-from autoparallel.runtime.inputs import check_input, check_updated, whole_shapes
+from autoparallel.runtime.inputs import check_input, refusal_to_update, whole_shapes
 from autoparallel.runtime.program import Call
 from autoparallel.runtime.programs import Binding, Mode, Programs, mode_of, shapes_of
 from autoparallel.runtime.shards import Sharding
 from compat import JointGraph
+from compat.autocast import autocast_dtype, without_autocast
 from compat.compiling import Compiler, untraced
 from compat.dtensors import shards_of
+from compat.kernels import kernel_flags
 from compat.modules import StateView, uncompiled
 
 
@@ -81,6 +84,11 @@ class ParallelModule(StateView):
 
     @untraced
     def forward(self, compiler: Compiler | None, /, *args: Any, **kwargs: Any) -> Any:
+        autocast = autocast_dtype(self._programs.state.device.type)
+        with without_autocast():  # its casts are in the graph
+            return self._call(compiler, autocast, args, kwargs)
+
+    def _call(self, compiler: Compiler | None, autocast: torch.dtype | None, args: Any, kwargs: Any) -> Any:
         programs, state = self._programs, self._programs.state
         if programs.model.training != self.training:
             programs.model.training = self.training
@@ -90,9 +98,14 @@ class ParallelModule(StateView):
         except Exception as error:
             programs.peers.fail(error)
             raise
-        mode = mode_of(self._submodules, tensors[: state.parameter_count] + leaves, torch.is_grad_enabled())
-        seed, shapes = self._meet(mode, leaves)
+        mode = mode_of(self._submodules, tensors[: state.parameter_count] + leaves, torch.is_grad_enabled(), autocast)
+        vetted = programs.updated_inputs
+        seed, shapes, suspect = self._meet(mode, leaves, self._refusal(vetted, leaves) is not None)
         binding = programs.get(mode, shapes, leaves)
+        if suspect or not binding.updated_inputs <= vetted:
+            with programs.peers.together():
+                if refusal := self._refusal(binding.updated_inputs, leaves):
+                    raise refusal
         program = binding.program
         if program.is_random and seed is None:
             (seed,) = programs.peers.agree([self._draw()])
@@ -100,12 +113,11 @@ class ParallelModule(StateView):
         call = Call(torch.tensor(seed, device="cpu") if program.is_random else None, compiler, as_dtensors)
         return self._run(binding, call, tensors, leaves)
 
+    def _refusal(self, updated: frozenset[int], leaves: Sequence[Any]) -> Exception | None:
+        return refusal_to_update(sorted(updated), leaves, input_names(self._joint)) if updated else None
+
     def _check(self, leaves: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
         programs, joint, state = self._programs, self._joint, self._programs.state
-        if torch.is_autocast_enabled(state.device.type):
-            raise RuntimeError(
-                "A parallel module cannot run under torch.autocast: its dtypes are planned. Use mp_policy."
-            )
         shards = shards_of(tensors)
         if any(map(operator.is_not, shards, self._checked)):
             for entry in state.entries:
@@ -124,37 +136,43 @@ class ParallelModule(StateView):
         """Every rank draws, so that generators that were alike stay so. The first rank's number counts."""
         return int(torch.randint(1 << 62, (), device="cpu")) * self._programs.peers.is_first
 
-    def _meet(self, mode: Mode, leaves: Sequence[Any]) -> tuple[int | None, tuple[Shape | None, ...]]:
-        """Make sure that every rank's call is good and alike. Returns the shared seed and the global input shapes."""
+    def _meet(
+        self, mode: Mode, leaves: Sequence[Any], suspect: bool
+    ) -> tuple[int | None, tuple[Shape | None, ...], bool]:
+        """Make sure that every rank's call is good and alike.
+
+        Returns the shared seed, the global input shapes, and whether any rank's inputs are `suspect`.
+        """
         programs, shapes = self._programs, list(shapes_of(leaves))
         local = {at: pair for at, pair in self._inputs.items() if not isinstance(leaves[at], DTensor)}
         held = {name: tuple(leaves[at].shape) for at, (name, _) in local.items()}
-        call = hash((mode, *[(-1,) if at in local else shapes[at] for at in self._inputs])) >> 2
+        call = hash((mode, kernel_flags(), *[(-1,) if at in local else shapes[at] for at in self._inputs])) >> 2
         sizes, draws = hash(tuple(held.values())) >> 2, mode in programs.random_modes
-        numbers = [call, -call, sizes, -sizes, self._draw() if draws else 0, bool(programs.state.unfilled)]
-        highest, lowest, most, least, seed, unfilled = programs.peers.agree(numbers)
+        numbers = [call, -call, sizes, -sizes, self._draw() if draws else 0, bool(programs.state.unfilled), suspect]
+        highest, lowest, most, least, seed, unfilled, any_suspect = programs.peers.agree(numbers)
         if highest != -lowest:
             raise RuntimeError(
-                "The ranks call the module in different ways: train or eval mode, grad mode, requires_grad, or the "
-                "shapes of DTensor inputs differ between them."
+                "The ranks call the module in different ways: train or eval mode, grad mode, requires_grad, autocast, "
+                "sdpa_kernel, or the shapes of DTensor inputs differ between them."
             )
         if unfilled:
             self._initialiser.complete()
         whole = {name: sharding.shape for name, sharding in local.values()}
         if programs.settings.dynamic and local:
             codes = {name: sharding.codes for name, sharding in local.values()}
-            whole = whole_shapes([held] if most == -least else programs.peers.gather(held), codes, programs.mesh.shape)
+            by_rank = [held] if most == -least else self._shapes_by_rank(held)
+            whole = whole_shapes(by_rank, codes, programs.mesh.shape)
         for at, (name, _) in local.items():
             shapes[at] = whole[name]
-        return seed if draws else None, tuple(shapes)
+        return seed if draws else None, tuple(shapes), bool(any_suspect)
+
+    def _shapes_by_rank(self, held: dict[str, Shape]) -> list[dict[str, Shape]]:
+        rows = map(iter, self._programs.peers.table([size for shape in held.values() for size in shape]))
+        return [{name: tuple(itertools.islice(row, len(shape))) for name, shape in held.items()} for row in rows]
 
     def _run(self, binding: Binding, call: Call, state: list[Any], leaves: list[Any]) -> Any:
         program, joint, given = binding.program, binding.capture.joint, [*state, *leaves, *binding.capture.constants]
         targets = [given[at] for at in binding.positions]
-        if any(binding.positions[at] >= len(state) for at in program.updated):
-            with self._programs.peers.together():
-                updated = [node.key for node in program.sinks if node.kind == "input_update"]
-                check_updated(updated, leaves, input_names(joint))
         tensors = list(targets)
         for at, dtype in binding.input_dtypes:
             if tensors[at].dtype != dtype:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,40 +12,50 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from autoparallel.lower.rank import device_of
 from autoparallel.planner.settings import InfeasibleError
+from autoparallel.runtime.meetings import GlooMeeting, Meeting
 from compat import CaptureError
-from compat.groups import gloo_group, is_fake
+from compat.groups import backend_of, is_fake, own_group, timeout_of
 
 T = TypeVar("T")
 _NUMBERS, _MESSAGE_WORDS = 8, 384
 _ERRORS = (RuntimeError, ValueError, TypeError, OSError, FileNotFoundError, CaptureError, InfeasibleError)
 _KNOWN = "_autoparallel_known_to_peers"
-_GROUPS: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
+_MEETINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Meeting]] = weakref.WeakKeyDictionary()
+
+
+def _meeting_of(mesh: DeviceMesh, ranks: Sequence[int]) -> Meeting:
+    """On the mesh's backend and with its timeout, but in a group of its own: a failure must not pair up with data."""
+    groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
+    backend, timeout = backend_of(groups[0], mesh.device_type), timeout_of(groups, mesh.device_type)
+    known, key = _MEETINGS.setdefault(dist.group.WORLD, {}), (*ranks, backend, timeout)
+    if key not in known:
+        kind, device = (GlooMeeting, torch.device("cpu")) if backend == "gloo" else (Meeting, device_of(mesh))
+        known[key] = kind(own_group(ranks, backend, timeout, device), device)
+    return known[key]
 
 
 class Peers:
-    """Every meeting is the same small all-reduce on a gloo group of its own, so any two pair up and no GPU waits.
+    """Every meeting takes the maximum of the same number of words, so any two pair up.
 
-    Its maximum carries a few numbers, and the message of the lowest rank that failed.
+    They carry a few numbers, and the message of a rank that failed.
     """
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.ranks: list[int] = mesh.mesh.flatten().tolist()
-        self.group, self.is_fake = None, is_fake()
-        if len(self.ranks) > 1 and not self.is_fake:
-            groups, key = _GROUPS.setdefault(dist.group.WORLD, {}), tuple(sorted(self.ranks))
-            if key not in groups:
-                groups[key] = gloo_group(key)
-            self.group = groups[key]
+        self.is_fake = is_fake()
+        self._meeting = _meeting_of(mesh, sorted(self.ranks)) if len(self.ranks) > 1 and not self.is_fake else None
+        self.group = self._meeting.group if self._meeting else None
         self.is_first = self.group is None or dist.get_rank() == self.ranks[0]
 
     def agree(self, numbers: Sequence[int] = ()) -> list[int]:
         """The largest of each number over the ranks. Raises if a rank has failed instead of coming here."""
-        if self.group is None:
+        if self._meeting is None:
             return list(numbers)
         words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
         words[: len(numbers)] = numbers
-        dist.all_reduce(torch.from_numpy(words), dist.ReduceOp.MAX, self.group)
+        words = self._meeting.largest(words)
         if words[-1]:
             text = words[_NUMBERS:].astype(np.uint32).tobytes().rstrip(b"\0")
             error = _ERRORS[text[0]](text[1:].decode(errors="ignore"))
@@ -53,17 +63,25 @@ class Peers:
             raise error
         return words[: len(numbers)].tolist()
 
+    def table(self, counts: Sequence[int]) -> list[list[int]]:
+        """Every rank's counts, in the mesh's order. Only for right after a meeting, when no rank can have failed."""
+        if self._meeting is None:
+            return [list(counts)] * len(self.ranks)
+        rows = np.zeros((len(self.ranks), len(counts)), dtype=np.int64)
+        rows[self.ranks.index(dist.get_rank())] = counts
+        return self._meeting.largest(rows).tolist()
+
     def fail(self, error: BaseException, wait: bool = False) -> None:
         """Make the other ranks raise at their next meeting. Only wait where they are sure to come to one."""
-        if self.group is None or getattr(error, _KNOWN, False):
+        if self._meeting is None or getattr(error, _KNOWN, False):
             return
         setattr(error, _KNOWN, True)
         kind = max((at for at, cls in enumerate(_ERRORS) if isinstance(error, cls)), default=0)
         text = bytes([kind]) + f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}".encode()
         words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
         words[_NUMBERS:] = np.frombuffer(text[: 4 * _MESSAGE_WORDS].ljust(4 * _MESSAGE_WORDS, b"\0"), dtype=np.uint32)
-        words[_NUMBERS:] += (dist.get_world_size() - dist.get_rank()) << 32
-        dist.all_reduce(torch.from_numpy(words), dist.ReduceOp.MAX, self.group, async_op=not wait)
+        words[_NUMBERS:] += (dist.get_world_size() - dist.get_rank()) << 32  # the lowest rank's words are the largest
+        (self._meeting.largest if wait else self._meeting.post)(words)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -12,13 +12,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autoparallel.ir.graph import Node
+from autoparallel.ir.plan import Plan
 from autoparallel.ir.tangents import expected_tangents
 from autoparallel.lower.emit import emit
 from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.schedule import Schedule
 from autoparallel.lower.seeding import is_random
+from autoparallel.runtime.memory import explaining_exhaustion
 from autoparallel.runtime.shards import Sharding
+from compat.autocast import without_autocast
 from compat.autograd import release_saved
 from compat.compiling import Compiler, Stage
 from compat.dtensors import shards_of
@@ -37,8 +40,10 @@ class _Backward(NamedTuple):
 
 
 class Program:
-    def __init__(self, placed: Placed, mesh: DeviceMesh, rank: MeshRank, output_dtype: torch.dtype | None) -> None:
-        self.placed, self.rank, self.output_dtype = placed, rank, output_dtype
+    def __init__(
+        self, placed: Placed, mesh: DeviceMesh, rank: MeshRank, output_dtype: torch.dtype | None, plan: Plan
+    ) -> None:
+        self.placed, self.rank, self.output_dtype, self.plan = placed, rank, output_dtype, plan
         self.schedule = Schedule(placed)
         forward = self.schedule.forward
         self.forward = Stage(emit(forward, [], self.schedule.saved, placed, rank).forward)
@@ -74,7 +79,8 @@ class Program:
         if call.compiler and self._reads_data:
             warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
             call = call._replace(compiler=None)
-        return _Run.apply(self, call, *tensors) if self.tangents else self.run_forward(call, tensors)[0]
+        with explaining_exhaustion(self.plan, self.rank.device):
+            return _Run.apply(self, call, *tensors) if self.tangents else self.run_forward(call, tensors)[0]
 
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
         shards = shards_of(tensors)
@@ -128,6 +134,11 @@ class _Run(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
+        with explaining_exhaustion(ctx.program.plan, ctx.program.rank.device), without_autocast():
+            return _Run.gradients(ctx, incoming)
+
+    @staticmethod
+    def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
         program: Program = ctx.program
         seed, compiler, _ = ctx.call
         pairs = zip(program.sinks, incoming, strict=True)

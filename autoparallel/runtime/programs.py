@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,10 +29,22 @@ from autoparallel.runtime.replica import copy_model
 from autoparallel.runtime.shards import from_first_rank
 from autoparallel.runtime.state import State
 from compat import CaptureError, JointGraph
+from compat.kernels import kernel_flags
 from compat.program import ProgramModule
 
 _MAX_PROGRAMS = 64
-Mode = tuple[bool, ...]
+_AUTOCAST_DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Mode(NamedTuple):
+    """All that selects a graph. It holds only numbers, so that it has the same hash on every rank."""
+
+    flags: tuple[bool, ...]  # which modules train, and which parameters and inputs get gradients
+    autocast_number: int
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        return _AUTOCAST_DTYPES[self.autocast_number]
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class Capture:
 
     joint: JointGraph
     placed: Placed
+    plan: Plan
     constants: list[torch.Tensor]
 
 
@@ -52,12 +65,12 @@ class Binding:
     program: Program
     positions: list[int]
     input_dtypes: list[tuple[int, torch.dtype | None]]
+    updated_inputs: frozenset[int]  # the leaves that forward changes
 
 
-def mode_of(modules: Sequence[nn.Module], tensors: Sequence[Any], grad: bool) -> Mode:
-    """All that selects a graph: which modules train, and which parameters and inputs get gradients."""
+def mode_of(modules: Sequence[nn.Module], tensors: Sequence[Any], grad: bool, autocast: torch.dtype | None) -> Mode:
     wanted = [getattr(tensor, "requires_grad", False) for tensor in tensors] if grad else []
-    return (*[module.training for module in modules], *wanted)
+    return Mode((*[module.training for module in modules], *wanted), _AUTOCAST_DTYPES.index(autocast))
 
 
 def shapes_of(leaves: Sequence[Any]) -> tuple[Shape | None, ...]:
@@ -70,6 +83,7 @@ class Programs:
         self.rank = MeshRank(mesh)
         self.state = State(model, self.rank.device)
         self.random_modes: set[Mode] = set()
+        self.updated_inputs: frozenset[int] = frozenset()  # by any program
         self._captures: dict[Mode, list[Capture]] = {}
         self._programs: OrderedDict[Hashable, Binding] = OrderedDict()
 
@@ -81,7 +95,7 @@ class Programs:
         other.state.unfilled = set(self.state.unfilled)
         return other
 
-    def add(self, mode: Mode, shapes: Hashable, joint: JointGraph, placed: Placed) -> None:
+    def add(self, mode: Mode, shapes: Hashable, joint: JointGraph, placed: Placed, plan: Plan) -> None:
         with self.peers.together():
             for name, tensor in joint.constants.items():
                 if tensor.is_meta and not self.peers.is_fake:
@@ -89,13 +103,14 @@ class Programs:
                         f"The model's tensor {name} is on the meta device and is no parameter or buffer, so nothing "
                         "can give it values. Register it as a buffer, or create it on the CPU."
                     )
-        capture = Capture(joint, placed, [from_first_rank(tensor, self.rank) for tensor in joint.constants.values()])
+        constants = [from_first_rank(tensor, self.rank) for tensor in joint.constants.values()]
+        capture = Capture(joint, placed, plan, constants)
         self._bind(mode, shapes, capture, lambda: placed)
         self._captures.setdefault(mode, []).append(capture)
 
     def _bind(self, mode: Mode, shapes: Hashable, capture: Capture, place: Callable[[], Placed]) -> None:
         with self.peers.together():
-            program = Program(place(), self.mesh, self.rank, self.settings.output_dtype)
+            program = Program(place(), self.mesh, self.rank, self.settings.output_dtype, capture.plan)
         keys = [
             *(("parameter" if entry.is_parameter else "buffer", entry.name) for entry in self.state.entries),
             *(("input", at) for at in range(len(capture.joint.input_leaves))),
@@ -104,12 +119,14 @@ class Programs:
         numbers: dict[Any, int] = {key: at for at, key in enumerate(keys)}
         positions = [numbers[node.kind, node.key] for node in program.sources]
         dtypes = [(at, node.result.dtype) for at, node in enumerate(program.sources) if node.kind == "input"]
-        self._programs[mode, shapes] = Binding(capture, program, positions, dtypes)
+        updated = frozenset(int(node.key or 0) for node in program.sinks if node.kind == "input_update")
+        self._programs[mode, shapes, kernel_flags()] = Binding(capture, program, positions, dtypes, updated)
+        self.updated_inputs |= updated
         if program.is_random:
             self.random_modes.add(mode)
 
     def get(self, mode: Mode, shapes: tuple[Shape | None, ...], leaves: Sequence[Any]) -> Binding:
-        key = (mode, shapes)
+        key = (mode, shapes, kernel_flags())
         if key not in self._programs:
             samples = [
                 leaf
@@ -133,11 +150,12 @@ class Programs:
 
     def _capture(self, mode: Mode, shapes: Hashable, samples: Sequence[Any]) -> None:
         first, plan, mesh = next(iter(self._captures.values()))[0], self.plan, tuple(self.mesh.shape)
+        settings = replace(self.settings, autocast=mode.autocast)
         with self.peers.together(), mesh_scope(mesh, self.mesh.mesh_dim_names):
             _refuse_baked_mode(self.model, first)
             args, kwargs = first.joint.input_tree.unflatten(samples)
             try:
-                workload = Workload.capture(self.model, args, kwargs, self.settings, torch.is_grad_enabled())
+                workload = Workload.capture(self.model, args, kwargs, settings, torch.is_grad_enabled())
             except CaptureError as error:
                 given = {name: tuple(samples[input_names(first.joint).index(name)].shape) for name in plan.inputs}
                 planned = {name: tensor.shape for name, tensor in plan.inputs.items()}
@@ -154,13 +172,13 @@ class Programs:
                 parameters={name: tensor.placements for name, tensor in plan.parameters.items()},
                 budget_nbytes=plan.memory_budget,
             )
-            planner = Planner(workload, mesh, self.settings, constraints)
+            planner = Planner(workload, mesh, settings, constraints)
             return write_plan(planner, planner.best(), plan.axis_names)
 
         solved = self.peers.from_first(solve)
         with self.peers.together():
-            placed = read_plan(solved, workload, mesh, self.settings.reduce_dtype)
-        self.add(mode, shapes, workload.joint, placed)
+            placed = read_plan(solved, workload, mesh, settings)
+        self.add(mode, shapes, workload.joint, placed, solved)
 
 
 def _refuse_foreign_parameters(first: JointGraph, later: JointGraph) -> None:

@@ -1,15 +1,24 @@
 """What a rank runs for the ops whose kernel depends on the device or on torch's version."""
 
-from compat.kernels.grouped import grouped_mm
+from compat.kernels.backends import choose_attention, kernel_flags
+from compat.kernels.flex import flex_attention_backward, flex_options
+from compat.kernels.grouped import grouped_mm_kernel
 from compat.kernels.norms import rms_norm, rms_norm_backward
-from compat.kernels.sdpa import attention, attention_backward, call_with_dense_rows, flex_attention_backward
+from compat.kernels.ordered import in_fixed_order
+from compat.kernels.sdpa import attention, attention_backward, call_named_kernel
+from compat.kernels.strides import packed
 
 __all__ = [
     "attention",
     "attention_backward",
-    "call_with_dense_rows",
+    "call_named_kernel",
+    "choose_attention",
     "flex_attention_backward",
-    "grouped_mm",
+    "flex_options",
+    "grouped_mm_kernel",
+    "in_fixed_order",
+    "kernel_flags",
+    "packed",
     "rms_norm",
     "rms_norm_backward",
 ]

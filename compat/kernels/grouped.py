@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from compat.kernels.strides import aligned_rows, packed
+
 aten = torch.ops.aten
-_ALIGNMENT_NBYTES = 16
+GroupedMm = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def grouped_mm_kernel(device: torch.device, dtype: torch.dtype) -> GroupedMm:
+    """`aten._grouped_mm` where this torch has it for the device, and otherwise a loop. Call it outside any trace.
+
+    Either takes `(n k, e k j)` or `(k n, n j)`, and the row at which each group ends. Rows past the last are undefined.
+    """
+    return _fused if _has_kernel(device, dtype) else _looped
+
+
+@functools.cache
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    rows, matrices = torch.zeros(2, 16, 16, dtype=dtype, device=device).split(1)
+    try:
+        aten._grouped_mm(rows[0], matrices.mT, torch.full((1,), 16, dtype=torch.int32, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, RuntimeError):
+        return False
+    return True
 
 
 def _aligned_matrices(tensor: Tensor, by_column: bool) -> Tensor:
-    """`tensor` with each row, or else each column, dense and at an aligned address."""
-    rows = tensor.mT if by_column else tensor
-    unit = _ALIGNMENT_NBYTES // tensor.element_size()
-    padding = -rows.shape[-1] % unit
-    # A new view, because a dimension of size 1 may have any stride.
-    dense = F.pad(rows, (0, padding)).flatten() if padding or rows.storage_offset() % unit else rows.flatten()
-    rows = dense.contiguous().view(*rows.shape[:-1], -1)[..., : rows.shape[-1]]
-    return rows.mT if by_column else rows
+    return aligned_rows(tensor.mT).mT if by_column else aligned_rows(tensor)
 
 
-def grouped_mm(
-    left: Tensor, right: Tensor, offs: Tensor, bias: None = None, out_dtype: torch.dtype | None = None
-) -> Tensor:
-    """`aten._grouped_mm` on shards, whose strides need not be the multiples of 16 bytes that it demands."""
+def _fused(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
     # Groups may start at any row, so the grouped dimension must not be the dense one.
     left = _aligned_matrices(left, by_column=right.ndim == 2)
     right = _aligned_matrices(right, by_column=right.ndim == 3 and right.stride(2) != 1)
-    return aten._grouped_mm(left, right, offs, bias, out_dtype)
+    result = aten._grouped_mm(left, right, packed(offs.int()))
+    if right.ndim == 2:  # some cards' kernels never write the matrix of an empty group
+        result.masked_fill_((offs.diff(prepend=offs.new_zeros(1)) == 0).view(-1, 1, 1), 0)
+    return result
+
+
+def _looped(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+    leading = (len(offs),) if right.ndim == 2 else ()
+    result = left.new_zeros(*leading, left.shape[0], right.shape[-1])
+    for group, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if start < end and right.ndim == 2:
+            torch.mm(left[:, start:end], right[start:end], out=result[group])
+        elif start < end:
+            torch.mm(left[start:end], right[group], out=result[start:end])
+    return result

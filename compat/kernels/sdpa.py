@@ -1,4 +1,4 @@
-"""Attention, by the fused kernel that torch would pick for its tensors."""
+"""Attention by a named kernel, on shards that are first brought to the layout that the kernel assumes."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
-from compat.ops import call_arguments
+from compat.kernels.backends import FUSED, WIDTH_UNIT, choose_attention
+from compat.kernels.strides import aligned_rows, dense_rows, packed, packed_in_order
+from compat.ops import call_arguments, operator_name
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
-_BIAS_ALIGNMENT = 16
-_FLASH_ALIGNMENT = 8
+_BIAS_UNIT = 16
+_CUDNN_HIDDEN = -65504.0  # cuDNN gives NaN for an infinite bias
+_HEADS_INSIDE = (0, 2, 1, 3)
 
 
 def _cpu_groups_queries() -> bool:
@@ -30,53 +33,59 @@ def _cpu_groups_queries() -> bool:
 _NEED_REPEATED_HEADS = ("efficient", "math") if _cpu_groups_queries() else ("cpu", "efficient", "math")
 
 
-def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """With dense rows: torch 2.6's CPU kernel reads any mask as if it had them."""
-    if mask is None or mask.dtype != torch.bool:
-        return mask if mask is None else _rows_dense(mask.to(dtype))
-    return mask.new_zeros(mask.shape, dtype=dtype).masked_fill_(~mask, -math.inf)
+def _padded(kernel: str, x: Tensor) -> Tensor:
+    """Zeros that widen a head change no score, and come out as zeros."""
+    padding = -x.shape[3] % WIDTH_UNIT if kernel in FUSED else 0
+    return F.pad(x, (0, padding)) if padding else x
 
 
-def _rows_dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+def _operand(kernel: str, x: Tensor) -> Tensor:
+    return aligned_rows(x) if kernel in FUSED else dense_rows(x)
 
 
-def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
-    return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], 1)
+def _like_output(kernel: str, x: Tensor, q: Tensor) -> Tensor:
+    """An output or its gradient, as the kernel's forward lays one out. Backward does not read all their strides."""
+    if kernel not in FUSED:
+        return dense_rows(x)
+    as_queries = [*sorted(range(3), key=q.stride, reverse=True), 3]
+    return packed_in_order(x, as_queries if kernel == "cudnn" else _HEADS_INSIDE)
 
 
-def _sum_heads(gradient: Tensor, heads: int) -> Tensor:
-    return gradient if gradient.shape[1] == heads else gradient.unflatten(1, (heads, -1)).sum(2)
-
-
-def _aligned_bias(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    if bias is None:
+def _bias(kernel: str, mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    if mask is None:
         return None
-    keys = k.shape[2]
-    padded = F.pad(bias.expand(*bias.shape[:3], keys), (0, -keys % _BIAS_ALIGNMENT))
-    return padded[..., :keys].expand(*q.shape[:3], keys)
+    if mask.dtype == torch.bool:
+        hidden = _CUDNN_HIDDEN if kernel == "cudnn" else -math.inf
+        mask = q.new_full(mask.shape, hidden).masked_fill_(mask, 0)
+    bias, scores = mask.to(q.dtype), (*q.shape[:3], k.shape[2])
+    if kernel == "cudnn":
+        return packed(bias.expand(*bias.shape[:-2], *scores[2:]))
+    if kernel == "efficient":
+        return aligned_rows(bias.expand(*bias.shape[:-1], scores[3]), _BIAS_UNIT).expand(scores)
+    return dense_rows(bias)  # torch 2.6's CPU kernel reads any mask as if its rows were dense
 
 
-def _choose(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, causal: bool, scale: float | None) -> str:
-    if q.device.type == "cpu":
-        return "cpu" if p == 0 and q.shape[3] == v.shape[3] else "math"
-    if q.device.type != "cuda":
-        return "math"
-    # The choice depends on whether there will be a backward pass.
-    q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))
-    with torch.enable_grad():
-        grouped = q.shape[1] != k.shape[1]
-        choice = torch._fused_sdp_choice(q, k, v, bias, p, causal, scale=scale, enable_gqa=grouped)
-        if choice == SDPBackend.MATH.value and grouped:
-            k, v = (tensor[:, :1].expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
-            efficient = torch._fused_sdp_choice(q, k, v, bias, p, causal, scale=scale) != SDPBackend.MATH.value
-            return "efficient" if efficient else "math"
-    if choice == SDPBackend.FLASH_ATTENTION.value and q.shape[3] % _FLASH_ALIGNMENT == 0:
-        return "flash"
-    if choice == SDPBackend.CUDNN_ATTENTION.value and bias is None:
-        return "cudnn"
-    aligned = q.shape[3] % _FLASH_ALIGNMENT == v.shape[3] % _FLASH_ALIGNMENT == 0
-    return "efficient" if choice != SDPBackend.MATH.value and aligned else "math"
+def _without_blind_queries(kernel: str, mask: Tensor | None, x: Tensor) -> Tensor:
+    """A query that sees no key gives zeros. Under cuDNN's finite bias it would see them all."""
+    if kernel != "cudnn" or mask is None or mask.dtype != torch.bool:
+        return x
+    return torch.empty_like(x).copy_(x).masked_fill_(~mask.any(-1, keepdim=True), 0)
+
+
+def _operands(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    if kernel in _NEED_REPEATED_HEADS and k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return [_operand(kernel, _padded(kernel, x)) for x in (q, k, v)]
+
+
+def _gradient_of(operand: Tensor, gradient: Tensor) -> Tensor:
+    """Undoes `_operands`."""
+    _, heads, _, width = operand.shape
+    if gradient.shape[3] != width:
+        gradient = gradient[..., :width]
+    if gradient.shape[1] != heads:
+        gradient = gradient.unflatten(1, (heads, -1)).sum(2)
+    return gradient.to(operand.dtype)
 
 
 def attention(
@@ -88,12 +97,16 @@ def attention(
     is_causal: bool,
     scale: float | None,
     kernel: str | None = None,
+    **choosing: Any,
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and what `attention_backward` takes as `lse`: the kernel's name and its own state."""
-    q, k, v, bias = _rows_dense(q), _rows_dense(k), _rows_dense(v), _additive(mask, q.dtype)
-    kernel = kernel or _choose(q, k, v, bias, dropout_p, is_causal, scale)
-    if kernel in _NEED_REPEATED_HEADS:
-        k, v = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])
+    """The output, and what `attention_backward` takes as `lse`: the kernel's name and its own state.
+
+    Without `kernel` it is chosen now, with `choosing` as the options of `choose_attention`.
+    """
+    kernel = kernel or choose_attention(q, k, v, mask, dropout_p, is_causal, device=q.device, **choosing)
+    width, scale = v.shape[3], _scale(q, scale)
+    q, k, v = _operands(kernel, q, k, v)
+    bias = _bias(kernel, mask, q, k)
     if kernel == "cpu":
         out, *state = aten._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale
@@ -102,10 +115,9 @@ def attention(
         out, *state, _ = aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)
     elif kernel == "cudnn":
         out, *state, _ = aten._scaled_dot_product_cudnn_attention(
-            q, k, v, None, True, dropout_p, is_causal, scale=scale
+            q, k, v, bias, True, dropout_p, is_causal, scale=scale
         )
     elif kernel == "efficient":
-        bias = _aligned_bias(bias, q, k)
         out, *state = aten._scaled_dot_product_efficient_attention(
             q, k, v, bias, True, dropout_p, is_causal, scale=scale
         )
@@ -114,7 +126,8 @@ def attention(
         if dropout_p:
             weights, state[0] = aten.native_dropout(weights, dropout_p, True)
         out = (weights @ v.to(weights.dtype)).to(q.dtype)
-    return out, (kernel, *state)
+    out = out if out.shape[3] == width else out[..., :width]
+    return _without_blind_queries(kernel, mask, out), (kernel, *state)
 
 
 def attention_backward(
@@ -129,45 +142,50 @@ def attention_backward(
     is_causal: bool,
     scale: float | None,
     mask_grad: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     kernel, *state = lse
-    grad, q, k, v, out = map(_rows_dense, (grad, q, k, v, out))
-    heads, bias, grad_bias = k.shape[1], _additive(mask, q.dtype), None
     if kernel == "cpu" and mask_grad:
         kernel = "math"
-    if kernel in _NEED_REPEATED_HEADS:
-        k, v = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])
+    given, scale = (q, k, v), _scale(q, scale)
+    q, k, v = _operands(kernel, q, k, v)
+    grad = _without_blind_queries(kernel, mask, grad)
+    grad, out = (_like_output(kernel, _padded(kernel, x), q) for x in (grad, out))
+    bias = _bias(kernel, mask, q, k)
     if kernel == "cpu":
-        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, q, k, v, out, state[0], 0.0, is_causal, attn_mask=bias, scale=scale
         )
     elif kernel == "flash":
-        dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
+        gradients = aten._scaled_dot_product_flash_attention_backward(
             grad, q, k, v, out, *state[:5], dropout_p, is_causal, *state[5:], scale=scale
         )
     elif kernel == "cudnn":
-        grad = grad if grad.stride() == out.stride() else torch.empty_like(out).copy_(grad)
-        dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
-            grad, q, k, v, out, state[0], *state[5:], None, *state[1:5], dropout_p, is_causal, scale=scale
+        gradients = aten._scaled_dot_product_cudnn_attention_backward(
+            grad, q, k, v, out, state[0], *state[5:], bias, *state[1:5], dropout_p, is_causal, scale=scale
         )
     elif kernel == "efficient":
-        wanted = [True, True, True, mask_grad]
-        dq, dk, dv, grad_bias = aten._scaled_dot_product_efficient_attention_backward(
-            grad, q, k, v, _aligned_bias(bias, q, k), out, *state, dropout_p, wanted, is_causal, scale=scale
+        gradients = aten._scaled_dot_product_efficient_attention_backward(
+            grad, q, k, v, bias, out, *state, dropout_p, [True, True, True, mask_grad], is_causal, scale=scale
         )
     else:
-        kept = state[0] if dropout_p else None
-        dq, dk, dv, grad_bias = _math_backward(grad, q, k, v, bias, kept, dropout_p, is_causal, scale)
-    wants_mask = mask_grad and mask is not None and grad_bias is not None
-    grad_mask = grad_bias.sum_to_size(mask.shape).to(mask.dtype) if wants_mask else q.new_zeros(0)  # type: ignore[union-attr]
-    return dq.to(q.dtype), _sum_heads(dk, heads).to(q.dtype), _sum_heads(dv, heads).to(q.dtype), grad_mask
+        gradients = _math_backward(grad, q, k, v, bias, state[0] if dropout_p else None, dropout_p, is_causal, scale)
+    grad_mask = gradients[3].sum_to_size(mask.shape).to(mask.dtype) if mask_grad and mask is not None else None
+    return *map(_gradient_of, given, gradients), q.new_zeros(0) if grad_mask is None else grad_mask
 
 
-def call_with_dense_rows(op: Any, args: Mapping[str, Any]) -> Any:
-    """One of torch's own attention kernels, on shards that may have any strides."""
-    tensors = {name: arg for name, arg in args.items() if isinstance(arg, Tensor)}
-    dense = {name: _rows_dense(arg) for name, arg in tensors.items() if arg.ndim == 4 or name == "attn_mask"}
-    positional, keywords = call_arguments(op, {**args, **dense})
+def call_named_kernel(op: Any, args: Mapping[str, Any]) -> Any:
+    """One of torch's own attention ops, which the model called itself, on shards that may have any strides."""
+    name = operator_name(op)
+    kernel = next((kernel for kernel in FUSED if kernel in name and "cpu" not in name), "cpu")
+    named = {**args, **{role: _operand(kernel, args[role]) for role in ("query", "key", "value")}}
+    for role, arg in args.items():
+        if role in ("out", "grad_out", "grad_out_"):
+            named[role] = _like_output(kernel, arg, named["query"])
+        elif role in ("attn_bias", "attn_mask"):
+            named[role] = _bias(kernel, arg, args["query"], args["key"])
+        elif role == "logsumexp" and kernel in FUSED:
+            named[role] = packed(arg)
+    positional, keywords = call_arguments(op, named)
     return op(*positional, **keywords)
 
 
@@ -175,9 +193,9 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return q.shape[3] ** -0.5 if scale is None else scale
 
 
-def _weights(q: Tensor, k: Tensor, bias: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+def _weights(q: Tensor, k: Tensor, bias: Tensor | None, is_causal: bool, scale: float) -> Tensor:
     wide = torch.promote_types(q.dtype, torch.float32)
-    scores = (q.to(wide) * _scale(q, scale)) @ k.to(wide).mT
+    scores = (q.to(wide) * scale) @ k.to(wide).mT
     if bias is not None:
         scores += bias
     if is_causal:
@@ -194,7 +212,7 @@ def _math_backward(
     kept: Tensor | None,
     dropout_p: float,
     is_causal: bool,
-    scale: float | None,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     weights = _weights(q, k, bias, is_causal, scale)
     grad, q, k, v = (tensor.to(weights.dtype) for tensor in (grad, q, k, v))
@@ -203,15 +221,4 @@ def _math_backward(
         gain = kept.to(weights.dtype) * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
         grad_weights, dropped = grad_weights * gain, weights * gain
     grad_scores = aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-    factor = _scale(q, scale)
-    return grad_scores @ k * factor, grad_scores.mT @ q * factor, dropped.mT @ grad, grad_scores
-
-
-def flex_attention_backward(*args: Any) -> Any:
-    """The op of that name. Its eager kernel gives a captured tensor a gradient only if it requires one."""
-    *leading, in_score, in_mask = args
-    gradients = leading[8].graph.find_nodes(op="output")[0].args[0][5:]  # after the score's and the four indices'
-    pairs = zip(in_score, gradients, strict=True)
-    captured = [x if gradient is None else x.detach().requires_grad_() for x, gradient in pairs]
-    with torch.no_grad():
-        return torch.ops.higher_order.flex_attention_backward(*leading, tuple(captured), in_mask)
+    return grad_scores @ k * scale, grad_scores.mT @ q * scale, dropped.mT @ grad, grad_scores

@@ -120,19 +120,6 @@ def test_param_dtype_casts_parameters_and_inputs_but_not_buffers(cast_inputs):
     assert dtypes[Slot("input", index=1)] == torch.int64
 
 
-def test_cuda_autocast_inside_the_model_is_not_ignored_in_silence():
-    def forward(m, x):
-        torch.set_autocast_enabled("cuda", True)  # torch.autocast would turn itself off on a machine with no GPU
-        try:
-            return m.b(m.a(x))
-        finally:
-            torch.set_autocast_enabled("cuda", False)
-
-    with pytest.warns(UserWarning, match="Use mp_policy") as caught:
-        capture_portable(Net(forward), *rows(4))
-    assert sum("mp_policy" in str(warning.message) for warning in caught) == 1
-
-
 def test_graph_is_the_same_on_every_device():
     def code(device, named):
         with torch.device(device):

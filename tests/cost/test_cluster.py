@@ -71,6 +71,7 @@ def test_what_is_neither_a_preset_nor_a_file_is_named(tmp_path):
         resolve_cluster(8)
 
 
+@pytest.mark.filterwarnings("ignore:AutoParallel does not know")
 @pytest.mark.parametrize(
     ("name", "major", "preset"), [("NVIDIA H200", 9, "h200"), ("NVIDIA H800", 9, "h100"), ("NVIDIA B300", 10, "b200")]
 )

@@ -1,5 +1,12 @@
 """Plan with no ranks, and look at the schedule."""
 
+import weakref
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
 from autoparallel.cost.cluster import resolve_cluster
 from autoparallel.planner.planner import Planner
 from autoparallel.planner.request import split_inputs
@@ -28,3 +35,27 @@ def collectives(candidate, backward):
 def stored(candidate):
     placed = candidate.placed
     return {node.key: placed.codes(node) for node in placed.graph.of_kind("parameter")}
+
+
+class LiveBytes(TorchDispatchMode):
+    """The peak of the storage that ops return, for as long as something holds it."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def add(self, tensor):
+        storage = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).untyped_storage()
+        if id(storage) not in self.live:
+            self.live[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, sum(self.live.values()))
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:  # so that the ops on its shards come here
+            return NotImplemented
+        result = func(*args, **kwargs or {})
+        for leaf in tree_leaves(result):
+            if type(leaf) is torch.Tensor and not leaf.is_meta:
+                self.add(leaf)
+        return result

@@ -1,14 +1,11 @@
 """Memory budgets, recomputation, pins and saved plans."""
 
 import re
-import weakref
 
 import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.distributed.tensor import Replicate, Shard
 
 from autoparallel import AutoParallel, InfeasibleError, Plan, plan
 from autoparallel.planner.planner import Planner
@@ -16,7 +13,7 @@ from autoparallel.planner.randomise import random_candidate
 from autoparallel.planner.settings import Constraints
 from tests import models
 from tests.parity import TOLERANCE, by_batch, check_parity, mapped
-from tests.planner.planning import collectives, planner_for, stored
+from tests.planner.planning import LiveBytes, collectives, planner_for, stored
 
 
 def deep_llama():
@@ -28,7 +25,7 @@ def roomy():
     with torch.device("meta"):
         sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "vocab_size": 4096}
         model, inputs = models.llama(16, 2048, num_hidden_layers=6, use_cache=False, **sizes)
-    return planner_for(model, inputs, (2, 4), settings={"param_dtype": torch.bfloat16})
+    return planner_for(model, inputs, (2, 4), settings={"param_dtype": torch.bfloat16, "keeps_outputs": False})
 
 
 def within(planner, **constraints):
@@ -139,28 +136,6 @@ def test_a_plan_made_offline_for_gpus_applies_from_its_file(ranks, tmp_path):
     assert max(ranks.run(apply_loaded, (2, 2), tmp_path / "plan.json")) <= TOLERANCE
 
 
-class LiveBytes(TorchDispatchMode):
-    """The peak of the storage that ops return, for as long as something holds it."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def add(self, tensor):
-        storage = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).untyped_storage()
-        if id(storage) not in self.live:
-            self.live[id(storage)] = storage.nbytes()
-            weakref.finalize(storage, self.live.pop, id(storage))
-        self.peak = max(self.peak, sum(self.live.values()))
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        for leaf in tree_leaves(result):
-            if type(leaf) is torch.Tensor and not leaf.is_meta:
-                self.add(leaf)
-        return result
-
-
 def measured_under_budget(mesh, share):
     torch.manual_seed(0)
     model, inputs = deep_llama()
@@ -175,7 +150,8 @@ def measured_under_budget(mesh, share):
         for tensor in (*module.parameters(), *module.buffers(), *local.kwargs.values()):
             tracker.add(tensor)
     with tracker:
-        module(**local.kwargs).loss.backward()
+        outputs = module(**local.kwargs)
+        outputs.loss.backward()
     constrain = lambda autop: autop.add_memory_budget(budget)  # noqa: E731
     error = check_parity(mesh, deep_llama, seeds=(), constrain=constrain, optimizer=None)
     return len(tight.recomputed), tracker.peak / budget, tracker.peak / tight.peak_memory, error

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compat.neutral import ops as neutral
-from tests.rules.stand_ins import CudaKernels
+from tests.gpu.stand_ins import cuda_kernels
 
 aten = torch.ops.aten
 CASES = {}
@@ -48,7 +48,7 @@ class _Calls(TorchDispatchMode):
 def calls_of(name):
     """The distinct (op, args, kwargs) of one case."""
     torch.manual_seed(0)
-    with CudaKernels(), _Calls() as recorder:
+    with cuda_kernels(any_dtype=True), _Calls() as recorder:
         for results in CASES[name]():
             results = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
             torch.autograd.backward(results, [torch.randn_like(result) for result in results])
@@ -273,9 +273,9 @@ def attention():
 @case
 def attention_kernels():
     def heads():
-        return real(3, 4, 5, 8), real(3, 4, 6, 8), real(3, 4, 6, 8)
+        return real(3, 4, 5, 8), real(3, 4, 8, 8), real(3, 4, 8, 8)
 
-    yield aten._scaled_dot_product_flash_attention_for_cpu(*heads(), attn_mask=plain(3, 1, 5, 6))
+    yield aten._scaled_dot_product_flash_attention_for_cpu(*heads(), attn_mask=plain(3, 1, 5, 8))
     yield aten._scaled_dot_product_flash_attention(*heads(), 0.0, True)
-    yield aten._scaled_dot_product_efficient_attention(*heads(), real(3, 4, 5, 6), True)
+    yield aten._scaled_dot_product_efficient_attention(*heads(), real(3, 4, 5, 8), True)
     yield aten._scaled_dot_product_cudnn_attention(*heads(), None, True, 0.0, True)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from compat import kernels
-from tests.rules.stand_ins import CudaKernels
+from tests.gpu.stand_ins import cuda_kernels
 
 pytestmark = pytest.mark.quick
 
@@ -21,7 +21,7 @@ def test_attention_with_grouped_queries_equals_torch(kernel, masked):
     mask, grad = torch.randn(1, 4, 5, 6, requires_grad=True) if masked else None, torch.randn(2, 4, 5, 8)
     expected = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, scale=0.3, enable_gqa=True)
     gradients = torch.autograd.grad(expected, [q, k, v, mask][: 3 + masked], grad)
-    with torch.no_grad(), CudaKernels():
+    with torch.no_grad(), cuda_kernels(any_dtype=True):
         out, state = kernels.attention(q, k, v, mask, 0.0, not masked, 0.3, kernel)
         actual = kernels.attention_backward(grad, q, k, v, mask, out, state, 0.0, not masked, 0.3, masked)
     torch.testing.assert_close((out, *actual[: 3 + masked]), (expected, *gradients))

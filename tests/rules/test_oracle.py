@@ -10,8 +10,8 @@ from autoparallel.rules.oracle import MESHES, check_rule, sample_node
 from autoparallel.rules.registry import BUILDERS, POINTWISE, builder_of, rule_of
 from autoparallel.rules.rule import from_notation
 from compat import kernels, ops
+from tests.gpu.stand_ins import cuda_kernels
 from tests.rules.cases import CASES, calls_of, has_kernel
-from tests.rules.stand_ins import CudaKernels
 
 aten = torch.ops.aten
 # These compute nothing, or take functions, and are tested on real ranks.
@@ -41,7 +41,7 @@ def check_call(op, args, kwargs, meshes):
 @pytest.mark.parametrize("name", CASES)
 def test_every_split_gives_the_whole_result(name, meshes):
     for call in calls_of(name):
-        with CudaKernels() if name == "attention_kernels" else torch.no_grad():
+        with cuda_kernels(any_dtype=True) if name == "attention_kernels" else torch.no_grad():
             check_call(*call, meshes)
 
 

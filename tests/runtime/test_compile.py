@@ -11,15 +11,8 @@ from torch._dynamo.backends.common import aot_autograd
 from autoparallel import autoparallel_backend
 from compat.compiling import Opaque, Stage
 from tests import models
-from tests.parity import as_inputs, assert_same, by_batch, mapped, step, whole
-from tests.runtime.tools import parallel
-
-
-def seeded_step(module, inputs, mesh, run=None):
-    module.zero_grad()
-    torch.manual_seed(1)
-    found = step(module if run is None else run, mapped(as_inputs(inputs), lambda tensor: by_batch(tensor, mesh)))
-    return {name.replace("_orig_mod.", ""): whole(value) for name, value in found.items()}
+from tests.parity import as_inputs, assert_same, by_batch, step
+from tests.runtime.tools import parallel, seeded_step
 
 
 def small(batch=5):

@@ -1,6 +1,9 @@
 """What the runtime's tests share."""
 
+import torch
+
 from autoparallel import AutoParallel
+from tests.parity import as_inputs, by_batch, mapped, step, whole
 
 
 def parallel(model, inputs, mesh, seed=None, **options):
@@ -10,6 +13,13 @@ def parallel(model, inputs, mesh, seed=None, **options):
             return autop.apply_placement(autop.random_placement(seed))
         autop.add_parameter_memory_constraint()
         return autop.apply_placement(autop.optimize_placement())
+
+
+def seeded_step(module, inputs, mesh, run=None):
+    module.zero_grad()
+    torch.manual_seed(1)
+    found = step(module if run is None else run, mapped(as_inputs(inputs), lambda tensor: by_batch(tensor, mesh)))
+    return {name.replace("_orig_mod.", ""): whole(value) for name, value in found.items()}
 
 
 def state_of(model):

@@ -1,0 +1,64 @@
+"""What the driver and the kernel say of this machine's links. Rates are bytes per second, one way."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+PCIE_LANE = 0.985e9  # of generation 3; each later one doubles it
+_SYS = Path("/sys/class")
+
+
+def gpu_link_rate(uuid: str, nvlink_rate: float) -> float | None:
+    """From one card to the others, given the rate of one NVLink. None if the driver does not say."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        if _reaches_all_by_nvlink(card, uuid) and (links := _active_links(card)):
+            return links * nvlink_rate
+        generation, lanes = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(card), pynvml.nvmlDeviceGetMaxPcieLinkWidth(card)
+        return float(lanes * PCIE_LANE * 2 ** (generation - 3)) or None
+    except pynvml.NVMLError:
+        return None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _reaches_all_by_nvlink(card: Any, uuid: str) -> bool:
+    """A ring over cards that are bridged in pairs still crosses PCIe."""
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return all(
+        pynvml.nvmlDeviceGetP2PStatus(card, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK
+        for other in cards
+        if pynvml.nvmlDeviceGetUUID(other) != uuid
+    )
+
+
+def _active_links(card: Any) -> int:
+    count = 0
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        with contextlib.suppress(pynvml.NVMLError):  # the card has fewer links
+            count += bool(pynvml.nvmlDeviceGetNvLinkState(card, link))
+    return count
+
+
+def network_rate() -> float | None:
+    """Of the whole machine: its fastest active RDMA ports together, or else its fastest Ethernet card."""
+    ports = [port for port in _SYS.glob("infiniband/*/ports/*") if "ACTIVE" in _text(port / "state")]
+    if gigabits := [float(_text(port / "rate").partition(" ")[0] or 0) for port in ports]:
+        return max(gigabits) * gigabits.count(max(gigabits)) * 1e9 / 8 or None
+    megabits = [int(_text(device.parent / "speed") or 0) for device in _SYS.glob("net/*/device")]
+    return max([0, *megabits]) * 1e6 / 8 or None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:  # as for the speed of a link that is down
+        return ""

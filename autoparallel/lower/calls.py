@@ -1,0 +1,47 @@
+"""Wrap a node's kernel so that its replicas agree, and so that a compiler keeps what makes them agree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autoparallel.ir.attention import ATTENTION
+from autoparallel.ir.graph import Node
+from autoparallel.lower.placed import Placed
+from autoparallel.lower.seeding import is_random, seeded
+from autoparallel.rules.local import Here
+from autoparallel.rules.registry import UNORDERED
+from compat import kernels
+from compat.compiling import Opaque
+
+
+def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed) -> Callable[..., Any]:
+    """A random node's function takes the call's seed first. Compiled and eager steps draw the same numbers."""
+    function = kernel
+    # Replicas that differ by a rounding in forward could go on to pick different experts. Backward decides nothing.
+    if placed.replicas_drift and here.is_repeated and not node.backward and _is_unordered(node):
+        function = kernels.in_fixed_order(function)
+    if is_random(node, here.rule):
+        if node.kind != ATTENTION and not here.rule.foreign:
+            function = _on_packed(function)
+        function = seeded(function, placed.graph.position[node], here.shard_number, here.rank.device)
+        return Opaque(function, lambda seed, /, *args, **kwargs: kernel(*args, **kwargs))
+    if here.rule.opaque or function is not kernel:
+        return Opaque(function, functools.partial(here.rule.shapes, here) if here.rule.shapes else kernel)
+    return kernel
+
+
+def _is_unordered(node: Node) -> bool:
+    return node.kind in UNORDERED and node.args.get("transposed", True)
+
+
+def _on_packed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Numbers are drawn in the order of memory, and on CUDA in vectors whose length depends on the address."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*(kernels.packed(arg) if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+
+    return call

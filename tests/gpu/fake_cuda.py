@@ -1,0 +1,132 @@
+"""Lower a plan for a GPU, and run its forward and backward on fake CUDA tensors. It proves devices, shapes and dtypes.
+
+This takes a process of its own: it joins a fake process group, and replaces CUDA's device guard.
+"""
+
+import copy
+import ctypes
+import functools
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch._functorch.aot_autograd import aot_function
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from autoparallel import AutoParallel
+from autoparallel.ir.layout import local_shape
+from autoparallel.ir.tangents import expected_tangents
+from autoparallel.lower import seeding
+from autoparallel.runtime.module import programs_of
+from autoparallel.runtime.program import Program
+from compat import ops
+from compat.compiling import Opaque
+from compat.groups import init_fake_group
+from compat.kernels import grouped
+from tests.gpu import stand_ins
+
+CUDA = torch.device("cuda", 0)
+GUARD = """
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>);
+"""
+
+
+def start(folder):
+    """Without a guard, indexing a CUDA tensor raises on a machine that has no GPU."""
+    if not torch.cuda.is_available():
+        root, library = Path(torch.__file__).parent, Path(folder) / "guard.so"
+        abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+        build = ["c++", "-std=c++20", "-shared", "-fPIC", abi, "-x", "c++", "-", f"-I{root / 'include'}"]
+        subprocess.run([*build, f"-L{root / 'lib'}", "-lc10", "-o", library], input=GUARD.encode(), check=True)
+        ctypes.CDLL(library)
+    init_fake_group(4)
+
+
+@functools.cache
+def _mesh():
+    return init_device_mesh("cpu", (2, 2))
+
+
+class Calls(TorchDispatchMode):
+    """Notes each op, and refuses those whose CUDA kernels wait for the host. Fake tensors refuse the others."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name, named = ops.operator_name(op), ops.name_arguments(op, args, kwargs or {})
+        self.names.add(name)
+        indices = named.get("indices") if name.startswith("aten::index") else ()
+        assert not any(index is not None and index.dtype == torch.bool for index in indices or ()), op
+        assert not (name.startswith(("aten::masked_fill", "aten::index_fill")) and torch.is_tensor(named["value"])), op
+        result = op(*args, **kwargs or {})
+        devices = {x.device.type for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x) and x.ndim}
+        assert devices <= {"cuda"}, f"{op} is on {devices}"
+        return result
+
+
+def _checked(buffers, tensors, placed, rank):
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        if buffer is not None and torch.is_tensor(tensor):
+            shape = local_shape(buffer.value.shape, buffer.layout, placed.mesh, rank.coords)
+            assert (tensor.device, tensor.shape, tensor.dtype) == (CUDA, shape, buffer.dtype), buffer.value.node
+
+
+def _blanks(buffers, placed, rank):
+    shapes = (local_shape(buffer.value.shape, buffer.layout, placed.mesh, rank.coords) for buffer in buffers)
+    return [torch.empty(shape, dtype=buffer.dtype, device=CUDA) for shape, buffer in zip(shapes, buffers, strict=True)]
+
+
+def _compiled(stage, seed, values, spy):
+    """As far as a compiler takes it without a GPU: to a functional graph, which then runs."""
+    tensors = stage._take(seed, values)
+    function = aot_function(stage.run_flat, lambda graph, _: graph)
+    function(*tensors)
+    with spy:
+        return stage._results.fill(function(*tensors))
+
+
+def _eager(stage, seed, values, spy):
+    with spy, mock.patch.object(Opaque, "__call__", lambda self, *args, **kwargs: self._shapes(*args, **kwargs)):
+        return stage.function(seed, values)
+
+
+def rehearse(build, args, kernel, seeds, compiled=False, **options):
+    """Returns the names of the ops in each plan's step. A seed of None is the best plan."""
+    torch.manual_seed(0)
+    model, inputs = build(*args)
+    with AutoParallel(model, lambda: inputs, _mesh(), cluster="h100", **options) as autop:
+        plans = [autop.optimize_placement() if seed is None else autop.random_placement(seed) for seed in seeds]
+        modules = [autop.apply_placement(plan) for plan in plans]
+    return [_step(programs_of(module), kernel, _compiled if compiled else _eager, Calls()) for module in modules]
+
+
+def _step(programs, kernel, run, spy):
+    (binding,) = programs._programs.values()
+    placed, rank = binding.program.placed, copy.copy(programs.rank)
+    rank.device = CUDA
+    with (
+        mock.patch.object(seeding, "default_generator", lambda device: torch.default_generator),
+        mock.patch.object(torch, "_fused_sdp_choice", functools.partial(stand_ins.choice, kernel, sees_fakes=True)),
+        mock.patch.object(grouped, "_has_kernel", lambda device, dtype: False),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        torch.no_grad(),
+    ):
+        program = Program(placed, programs.mesh, rank, None, programs.plan)
+        present = expected_tangents(placed.graph)
+        forward, backward = program.schedule.forward, program.schedule.backward(present)
+        seed = torch.empty((), dtype=torch.int64) if program.is_random else None
+        sources, tangents = (_blanks(phase.sources.values(), placed, rank) for phase in (forward, backward))
+        results, saved = run(program.forward, seed, sources, spy)
+        _checked([*forward.sinks.values(), *program.schedule.saved], [*results, *saved], placed, rank)
+        gradients, _ = run(program.backward(present).stage, seed, [*saved, *tangents], spy)
+        _checked(backward.sinks.values(), gradients, placed, rank)
+    return spy.names

@@ -1,0 +1,24 @@
+"""Run a script as one of torchrun's ranks: on a card that it may share, or on the CPU through the stand-ins.
+
+torchrun --standalone --nproc-per-node 4 -m tests.gpu.launch card examples/train_gpt2.py --compile
+torchrun --standalone --nproc-per-node 2 -m tests.gpu.launch cudnn examples/train_gpt2.py --dtype bfloat16
+"""
+
+import os
+import runpy
+import sys
+
+from autoparallel.torchrun import take_card
+
+if __name__ == "__main__":
+    _, where, *sys.argv = sys.argv
+    if where == "card":
+        take_card(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    else:
+        from tests.gpu.stand_ins import cuda_kernels
+
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        with cuda_kernels(where) as calls:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        print(f"stand-ins on rank {os.environ['RANK']}: {dict(calls)}")

@@ -1,0 +1,56 @@
+"""Every op of a lowered step takes CUDA tensors, gives what was planned, and leaves the host alone."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests import models, zoo
+from tests.gpu.fake_cuda import rehearse
+from tests.gpu.stand_ins import KERNELS
+from tests.models import BF16
+
+FUSED = "aten::_scaled_dot_product_{}_attention"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_attention_with_dropout_is_fused(fake_cuda, kernel):
+    for names in fake_cuda(rehearse, models.gpt2, (4, 12, 0.1), kernel, [None, 0], mp_policy=BF16):
+        assert {FUSED.format(kernel), FUSED.format(kernel) + "_backward", "aten::native_dropout"} <= names
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("llama", "cudnn"), ("mixtral", "efficient")])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_masked_models_run_under_random_plans(fake_cuda, name, kernel, compiled):
+    for names in fake_cuda(rehearse, zoo.build, (name,), kernel, [1] if compiled else [1, 2], compiled, mp_policy=BF16):
+        assert ("autoparallel::opaque" if compiled else FUSED.format(kernel)) in names
+        assert any("reduce_scatter" in name for name in names)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_zoo_runs(fake_cuda, name, compiled):
+    policy = None if name == "unet" else BF16  # its table of timesteps is fp32
+    assert all(fake_cuda(rehearse, zoo.build, (name,), "cudnn", [None, 0, 1], compiled, mp_policy=policy))
+
+
+class Fills(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.token = nn.RMSNorm(8), nn.Parameter(torch.ones(()))
+
+    def forward(self, x, hidden):
+        x = self.norm(x) * 2
+        x[hidden] = 0.5
+        return x.masked_fill(x > 1, self.token).index_fill(2, torch.arange(2, device=x.device), self.token.detach())
+
+
+def fills():
+    return Fills(), (torch.randn(4, 6, 8), torch.rand(4, 6) > 0.5)
+
+
+@pytest.mark.quick
+def test_filling_from_a_tensor_does_not_wait_for_the_host(fake_cuda):
+    for names in fake_cuda(rehearse, fills, (), "flash", [None, 0]):
+        assert "aten::where" in names
