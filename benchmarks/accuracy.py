@@ -23,10 +23,10 @@ from harness import chosen_parts, print_table
 from llama import BF16, SEQUENCE, llama, tokens
 from torch import nn
 
-from autoparallel import plan
 from autoparallel.cost.cluster import GIB, Cluster, resolve_cluster
 from autoparallel.cost.compute import compute_seconds
 from autoparallel.cost.kernels import stream_seconds
+from autoparallel.planner.offline import plan_offline
 from autoparallel.planner.planner import Planner
 from autoparallel.planner.request import precision
 from autoparallel.planner.settings import Constraints, Settings
@@ -113,10 +113,11 @@ def language_model(model_type: str, options: dict[str, Any]) -> nn.Module:
 
 def steps() -> None:
     rows, time_errors, memory_errors = [], [], []
+    settings = Settings(resolve_cluster("h200"), None, "none", keeps_outputs=False)  # as the measured step did not
     for row in read("h200-steps.csv"):
         batch, length = int(row["batch"]), int(row["seq"])
         model = language_model(row["model_type"], json.loads(row["config"]))
-        found = plan(model, tokens(batch, length), mesh_shape=(1,), cluster="h200", optimizer=None, recompute="none")
+        found = plan_offline(model, (), tokens(batch, length).kwargs, (1,), settings, {}, None)
         times = found.step_time * 1e3, float(row["fwd_bwd_ms"])
         peaks = found.peak_memory / GIB, float(row["peak_gib"])
         name = f"{row['model_type']} {sum(parameter.numel() for parameter in model.parameters()) / 1e9:.2f}B"
@@ -151,7 +152,7 @@ def torchtitan_step(workload: Workload, mesh: tuple[int, ...], settings: Setting
 def predicted_run(size: str, mesh: tuple[int, ...], local_batch: int, recompute: str) -> tuple[float, float, int]:
     """Seconds, seconds if the card had the full arithmetic rate of an H100, and peak bytes."""
     cluster = resolve_cluster(DATA / "h100-500w.toml")
-    settings = Settings(cluster, "adam", recompute, **precision(BF16))
+    settings = Settings(cluster, "adam", recompute, keeps_outputs=False, **precision(BF16))
     workload = Workload.capture(llama(size), (), tokens(local_batch * mesh[0]).kwargs, settings)
     seconds, peak = torchtitan_step(workload, mesh, settings)
     unthrottled = replace(settings, cluster=replace(cluster, half_flops=resolve_cluster("h100").half_flops))

@@ -50,10 +50,13 @@ def with_tensor_parallelism(model: Any, mesh: DeviceMesh) -> nn.Module:
 
 
 def stepper(module: nn.Module, ids: torch.Tensor) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4)
+    """As a usual loop, it holds the outputs until it has the next ones."""
+    optimizer, outputs = torch.optim.AdamW(module.parameters(), lr=1e-4), None
 
     def step() -> None:
-        module(input_ids=ids, labels=ids).loss.backward()
+        nonlocal outputs
+        outputs = module(input_ids=ids, labels=ids)
+        outputs.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -165,12 +168,12 @@ def on_gpu(options: argparse.Namespace) -> None:
         return statistics.median(seconds[2:]), accelerator.max_memory_allocated() if device == "cuda" else float("nan")
 
     print_header("mode", "time over FSDP2's", "peak over FSDP2's", "peak over the plan's")
-    for compiled in (False, True)[: 1 + (not options.eager_only)]:
-        results = []
-        for build in (ours, fsdp, fsdp, ours):
-            results.append(measure(build(compiled)))
+    for compiled in [False] * (not options.compiled_only) + [True] * (not options.eager_only):
+        results: dict[Any, list[tuple[float, float]]] = {ours: [], fsdp: []}
+        for build in (ours, fsdp) if compiled else (ours, fsdp, fsdp, ours):  # each build compiles anew
+            results[build].append(measure(build(compiled)))
             gc.collect()
-        (seconds, peak), (their_seconds, their_peak) = min(results[::3]), min(results[1:3])
+        (seconds, peak), (their_seconds, their_peak) = min(results[ours]), min(results[fsdp])
         ratios = seconds / their_seconds, peak / their_peak, peak / plan.peak_memory
         print_row("compiled" if compiled else "eager", *(f"{ratio:.2f}" for ratio in ratios))
 
@@ -183,6 +186,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="gpu mode: cpu checks that the mode runs")
     parser.add_argument("--small", action="store_true", help="gpu mode: a small Llama")
     parser.add_argument("--eager-only", action="store_true", help="gpu mode: skip the compiled half")
+    parser.add_argument("--compiled-only", action="store_true", help="gpu mode: skip the eager half")
     options = parser.parse_args()
     if options.mode == "gpu" and options.device == "cuda" and not torch.cuda.is_available():
         parser.error("the gpu mode needs a GPU")

@@ -1,7 +1,7 @@
 """Fine-tune the pretrained distilgpt2, unmodified, on the text of Python's language reference.
 
 python examples/train_gpt2.py                              # starts four CPU ranks
-torchrun --nproc-per-node 4 examples/train_gpt2.py         # GPUs, in bf16
+torchrun --nproc-per-node 4 examples/train_gpt2.py         # GPUs, in bf16; --compile compiles
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Replicate
 
-from autoparallel import AutoParallel, ForwardInputs
+from autoparallel import AutoParallel, ForwardInputs, autoparallel_backend
 
 LOCAL_RANKS = 4
 
@@ -42,15 +42,18 @@ def train(options: argparse.Namespace, device: str) -> None:
     mesh = init_device_mesh(device, (world, 1) if world % 2 else (world // 2, 2), mesh_dim_names=("dp", "tp"))
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_cache=False).train()
     held_out, *training = batches(options)
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32) if device == "cuda" else None
+    dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
 
     def sample_inputs() -> ForwardInputs:
         return ForwardInputs(kwargs={"input_ids": held_out, "labels": held_out})
 
-    with AutoParallel(model, sample_inputs, mesh, mp_policy=policy) as autop:
+    with AutoParallel(model, sample_inputs, mesh, mp_policy=policy, cluster=options.cluster) as autop:
         autop.add_parameter_memory_constraint()
         autop.add_output_constraints([(Replicate(), Replicate()), None])
         model = autop.apply_placement(autop.optimize_placement(verbose=True))
+    if options.compile:
+        model.compile(backend=autoparallel_backend(), fullgraph=True)
 
     def loss_on(batch: torch.Tensor) -> torch.Tensor:
         """Each rank passes its rows of the batch, and gets the mean loss of the whole batch."""
@@ -94,6 +97,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8, help="sequences per step, over all ranks")
     parser.add_argument("--seq", type=int, default=64)
     parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), help="of the computation (default: by the device)")
+    parser.add_argument("--cluster", help="a preset or a file to plan for (default: detected)")
+    parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     if "RANK" not in os.environ:
         with tempfile.TemporaryDirectory() as folder:

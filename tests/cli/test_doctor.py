@@ -2,13 +2,16 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import autoparallel
 from autoparallel.checks import doctor
+from autoparallel.checks.job import examine_mesh
 from autoparallel.cost import calibrate
+from compat import collectives
 from tests.paths import ROOT
 
 
@@ -30,6 +33,41 @@ def test_a_broken_solver_fails_and_a_missing_route_does_not(cli, monkeypatch):
     assert re.findall(r"^(FAILED|absent) +(\w+)", out, re.MULTILINE) == [("absent", "route"), ("FAILED", "solver")]
     recommended = re.search(r'pip install "(torch==[\d.]+)"', out)[1]
     assert recommended in [path.read_text().strip() for path in (ROOT / "constraints").glob("*.txt")]
+
+
+def test_under_torchrun_it_tries_the_jobs_kernels_collectives_and_step():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4", "-m", "autoparallel"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run([*launch, "doctor", "--no-compile"], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    parts = ["torch", "cluster", "attention cpu", "RMSNorm", "grouped matmul", "collectives dp", "collectives tp"]
+    assert re.findall(r"^ok +(.*?)  ", run.stdout, re.MULTILINE) == [*parts, "bf16 step eager"]
+    assert run.stdout.endswith("This cluster works.\n")
+
+
+def _with_a_faulty_rank(mesh):
+    right = collectives.all_reduce
+
+    def faulty(tensors, *args):
+        return right([tensor + (mesh.get_rank() == 1) for tensor in tensors], *args)
+
+    with mock.patch.object(collectives, "all_reduce", faulty):
+        return [str(finding) for finding in examine_mesh(mesh, torch.device("cpu"), False) if finding.failed]
+
+
+def test_every_rank_learns_which_axis_and_rank_is_faulty(ranks):
+    first, *others = ranks.run(_with_a_faulty_rank, (2, 2))
+    assert others == [first] * 3
+    assert re.match(
+        r"FAILED +collectives dp +on 2 of 4 ranks, first on rank 1: wrong numbers from all-reduce", first[0]
+    )
+    assert "bf16 step" in first[2]
+
+
+def test_a_mesh_without_a_job_and_gpus_without_a_gpu_are_refused(refuses, monkeypatch):
+    refuses("doctor --mesh 2,2", "torchrun")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    refuses("verify tests.cli.targets:mlp --device cuda", "needs a GPU")
 
 
 def test_an_old_torch_gets_one_message_at_first_use(cli, refuses, monkeypatch):

@@ -149,7 +149,7 @@ class Flex(nn.Module):
         if not self.dense:
             mask = create_block_mask(allowed, *q.shape[:3], k.shape[2], q.device)
             return flex_attention(q, k, k.sin(), score, mask, enable_gqa=True)
-        grid = torch.meshgrid(*map(torch.arange, (*q.shape[:3], k.shape[2])), indexing="ij")
+        grid = torch.meshgrid(*(torch.arange(n, device=q.device) for n in (*q.shape[:3], k.shape[2])), indexing="ij")
         k = k.repeat_interleave(4 // k.shape[1], 1)
         return score(q @ k.mT / 4, *grid).masked_fill(~allowed(*grid), -torch.inf).softmax(-1) @ k.sin()
 

@@ -1,6 +1,7 @@
 """torch.compile changes no number and undoes nothing that was planned."""
 
 import copy
+import dataclasses
 import weakref
 
 import pytest
@@ -8,10 +9,10 @@ import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
-from autoparallel import autoparallel_backend
+from autoparallel import AutoParallel, autoparallel_backend
 from compat.compiling import Opaque, Stage
 from tests import models
-from tests.parity import as_inputs, assert_same, by_batch, step
+from tests.parity import as_inputs, assert_same, by_batch, mapped, step
 from tests.runtime.tools import parallel, seeded_step
 
 
@@ -81,6 +82,41 @@ def _counts(mesh):
 
 def test_the_compiler_gets_the_planned_matmuls_and_collectives(ranks):
     ranks.run(_counts, (2,))
+
+
+def matmuls_beside_a_collective(profile):
+    in_flight = beside = 0
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        if event.name.startswith("_c10d_functional::"):
+            in_flight += -1 if event.name.endswith("wait_tensor") else 1
+        beside += in_flight > 0 and event.name in ("aten::mm", "aten::addmm")
+    return beside
+
+
+def overlapped_by_phase(module, inputs):
+    with torch.profiler.profile() as forward:
+        loss = module(**inputs).loss
+    with torch.profiler.profile() as backward:
+        loss.backward()
+    return matmuls_beside_a_collective(forward), matmuls_beside_a_collective(backward)
+
+
+def _overlap(mesh):
+    model, inputs = models.llama(4, 16, use_cache=False)
+    with AutoParallel(model, lambda: inputs, mesh) as autop:
+        autop.pin("*", ("S0",))
+        autop.pin("layers.?", ("S0",))
+        module = autop.apply_placement(dataclasses.replace(autop.optimize_placement(), bucket_nbytes=0))
+    local = mapped(inputs, lambda ids: by_batch(ids, mesh).to_local()).kwargs
+    compiled = torch.compile(module, backend=autoparallel_backend())
+    compiled(**local).loss.backward()
+    return [overlapped_by_phase(each, local) for each in (module, compiled)]
+
+
+def test_inductor_keeps_the_matmuls_beside_the_collectives(ranks):
+    for eager, compiled in ranks.run(_overlap, (2,), timeout=1200):
+        assert min(eager) > 10
+        assert all(ours >= 0.9 * planned for ours, planned in zip(compiled, eager, strict=True)), (compiled, eager)
 
 
 def _modes(mesh):

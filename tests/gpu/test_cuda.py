@@ -1,0 +1,133 @@
+"""The tests for real GPUs, on four NCCL ranks that may share one card. Those that can also run on CPU ranks do."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+from autoparallel import AutoParallel, autoparallel_backend, load_checkpoint, save_checkpoint
+from autoparallel.checks.job import examine_mesh
+from autoparallel.cli import main
+from autoparallel.lower.rank import device_of
+from tests import models, zoo
+from tests.gpu.test_autocast import Diffusion
+from tests.models import BF16
+from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, step, whole
+from tests.rules.test_splits import densely, flex
+from tests.runtime.tools import parallel, seeded_step
+
+
+@pytest.fixture(
+    params=[pytest.param("cuda_ranks", marks=pytest.mark.cuda), pytest.param("ranks", marks=pytest.mark.sweep)]
+)
+def pool(request):
+    return request.getfixturevalue(request.param)
+
+
+def _findings(mesh):
+    return [str(finding) for finding in examine_mesh(mesh, device_of(mesh), compiled=True) if finding.failed]
+
+
+def test_doctor_finds_nothing(pool):
+    assert pool.run(_findings, (2, 2)) == [[]] * 4
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "resnet", "unet"])
+def test_models_equal_one_process(pool, name):
+    pool.run(check_parity, (2, 2), zoo.build, name, seeds=(0,))
+
+
+def _compiled_dropout(mesh):
+    torch.manual_seed(0)
+    model, inputs = models.gpt2(4, 32, 0.2, n_layer=1, n_embd=128)
+    module = parallel(model, inputs, mesh, mp_policy=BF16, recompute="full")
+    expected = seeded_step(module, inputs, mesh)
+    assert_same(
+        seeded_step(module, inputs, mesh, torch.compile(module, backend=autoparallel_backend())), expected, 5e-2
+    )
+
+
+def test_compiled_attention_drops_what_eager_drops(pool):
+    pool.run(_compiled_dropout, (2,))
+
+
+def _on(device, inputs):
+    return mapped(as_inputs(inputs), lambda x: x.detach().to(device).requires_grad_(x.requires_grad))
+
+
+def _compiled_flex(mesh):
+    torch.manual_seed(0)
+    model, inputs = flex(2)
+    expected = step(densely(model).to(mesh.device_type), _on(mesh.device_type, inputs))
+    compiled = torch.compile(parallel(model, inputs, mesh), backend=autoparallel_backend())
+    assert_same(seeded_step(compiled, inputs, mesh), expected, 2e-3)
+
+
+@pytest.mark.cuda
+def test_compiled_flex_attention_has_the_right_gradients(cuda_ranks):
+    cuda_ranks.run(_compiled_flex, (2,))
+
+
+def _under_autocast(mesh):
+    torch.manual_seed(0)
+    model, inputs = Diffusion(), (torch.randn(6, 16), torch.randint(50, (6,)))
+    module = parallel(model, inputs, mesh)
+    with torch.autocast(mesh.device_type, torch.bfloat16):
+        expected = step(copy.deepcopy(model).to(mesh.device_type), _on(mesh.device_type, inputs))
+        assert_same(seeded_step(module, inputs, mesh), expected, 2e-2)
+
+
+def test_autocast_has_the_devices_own_policy(pool):
+    pool.run(_under_autocast, (2, 2))
+
+
+def _resumed(mesh, folder):
+    saved, loaded = (parallel(*models.llama(), mesh, seed) for seed in (0, 1))
+    save_checkpoint(folder, 1, saved)
+    load_checkpoint(folder, loaded)
+    return all(torch.equal(whole(a), whole(b)) for a, b in zip(saved.parameters(), loaded.parameters(), strict=True))
+
+
+def test_a_checkpoint_needs_no_other_backend(pool, tmp_path):
+    assert all(pool.run(_resumed, (2, 2), tmp_path))
+
+
+def _warm_step(mesh):
+    """How often the host waits for the device, and the measured peak over the plan's."""
+    model, inputs = models.llama(
+        8, 1024, hidden_size=1024, intermediate_size=4096, vocab_size=8192, num_attention_heads=8
+    )
+    before = torch.cuda.memory_allocated()
+    with AutoParallel(model, lambda: inputs, mesh, BF16) as autop:
+        autop.add_parameter_memory_constraint()
+        planned = autop.optimize_placement()
+        module = autop.apply_placement(planned)
+    local, optimizer = (
+        mapped(inputs, lambda x: by_batch(x, mesh).to_local()).kwargs,
+        torch.optim.AdamW(module.parameters()),
+    )
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            outputs = module(**local)
+            outputs.loss.backward()
+            torch.cuda.set_sync_debug_mode("default")
+        optimizer.step()
+        optimizer.zero_grad()
+    waits = {warning.filename for warning in caught if "called a synchronizing" in str(warning.message)}
+    return waits, (torch.cuda.max_memory_allocated() - before) / planned.peak_memory
+
+
+@pytest.mark.cuda
+def test_only_the_meeting_waits_for_the_device_and_the_peak_is_the_plans(cuda_ranks):
+    for waits, share in cuda_ranks.run(_warm_step, (2, 2)):
+        assert all(path.endswith("meetings.py") for path in waits)
+        assert share <= 1.05
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_verify_runs_on_gpus():
+    assert main(["verify", "tests.cli.targets:mlp", "--mesh", "2", "--random", "1", "--device", "cuda"]) == 0
