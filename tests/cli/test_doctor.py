@@ -61,7 +61,7 @@ def test_every_rank_learns_which_axis_and_rank_is_faulty(ranks):
     assert re.match(
         r"FAILED +collectives dp +on 2 of 4 ranks, first on rank 1: wrong numbers from all-reduce", first[0]
     )
-    assert "bf16 step" in first[2]
+    assert "collectives tp" in first[1]
 
 
 def test_a_mesh_without_a_job_and_gpus_without_a_gpu_are_refused(refuses, monkeypatch):
