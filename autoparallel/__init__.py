@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from autoparallel.rules.custom import register_rule
     from autoparallel.runtime.backend import autoparallel_backend
     from autoparallel.runtime.checkpoints import load_checkpoint, save_checkpoint
+    from autoparallel.runtime.module import eager
     from autoparallel.runtime.weights import full_state_dict, load_safetensors
     from compat import CaptureError, capture_joint
 
@@ -28,6 +29,7 @@ __all__ = [
     "auto_parallel",
     "autoparallel_backend",
     "capture_joint",
+    "eager",
     "full_state_dict",
     "load_checkpoint",
     "load_safetensors",
@@ -46,6 +48,7 @@ _HOMES = {
     "auto_parallel": "autoparallel.api",
     "autoparallel_backend": "autoparallel.runtime.backend",
     "capture_joint": "compat",
+    "eager": "autoparallel.runtime.module",
     "full_state_dict": "autoparallel.runtime.weights",
     "load_checkpoint": "autoparallel.runtime.checkpoints",
     "load_safetensors": "autoparallel.runtime.weights",

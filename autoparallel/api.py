@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
+import torch
 from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -21,17 +24,21 @@ from autoparallel.planner import request
 from autoparallel.planner.meshes import default_axis_names
 from autoparallel.planner.offline import plan_offline
 from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.plans import read_plan, write_plan
+from autoparallel.planner.plans import check_boundary, read_plan, solve_again, write_plan
 from autoparallel.planner.randomise import random_candidate
 from autoparallel.planner.restrictions import match_pin
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.scope import mesh_scope
+from autoparallel.runtime.capture import Mode
+from autoparallel.runtime.captures import Captures
+from autoparallel.runtime.job import Job
 from autoparallel.runtime.memory import check_room
-from autoparallel.runtime.module import ParallelModule
+from autoparallel.runtime.module import parallel_module
 from autoparallel.runtime.peers import Peers
-from autoparallel.runtime.programs import Programs, mode_of, shapes_of
-from autoparallel.runtime.replica import describe_model, distribute_model
+from autoparallel.runtime.replica import distribute_model
+from autoparallel.runtime.runner import Runner, meta_constant
+from autoparallel.runtime.sameness import require_same_model
 from autoparallel.units import parse_nbytes
 from compat.allocator import expand_segments
 from compat.autocast import autocast_dtype
@@ -96,14 +103,13 @@ class AutoParallel:
         with self._peers.together():
             self._rank = MeshRank(self._mesh)
             model = module_of(self._model)
-            args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
+            self._samples = args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
             with mesh_scope(self._shape, self._mesh.mesh_dim_names):
                 self._captured = workload = Workload.capture(model, args, kwargs, self._settings)
             leaves = workload.joint.flatten_inputs(args, kwargs)
-            self._mode = mode_of(list(model.modules()), [*model.parameters(), *leaves], True, self._settings.autocast)
-            self._input_shapes = shapes_of(leaves)
+            self._mode = Mode(True, self._settings.autocast, torch.get_default_dtype())
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
-        self._peers.require_same(describe_model(workload), "models")
+        require_same_model(workload, self._peers)
         return self
 
     def _find_cluster(self) -> Cluster:
@@ -142,7 +148,7 @@ class AutoParallel:
         self._constrain(inputs=self._constraints.inputs | found)
 
     def add_output_constraints(self, constraints: Sequence[Any]) -> None:
-        """One tuple of placements per output leaf; None for a non-tensor, or to let the solver choose."""
+        """One tuple of placements per output leaf; None for a non-tensor, or to split it as the batch is."""
         found = request.leaf_constraints(constraints, self._workload.joint, self._mesh.ndim, "output")
         self._constrain(outputs=self._constraints.outputs | found)
 
@@ -189,13 +195,32 @@ class AutoParallel:
         with peers.together():
             if not isinstance(chosen, Plan):
                 raise TypeError(f"apply_placement takes a Plan, not {type(chosen).__name__}.")
+            is_outdated = self._lacks_effects(chosen)
+        peers.require_same({"the plan's digest": chosen.digest(), "its outputs' rows": chosen.delivered}, "plans")
+        if is_outdated:
+            chosen = peers.from_first(functools.partial(solve_again, chosen, workload, settings))
+        held = {name: workload.joint.constants[name] for name in workload.joint.python.constants}
+        with peers.together():
             placed = read_plan(chosen, workload, self._shape, settings)
             check_room(chosen, self._rank.device)
-        peers.require_same({"the plan's digest": chosen.digest()}, "plans")
-        model = distribute_model(workload.model, chosen, self._mesh, self._rank, peers)
-        programs = Programs(model, chosen, settings, self._mesh, peers)
-        programs.add(self._mode, self._input_shapes, workload.joint, placed, chosen)
-        return ParallelModule(programs, workload.joint)
+            for name in (name for name, tensor in held.items() if tensor.is_meta and not peers.is_fake):
+                raise meta_constant(name)
+        job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity())
+        model = distribute_model(workload.model, held.values(), job)
+        captures = functools.partial(Captures, mode=self._mode, workload=workload, placed=placed)
+        return parallel_module(Runner(model, job, captures))
+
+    def _lacks_effects(self, chosen: Plan) -> bool:
+        """Whether a plan is for this model's graph without the tensors that it stores, as some stored plans are."""
+        workload = self._workload
+        if chosen.graph_digest == workload.graph.digest():
+            return False
+        check_boundary(chosen, workload, self._shape)
+        args, kwargs = self._samples
+        with mesh_scope(self._shape, self._mesh.mesh_dim_names), warnings.catch_warnings(action="ignore"):
+            bare = Workload.capture(workload.model, args, kwargs, self._settings, replays=False)
+        read_plan(chosen, bare, self._shape, self._settings)
+        return True
 
 
 def auto_parallel(

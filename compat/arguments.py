@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ class Arguments:
         self._positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         args, kwargs = tree.children
+        self._count, self._keywords = len(args.children), list(kwargs.keys)
+        self._by_position_only = sum(each.kind == each.POSITIONAL_ONLY for each in parameters)
         self._captured = self._by_name(args.children, dict(zip(kwargs.keys, kwargs.children, strict=True)))
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -33,6 +36,16 @@ class Arguments:
                 raise ValueError(f"Argument {name} was not given at capture. Add it to the sample inputs.")
             flatten(self._defaults[name])[1].match(value, f"Argument {name}", [])
         return leaves
+
+    def respell(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Another call, spelled as far as it can be like the captured one, and with its keywords in a fixed order."""
+        given = self._by_name(args, kwargs)
+        names = list(given)[: len(args)]
+        if len(args) <= len(self._positional):
+            names = list(itertools.takewhile(given.__contains__, self._positional))
+            names = names[: max(self._count, self._by_position_only)]
+        keywords = dict.fromkeys([*self._keywords, *sorted(given)])
+        return tuple(given[name] for name in names), {k: given[k] for k in keywords if k in given and k not in names}
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = self._positional

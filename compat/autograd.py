@@ -1,10 +1,17 @@
-"""Let a backward pass free what it saved as it goes."""
+"""What autograd knows and gives no public name."""
 
 from __future__ import annotations
 
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from compat.trees import tensors_in
 
 
 def release_saved(ctx: Any) -> bool:
@@ -14,3 +21,50 @@ def release_saved(ctx: Any) -> bool:
         return False
     ctx.maybe_clear_saved_tensors()
     return True
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def gradient_watcher(tensor: Tensor) -> Callable[[], bool]:
+    """A function for a running backward, which tells whether anybody wants the gradient of `tensor`."""
+    tensor.register_hook(lambda gradient: None).remove()
+    hooks, held = tensor._backward_hooks, weakref.ref(tensor)  # the hooks outlive the tensor
+
+    def is_watched() -> bool:
+        alive = held()
+        return bool(hooks) or (alive is not None and (alive.retains_grad or _is_asked_for(alive)))
+
+    return is_watched
+
+
+def _is_asked_for(tensor: Tensor) -> bool:
+    """By `torch.autograd.grad`. The engine does not say, and on a GPU its caller is in another thread."""
+    for frame in list(sys._current_frames().values()):
+        for caller, _ in traceback.walk_stack(frame):
+            asked = caller.f_locals["inputs"] if caller.f_code is torch.autograd.grad.__code__ else ()
+            if any(each is tensor for each in tensors_in(asked)):
+                return True
+    return False
+
+
+class Trappings:
+    """A parameter's attributes and hooks, which torch loses when it swaps the tensor inside."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.attributes = {name: value for name, value in vars(tensor).items() if name != "_is_param"}
+        self.hooks: Any = tensor._backward_hooks
+        self.later_hooks: Any = tensor._post_accumulate_grad_hooks
+
+    def put_on(self, tensor: Tensor) -> Tensor:
+        vars(tensor).update(self.attributes)
+        if self.hooks is not None:
+            tensor._backward_hooks = self.hooks
+        if self.later_hooks is not None:
+            tensor._post_accumulate_grad_hooks = self.later_hooks
+        return tensor

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from compat.errors import UnsupportedError
 from compat.version import require_supported_torch
 
 if TYPE_CHECKING:
@@ -44,15 +46,29 @@ def capture_portable(
     route: str = "auto",
     autocast: torch.dtype | None = None,
     for_gpu: bool = False,
+    replays: bool = False,
+    varying: frozenset[str] = frozenset(),
 ) -> JointGraph:
     """Capture a graph that is the same on every device: fake CPU tensors, and the ops of `compat.neutral`.
 
     Floating parameters, and floating inputs if `cast_inputs`, enter the graph as `param_dtype`.
     Without `grad` it is the forward under no_grad. With `autocast` it is the forward under `torch.autocast` to that
     dtype, whatever the caller is under. With `for_gpu`, autocast has CUDA's policy.
+
+    With `replays`, the caller checks and repeats `JointGraph.python` around each step, and the graph also returns the
+    tensors that this needs. The numbers whose names are `varying` are then read in each step.
     """
-    settings = {"param_dtype": param_dtype, "cast_inputs": cast_inputs, "dynamic": dynamic, "grad": grad}
-    return _capture(model, args, kwargs, route, portable=True, autocast=autocast, for_gpu=for_gpu, **settings)
+    settings: dict[str, Any] = {
+        "param_dtype": param_dtype,
+        "cast_inputs": cast_inputs,
+        "dynamic": dynamic,
+        "grad": grad,
+    }
+    settings |= {"portable": True, "autocast": autocast, "for_gpu": for_gpu, "replays": replays, "varying": varying}
+    joint = _capture(model, args, kwargs, route, **settings)
+    if joint.python.containers:  # only a stand-in can tell whether they are read too
+        return _capture(model, args, kwargs, route, watched=joint.python.containers, **settings)
+    return joint
 
 
 def module_of(model: Any) -> torch.nn.Module:
@@ -76,12 +92,16 @@ def _capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, route: str
     failures: dict[str, Exception] = {}
     for name in ROUTES if route == "auto" else (route,):
         try:
-            return _capture_by(name, module, args, dict(kwargs or {}), settings)
+            with contextlib.redirect_stderr(io.StringIO()) if failures else contextlib.nullcontext():  # export prints
+                return _capture_by(name, module, args, dict(kwargs or {}), settings)
         except Exception as error:  # a route may fail in any way on a torch that it does not know
             failures[name] = error
-    from compat.diagnosis import explain
+            if isinstance(error, UnsupportedError) and error.final:
+                break
+    from compat.diagnosis import explain, is_refusal
 
-    raise explain(type(model).__name__, failures) from next(iter(failures.values()))
+    first = next(iter(failures.values()))
+    raise explain(type(model).__name__, failures) from (None if is_refusal(first) else first)
 
 
 def _capture_by(route: str, module: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any]) -> JointGraph:

@@ -28,6 +28,9 @@ class Constants:
     def was_used(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._stand_ins
 
+    def used(self) -> list[torch.Tensor]:
+        return list(self._originals.values())
+
     def is_stand_in(self, value: Any) -> bool:
         return id(value) in self._originals
 
@@ -47,12 +50,21 @@ class Constants:
             )
         if not self.was_used(tensor):
             stand_in = tensor
-            if tensor.is_meta or isinstance(tensor, FakeTensor) or (self._portable and not tensor.is_cpu):
+            unusable = tensor.is_meta or tensor.requires_grad or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+            if unusable or (self._portable and not tensor.is_cpu):
+                device = "cpu" if self._portable or tensor.is_meta else tensor.device
                 with _disable_current_modes(), self._fake_mode:
-                    stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                    stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
             self._stand_ins[id(tensor)] = stand_in
             self._originals[id(stand_in)] = tensor
         return self._stand_ins[id(tensor)]
+
+    def number(self, kind: type) -> tuple[torch.Tensor, Any]:
+        """A new constant with no value yet, and the symbol that the graph reads from it."""
+        with torch._C.DisableTorchFunction():
+            with _disable_current_modes():
+                source = torch.empty((), dtype=torch.float64 if issubclass(kind, float) else torch.int64, device="meta")
+            return source, self.stand_in(source).clone().item()  # a tracer does not record a constant's own item()
 
     def original(self, traced: torch.Tensor) -> tuple[str | None, torch.Tensor]:
         """The attribute name, if it has one, and the value of a tensor that the tracer embedded in its graph."""

@@ -37,6 +37,11 @@ def explain(model_name: str, failures: dict[str, Exception]) -> CaptureError:
     return CaptureError("\n".join(lines), reasons)
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether the message says all that there is to say, so that a traceback through torch would only hide it."""
+    return isinstance(error, UnsupportedError) or _depends_on_data(error)
+
+
 def _depends_on_data(error: Exception) -> bool:
     return type(error).__name__ in _DATA_DEPENDENT or "_local_scalar_dense" in str(error).partition("\n")[0]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import random
-import warnings
+import logging
+import os
 from collections.abc import Iterator
 
 import torch
@@ -18,9 +18,11 @@ from compat.settings import setting
 
 @contextlib.contextmanager
 def capture_environment(portable: bool, for_gpu: bool = False) -> Iterator[None]:
-    python_rng = random.getstate()
     with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, python_rng)
+        # Torch logs a traceback for an error that it then raises, and a hook would log what it sees of the trace.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        if not os.environ.get("TORCH_LOGS"):
+            logging.disable(logging.CRITICAL)
         if gc.isenabled():  # nearly all that a trace allocates stays alive, so collecting only costs time
             stack.callback(gc.enable)
             gc.disable()
@@ -49,9 +51,3 @@ def capture_environment(portable: bool, for_gpu: bool = False) -> Iterator[None]
         if default_device == "meta" or (portable and default_device != "cpu"):
             stack.enter_context(torch.device("cpu"))
         yield
-        if random.getstate() != python_rng:
-            warnings.warn(
-                "forward draws from Python's random module. The captured graph keeps this one draw for every step; "
-                "use torch's random functions for fresh ones.",
-                stacklevel=1,
-            )

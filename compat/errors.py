@@ -12,8 +12,8 @@ class CaptureError(RuntimeError):
 
 
 class UnsupportedError(Exception):
-    """The model does something that a graph cannot honour."""
+    """The model does something that a graph cannot honour. If `final`, another route would only overlook it."""
 
-    def __init__(self, reason: str, advice: str) -> None:
+    def __init__(self, reason: str, advice: str, final: bool = False) -> None:
         super().__init__(reason)
-        self.advice = advice
+        self.advice, self.final = advice, final

@@ -20,9 +20,11 @@ from compat.constants import Constants
 from compat.errors import UnsupportedError
 from compat.intercept import Interceptor
 from compat.joint import Slot
+from compat.outputs import Relations, relate
+from compat.python.follower import Follower
 from compat.sizes import Sizes
 from compat.state import Loan, attribute_names
-from compat.trees import Tree, flatten, tensors_in
+from compat.trees import Tree, Varying, flatten, tensors_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Options:
     cast_inputs: bool = True
     autocast: torch.dtype | None = None
     for_gpu: bool = False
+    replays: bool = False  # whether each call will check what forward read, and repeat what it wrote
+    varying: frozenset[str] = frozenset()  # what keeps changing between calls, by name
+    watched: frozenset[str] = frozenset()  # the containers that forward is known to write to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +51,14 @@ class Trace:
     outputs: list[fx.Node]  # one for each tensor that the forward returned
     updates: dict[int, fx.Node]  # by position among the primals, as are the gradients
     gradients: dict[int, fx.Node]
+    observed: Sequence[fx.Node] = ()  # what the effects of backward need
 
 
 class Forward:
     """Takes the tensors that `slots` describes, and returns the tensor leaves of the model's output.
 
-    After those comes the new value of each buffer in `rebound`. Unlike a mutation, an assignment leaves the old value
-    for backward to use.
+    After those come the tensors that its effects need, and then the new value of each buffer in `rebound`. Unlike a
+    mutation, an assignment leaves the old value for backward to use.
 
     `primals` holds a fake tensor for each slot. The output's structure is known once it has been called.
     """
@@ -61,6 +67,9 @@ class Forward:
     output_leaves: list[Any]
     rebound: list[int]  # the positions of the buffers that forward assigned to
     annotator: Annotator
+    follower: Follower
+    relations: Relations
+    calls: int
 
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> None:
         self.model, self.options = model, options
@@ -72,7 +81,8 @@ class Forward:
         self.sizes = Sizes(self.fake_mode.shape_env, options.dynamic)
         self.constants = Constants(self.fake_mode, attribute_names(model), options.portable)
         self.custom_backward: str | None = None
-        self._loan: Loan | None = None
+        self.numbers: dict[int, int] = {}  # by the id of its constant, the leaf that is a varying number
+        self._exits = contextlib.ExitStack()
         self._originals: dict[Slot, Tensor] = {
             **{Slot("parameter", name): value for name, value in model.named_parameters()},
             **{Slot("buffer", name): value for name, value in model.named_buffers()},
@@ -104,10 +114,8 @@ class Forward:
         return [tensor.clone() if slot.role == "input" and tensor.requires_grad else tensor for slot, tensor in pairs]
 
     def close(self) -> None:
-        """Give the model its own tensors back. A call leaves the traced ones in it, for backward code to read."""
-        if self._loan is not None:
-            self._loan.end()
-            self._loan = None
+        """Put the model back as it was. A call leaves the traced tensors in it, for backward code to read."""
+        self._exits.close()
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
         """The slot of one of the model's own parameters or buffers."""
@@ -116,23 +124,32 @@ class Forward:
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         pairs = zip(self._originals.items(), tensors, strict=True)
         redirects = {id(original): tensor for (slot, original), tensor in pairs if slot.role != "input"}
-        leaves = self.input_leaves(tensors)
-        args, kwargs = self.input_tree.unflatten(leaves)
         shapes = [tensor.shape for tensor in tensors]
         self.close()
-        loan = self._loan = Loan(self.model, redirects)
+        self.annotator, options = Annotator(), self.options
+        leaves = [self._argument(at, leaf) for at, leaf in enumerate(self.input_leaves(tensors))]
+        args, kwargs = self.input_tree.unflatten(leaves)
+        self.follower = follower = Follower(
+            self.model, self.constants, options.replays, options.varying, options.watched
+        )
+        self._exits.callback(follower.close)
+        state = [tensor for slot, tensor in self._originals.items() if slot.role != "input"]
+        follower.begin(state, tensors[: len(state)])
+        self._exits.callback((loan := Loan(self.model, redirects)).end)
         self._carry_hooks(tensors)
-        self.annotator = Annotator()
-        mode = Interceptor(self.annotator, self.constants, redirects, self.options.portable)
-        with self.annotator.activate(), torch.set_grad_enabled(self.options.grad):
-            with self._following_modules(mode), self._autocast(), mode:
+        mode = Interceptor(self.annotator, self.constants, redirects, options.portable, follower)
+        with self.annotator.activate(), torch.set_grad_enabled(options.grad), self._following_modules(mode):
+            with self._autocast(), follower.reader.listening(), mode:
                 result = self.model(*args, **kwargs)
             self.output_leaves, self.output_tree = flatten(result)
-            outputs = [self._output(leaf, mode) for leaf in self.output_leaves if isinstance(leaf, Tensor)]
+            returned = {at: leaf for at, leaf in enumerate(self.output_leaves) if isinstance(leaf, Tensor)}
+            outputs = {at: self._output(leaf, mode) for at, leaf in returned.items()}
+            stored = follower.end_forward(self.output_leaves, mode.swap)
+            outputs |= dict(zip(follower.forward.indices, stored, strict=True))
+            self.relations = relate(outputs, dict(zip(self.slots, tensors, strict=True)), follower.sources)
             positions = {id(tensor): position for position, tensor in enumerate(tensors)}
             rebound = {positions[id(old)]: self._output(new, mode).detach() for old, new in loan.rebound_buffers()}
-            self.rebound = list(rebound)
-            loan.check_attributes(self.constants.was_used)
+            self.rebound, self.calls = list(rebound), hash(tuple(mode.calls))
         self._check_arguments((args, kwargs), leaves)
         for slot, tensor, shape in zip(self.slots, tensors, shapes, strict=True):
             if tensor.shape != shape:
@@ -142,16 +159,23 @@ class Forward:
                 )
         self.custom_backward = self.custom_backward or mode.custom_backward
         self.annotator.stamp()
-        return [*outputs, *rebound.values()]
+        return [*outputs.values(), *rebound.values()]
+
+    def _argument(self, at: int, leaf: Any) -> Any:
+        if not isinstance(leaf, Varying):
+            return leaf
+        source, symbol = self.constants.number(leaf.value)
+        self.numbers[id(source)] = at
+        return symbol
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = self.options.autocast
         return torch.autocast("cpu", dtype, cache_enabled=False) if dtype else contextlib.nullcontext()
 
     def _carry_hooks(self, tensors: Sequence[Tensor]) -> None:
-        """A hook on a parameter may change its gradient, so the traced parameter gets it too."""
+        """A parameter's hook may change its gradient, so the traced parameter gets it, unless autograd runs it."""
         for (slot, original), tensor in zip(self._originals.items(), tensors, strict=True):
-            if slot.role == "parameter" and tensor.requires_grad:
+            if slot.role == "parameter" and tensor.requires_grad and not self.options.replays:
                 for hook in (original._backward_hooks or {}).values():
                     tensor.register_hook(hook)
                     self.custom_backward = "a parameter's hook"
@@ -168,7 +192,7 @@ class Forward:
 
         def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
             mode.module_paths.pop()
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), self.follower.reader.listening(False):
                 self.annotator.note_returned(path, mode.redirect(tensors_in(output)))
 
         with contextlib.ExitStack() as hooks:
@@ -176,7 +200,9 @@ class Forward:
                 if path and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, path), prepend=True))
                     hooks.enter_context(module.register_forward_hook(functools.partial(leave, path), always_call=True))
+            self.follower.ignore_changes()
             yield
+        self.follower.ignore_changes()
 
     def _check_arguments(self, arguments: Any, leaves: list[Any]) -> None:
         after: list[Any] = []

@@ -21,7 +21,10 @@ from compat.constants import Constants
 from compat.errors import UnsupportedError
 from compat.frames import is_user_file
 from compat.portable import REPLACEMENTS
+from compat.python.follower import Follower
+from compat.python.randomness import refuse_generator
 from compat.sizes import SYMBOLIC
+from compat.trees import StandIn, tensors_in
 
 _CPU = torch.device("cpu")
 _TO_CPU = (Tensor.to, torch.ops.aten.to.device)
@@ -32,6 +35,9 @@ _QUERIES = frozenset(
 )
 _IN_PLACE_OPERATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__ifloordiv__", "__imod__")
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_DETACH = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _LSTM = (torch.lstm, torch.ops.aten.lstm.input)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -39,8 +45,17 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 class Interceptor(TorchFunctionMode):
     """Notes each call's place in the model, swaps tensors that are not being traced, and makes calls portable."""
 
-    def __init__(self, annotator: Annotator, constants: Constants, redirects: dict[int, Tensor], portable: bool):
+    def __init__(
+        self,
+        annotator: Annotator,
+        constants: Constants,
+        redirects: dict[int, Tensor],
+        portable: bool,
+        follower: Follower,
+    ):
         super().__init__()
+        self.calls: list[str] = []
+        self._follower = follower
         self.module_paths = [""]
         self.custom_backward: str | None = None
         self._annotator, self._constants, self._redirects, self._portable = annotator, constants, redirects, portable
@@ -55,6 +70,18 @@ class Interceptor(TorchFunctionMode):
             # flex_attention refuses a backward on the CPU for want of a fused kernel, which a trace does not need.
             return caller.f_code.co_name != "_validate_device" and func(*args)
         self._annotator.move_to(self._locate(caller))
+        self.calls.append(getattr(func, "__name__", ""))
+        if func in _VALUES or func in _FROM_DATA:
+            for tensor in tensors_in(args if func in _VALUES else [arg for arg in args if not torch.is_tensor(arg)], 5):
+                if not self._constants.is_traced(self._redirects.get(id(tensor), tensor)):
+                    self._follower.note_values(tensor)
+        if kwargs and kwargs.get("generator") is not None:
+            if (generator := kwargs["generator"]) is not torch.default_generator:
+                raise refuse_generator(self._follower.name_of(generator) or "`generator=`")
+            kwargs = kwargs | {"generator": None}
+        if func in _DETACH:
+            with torch.no_grad():  # what an earlier step left on the module may still have its history
+                args = self.swap(args)
         if _writes_to_first(func) and args and isinstance(args[0], Tensor):
             self._constants.refuse_write(self._redirects.get(id(args[0]), args[0]))
         args = self.swap(args)
@@ -68,6 +95,8 @@ class Interceptor(TorchFunctionMode):
         if isinstance(value, Tensor):
             value = self._redirects.get(id(value), value)
             return value if self._constants.is_traced(value) else self._constants.stand_in(value)
+        if isinstance(value, StandIn):
+            value = value.plain()
         if type(value) in (tuple, list):
             return type(value)([self.swap(item) for item in value])
         return value
@@ -106,6 +135,7 @@ class Interceptor(TorchFunctionMode):
             return _assign_data(*args)
         if func is Tensor.register_hook:
             self.custom_backward = "a tensor hook"
+            args = (args[0], self._follower.tensor_hook(args[1]))
         elif not torch._C._is_fwd_grad_enabled() and caller.f_code.co_filename != checkpoints.FILE:
             # Forward-mode grad is off inside a Function's forward.
             self.custom_backward = "an autograd.Function or a reentrant checkpoint"

@@ -11,6 +11,8 @@ from torch import fx
 
 if TYPE_CHECKING:
     from compat.arguments import Arguments
+    from compat.outputs import Relations
+    from compat.python.follower import Python
     from compat.sizes import Evaluator, Sizes
     from compat.trees import Tree
 
@@ -21,6 +23,8 @@ class Slot:
 
     Input roles: parameter, buffer, constant, input, tangent.
     Output roles: output, buffer_update, input_update, parameter_gradient, input_gradient.
+
+    A graph whose effects are replayed also has outputs past the last leaf, and the role observed_gradient.
     """
 
     role: str
@@ -43,6 +47,9 @@ class JointGraph:
     output_leaves: list[Any]
     input_dtypes: list[torch.dtype | None]  # of each sample leaf before any cast; None for a constant
     module_outputs: dict[str, list[fx.Node]]
+    python: Python
+    relations: Relations
+    number_inputs: dict[str, int]  # the constants that hold a varying argument, and its leaf
     _model: torch.nn.Module
     _arguments: Arguments
     _sizes: Sizes
@@ -53,6 +60,10 @@ class JointGraph:
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
         """A call's leaves in the captured order. Raises ValueError if its structure or a constant differs."""
         return self._arguments.flatten(args, kwargs or {})
+
+    def respell(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Any call, spelled like the captured one, so that the inputs that they share have one name."""
+        return self._arguments.respell(args, kwargs)
 
     def sizes(self, leaves: Sequence[Any] | None = None) -> Evaluator | None:
         """An evaluator of symbolic values under the shapes of `leaves`; None if the graph does not hold for them.

@@ -2,30 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Self
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
 
+import torch
 from torch import nn
 
 Place = tuple[dict[str, Any], str]  # a module's table of parameters or buffers, and a key in it
 
 
-class StateView(nn.Module):
-    """Has the very parameters, buffers and submodules of `model`."""
+class Part:
+    """Stands in for a submodule's call, where no capture sees it. `through(module, call, args, kwargs)` makes it."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-        vars(self).update({name: vars(model)[name] for name in shared})
-        self.training = model.training
+    def __init__(self, module: nn.Module, through: Callable[..., Any]) -> None:
+        self._module, self._through = weakref.ref(module), weakref.WeakMethod(through)  # so that no cycle holds shards
 
-    def _convert_state(self, convert: Callable[[], Any]) -> None:
-        """`to`, `to_empty` and their like arrive here, also those of an enclosing module."""
-        convert()
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, through = self._module(), self._through()
+        assert module is not None
+        if through is None or torch.compiler.is_compiling():
+            return module._call_impl(*args, **kwargs)
+        return through(module, module._call_impl, args, kwargs)
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        self._convert_state(lambda: nn.Module._apply(self, fn, recurse))
-        return self
+
+def intercept_parts(model: nn.Module, through: Callable[..., Any]) -> None:
+    for module in list(model.modules())[1:]:
+        present = vars(module).get("_compiled_call_impl")
+        if present is None or (isinstance(present, Part) and present._through() != through):
+            vars(module)["_compiled_call_impl"] = Part(module, through)
+
+
+class _Lending(dict[str, Any]):
+    lend: Callable[[Any, FrameType], Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.lend(super().__getitem__(name), sys._getframe(1).f_back or sys._getframe(1))
+
+
+@contextlib.contextmanager
+def lending(modules: Iterable[nn.Module], lend: Callable[[Any, FrameType], Any]) -> Iterator[None]:
+    """Reading a parameter or a buffer as an attribute gives `lend(tensor, the frame that reads it)`."""
+    swapped = []
+    for module in modules:
+        for name in ("_parameters", "_buffers"):
+            if isinstance(table := vars(module)[name], dict) and table:
+                vars(module)[name] = stand_in = _Lending(table)
+                stand_in.lend = lend
+                swapped.append((vars(module), name, table, stand_in))
+    try:
+        yield
+    finally:
+        for attributes, name, table, stand_in in swapped:
+            attributes[name] = table
+            table.clear()
+            table.update(stand_in.items())
 
 
 def place_of(model: nn.Module, name: str) -> Place:

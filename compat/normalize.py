@@ -26,6 +26,7 @@ _KEPT_META = ("val", "unbacked_bindings", *Place._fields)
 def normalize(trace: Trace, forward: Forward, route: str) -> JointGraph:
     graph = trace.graph
     indices = [index for index, leaf in enumerate(forward.output_leaves) if isinstance(leaf, torch.Tensor)]
+    indices += forward.follower.forward.indices
     placeholders = list(graph.find_nodes(op="placeholder"))
     slots = [*forward.slots, *(Slot("tangent", index=indices[position]) for position in trace.tangents)]
     inputs = dict(zip(slots, placeholders, strict=True))
@@ -53,19 +54,24 @@ def normalize(trace: Trace, forward: Forward, route: str) -> JointGraph:
     calls = _in_order([node for node in calls if node not in embedded], early)
     module, module_outputs = _rebuild(trace.root, inputs, calls, list(outputs.values()))
 
-    leaves = enumerate(forward.output_leaves)
+    leaves, values = enumerate(forward.output_leaves), {name: value for name, (_, value) in constants.items()}
     return JointGraph(
         graph_module=module,
         route=route,
         inputs=tuple(inputs),
         outputs=tuple(outputs),
-        constants={name: value for name, (_, value) in constants.items()},
+        constants=values,
         input_tree=forward.input_tree,
         output_tree=forward.output_tree,
         input_leaves=forward.input_leaves(forward.primals),
         output_leaves=[outputs[Slot("output", index=i)].meta["val"] if i in indices else leaf for i, leaf in leaves],
         input_dtypes=[leaf.dtype if isinstance(leaf, torch.Tensor) else None for leaf in forward.samples],
         module_outputs=module_outputs,
+        python=forward.follower.result(values, forward.calls, route == "functorch"),
+        relations=forward.relations,
+        number_inputs={
+            name: forward.numbers[id(value)] for name, value in values.items() if id(value) in forward.numbers
+        },
         _model=forward.model,
         _arguments=Arguments(forward.signature, forward.input_tree),
         _sizes=forward.sizes,
@@ -79,7 +85,7 @@ def _output_nodes(trace: Trace, forward: Forward, indices: list[int]) -> dict[Sl
         for position, node in sorted(by_position.items()):
             slot = forward.slots[position]
             nodes[Slot(f"{slot.role}_{suffix}", slot.name, slot.index)] = node
-    return nodes
+    return nodes | {Slot("observed_gradient", index=index): node for index, node in enumerate(trace.observed)}
 
 
 def _remove_no_ops(graph: fx.Graph, output_node: fx.Node) -> None:

@@ -15,6 +15,8 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compat.python.randomness import note_op
+
 aten = torch.ops.aten
 _SECRETLY_MUTATING = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm, aten._cudnn_rnn)
 _DEVICE = torch.ops.prim.device.default
@@ -61,6 +63,7 @@ class Recorder(TorchDispatchMode):
         if func is aten.lift_fresh.default:
             func = aten.lift_fresh_copy.default
         kwargs = kwargs or {}
+        note_op(func, args)
         key: list[Any] = [func, torch.get_default_dtype(), *kwargs]
         node_args = self._arguments(args, key)
         node_kwargs = dict(zip(kwargs, self._arguments(kwargs.values(), key), strict=True))

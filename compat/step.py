@@ -15,9 +15,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compat.annotate import unwrap
-from compat.constants import Constants
 from compat.errors import UnsupportedError
 from compat.forward import Forward, Trace
+from compat.python.randomness import note_op
 from compat.recorder import Recorder
 
 Function = Callable[..., list[Tensor]]
@@ -46,7 +46,7 @@ def trace_fully(forward: Forward, function: Function) -> Trace:
     step = _Step(forward, function)
 
     def functionalized(primals: list[Tensor]) -> list[Tensor]:
-        with _functionalize(forward.constants):
+        with _functionalize(forward):
             pairs = zip(primals, forward.primals, strict=True)
             return step.run([FunctionalTensor.to_functional(x).requires_grad_(like.requires_grad) for x, like in pairs])
 
@@ -55,16 +55,19 @@ def trace_fully(forward: Forward, function: Function) -> Trace:
     return step.read(module, module.graph)
 
 
-def _functionalize(constants: Constants) -> FunctionalTensorMode:
+def _functionalize(forward: Forward) -> FunctionalTensorMode:
     """Not a subclass, because `cond` and flex attention look up what to do by the mode's exact type."""
 
     def dispatch(mode: FunctionalTensorMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._linalg_check_errors.default:  # it only raises, which a graph cannot
             return None
+        note_op(func, args)
         result = FunctionalTensorMode.__torch_dispatch__(mode, func, types, args, kwargs)
+        if isinstance(result, bool | int | float | complex) and torch.Tag.data_dependent_output in func.tags:
+            forward.follower.note_evaluation(*args)
         # Torch leaves a result of constants alone unwrapped, and would then miss a write to it.
         is_fresh = type(result) is FakeTensor and not func.is_view and not func._schema.is_mutable
-        if is_fresh and any(map(constants.is_stand_in, args)):
+        if is_fresh and any(map(forward.constants.is_stand_in, args)):
             return FunctionalTensor(torch._to_functional_tensor(result), mode)
         return result
 
@@ -81,18 +84,20 @@ class _Step:
         self._tangents: dict[int, Any] = {}
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The outputs, then the mutated primals, then the gradients."""
+        """The outputs, then the mutated primals, then the gradients, then what backward's effects need."""
         given = self._forward.writable(tensors)
         before = [unwrap(tensor) for tensor in given]
         outputs = self._function(*given)
         results = [unwrap(output) for output in outputs]
         after = [unwrap(tensor) for tensor in given]
-        gradients = self._backward(outputs, tensors)
+        with self._forward.follower.reader.listening():
+            gradients = self._backward(outputs, tensors)
+        observed = [unwrap(tensor) for tensor in self._forward.follower.end_backward()]
         if any(unwrap(tensor) is not value for tensor, value in zip(given, after, strict=True)):
             raise UnsupportedError("backward mutates a parameter, a buffer or an input", "Move that into forward.")
         updates = {position: value for position, value in enumerate(after) if value is not before[position]}
         self._count, self._updated, self._differentiated = len(results), list(updates), list(gradients)
-        return [*results, *updates.values(), *gradients.values()]
+        return [*results, *updates.values(), *gradients.values(), *observed]
 
     def _backward(self, outputs: list[Tensor], tensors: list[Tensor]) -> dict[int, Tensor]:
         roots = {position: output for position, output in enumerate(outputs) if output.requires_grad}
@@ -118,5 +123,5 @@ class _Step:
         nodes = iter(graph.find_nodes(op="output")[0].args[0])
         outputs = [next(nodes) for _ in range(self._count)]
         updates = {position: next(nodes) for position in self._updated}
-        gradients = dict(zip(self._differentiated, nodes, strict=True))
-        return Trace(root, graph, list(self._tangents), outputs, updates, gradients)
+        gradients = {position: next(nodes) for position in self._differentiated}
+        return Trace(root, graph, list(self._tangents), outputs, updates, gradients, list(nodes))

@@ -8,7 +8,7 @@ import functools
 import reprlib
 import types
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,22 @@ from torch.utils import _pytree as pytree
 
 _SYMBOLIC_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _ATOMS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class Varying(enum.Enum):
+    """In sample inputs, a number that each call may give another value."""
+
+    INT = int
+    FLOAT = float
+
+
+class StandIn:
+    """A container that takes the place of one of the model's while it is traced."""
+
+    __slots__ = ()
+
+    def plain(self) -> Any:
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,7 +76,7 @@ class Tree:
         elif self.kind in ("constant", "fixed"):
             if self.children:
                 self.children[0].match(value, name, leaves)
-            elif not _same(value, self.context):
+            elif not same(value, self.context):
                 raise ValueError(
                     f"{name} was {_show(self.context)} at capture, but is now {_show(value)}. A non-tensor input is "
                     "a constant of the graph: pass the same value, make it a tensor, or capture again."
@@ -79,7 +95,7 @@ class Tree:
         _, context, items = opened
         if items.keys() != set(self.keys):
             raise ValueError(f"{name} had the entries {list(self.keys)} at capture, but now has {list(items)}.")
-        if not _same(context, self.context):
+        if not same(context, self.context):
             raise ValueError(f"{name} had the structure {_show(self.context)} at capture, but now {_show(context)}.")
         return items
 
@@ -98,7 +114,8 @@ class Tree:
             leaf = next(leaves)
             return self.children[0]._build(leaves) if self.children else leaf
         if self.kind == "number":
-            return next(leaves).item()
+            number = next(leaves)
+            return getattr(number, "_local_tensor", number).item()
         if self.kind == "fixed":
             return self.context
         values = [child._build(leaves) for child in self.children]
@@ -114,10 +131,10 @@ class Tree:
         return built
 
 
-def flatten(value: Any) -> tuple[list[Any], Tree]:
-    """The tensors and constants in `value`, in pytree order, and its structure."""
+def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Tree]:
+    """The tensors and constants in `value`, in pytree order, and its structure. What `is_leaf` counts as a tensor."""
     leaves: list[Any] = []
-    return leaves, _flatten(value, leaves, False, ())
+    return leaves, _flatten(value, leaves, False, (), is_leaf)
 
 
 def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
@@ -130,10 +147,12 @@ def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
     return [tensor for item in opened[2].values() for tensor in tensors_in(item, depth - 1)]
 
 
-def _flatten(value: Any, leaves: list[Any], inside: bool, parents: tuple[int, ...]) -> Tree:
-    if isinstance(value, torch.Tensor):
+def _flatten(value: Any, leaves: list[Any], inside: bool, parents: tuple[int, ...], is_leaf: Any) -> Tree:
+    if isinstance(value, torch.Tensor) or (is_leaf and is_leaf(value)):
         leaves.append(value)
         return Tree("tensor")
+    if isinstance(value, StandIn):
+        value = value.plain()
     if type(value) in _SYMBOLIC_DTYPES:
         leaves.append(torch.scalar_tensor(value, dtype=_SYMBOLIC_DTYPES[type(value)]))
         return Tree("number")
@@ -145,7 +164,7 @@ def _flatten(value: Any, leaves: list[Any], inside: bool, parents: tuple[int, ..
     kind, context, items = opened
     before = len(leaves)
     parents = (*parents, id(value))
-    children = tuple(_flatten(item, leaves, inside or kind == "object", parents) for item in items.values())
+    children = tuple(_flatten(item, leaves, inside or kind == "object", parents, is_leaf) for item in items.values())
     tree = Tree(kind, type(value), context, tuple(items), children)
     if kind == "object" and not inside and len(leaves) == before:
         leaves.append(value)
@@ -188,9 +207,11 @@ def _attributes(value: Any) -> dict[str, Any]:
     return attributes
 
 
-def _same(new: Any, old: Any) -> bool:
+def same(new: Any, old: Any) -> bool:
     if new is old:
         return True
+    if isinstance(old, Varying):
+        return isinstance(new, (old.value, *_SYMBOLIC_DTYPES)) and not isinstance(new, bool)
     if type(new) is not type(old):
         return False
     if isinstance(new, float):
@@ -201,3 +222,8 @@ def _same(new: Any, old: Any) -> bool:
 
 def _show(value: Any) -> str:
     return "a tensor" if isinstance(value, torch.Tensor) else reprlib.repr(value)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Plain objects, such as a cache, stay the objects that they are."""
+    return pytree.tree_map_only(torch.Tensor, function, value)

@@ -1,6 +1,7 @@
 """Compare a parallel module on real ranks with the same model in one process."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -8,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from autoparallel import AutoParallel, ForwardInputs
 from autoparallel.checks.step import whole as gathered
+from autoparallel.runtime.captures import Captures
 from compat.trees import flatten
 
 TOLERANCE = 1e-4
@@ -105,7 +107,9 @@ def check_parity(mesh, build, *args, seeds=(0, 1, 2), optimal=True, constrain=No
             constrain(autop)
         for seed in [None] * optimal + list(seeds):
             plan = autop.optimize_placement() if seed is None else autop.random_placement(seed)
-            actual = step(autop.apply_placement(plan), mapped(inputs, lambda tensor: by_batch(tensor, mesh)))
+            module = autop.apply_placement(plan)
+            with mock.patch.object(Captures, "settle", side_effect=AssertionError("the first call captures again")):
+                actual = step(module, mapped(inputs, lambda tensor: by_batch(tensor, mesh)))
             worst = max(worst, assert_same(actual, expected, tolerance, f"seed {seed}"))
     return worst
 

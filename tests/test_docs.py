@@ -15,6 +15,7 @@ PRELUDES = {
 import torch
 from transformers import LlamaForCausalLM
 from tests.models import llama
+torch.manual_seed(0)
 model, sample_inputs = llama(num_hidden_layers=1)
 config, ids, steps = model.config, sample_inputs.kwargs["input_ids"][:2], 2
 """,

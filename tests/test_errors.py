@@ -40,7 +40,7 @@ def bad_constraints(mesh):
 
 
 def test_bad_constraints_are_named_and_earlier_plans_still_apply(ranks):
-    assert all(width in (3, 6, 12) for width in ranks.run(bad_constraints, (2, 2)))
+    assert ranks.run(bad_constraints, (2, 2)) == [12] * 4
 
 
 def bad_calls(mesh):
@@ -81,7 +81,7 @@ def failures_on_one_rank(mesh):
     width = 5 if dist.get_rank() == 3 else 4
     with pytest.raises(ValueError, match=r"different models: weight is .*4, 12.* on rank 0 and .*5, 12.* on rank 3"):
         session(mesh, nn.Linear(12, width)).__enter__()
-    with pytest.raises(ValueError, match="different models: the digest"):
+    with pytest.raises(ValueError, match=r"different models: the digest.*negative_slope is 0.0 on rank 0"):
         session(mesh, nn.LeakyReLU(0.1 * dist.get_rank())).__enter__()
     with session(mesh) as autop:
         return autop.optimize_placement()
@@ -121,14 +121,11 @@ class Scaled(nn.Linear):
 def changed_constant(mesh):
     sample = distribute_tensor(torch.ones(8, 12), mesh, (Shard(1), S0))
     module = auto_parallel(Scaled(12, 6), mesh, ForwardInputs((sample,), {"scale": 2}), {"y": (R, Shard(1))})
-    with pytest.raises(ValueError, match="scale was 2 at capture, but is now 3"):
-        module(sample, scale=3)
-    output = module(sample, 2)
-    return output["y"].placements, output["scale"]
+    return [(output["y"].placements, output["scale"]) for output in (module(sample, scale=3), module(sample, 2))]
 
 
-def test_auto_parallel_reads_placements_from_samples_and_refuses_a_changed_constant(ranks):
-    assert ranks.run(changed_constant, (2, 2)) == [((R, Shard(1)), 2)] * 4
+def test_auto_parallel_reads_placements_from_samples_and_keeps_them_when_a_constant_changes(ranks):
+    assert ranks.run(changed_constant, (2, 2)) == [[((R, Shard(1)), 3), ((R, Shard(1)), 2)]] * 4
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ KERNELS = tuple(
 _RESHAPES = ("aten::view", "aten::_unsafe_view", "aten::reshape")
 
 
-def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) -> None:
-    """Edits the nodes in place; the masks and copies that are no longer read are left dead."""
+def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) -> set[str]:
+    """Edits the nodes in place, and leaves dead what is no longer read. Returns the constants that it evaluated."""
     users, prover = users_of(nodes), MaskProver(constants)
     for forward in nodes:
         if forward.kind != ATTENTION and forward.kind not in KERNELS:
@@ -31,6 +31,7 @@ def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) 
             for node in (forward, *backward):
                 node.set_args(node.args | changes)
             forward.args["mask_grad"] = any(node["mask_grad"] for node in backward)  # not every kernel gives one
+    return prover.evaluated
 
 
 def is_kernel_state(value: Value) -> bool:

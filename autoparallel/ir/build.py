@@ -48,7 +48,7 @@ def build_graph(
         nodes = rewrite.apply_rewrite(nodes, edit, replaced)
         outputs = {path: [replaced.get(value, value) for value in values] for path, values in outputs.items()}
     rewrite.widen_statistics(nodes)
-    restore_attention(nodes, joint.constants)
+    evaluated = restore_attention(nodes, joint.constants)
     nodes = sharing.redo_views_in_backward(without_dead(nodes))
     nodes = without_dead(rewrite.apply_rewrite(nodes, rewrite.drop_identity, {}))
     nodes = sharing.sink_weights(sharing.add_shares(nodes, is_heavy))
@@ -56,7 +56,7 @@ def build_graph(
     for (kind, key), node in boundary.items():
         if kind in _LEADERS:
             node.leader = boundary[_LEADERS[kind], key]
-    return Graph(nodes, outputs)
+    return Graph(nodes, outputs, evaluated)
 
 
 def _mark_manual(nodes: list[Node]) -> None:

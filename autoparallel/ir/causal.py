@@ -37,12 +37,15 @@ class MaskProver:
         self.constants = constants
         self.known: dict[Value, torch.Tensor] = {}
         self.verdicts: dict[Value, str | None] = {}
+        self.evaluated: set[str] = set()
 
     def classify(self, mask: Value, queries: int, keys: int) -> str | None:
         """Say whether the mask is "causal", "open" (it hides nothing), or neither."""
         if mask not in self.verdicts:
+            constants = _constants_behind(mask)
+            self.evaluated.update(constants or ())
             try:
-                self.verdicts[mask] = self._classify(mask, queries, keys) if _is_constant(mask) else None
+                self.verdicts[mask] = None if constants is None else self._classify(mask, queries, keys)
             except _UnprovableError:
                 self.verdicts[mask] = None
         return self.verdicts[mask]
@@ -90,15 +93,16 @@ class MaskProver:
         return self.known[value]
 
 
-def _is_constant(value: Value) -> bool:
+def _constants_behind(value: Value) -> set[str] | None:
+    """None if it depends on anything else."""
     seen, waiting = set(), [value.node]
     while waiting:
         node = waiting.pop()
-        if node in seen or node.kind == "constant":
+        if node in seen:
             continue
         seen.add(node)
         unsteady = "empty" in node.kind or ops.has_tag(node.op, "nondeterministic_seeded")
-        if unsteady or node.scalars or not node.kind.startswith("aten::"):
-            return False
+        if node.kind != "constant" and (unsteady or node.scalars or not node.kind.startswith("aten::")):
+            return None
         waiting += [operand.node for operand in node.operands]
-    return True
+    return {str(node.key) for node in seen if node.kind == "constant"}

@@ -60,14 +60,14 @@ class Converter:
         slots = iter(self.joint.inputs)
         for fx_node in self.joint.graph_module.graph.nodes:
             if fx_node.op == "placeholder":
-                node = _boundary(next(slots), {})
+                node = self._boundary(next(slots), {})
                 self.converted[fx_node] = self._add_results(node, fx_node.meta["val"])
                 self.nodes.append(node)
             elif fx_node.op == "get_attr":
                 self.converted[fx_node] = Subgraph(self.joint.graph_module.get_submodule(fx_node.target))
             elif fx_node.op == "output":
                 for slot, result in zip(self.joint.outputs, fx_node.args[0], strict=True):
-                    self.nodes.append(_boundary(slot, {"self": self.converted[result]}))
+                    self.nodes.append(self._boundary(slot, {"self": self.converted[result]}))
             else:
                 self.converted[fx_node] = self._call(fx_node, fx_node.name, fx_node.meta, 0)
         return sorted(self.nodes, key=lambda node: node.backward)
@@ -156,9 +156,11 @@ class Converter:
             for path, returned in self.joint.module_outputs.items()
         }
 
-
-def _boundary(slot: Slot, args: dict[str, Any]) -> Node:
-    key = slot.index if slot.name is None else slot.name
-    module = slot.name.rpartition(".")[0] if slot.name and slot.role != "constant" else ""
-    backward = slot.role == "tangent" or slot.role.endswith("gradient")
-    return Node(f"{slot.role}:{key}", slot.role, args=args, key=key, module=module, backward=backward)
+    def _boundary(self, slot: Slot, args: dict[str, Any]) -> Node:
+        key = slot.index if slot.name is None else slot.name
+        module = slot.name.rpartition(".")[0] if slot.name and slot.role != "constant" else ""
+        backward = slot.role == "tangent" or slot.role.endswith("gradient")
+        stored = slot.role in ("output", "tangent") and (slot.index or 0) >= len(self.joint.output_leaves)
+        return Node(
+            f"{slot.role}:{key}", slot.role, args=args, key=key, module=module, backward=backward, stored=stored
+        )

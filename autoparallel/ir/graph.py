@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,9 @@ from autoparallel.ir.layout import Shape
 from autoparallel.units import format_dtype
 
 SOURCES = frozenset({"parameter", "buffer", "constant", "input", "tangent"})
-SINKS = frozenset({"output", "buffer_update", "input_update", "parameter_gradient", "input_gradient"})
+# What the model's Python is handed: its results, what it stored, and the gradients that its hooks looked at.
+HANDED = frozenset({"output", "observed_gradient"})
+SINKS = HANDED | {"buffer_update", "input_update", "parameter_gradient", "input_gradient"}
 # The identity. It gives a value one layout that all its consumers start from, so that a move is paid for once.
 SHARE = "share"
 
@@ -78,6 +80,7 @@ class Node:
     packed: bool = False  # the op returns its results as a sequence
     is_view: bool = False
     manual: bool = False  # inside `local_map`: each rank has values of its own
+    stored: bool = False  # an output, or its tangent, that forward kept and did not return
     leader: Node | None = None  # the node whose choice of split this one must repeat
     operands: list[Value] = field(default_factory=list)
     operand_names: list[str] = field(default_factory=list)
@@ -186,6 +189,13 @@ def users_of(nodes: Sequence[Node]) -> dict[Value, list[Node]]:
     return users
 
 
+def viewed(value: Value) -> Value:
+    """The value whose memory this one has, before anything is moved."""
+    while value.node.is_view or value.node.kind == SHARE:
+        value = value.node.operands[0]
+    return value
+
+
 def without_dead(nodes: Sequence[Node]) -> list[Node]:
     live: set[Node] = set()
     for node in reversed(nodes):
@@ -196,10 +206,15 @@ def without_dead(nodes: Sequence[Node]) -> list[Node]:
 
 
 class Graph:
-    """Nodes in execution order, forward first, over a networkx graph of who reads whom."""
+    """Nodes in execution order, forward first, over a networkx graph of who reads whom.
 
-    def __init__(self, nodes: Sequence[Node], module_outputs: Mapping[str, Sequence[Value]]) -> None:
-        self.nodes = list(nodes)
+    `evaluated` names the constants whose values, and not only shapes, it depends on.
+    """
+
+    def __init__(
+        self, nodes: Sequence[Node], module_outputs: Mapping[str, Sequence[Value]], evaluated: Collection[str] = ()
+    ) -> None:
+        self.nodes, self.evaluated = list(nodes), evaluated
         self.users = users_of(nodes)
         self.module_outputs = {
             path: [value for value in values if value in self.users] for path, values in module_outputs.items()
@@ -241,5 +256,14 @@ class Graph:
         """Identifies the ops, shapes and wiring that a plan's choices refer to."""
         text = "\n".join(
             f"{node.kind}{node.results}{[self.position[value.node] for value in node.inputs]}" for node in self.nodes
+        )
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def fingerprint(self) -> str:
+        """Unlike the digest, equal only for graphs that compute the same."""
+        text = "\n".join(
+            f"{self.signatures[node]}{node.key}{node.module}{node.stored}{[value.stride for value in node.values]}"
+            f"{[(self.position[value.node], value.index) for value in node.inputs]}"
+            for node in self.nodes
         )
         return hashlib.sha256(text.encode()).hexdigest()

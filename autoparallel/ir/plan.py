@@ -43,6 +43,7 @@ class Plan:
     prefetch: bool
     bucket_nbytes: int
     details: dict[str, Any] = field(default_factory=dict)  # an `ir.details.Details`; only reports read it
+    delivered: dict[str, Codes] = field(default_factory=dict)  # where an output goes once a local caller uses it
 
     def __repr__(self) -> str:
         return (

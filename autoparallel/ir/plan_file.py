@@ -51,7 +51,10 @@ def _checked(plan: Plan, version: int) -> Plan:
         raise ValueError(f"the mesh {plan.mesh_shape} with axes {plan.axis_names} cannot exist")
     if min(plan.step_time, plan.peak_memory, plan.gap, plan.bucket_nbytes, plan.memory_budget - 1) < 0:
         raise ValueError("a time or an amount of memory is negative, or the budget is zero")
-    for name, tensor in (*plan.parameters.items(), *plan.inputs.items(), *plan.outputs.items()):
+    if not plan.delivered.keys() <= plan.outputs.keys():
+        raise ValueError("it delivers an output that it does not have")
+    moved = [(name, dataclasses.replace(plan.outputs[name], placements=to)) for name, to in plan.delivered.items()]
+    for name, tensor in (*plan.parameters.items(), *plan.inputs.items(), *plan.outputs.items(), *moved):
         known = {"R", "P", *(f"S{dim}" for dim in range(len(tensor.shape)))}
         if len(tensor.placements) != len(plan.mesh_shape) or not known.issuperset(tensor.placements):
             raise ValueError(f"{name!r} of shape {tensor.shape} cannot have the placements {tensor.placements}")

@@ -10,7 +10,9 @@ from autoparallel.ir.graph import Graph, Node
 def expected_tangents(graph: Graph) -> frozenset[Node]:
     """A model that returns a loss is expected to be trained on it; any other, on all its outputs."""
     tangents = graph.of_kind("tangent")
-    return frozenset([node for node in tangents if not node.result.ndim] or tangents)
+    returned = [node for node in tangents if not node.stored]
+    side_losses = [node for node in tangents if node.stored and not node.result.ndim]
+    return frozenset([*([node for node in returned if not node.result.ndim] or returned), *side_losses] or tangents)
 
 
 def idle_nodes(graph: Graph, present: Collection[Node]) -> set[Node]:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autoparallel.ir.convert import Subgraph
-from autoparallel.ir.graph import map_args
+from autoparallel.ir.graph import Node, map_args
 from autoparallel.ir.layout import local_shape
 from autoparallel.ir.schedule import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Phase, Step, Transfer
 from autoparallel.lower.calls import wrapped
@@ -44,6 +44,8 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 class _Emitter:
+    origin: Node  # of the step that is being written
+
     def __init__(self, placed: Placed, rank: MeshRank) -> None:
         self.placed, self.rank = placed, rank
         self.graph, self.root = fx.Graph(), torch.nn.Module()
@@ -56,6 +58,7 @@ class _Emitter:
         for buffer in reversed([*received, *phase.sources.values()]):
             self.nodes[buffer] = self.graph.call_method("pop", (tensors,))
         for step in phase.steps:
+            self.origin = step.node
             self._step(step, [self.nodes[buffer] for buffer in step.inputs])
         sinks = [None if buffer is None else self.nodes[buffer] for buffer in phase.sinks.values()]
         self.graph.output((sinks, [self.nodes[buffer] for buffer in saved]))
@@ -63,7 +66,9 @@ class _Emitter:
 
     def _call(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> fx.Node:
         target = function if ops.is_operator(function) else _named(function, name)
-        return self.graph.create_node("call_function", target, tuple(args), kwargs, f"{name}_{len(self.nodes)}")
+        call = self.graph.create_node("call_function", target, tuple(args), kwargs, f"{name}_{len(self.nodes)}")
+        call.meta.update(module_path=self.origin.module, source=self.origin.source)
+        return call
 
     def _unpack(self, result: fx.Node, buffers: Sequence[Buffer], positions: Sequence[int]) -> None:
         for buffer, position in zip(buffers, positions, strict=True):
@@ -112,7 +117,6 @@ class _Emitter:
         function = wrapped(call.function, node, here, placed)
         positional = (self.seed, *call.args) if is_random(node, here.rule) else call.args
         result = self._call(function, node.kind.rpartition("::")[2].strip("_"), positional, call.kwargs)
-        result.meta["module_path"] = node.module
         if node.packed:
             self._unpack(result, step.outputs, [value.index for value in node.values])
         else:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from autoparallel.ir.graph import Node
 from autoparallel.ir.layout import MeshShape
 from autoparallel.ir.names import input_names, output_names
+from autoparallel.ir.placements import Codes, spell
 from autoparallel.ir.plan import Plan, TensorPlan
 from autoparallel.lower.placed import Placed
 from autoparallel.planner.details import write_details
 from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.settings import Settings
+from autoparallel.planner.restrictions import restrict
+from autoparallel.planner.rows import handed_layouts
+from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import choice_text
 from autoparallel.units import format_dtype
@@ -20,7 +24,29 @@ from autoparallel.units import format_dtype
 
 def _boundary(workload: Workload, kind: str) -> dict[str, Node]:
     paths = {"input": input_names(workload.joint), "output": output_names(workload.joint)}.get(kind)
-    return {paths[int(node.key or 0)] if paths else str(node.key): node for node in workload.graph.of_kind(kind)}
+    nodes = (node for node in workload.graph.of_kind(kind) if not node.stored)
+    return {paths[int(node.key or 0)] if paths else str(node.key): node for node in nodes}
+
+
+def delivered(workload: Workload, mesh: MeshShape, constraints: Constraints) -> dict[str, Codes]:
+    deferred = handed_layouts(workload, mesh, constraints).deferred
+    return {name: deferred[node] for name, node in _boundary(workload, "output").items() if node in deferred}
+
+
+def stored_layouts(plan: Plan, workload: Workload) -> Constraints:
+    """What holds another graph of the same model to the plan's parameters, inputs, outputs and budget."""
+
+    def by_key(kind: str, planned: Mapping[str, TensorPlan]) -> dict[Any, Codes]:
+        nodes = {name: node for name, node in _boundary(workload, kind).items() if name in planned}
+        return {
+            node.key: planned[name].placements
+            for name, node in nodes.items()
+            if len(_describe(node)[0]) == len(planned[name].shape) and name not in plan.delivered
+            if not any(value.ragged for value in node.operands)
+        }
+
+    inputs, outputs = by_key("input", plan.inputs), by_key("output", plan.outputs)
+    return Constraints(inputs, outputs, {}, by_key("parameter", plan.parameters), budget_nbytes=plan.memory_budget)
 
 
 def _describe(node: Node) -> tuple[tuple[int, ...], str]:
@@ -56,6 +82,7 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
         prefetch=placed.prefetch,
         bucket_nbytes=placed.bucket_nbytes,
         details=dict(write_details(planner, candidate, axis_names)),
+        delivered=delivered(workload, placed.mesh, planner.constraints),
     )
 
 
@@ -74,13 +101,27 @@ def _check_tensors(kind: str, planned: Mapping[str, TensorPlan], found: Mapping[
             )
 
 
+def _listed(plan: Plan) -> dict[str, Mapping[str, TensorPlan]]:
+    return {"parameter": plan.parameters, "input": plan.inputs, "output": plan.outputs}
+
+
+def check_boundary(plan: Plan, workload: Workload, mesh: MeshShape) -> None:
+    if plan.mesh_shape != mesh:
+        raise ValueError(f"The plan is for a mesh of shape {plan.mesh_shape}, but this mesh has shape {mesh}.")
+    for kind, planned in _listed(plan).items():
+        _check_tensors(kind, planned, _boundary(workload, kind))
+
+
+def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints: Constraints | None = None) -> Plan:
+    """The best plan for another graph of the same model, by default with the same stored layouts."""
+    planner = Planner(workload, plan.mesh_shape, settings, constraints or stored_layouts(plan, workload))
+    return write_plan(planner, planner.best(), plan.axis_names)
+
+
 def read_plan(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings) -> Placed:
     """Raises ValueError, naming the difference, if the plan is for another model or mesh."""
     graph = workload.graph
-    if plan.mesh_shape != mesh:
-        raise ValueError(f"The plan is for a mesh of shape {plan.mesh_shape}, but this mesh has shape {mesh}.")
-    for kind, planned in (("parameter", plan.parameters), ("input", plan.inputs), ("output", plan.outputs)):
-        _check_tensors(kind, planned, _boundary(workload, kind))
+    check_boundary(plan, workload, mesh)
     if plan.graph_digest != graph.digest() or len(plan.choices) != len(graph.nodes):
         raise ValueError(
             f"The plan is for another graph ({len(plan.choices)} ops; this one has {len(graph.nodes)}), though the "
@@ -98,7 +139,32 @@ def read_plan(plan: Plan, workload: Workload, mesh: MeshShape, settings: Setting
     if len(redone) < len(set(plan.recomputed)) or any(node.backward or node.is_boundary for node in redone):
         raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
     lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu)
-    return Placed(graph, workload.segments, mesh, menus, choices, redone, *lowering)
+    placed = Placed(graph, workload.segments, mesh, menus, choices, redone, *lowering)
+    for kind, planned in _listed(plan).items():
+        for name, node in _boundary(workload, kind).items():
+            if placed.codes(node) != planned[name].placements:
+                raise ValueError(
+                    f"The plan contradicts itself: it lists the {kind} {name} as {spell(planned[name].placements)}, "
+                    f"but its ops take it as {spell(placed.codes(node))}. To change a placement, pin it and plan again."
+                )
+    return placed
+
+
+def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Placed | None:
+    """The same decisions for another capture, if that has the same ops and they meet its constraints."""
+    old, graph = placed.graph, workload.graph
+    if len(old.nodes) != len(graph.nodes) or old.digest() != graph.digest():
+        return None
+    menus, twins = workload.analysis.menus(placed.mesh), dict(zip(old.nodes, graph.nodes, strict=True))
+    texts = {twins[node]: choice_text(placed.menus[node].choices[at]) for node, at in placed.choices.items()}
+    choices = {node: menus[node].by_text.get(text, -1) for node, text in texts.items()}
+    masks = restrict(workload, menus, placed.mesh, constraints)
+    if -1 in choices.values() or not all(mask[choices[node]] for node, mask in masks.items()):
+        return None
+    if any(a.checkpointed != b.checkpointed or choices[b] != choices[b.leader or b] for a, b in twins.items()):
+        return None
+    redone = {twins[node] for node in placed.recomputed}
+    return replace(placed, graph=graph, segments=workload.segments, menus=menus, choices=choices, recomputed=redone)
 
 
 def resize(placed: Placed, workload: Workload) -> Placed:

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.ir.graph import SHARE, Node, Value
+from autoparallel.ir.graph import HANDED, SHARE, Node, Value
 from autoparallel.ir.layout import MeshShape, layout_of
 from autoparallel.ir.placements import Codes, by_batch, for_rank, spell
+from autoparallel.planner.rows import handed_layouts
 from autoparallel.planner.settings import Constraints, InfeasibleError
 from autoparallel.planner.workload import Workload
 from autoparallel.report.text import suggestion
@@ -64,10 +65,11 @@ def restrict(
 ) -> dict[Node, np.ndarray]:
     """A mask over the menu of each node that may not choose freely."""
     asked = pinned(workload, constraints)
+    asked.update(handed_layouts(workload, mesh, constraints).fixed.items())
     masks: dict[Node, np.ndarray] = {}
     codes_of: dict[Menu, list[Codes]] = {}
     for node in workload.graph.nodes:
-        if node.kind not in ("parameter", "input", "output"):
+        if node.kind not in ("parameter", "input", *HANDED):
             continue
         menu = menus[node]
         if menu not in codes_of:

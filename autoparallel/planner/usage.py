@@ -8,7 +8,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, local_nbytes
-from autoparallel.ir.graph import SHARE, Node, Value
+from autoparallel.ir.graph import SHARE, Node, Value, viewed
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.variables import Binding, Variables
 from autoparallel.planner.workload import Workload
@@ -63,14 +63,8 @@ def usage_rows(
 
 def _returned(workload: Workload) -> set[Value]:
     """The values whose memory the outputs hold."""
-    found = set()
-    for sink in workload.graph.of_kind("output"):
-        (value,) = sink.operands
-        while value.node.is_view or value.node.kind == SHARE:
-            value = value.node.operands[0]
-        if not value.node.is_boundary:
-            found.add(value)
-    return found
+    values = (viewed(sink.operands[0]) for sink in workload.graph.of_kind("output"))
+    return {value for value in values if not value.node.is_boundary}
 
 
 def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoparallel.ir.graph import Node
+from autoparallel.ir.graph import HANDED, Node
 from autoparallel.ir.layout import Layout
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Menu
@@ -67,7 +67,7 @@ class Variables:
                 return None
             other = self._bind(operand.node)
             return self._matched(other, other.menu.result_layouts[operand.index], menu, menu.operand_layouts[0])
-        if len(users) != 1 or users[0].kind == "output":
+        if len(users) != 1 or users[0].kind in HANDED:
             return None
         other = self._bind(users[0])
         wanted = other.menu.operand_layouts[users[0].operands.index(node.result)]

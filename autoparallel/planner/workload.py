@@ -19,6 +19,7 @@ from autoparallel.rules.registry import has_rule, is_heavy
 from compat import JointGraph
 from compat.autocast import without_autocast
 from compat.capture import capture_portable
+from compat.python.guards import Guards
 
 
 class Workload:
@@ -36,7 +37,13 @@ class Workload:
 
     @staticmethod
     def capture(
-        model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings, grad: bool = True
+        model: torch.nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        settings: Settings,
+        grad: bool = True,
+        varying: frozenset[str] = frozenset(),
+        replays: bool = True,
     ) -> Workload:
         joint = capture_portable(
             model,
@@ -48,6 +55,8 @@ class Workload:
             grad=grad,
             autocast=settings.autocast,
             for_gpu=settings.for_gpu,
+            replays=replays,
+            varying=varying,
         )
         workload = Workload(model, joint)
         for kind, (node, *_) in workload.analysis.fallbacks().items():
@@ -57,6 +66,10 @@ class Workload:
                 stacklevel=2,
             )
         return workload
+
+    @cached_property
+    def guards(self) -> Guards:
+        return self.joint.python.guards({name: self.joint.constants[name] for name in self.graph.evaluated})
 
     @cached_property
     def idle(self) -> set[Node]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
-from autoparallel.ir.graph import SHARE, Graph, Node, Value
+from autoparallel.ir.graph import HANDED, SHARE, Graph, Node, Value
 from autoparallel.ir.layout import MeshShape
 from autoparallel.rules.choices import ENTIRE, Choice, Menu, Part, Step, enumerate_choices
 from autoparallel.rules.factors import find_parts
@@ -65,7 +65,7 @@ class Analysis:
             return enumerate_choices(rule, offered, mesh)
         # Users may place a DTensor as they like, even where that leaves shards empty.
         steps: list[Step] = [None]
-        if node.kind in ("parameter", "input", "output"):
+        if node.kind in ("parameter", "input", *HANDED):
             steps += [Part(factor, 1, size) for factor, size in rule.sizes.items() if factor not in rule.whole]
         return list(itertools.product(steps + [0] * bool(rule.pending_side), repeat=len(mesh)))
 

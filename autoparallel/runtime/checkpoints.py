@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autoparallel.runtime.folders import publish, start_draft, whole_checkpoints
-from autoparallel.runtime.module import programs_of
-from autoparallel.runtime.programs import Programs
+from autoparallel.runtime.module import current_state
 from autoparallel.runtime.shards import Sharding
+from autoparallel.runtime.state import State
 from autoparallel.runtime.weights import listed, match_shapes, require_values
 
 _MANIFEST, _FORMAT, _VERSION = "autoparallel.pt", "autoparallel-checkpoint", 1
@@ -43,13 +43,13 @@ def save_checkpoint(
 
     `extra` is the first rank's own state, such as a scheduler's: tensors and plain Python values.
     """
-    programs = programs_of(module)
-    peers, state = programs.peers, programs.state
+    state = current_state(module)
+    peers = state.job.peers
     with peers.together():
         if type(step) is not int or step < 0 or not (keep is None or (type(keep) is int and keep > 0)):
             raise ValueError(f"step must be a whole number from 0, and keep from 1, not {step!r} and {keep!r}.")
         require_values(state.saved_entries(), state.blanks())
-        sharded, rest = _split_optimizer(optimizer, programs) if optimizer else ({}, None)
+        sharded, rest = _split_optimizer(optimizer, state) if optimizer else ({}, None)
     peers.require_same({"the step": step}, "steps")
     manifest = {"format": _FORMAT, "version": _VERSION, "optimizer": rest, "extra": extra}
     manifest["random"] = peers.gather(torch.get_rng_state())
@@ -67,7 +67,7 @@ def save_checkpoint(
     with peers.together():
         if not (draft / _MANIFEST).exists():
             raise FileNotFoundError(f"{folder} must be one folder that all ranks share.")
-    _distributed(dcp.save, {"model": state.model.state_dict(), "optimizer": {"state": sharded}}, draft, programs)
+    _distributed(dcp.save, {"model": state.model.state_dict(), "optimizer": {"state": sharded}}, draft, state)
     return peers.from_first(lambda: publish(draft, keep))
 
 
@@ -75,34 +75,34 @@ def load_checkpoint(
     folder: str | os.PathLike[str], module: nn.Module, optimizer: Optimizer | None = None, *, step: int | None = None
 ) -> Resumed | None:
     """Resume from the last whole checkpoint in `folder`, or from `step`, on any mesh. None if there is none yet."""
-    programs = programs_of(module)
-    peers, state = programs.peers, programs.state
+    state = current_state(module)
+    peers = state.job.peers
     found = peers.from_first(lambda: _choose(Path(folder), step))
     if found is None:
         return None
     step, path = found
     with peers.together():
         manifest = _read_manifest(path / _MANIFEST)
-        _check_model(path, programs)
+        _check_model(path, state)
         if optimizer:
-            _check_groups(optimizer, manifest["optimizer"], path, programs)
+            _check_groups(optimizer, manifest["optimizer"], path, state)
         state.allocate(state.entries)
-        sharded = _empty_states(manifest["optimizer"]["sharded"], programs) if optimizer else {}
+        sharded = _empty_states(manifest["optimizer"]["sharded"], state) if optimizer else {}
     weights = state.model.state_dict()
-    _distributed(dcp.load, {"model": weights, "optimizer": {"state": sharded}}, path, programs)
+    _distributed(dcp.load, {"model": weights, "optimizer": {"state": sharded}}, path, state)
     with peers.together():
         state.model.load_state_dict(weights)
         if optimizer:
-            _load_optimizer(optimizer, sharded, manifest["optimizer"], programs)
+            _load_optimizer(optimizer, sharded, manifest["optimizer"], state)
     random, rank = manifest["random"], peers.ranks.index(torch.distributed.get_rank())
     if rank < len(random) or all(torch.equal(each, random[0]) for each in random):
         torch.set_rng_state(random[rank % len(random)])
     return Resumed(step, manifest["extra"])
 
 
-def _distributed(function: Callable[..., Any], tensors: dict[str, Any], path: Path, programs: Programs) -> None:
+def _distributed(function: Callable[..., Any], tensors: dict[str, Any], path: Path, state: State) -> None:
     try:
-        function(tensors, checkpoint_id=path, process_group=programs.peers.group or programs.rank.groups[0])
+        function(tensors, checkpoint_id=path, process_group=state.job.peers.group or state.job.rank.groups[0])
     except CheckpointException as error:  # which is no Exception
         rank, (cause, _) = min(error.failures.items())
         raise OSError(f"Rank {rank} could not {function.__name__} {path}: {cause!r}") from error
@@ -138,29 +138,29 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _check_model(path: Path, programs: Programs) -> None:
+def _check_model(path: Path, state: State) -> None:
     stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
     shapes = {
         k.removeprefix("model."): v.size for k, v in stored.items() if k.startswith("model.") and hasattr(v, "size")
     }
-    entries = programs.state.saved_entries()
+    entries = state.saved_entries()
     found = match_shapes(entries, shapes, path)
     if missing := [entry.name for entry in entries if entry.name not in found]:
         raise ValueError(f"{path} is of another model: it lacks {listed(missing)}.")
-    if unused := {name for name in shapes.keys() - programs.state.model.state_dict() if "_extra_state" not in name}:
+    if unused := {name for name in shapes.keys() - state.model.state_dict() if "_extra_state" not in name}:
         raise ValueError(f"{path} is of another model: it also has {listed(unused)}.")
 
 
-def _group_names(optimizer: Optimizer, programs: Programs) -> list[list[str]]:
-    names = {id(entry.tensor): entry.name for entry in programs.state.entries}
+def _group_names(optimizer: Optimizer, state: State) -> list[list[str]]:
+    names = {id(entry.tensor): entry.name for entry in state.entries}
     if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
         raise ValueError("The optimizer holds parameters that are not the module's. Build it from module.parameters().")
     return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def _split_optimizer(optimizer: Optimizer, programs: Programs) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_optimizer(optimizer: Optimizer, state: State) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its DTensors, and the rest with their shapes. Unlike torch's `get_state_dict`, this never takes a step."""
-    groups, packed = _group_names(optimizer, programs), optimizer.state_dict()
+    groups, packed = _group_names(optimizer, state), optimizer.state_dict()
     names = [name for group in groups for name in group]
     states = {names[at]: values for at, values in packed["state"].items()}
     sharded = {name: {k: v for k, v in values.items() if isinstance(v, DTensor)} for name, values in states.items()}
@@ -172,27 +172,25 @@ def _split_optimizer(optimizer: Optimizer, programs: Programs) -> tuple[dict[str
     }
 
 
-def _check_groups(optimizer: Optimizer, saved: Mapping[str, Any] | None, path: Path, programs: Programs) -> None:
+def _check_groups(optimizer: Optimizer, saved: Mapping[str, Any] | None, path: Path, state: State) -> None:
     if saved is None or saved["class"] != type(optimizer).__name__:
         raise ValueError(f"{path} holds no state of {type(optimizer).__name__}. Load it without the optimizer.")
-    if list(map(set, _group_names(optimizer, programs))) != [set(group["params"]) for group in saved["groups"]]:
+    if list(map(set, _group_names(optimizer, state))) != [set(group["params"]) for group in saved["groups"]]:
         raise ValueError(f"The optimizer's parameter groups differ from those in {path}.")
 
 
-def _empty_states(described: Mapping[str, Any], programs: Programs) -> dict[str, Any]:
+def _empty_states(described: Mapping[str, Any], state: State) -> dict[str, Any]:
     """Placed as their parameter is; those of another shape are replicated."""
-    shardings = {entry.name: entry.sharding for entry in programs.state.entries}
+    shardings = {entry.name: entry.sharding for entry in state.entries}
 
     def empty(like: Sharding, shape: tuple[int, ...], dtype: torch.dtype) -> DTensor:
         sharding = like if shape == like.shape else Sharding(shape, ("R",) * like.mesh.ndim, like.mesh)
-        return sharding.wrap(torch.empty(sharding.local_shape, dtype=dtype, device=programs.rank.device))
+        return sharding.wrap(torch.empty(sharding.local_shape, dtype=dtype, device=state.job.rank.device))
 
     return {name: {k: empty(shardings[name], *v) for k, v in values.items()} for name, values in described.items()}
 
 
-def _load_optimizer(optimizer: Optimizer, sharded: dict[str, Any], saved: dict[str, Any], programs: Programs) -> None:
-    groups = [
-        g | {"params": names} for g, names in zip(saved["groups"], _group_names(optimizer, programs), strict=True)
-    ]
+def _load_optimizer(optimizer: Optimizer, sharded: dict[str, Any], saved: dict[str, Any], state: State) -> None:
+    groups = [g | {"params": names} for g, names in zip(saved["groups"], _group_names(optimizer, state), strict=True)]
     states = {name: values | sharded[name] for name, values in saved["plain"].items()}
     optimizer.load_state_dict({"state": states, "param_groups": groups})

@@ -16,6 +16,7 @@ from autoparallel.runtime.peers import Peers
 from autoparallel.runtime.replica import copy_model
 from autoparallel.runtime.shards import from_first_rank, whole_of
 from autoparallel.runtime.state import Entry, State
+from compat.autograd import Trappings
 from compat.modules import place_of, reset_parameters
 
 _DONE, _STORE, _FETCH = range(3)
@@ -36,19 +37,17 @@ class Initialiser:
 
     def __init__(self, state: State, rank: MeshRank, peers: Peers) -> None:
         self._state, self._rank, self._peers = state, rank, peers
-        self._numbers = {entry.name: at for at, entry in enumerate(state.entries)}
         self._generators = [default_generator(device) for device in dict.fromkeys([torch.device("cpu"), rank.device])]
 
     def init_weights(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         state = self._state
+        state.refresh()
         with self._peers.together():
             if (args or kwargs) and not any(hasattr(module, "init_weights") for module in state.model.modules()):
                 raise TypeError(f"{type(state.model).__name__} has no init_weights that could take these arguments.")
-            for entry in state.entries:
-                entry.check()
             state.allocate(state.entries)
         before = self._random_states()
-        self._run(lambda model: _init(model, args, kwargs), self._numbers.keys())
+        self._run(lambda model: _init(model, args, kwargs), {entry.name for entry in state.entries})
         if blanks := self._blanks():  # it counts on what the constructors do, which on `meta` was nothing
             self._run(lambda model: _init(model.apply(reset_parameters), args, kwargs), blanks)
         # Ranks that were seeded alike stay alike, as if each had run it.
@@ -106,10 +105,11 @@ class Initialiser:
 
     def _lead(self, function: Callable[..., None], kept: Set[str], blanks: set[str], with_parameters: bool) -> None:
         entries = self._state.entries
+        numbers = {entry.name: at for at, entry in enumerate(entries)}
 
         def ask(request: int, name: str, whole: torch.Tensor) -> None:
-            self._peers.agree([request, self._numbers[name]])
-            self._serve(request, entries[self._numbers[name]], whole)
+            self._peers.agree([request, numbers[name]])
+            self._serve(request, entries[numbers[name]], whole)
 
         def fetch(name: str, whole: torch.Tensor) -> None:
             if name in blanks:
@@ -151,6 +151,7 @@ class Initialiser:
             entry.sharding.shape, dtype=entry.dtype, device=self._rank.device if with_parameters else "meta"
         )
         parameter = nn.Parameter(whole, entry.tensor.requires_grad)
+        vars(parameter).update(Trappings(entry.tensor).attributes)
         return release(parameter) if with_parameters else parameter
 
     def _serve(self, request: int, entry: Entry, whole: torch.Tensor | None) -> None:

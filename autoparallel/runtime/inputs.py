@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from autoparallel.ir.layout import MeshShape, Shape
 from autoparallel.ir.placements import Codes, pieces_along, spell
+from autoparallel.runtime.job import Job
 from autoparallel.runtime.shards import Sharding, piece_of
 from compat.dtensors import shards_of
 
 _DYNAMIC_HINT = " Plan with dynamic=True to vary sizes."
 
 
-def check_input(
-    name: str, tensor: torch.Tensor, sharding: Sharding, dtypes: Sequence[Any], device: torch.device, dynamic: bool
-) -> None:
+class Expected(NamedTuple):
+    name: str
+    sharding: Sharding
+    dtypes: Collection[torch.dtype | None]
+
+
+def check_input(tensor: torch.Tensor, expected_input: Expected, device: torch.device, dynamic: bool) -> None:
+    name, sharding, dtypes = expected_input
     if isinstance(tensor, DTensor) and not sharding.holds(tensor):
         raise ValueError(
             f"Input {name} has placements {tensor.placements} on {tensor.device_mesh}, but the plan expects "
             f"{spell(sharding.codes)} on {sharding.mesh}."
         )
     if tensor.dtype not in dtypes:
-        raise ValueError(f"Input {name} has dtype {tensor.dtype}, but the plan expects {dtypes[0]}.")
+        raise ValueError(f"Input {name} has dtype {tensor.dtype}, but the plan expects {next(iter(dtypes))}.")
     if tensor.device.type != device.type:
         raise ValueError(f"Input {name} is on {tensor.device}, but the mesh is on {device.type}.")
     expected = sharding.shape if isinstance(tensor, DTensor) else sharding.local_shape
@@ -72,3 +79,36 @@ def whole_shapes(
                     f"tensor under {spell(codes[name])}. Shards must follow torch.chunk."
                 )
     return shapes
+
+
+def place_inputs(tensors: Mapping[str, torch.Tensor], planned: Mapping[str, Expected], job: Job) -> dict[str, Sharding]:
+    """Of a call that no capture serves. Every rank calls this.
+
+    A local tensor that the plan does not know is split where it has, on every rank, the size of a split input.
+    """
+    with job.peers.together():
+        for name in tensors.keys() & planned.keys():
+            check_input(tensors[name], planned[name], job.rank.device, job.settings.dynamic)
+        given = {name: Sharding.of(tensor) for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
+    by_rank = job.peers.gather(
+        {name: tuple(local.shape) for name, local in zip(tensors, shards_of(tensors.values()), strict=True)}
+    )
+    codes = {name: planned[name].sharding.codes for name in tensors if name in planned}
+    split = [name for name in codes if set(codes[name]) != {"R"}]
+
+    def code(name: str, axis: int) -> str:
+        for other in split:
+            if (theirs := codes[other][axis])[0] == "S":
+                dim = slice(int(theirs[1:]), int(theirs[1:]) + 1)
+                if all(held[name][dim] == held[other][dim] for held in by_rank):
+                    return theirs
+        return "R"
+
+    codes |= {name: tuple(code(name, axis) for axis in range(job.mesh.ndim)) for name in tensors.keys() - codes.keys()}
+    local = [name for name in tensors if name not in given]
+    shapes = whole_shapes([{name: held[name] for name in local} for held in by_rank], codes, job.mesh.shape)
+    given |= {name: replace(given[name], codes=codes[name]) for name in given.keys() & planned.keys()}
+    return {
+        name: replace(given[name], mesh=job.mesh) if name in given else Sharding(shapes[name], codes[name], job.mesh)
+        for name in tensors
+    }

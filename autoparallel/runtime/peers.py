@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import enum
+import hashlib
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,10 +22,37 @@ from compat import CaptureError
 from compat.groups import backend_of, is_fake, own_group, timeout_of
 
 T = TypeVar("T")
-_NUMBERS, _MESSAGE_WORDS = 8, 384
+_NUMBERS, _MESSAGE_WORDS = 16, 384
+_SUBJECT_BITS = 56
 _ERRORS = (RuntimeError, ValueError, TypeError, OSError, FileNotFoundError, CaptureError, InfeasibleError)
 _KNOWN = "_autoparallel_known_to_peers"
+_IDENTITIES = itertools.count()
 _MEETINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Meeting]] = weakref.WeakKeyDictionary()
+
+
+class Purpose(enum.Enum):
+    """What a rank is doing when it meets the others, and how that can still differ from what they do."""
+
+    OTHER = "plans, saves, loads or captures", "do different things"
+    CALL = "calls the module", "call different modules"
+    BACKWARD = "runs a backward", "run backward from different outputs, or of different calls"
+    GATHER = "runs the model's Python", "run the Python of different modules"
+    REDUCE = "runs the backward of the model's Python", "compute the gradients of different parameters"
+    OUTPUT = "uses a large output", "use different outputs"
+
+
+_PURPOSES = list(Purpose)
+
+
+def stable_hash(*values: Any) -> int:
+    """The same in every process, and small enough for a meeting."""
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=_SUBJECT_BITS // 8).digest())
+
+
+def _out_of_step(one: int, other: int) -> RuntimeError:
+    (doing, differently), (else_doing, _) = (_PURPOSES[tag >> _SUBJECT_BITS].value for tag in (one, other))
+    what = f"they {differently}" if doing == else_doing else f"one {doing} while another {else_doing}"
+    return RuntimeError(f"The ranks are out of step: {what}. Every rank must make the same calls in the same order.")
 
 
 def _meeting_of(mesh: DeviceMesh, ranks: Sequence[int]) -> Meeting:
@@ -49,19 +79,32 @@ class Peers:
         self.group = self._meeting.group if self._meeting else None
         self.is_first = self.group is None or dist.get_rank() == self.ranks[0]
 
-    def agree(self, numbers: Sequence[int] = ()) -> list[int]:
-        """The largest of each number over the ranks. Raises if a rank has failed instead of coming here."""
+    def agree(self, numbers: Sequence[int] = (), purpose: Purpose = Purpose.OTHER, subject: int = 0) -> list[int]:
+        """The largest of each number over the ranks. Raises if a rank has failed, or has come for something else."""
         if self._meeting is None:
             return list(numbers)
         words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
-        words[: len(numbers)] = numbers
+        tag = _PURPOSES.index(purpose) << _SUBJECT_BITS | subject
+        words[: 2 + len(numbers)] = tag, -tag, *numbers
         words = self._meeting.largest(words)
         if words[-1]:
             text = words[_NUMBERS:].astype(np.uint32).tobytes().rstrip(b"\0")
             error = _ERRORS[text[0]](text[1:].decode(errors="ignore"))
-            setattr(error, _KNOWN, True)
-            raise error
-        return words[: len(numbers)].tolist()
+        elif words[0] != -words[1]:
+            error = _out_of_step(int(words[0]), -int(words[1]))
+        else:
+            return words[2 : 2 + len(numbers)].tolist()
+        setattr(error, _KNOWN, True)
+        raise error
+
+    def are_alike(self, *values: Any) -> bool:
+        number = stable_hash(*values)
+        highest, lowest = self.agree([number, -number])
+        return highest == -lowest
+
+    def new_identity(self) -> int:
+        """A number that every rank gives to one new module, and to no other."""
+        return self.from_first(lambda: stable_hash(next(_IDENTITIES)))
 
     def table(self, counts: Sequence[int]) -> list[list[int]]:
         """Every rank's counts, in the mesh's order. Only for right after a meeting, when no rank can have failed."""
@@ -82,6 +125,15 @@ class Peers:
         words[_NUMBERS:] = np.frombuffer(text[: 4 * _MESSAGE_WORDS].ljust(4 * _MESSAGE_WORDS, b"\0"), dtype=np.uint32)
         words[_NUMBERS:] += (dist.get_world_size() - dist.get_rank()) << 32  # the lowest rank's words are the largest
         (self._meeting.largest if wait else self._meeting.post)(words)
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        """If the block raises, so do the other ranks at their next meeting."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+            raise
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -110,13 +162,17 @@ class Peers:
             dist.broadcast_object_list(box, self.ranks[0], self.group)
         return box[0]
 
-    def require_same(self, facts: dict[str, Any], what: str) -> None:
-        """Raise on every rank, naming the first difference, unless all hold the same facts."""
-        first = self.from_first(lambda: facts)
+    def require_same(self, facts: dict[str, Any], what: str, causes: dict[str, Any] | None = None) -> None:
+        """Raise on every rank, naming the first difference, unless all hold the same facts. `causes` may explain it."""
+        first, first_causes = self.from_first(lambda: (facts, causes or {}))
         with self.together():
-            for name in {**first, **facts}:
-                if first.get(name) != facts.get(name):
-                    raise ValueError(
-                        f"The ranks hold different {what}: {name} is {first.get(name, 'absent')} on rank "
-                        f"{self.ranks[0]} and {facts.get(name, 'absent')} on rank {dist.get_rank()}."
-                    )
+            if difference := self._difference(first, facts):
+                cause = self._difference(first_causes, causes or {})
+                raise ValueError(f"The ranks hold different {what}: {difference}{cause and f' Also, {cause}'}")
+
+    def _difference(self, first: dict[str, Any], own: dict[str, Any]) -> str:
+        for name in {**first, **own}:
+            if first.get(name) != own.get(name):
+                theirs, ours = first.get(name, "absent"), own.get(name, "absent")
+                return f"{name} is {theirs} on rank {self.ranks[0]} and {ours} on rank {dist.get_rank()}."
+        return ""

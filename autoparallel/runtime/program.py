@@ -3,40 +3,50 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.graph import Node
+from autoparallel.ir.graph import Node, viewed
 from autoparallel.ir.plan import Plan
 from autoparallel.ir.tangents import expected_tangents
 from autoparallel.lower.emit import emit
 from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.schedule import Schedule
-from autoparallel.lower.seeding import is_random
+from autoparallel.runtime.labels import LabelledStage
 from autoparallel.runtime.memory import explaining_exhaustion
+from autoparallel.runtime.peers import Peers
 from autoparallel.runtime.shards import Sharding
 from compat.autocast import without_autocast
 from compat.autograd import release_saved
-from compat.compiling import Compiler, Stage
+from compat.compiling import Compiler
 from compat.dtensors import shards_of
+
+
+class Around(Protocol):
+    """What a backward does besides its arithmetic."""
+
+    def before_backward(self, tangents: Mapping[Node, torch.Tensor], program: Program) -> None: ...
+
+    def after_backward(self, observed: Mapping[int, torch.Tensor | None]) -> None: ...
 
 
 class Call(NamedTuple):
     seed: torch.Tensor | None
     compiler: Compiler | None
-    as_dtensors: bool  # whether the outputs are
+    wrapped: Container[Node]  # the sinks that become DTensors
+    copied: Container[Node]  # those that must not share their memory
+    peers: Peers
 
 
 class _Backward(NamedTuple):
-    stage: Stage
+    stage: LabelledStage
     tangents: list[Node]
-    gradients: list[tuple[int, Sharding]]  # for each result, which source it belongs to and how it is placed
+    sinks: list[Node]
 
 
 class Program:
@@ -45,42 +55,47 @@ class Program:
     ) -> None:
         self.placed, self.rank, self.output_dtype, self.plan = placed, rank, output_dtype, plan
         self.schedule = Schedule(placed)
-        forward = self.schedule.forward
-        self.forward = Stage(emit(forward, [], self.schedule.saved, placed, rank).forward)
+        forward, graph = self.schedule.forward, placed.graph
+        self.forward = LabelledStage(emit(forward, [], self.schedule.saved, placed, rank), is_backward=False)
         self.sources, self.sinks = list(forward.sources), list(forward.sinks)
         self.shardings = {
             node: Sharding((node.operands or node.values)[0].shape, placed.codes(node), mesh)
-            for node in placed.graph.nodes
+            for node in graph.nodes
             if node.is_boundary
         }
-        self.tangents = {node.leader: node for node in placed.graph.of_kind("tangent")}
+        self.tangents = {node.leader: node for node in graph.of_kind("tangent")}
         self.positions = {node: at for at, node in enumerate(self.sources)}
         self.updated = [self.positions[node.leader] for node in self.sinks if node.leader]
         saved = {buffer.root for buffer in self.schedule.saved}
         read = [at for at, buffer in enumerate(forward.sources.values()) if buffer in saved]
         self.watched = [at for at in read if at not in self.updated]
-        self.is_random = any(is_random(node, menu.rule) for node, menu in placed.menus.items())
-        self._reads_data = not all(value.is_static for value in placed.graph.users)
+        # Eager mode saves what backward reads, whether or not this plan computes it again.
+        needed = {viewed(value) for node in graph.nodes if node.backward for value in node.operands}
+        self.watched_outputs = [
+            at
+            for at, (node, buffer) in enumerate(forward.sinks.items())
+            if node.kind == "output" and buffer and (buffer.root in saved or viewed(node.operands[0]) in needed)
+        ]
+        self._reads_data = not all(value.is_static for value in graph.users)
         self._backwards: dict[frozenset[Node], _Backward] = {}
         if self.tangents:
-            self.backward(expected_tangents(placed.graph))
+            self.backward(expected_tangents(graph))
 
     def backward(self, present: frozenset[Node]) -> _Backward:
         """The backward for the outputs that get a gradient."""
         if present not in self._backwards:
             phase = self.schedule.backward(present)
-            stage = Stage(emit(phase, self.schedule.saved, [], self.placed, self.rank).forward)
-            gradients = [(self.positions[node.leader], self.shardings[node]) for node in phase.sinks if node.leader]
-            self._backwards[present] = _Backward(stage, list(phase.sources), gradients)
+            stage = LabelledStage(emit(phase, self.schedule.saved, [], self.placed, self.rank), is_backward=True)
+            self._backwards[present] = _Backward(stage, list(phase.sources), list(phase.sinks))
         return self._backwards[present]
 
-    def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """`tensors` holds one per source. Returns one per sink: an output, or this rank's shard of an update."""
         if call.compiler and self._reads_data:
             warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
             call = call._replace(compiler=None)
         with explaining_exhaustion(self.plan, self.rank.device):
-            return _Run.apply(self, call, *tensors) if self.tangents else self.run_forward(call, tensors)[0]
+            return _Run.apply(self, call, around, *tensors)[1:] if self.tangents else self.run_forward(call, tensors)[0]
 
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
         shards = shards_of(tensors)
@@ -89,16 +104,15 @@ class Program:
         if call.compiler:
             results, saved = self.forward.run(call.compiler, call.seed, [shard.contiguous() for shard in shards])
         else:
-            results, saved = self.forward.function(call.seed, shards)
-        return [self._deliver(*pair, call.as_dtensors) for pair in zip(self.sinks, results, strict=True)], saved
+            results, saved = self.forward.run_eagerly(call.seed, shards)
+        return [self.deliver(node, result, call) for node, result in zip(self.sinks, results, strict=True)], saved
 
-    def _deliver(self, node: Node, result: torch.Tensor, as_dtensor: bool) -> torch.Tensor:
-        result = result.detach()  # so that the caller may change in place an output that happens to be a view
-        if node.kind != "output":
-            return result
-        if self.output_dtype and result.is_floating_point():
+    def deliver(self, node: Node, result: torch.Tensor, call: Call) -> torch.Tensor:
+        # Detached, so that the caller may change in place an output that happens to be a view.
+        result = result.clone() if node in call.copied else result.detach()
+        if self.output_dtype and node.kind == "output" and not node.stored and result.is_floating_point():
             result = result.to(self.output_dtype)
-        if not as_dtensor:
+        if node not in call.wrapped:
             return result
         sharding = self.shardings[node]
         if node.operands[0].ragged:
@@ -115,53 +129,83 @@ class Program:
 
 
 class _Run(torch.autograd.Function):
+    """Its first output is empty, and serves to tie the gradients to all that they depend on."""
+
     @staticmethod
-    def forward(ctx: Any, program: Program, call: Call, *tensors: torch.Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, program: Program, call: Call, around: Around, *tensors: torch.Tensor) -> tuple[Any, ...]:
         outputs, saved = program.run_forward(call, tensors)
-        ctx.program, ctx.call = program, call
+        ctx.program, ctx.call, ctx.around, anchor = program, call, around, torch.empty(0, device=program.rank.device)
         ctx.plain = {at for at, tensor in enumerate(tensors) if type(tensor) is not DTensor}
         ctx.extras = {at: value for at, value in enumerate(saved) if not isinstance(value, torch.Tensor)}
         for at in ctx.extras:
             saved[at] = None
         # A DTensor counts its own in-place changes, so it is saved too: autograd then notices them as in eager mode.
-        ctx.save_for_backward(*saved, *[tensors[at] for at in program.watched])
+        watched = [*(tensors[at] for at in program.watched), *(outputs[at] for at in program.watched_outputs)]
+        ctx.save_for_backward(*saved, *watched, anchor)
         ctx.set_materialize_grads(False)
         pairs = list(zip(program.sinks, outputs, strict=True))
         ctx.mark_non_differentiable(*[output for node, output in pairs if node not in program.tangents])
         ctx.shapes = {node: output.shape for node, output in pairs if node.operands[0].ragged}
-        return tuple(outputs)
+        return anchor, *outputs
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
-        with explaining_exhaustion(ctx.program.plan, ctx.program.rank.device), without_autocast():
-            return _Run.gradients(ctx, incoming)
+    def backward(ctx: Any, _: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
+        with ctx.call.peers.telling():
+            values = list(ctx.saved_tensors)
+        anchor = values[-1]
+        del values[len(ctx.program.schedule.saved) :]
+        with explaining_exhaustion(ctx.program.plan, ctx.program.rank.device), without_autocast(), torch.no_grad():
+            gradients = _Run.gradients(ctx, values, incoming)
+        if torch.is_grad_enabled():
+            gradients = [each if each is None else FirstOnly.apply(each, anchor, *incoming) for each in gradients]
+        return None, None, None, *gradients
 
     @staticmethod
-    def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
+    def gradients(ctx: Any, values: list[Any], incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         program: Program = ctx.program
-        seed, compiler, _ = ctx.call
+        call, around = ctx.call, ctx.around
         pairs = zip(program.sinks, incoming, strict=True)
         given = {program.tangents[node]: tangent for node, tangent in pairs if tangent is not None}
-        stage, tangents, targets = program.backward(frozenset(given))
-        values = list(ctx.saved_tensors[: len(program.schedule.saved)])
+        around.before_backward(given, program)
+        stage, tangents, sinks = program.backward(frozenset(given))
         for at in ctx.extras:
             values[at] = ctx.extras[at]
         if release_saved(ctx):
-            ctx.extras = {}
+            ctx.extras, ctx.around = {}, None
         for node in tangents:
             if node not in given:
                 values.append(torch.zeros(ctx.shapes[node.leader], dtype=node.result.dtype, device=program.rank.device))
             else:
                 tangent = program.local_tangent(node, given[node])
-                values.append(tangent.contiguous() if compiler else tangent)
-        if not compiler:
-            results, _ = stage.function(seed, values)
+                values.append(tangent.contiguous() if call.compiler else tangent)
+        if not call.compiler:
+            results, _ = stage.run_eagerly(call.seed, values)
         elif program.forward.met_inductor_backend:
-            results, _ = stage.run_freeing(seed, values)
+            results, _ = stage.run_freeing(call.seed, values)
         else:
-            results, _ = stage.run(compiler, seed, values)
+            results, _ = stage.run(call.compiler, call.seed, values)
         gradients: list[torch.Tensor | None] = [None] * len(program.sources)
-        for (at, sharding), result in zip(targets, results, strict=True):
-            gradients[at] = result if result is None or at in ctx.plain else sharding.wrap(result)
-        return None, None, *gradients
+        observed = {}
+        for node, result in zip(sinks, results, strict=True):
+            if not node.leader:
+                observed[node.key] = result if result is None else program.deliver(node, result.clone(), call)
+            elif result is not None:
+                at = program.positions[node.leader]
+                gradients[at] = result if at in ctx.plain else program.shardings[node].wrap(result)
+        around.after_backward(observed)
+        return gradients
+
+
+class FirstOnly(torch.autograd.Function):
+    """A gradient made with `create_graph=True`. It is right, and raises when it is differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *causes: torch.Tensor | None) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        raise RuntimeError(
+            "The parallel module has no second derivative, as a gradient penalty needs. Run that forward inside "
+            "`with autoparallel.eager(module):`, which has one by its inputs."
+        )

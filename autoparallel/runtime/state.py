@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.placements import spell
+from autoparallel.ir.placements import Codes, spell
 from autoparallel.runtime.blanks import blank_, is_blank
-from autoparallel.runtime.shards import Sharding
+from autoparallel.runtime.job import Job
+from autoparallel.runtime.peers import stable_hash
+from autoparallel.runtime.shards import Sharding, from_first_rank
+from compat.autograd import Trappings
 from compat.dtensors import shards_of
 from compat.modules import Place, place_of
 
@@ -39,41 +42,93 @@ class Entry:
     def shard(self) -> torch.Tensor:
         return shards_of([self.tensor])[0].detach()
 
+    @property
+    def is_plain(self) -> bool:
+        """One that the user has assigned. Every rank holds all of it."""
+        return not isinstance(self.tensor, DTensor)
+
     def holding(self, shard: torch.Tensor) -> torch.Tensor:
         """A new tensor like this one."""
-        tensor = self.sharding.wrap(shard)
+        tensor = shard if self.is_plain else self.sharding.wrap(shard)
         return nn.Parameter(tensor, self.tensor.requires_grad) if self.is_parameter else tensor
 
-    def check(self) -> None:
-        tensor, sharding = self.tensor, self.sharding
-        placed = sharding.holds(tensor) if isinstance(tensor, DTensor) else not self.is_parameter
-        if tensor is None or not placed or tensor.dtype != self.dtype or tensor.shape != sharding.shape:
-            raise RuntimeError(
-                f"{self.name} must stay a {self.dtype} DTensor of shape {sharding.shape}, placed "
-                f"{spell(sharding.codes)}. Copy values into it, and do not replace or cast it."
-            )
+    def become(self, shard: torch.Tensor) -> None:
+        """It stays the same object, as optimizers need."""
+        trappings = Trappings(self.tensor)
+        torch.utils.swap_tensors(self.tensor, self.holding(shard))
+        trappings.put_on(self.tensor)
 
 
 class State:
     """`entries` has the parameters first. `unfilled` names those that came from `meta` and may lack values."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model, self.device = model, device
+    def __init__(self, model: nn.Module, job: Job) -> None:
+        self.model, self.device, self.job = model, job.rank.device, job
+        self.entries: list[Entry] = []
+        self._admitted: dict[int, torch.Tensor] = {}
+        self.reread()
+        self.unfilled = {entry.name for entry in self.entries if entry.tensor.is_meta}
+
+    def reread(self) -> None:
+        """Follow what the user has added, removed, tied or replaced."""
+        model, known = self.model, {name: entry for entry in self.entries for name in entry.names}
         found: dict[int, Entry] = {}
         named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
         for name, tensor in named:
-            assert isinstance(tensor, DTensor)
-            entry = Entry([], [], isinstance(tensor, nn.Parameter), tensor.dtype, Sharding.of(tensor))
-            entry = found.setdefault(id(tensor), entry)
-            entry.names.append(name)
-            entry.places.append(place_of(model, name))
+            if id(tensor) not in found:
+                found[id(tensor)] = self._entry(name, tensor, known.get(name))
+            found[id(tensor)].names.append(name)
+            found[id(tensor)].places.append(place_of(model, name))
         self.entries = list(found.values())
-        self.parameter_count = sum(entry.is_parameter for entry in self.entries)
-        self.unfilled = {entry.name for entry in self.entries if entry.tensor.is_meta}
-        self._first_places = [entry.places[0] for entry in self.entries]
 
-    def tensors(self) -> list[torch.Tensor]:
-        return [table[key] for table, key in self._first_places]
+    def _entry(self, name: str, tensor: torch.Tensor, old: Entry | None) -> Entry:
+        is_parameter, dtype = isinstance(tensor, nn.Parameter), old.dtype if old else tensor.dtype
+        sharding = Sharding(tuple(tensor.shape), self.job.replicated, self.job.mesh)
+        if isinstance(tensor, DTensor) and is_parameter:
+            is_kept = old and old.sharding.shape == tensor.shape and old.sharding.holds(tensor)
+            sharding = old.sharding if old and is_kept else replace(Sharding.of(tensor), mesh=sharding.mesh)
+        is_misplaced = "P" in sharding.codes or (isinstance(tensor, DTensor) and not sharding.holds(tensor))
+        if tensor.dtype != dtype or is_misplaced:
+            how = "sharded or replicated" if is_parameter else "replicated"
+            raise RuntimeError(
+                f"{name} must stay a {dtype} tensor, {how} on the module's mesh. To compute in another dtype, use "
+                "mp_policy."
+            )
+        return Entry([], [], is_parameter, dtype, sharding)
+
+    def newcomers(self) -> list[Entry]:
+        """The plain ones that may still differ between the ranks, as a new layer's random weights do."""
+        plain = [entry for entry in self.entries if entry.is_plain and entry.is_parameter]
+        return [entry for entry in plain if id(entry.tensor) not in self._admitted and not entry.tensor.is_meta]
+
+    def refresh(self) -> None:
+        """Every rank calls this. New parameters get the first rank's values."""
+        peers = self.job.peers
+        with peers.telling():
+            self.reread()
+        newcomers = self.newcomers()
+        facts = {
+            " = ".join(e.names): f"{e.dtype}{list(e.sharding.shape)} {spell(e.sharding.codes)}" for e in self.entries
+        }
+        facts |= {
+            "the list of new parameters": str([e.name for e in newcomers]),
+            "their order": str(stable_hash(facts)),
+        }
+        if not peers.are_alike(facts):
+            peers.require_same(facts, "models")
+        for entry in newcomers:
+            entry.tensor.data.copy_(from_first_rank(entry.tensor, self.job.rank))
+        self._admitted = {id(entry.tensor): entry.tensor for entry in self.entries if entry.is_plain}
+
+    def require_memory(self) -> None:
+        for entry in self.entries:
+            if entry.is_parameter and entry.tensor.is_meta:
+                raise RuntimeError(
+                    f"{entry.name} is on the meta device. Call to_empty, then init_weights or load a checkpoint."
+                )
+
+    def storage(self) -> dict[str, Codes]:
+        return {entry.name: entry.sharding.codes for entry in self.entries if entry.is_parameter}
 
     def saved_entries(self) -> list[Entry]:
         """Those that a state dict holds."""
@@ -87,12 +142,12 @@ class State:
                 table[key] = entry.tensor
 
     def allocate(self, entries: Iterable[Entry]) -> None:
-        """Give memory, marked as blank, to those on `meta`. Each stays the same object, as optimizers need."""
+        """Give memory, marked as blank, to those on `meta`."""
         with torch.inference_mode(False):
             for entry in entries:
                 if entry.tensor.is_meta:
                     shard = torch.empty(entry.sharding.local_shape, dtype=entry.dtype, device=self.device)
-                    torch.utils.swap_tensors(entry.tensor, entry.holding(blank_(shard)))
+                    entry.become(blank_(shard))
                     self.unfilled.add(entry.name)
         self.tie()
 

@@ -13,20 +13,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoparallel.runtime.module import programs_of
+from autoparallel.runtime.module import current_state
 from autoparallel.runtime.shards import whole_of
 from autoparallel.runtime.state import Entry
 
 
 def full_state_dict(module: nn.Module, *, every_rank: bool = False) -> dict[str, Any]:
     """A state dict on the CPU that the original model loads. Every rank calls this; only the first gets the dict."""
-    programs = programs_of(module)
-    state, keeps = programs.state, every_rank or programs.peers.is_first
+    state = current_state(module)
+    keeps = every_rank or state.job.peers.is_first
     result = state.model.state_dict()
-    with programs.peers.together():
+    with state.job.peers.together():
         require_values(state.saved_entries(), state.blanks())
     for entry in state.saved_entries():
-        whole = whole_of(entry.shard, entry.sharding, programs.rank)
+        whole = whole_of(entry.shard, entry.sharding, state.job.rank)
         if keeps:
             result.update(dict.fromkeys(result.keys() & entry.names, whole.cpu()))
     return result if keeps else {}
@@ -34,7 +34,6 @@ def full_state_dict(module: nn.Module, *, every_rank: bool = False) -> dict[str,
 
 def require_values(entries: Sequence[Entry], blanks: Collection[str]) -> None:
     for entry in entries:
-        entry.check()
         if entry.name in blanks:
             raise RuntimeError(f"{entry.name} has no values yet. Call init_weights or load a checkpoint first.")
 
@@ -43,7 +42,6 @@ def match_shapes(entries: Sequence[Entry], shapes: Mapping[str, Sequence[int]], 
     """For each entry that `source` holds, the name under which it does. Raises if the shape there is another."""
     found = {}
     for entry in entries:
-        entry.check()
         for name in reversed([name for name in entry.names if name in shapes]):
             found[entry.name] = name
             if tuple(shapes[name]) != entry.sharding.shape:
@@ -69,23 +67,23 @@ def load_safetensors(
     `rename` gives the model's name for a name in the files, or None to skip it. Without `strict`, what the files lack
     is left as it is.
     """
-    programs = programs_of(module)
-    entries = programs.state.saved_entries()
+    state = current_state(module)
+    entries = state.saved_entries()
     with ExitStack() as files:
-        with programs.peers.together():
+        with state.job.peers.together():
             stored = _open_all(Path(path), files)
             sources = {new: old for old in stored if (new := rename(old) if rename else old) is not None}
             shapes = {name: stored[old].get_slice(old).get_shape() for name, old in sources.items()}
             found = match_shapes(entries, shapes, Path(path))
             missing = [entry.name for entry in entries if entry.name not in found]
-            unused = sources.keys() - {name for entry in programs.state.entries for name in entry.names}
+            unused = sources.keys() - {name for entry in state.entries for name in entry.names}
             if missing and (strict or not found):
                 hint = f" It has {listed(unused)}, which the model has not; `rename` maps names." if unused else ""
                 raise ValueError(f"{path} lacks {listed(missing)}.{hint}")
-        if unused and programs.peers.is_first:
+        if unused and state.job.peers.is_first:
             warnings.warn(f"{path} has {listed(unused)}, which the model has not.", stacklevel=2)
-        with programs.peers.together(), torch.no_grad():
-            programs.state.allocate(programs.state.entries)
+        with state.job.peers.together(), torch.no_grad():
+            state.allocate(state.entries)
             for entry in entries:
                 if entry.name in found and entry.shard.numel():
                     name, piece = sources[found[entry.name]], entry.sharding.piece

@@ -21,7 +21,7 @@ from autoparallel import AutoParallel
 from autoparallel.ir.layout import local_shape
 from autoparallel.ir.tangents import expected_tangents
 from autoparallel.lower import seeding
-from autoparallel.runtime.module import programs_of
+from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
 from compat import ops
 from compat.compiling import Opaque
@@ -106,12 +106,12 @@ def rehearse(build, args, kernel, seeds, compiled=False, **options):
     with AutoParallel(model, lambda: inputs, _mesh(), cluster="h100", **options) as autop:
         plans = [autop.optimize_placement() if seed is None else autop.random_placement(seed) for seed in seeds]
         modules = [autop.apply_placement(plan) for plan in plans]
-    return [_step(programs_of(module), kernel, _compiled if compiled else _eager, Calls()) for module in modules]
+    return [_step(runner_of(module), kernel, _compiled if compiled else _eager, Calls()) for module in modules]
 
 
-def _step(programs, kernel, run, spy):
-    (binding,) = programs._programs.values()
-    placed, rank = binding.program.placed, copy.copy(programs.rank)
+def _step(runner, kernel, run, spy):
+    job, capture = runner.job, runner.captures.first
+    placed, rank = capture.placed, copy.copy(job.rank)
     rank.device = CUDA
     with (
         mock.patch.object(seeding, "default_generator", lambda device: torch.default_generator),
@@ -120,10 +120,10 @@ def _step(programs, kernel, run, spy):
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):
-        program = Program(placed, programs.mesh, rank, None, programs.plan)
+        program = Program(placed, job.mesh, rank, None, job.plan)
         present = expected_tangents(placed.graph)
         forward, backward = program.schedule.forward, program.schedule.backward(present)
-        seed = torch.empty((), dtype=torch.int64) if program.is_random else None
+        seed = torch.empty((), dtype=torch.int64) if capture.is_random else None
         sources, tangents = (_blanks(phase.sources.values(), placed, rank) for phase in (forward, backward))
         results, saved = run(program.forward, seed, sources, spy)
         _checked([*forward.sinks.values(), *program.schedule.saved], [*results, *saved], placed, rank)

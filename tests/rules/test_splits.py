@@ -34,7 +34,9 @@ def best_on_four(model_type, pins, **config):
     """One short sequence through wide layers, so that moving weights costs more than moving activations."""
     with torch.device("meta"):
         model, inputs = models.causal_lm(model_type, 1, 512, **config)
-    return planner_for(model, inputs, (4,), pins=pins, inputs={0: ("R",), 1: ("R",)}).best().placed
+    return (
+        planner_for(model, inputs, (4,), pins=pins, inputs={0: ("R",), 1: ("R",)}, outputs={1: ("S2",)}).best().placed
+    )
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from autoparallel import AutoParallel
 from autoparallel.runtime import peers as peers_module
 from autoparallel.runtime.meetings import GlooMeeting, Meeting
 from autoparallel.runtime.peers import Peers
+from autoparallel.runtime.replicas import FIRST_CALLS
 from tests import models
 from tests.parity import by_batch, mapped
 from tests.ranks import Ranks
@@ -122,7 +123,8 @@ class Counts(nn.Linear):
 def _meetings_of_a_warm_step(mesh, rows):
     module = parallel(Counts(4, 4), (torch.ones(8, 4), torch.zeros(())), mesh, dynamic=True)
     x, count = torch.ones(rows[dist.get_rank()], 4), torch.zeros(())
-    module(x, count).sum().backward()
+    for _ in range(FIRST_CALLS):
+        module(x, count).sum().backward()
     with (
         mock.patch.object(GlooMeeting, "largest", autospec=True, side_effect=GlooMeeting.largest) as largest,
         mock.patch.object(dist, "all_gather_object", None),
@@ -131,6 +133,6 @@ def _meetings_of_a_warm_step(mesh, rows):
     return largest.call_count, int(count)
 
 
-@pytest.mark.parametrize(("rows", "meetings"), [((4, 4), 1), ((4, 3), 2)])
-def test_a_warm_step_meets_once_and_again_only_for_uneven_dynamic_shapes(ranks, rows, meetings):
-    assert ranks.run(_meetings_of_a_warm_step, (2,), rows) == [(meetings, 2)] * 2
+@pytest.mark.parametrize(("rows", "meetings"), [((4, 4), 2), ((4, 3), 3)])
+def test_a_warm_step_meets_in_forward_and_backward_and_again_only_for_uneven_dynamic_shapes(ranks, rows, meetings):
+    assert ranks.run(_meetings_of_a_warm_step, (2,), rows) == [(meetings, FIRST_CALLS + 1)] * 2

@@ -1,0 +1,220 @@
+"""A module's captures. When none holds for a call, the model is captured again, with the stored layouts kept."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from autoparallel.ir.names import argument_names, input_names
+from autoparallel.ir.placements import Codes
+from autoparallel.ir.plan import Plan
+from autoparallel.lower.placed import Placed
+from autoparallel.planner.plans import delivered, read_plan, reuse, solve_again, stored_layouts
+from autoparallel.planner.workload import Workload
+from autoparallel.rules.scope import mesh_scope
+from autoparallel.runtime.capture import Capture, Match, Mode, Programs, sample_of, shapes_of
+from autoparallel.runtime.churn import Churn, Facts
+from autoparallel.runtime.inputs import place_inputs
+from autoparallel.runtime.job import Job
+from autoparallel.runtime.sameness import different_ways, require_same_model
+from autoparallel.runtime.shards import Sharding
+from autoparallel.runtime.state import State
+from compat import CaptureError
+from compat.program import ProgramModule
+from compat.python.guards import differences
+from compat.python.watch import Watch
+from compat.trees import Tree, Varying, flatten
+
+_MAX_CAPTURES = 32
+
+
+class Captures:
+    """Every rank holds the same ones in the same order, the last used first."""
+
+    def __init__(self, state: State, job: Job, mode: Mode, workload: Workload, placed: Placed) -> None:
+        self._state, self._job, self._churn, self._count = state, job, Churn(), 0
+        self.programs = Programs(job)
+        self._recent: list[Capture] = []
+        self._watches: dict[Capture, Watch] = {}
+        self.first = self._add(mode, workload, placed, job.plan, job.plan.delivered)
+        self._churn.note(_facts(workload))
+        guards = workload.guards
+        if self.watch(self.first)() is None and not _stores(workload) and (relaxed := guards.for_a_copy())(state.model):
+            # Its code reaches the original through a global, so a capture of the copy would use the original's weights.
+            self.first.guards, self.first.also = relaxed, Watch(guards, workload.model)
+            self._watches.clear()
+
+    def for_a_copy(self, state: State, job: Job) -> Captures:
+        other = copy.copy(self)
+        other._state, other._job, other._churn, other._recent = state, job, Churn(), list(self._recent)
+        other._watches = {}
+        return other
+
+    def watch(self, capture: Capture) -> Watch:
+        if capture not in self._watches:
+            self._watches[capture] = Watch(capture.guards, self._state.model)
+        return self._watches[capture]
+
+    def find(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match | None:
+        """Of those that hold, one that has served these sizes is best."""
+        found = None
+        for capture in self._recent:
+            if match := capture.match(self.watch(capture), mode, args, kwargs):
+                if not self._job.settings.dynamic or shapes_of(match.leaves) in capture.seen:
+                    return match
+                found = found or match
+        return found
+
+    def note_use(self, match: Match) -> None:
+        if self._job.settings.dynamic:
+            match.capture.seen.add(shapes_of(match.leaves))
+        if self._recent[0] is not match.capture:
+            self._recent.remove(match.capture)
+            self._recent.insert(0, match.capture)
+
+    def settle(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match:
+        """A capture that holds on every rank. Every rank calls this."""
+        state, job, model = self._state, self._job, self._state.model
+        state.refresh()
+        self._watches.clear()  # they may hold what the model no longer does
+        with job.peers.together():
+            leaves, tree = flatten(self.first.joint.respell(args, kwargs))
+        names = argument_names(tree)
+        tensors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, torch.Tensor)}
+        wants = [mode.grad and tensor.requires_grad for tensor in (*model.parameters(), *tensors.values())]
+        kinds = {name: isinstance(tensor, DTensor) for name, tensor in tensors.items()}
+        in_eval = [path for path, module in model.named_modules() if not module.training]
+        if not job.peers.are_alike(mode, kinds, wants, in_eval):
+            raise different_ways()
+        inputs = place_inputs(tensors, {each.name: each for each in self.first.inputs.values()}, job)
+        samples = [
+            sample_of(leaf, inputs[name].shape if name in inputs else None)
+            for name, leaf in zip(names, leaves, strict=True)
+        ]
+        storage = state.storage()
+        holding = [
+            capture.serial
+            for capture in self._recent
+            if capture.storage == storage
+            and (match := capture.match(self.watch(capture), mode, *tree.unflatten(samples)))
+            if capture.joint.sizes(match.leaves)
+        ]
+        everywhere = set(holding).intersection(*job.peers.gather(holding))
+        capture = next((each for each in self._recent if each.serial in everywhere), None)
+        capture = capture or self._capture(mode, tree, samples, inputs, storage)
+        with job.peers.together():
+            live = capture.joint.python.values()(model)
+            if live is None:
+                raise RuntimeError("Something that forward uses changes each time that it is read.")
+        return Match(capture, capture.joint.flatten_inputs(args, kwargs), live)
+
+    def _add(self, mode: Mode, workload: Workload, placed: Placed, plan: Plan, later: Mapping[str, Codes]) -> Capture:
+        with self._job.peers.together():
+            capture = Capture(self._count + 1, mode, workload, placed, plan, later, self._job)
+            sizes = {at: each.sharding.shape for at, each in capture.inputs.items()}
+            capture.bind(tuple(map(sizes.get, range(len(workload.joint.input_leaves)))), placed, self.programs)
+        self._count += 1
+        self._recent = [capture, *self._recent[: _MAX_CAPTURES - 1]]
+        return capture
+
+    def _capture(
+        self, mode: Mode, tree: Tree, samples: list[Any], inputs: Mapping[str, Sharding], storage: dict[str, Codes]
+    ) -> Capture:
+        job, mesh = self._job, tuple(self._job.mesh.shape)
+        settings = replace(job.settings, autocast=mode.autocast)
+        with job.peers.together(), mesh_scope(mesh, job.mesh.mesh_dim_names):
+            _refuse_baked_mode(self._state.model, self.first)
+            workload = self._trace_plainly(mode, tree, samples, inputs)
+            _refuse_foreign_parameters(self.first, workload)
+            workload = self._with_varying(workload, mode, tree, samples)
+        require_same_model(workload, job.peers)
+        self._churn.warn()
+        leaves = {name: at for at, name in enumerate(input_names(workload.joint))}
+        by_leaf = {leaves[name]: sharding.codes for name, sharding in inputs.items()}
+        constraints = replace(stored_layouts(job.plan, workload), inputs=by_leaf, parameters=storage)
+        for old in (*self._recent, self.first):
+            if placed := reuse(old.placed, workload, constraints):
+                return self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
+        plan = job.peers.from_first(lambda: solve_again(job.plan, workload, settings, constraints))
+        with job.peers.together():
+            placed = read_plan(plan, workload, mesh, settings)
+        return self._add(mode, workload, placed, plan, plan.delivered)
+
+    def _trace(self, mode: Mode, tree: Tree, samples: list[Any], varying: frozenset[str]) -> Workload:
+        pairs = zip(argument_names(tree), samples, strict=True)
+        leaves = [
+            Varying(type(x)) if _argument(name) in varying and type(x) in (int, float) else x for name, x in pairs
+        ]
+        settings = replace(self._job.settings, autocast=mode.autocast)
+        args, kwargs = tree.unflatten(leaves)
+        return Workload.capture(self._state.model, args, kwargs, settings, mode.grad, varying)
+
+    def _trace_plainly(self, mode: Mode, tree: Tree, samples: list[Any], inputs: Mapping[str, Sharding]) -> Workload:
+        try:
+            return self._trace(mode, tree, samples, frozenset())
+        except CaptureError as error:
+            given = {name: sharding.shape for name, sharding in inputs.items()}
+            planned = {name: tensor.shape for name, tensor in self._job.plan.inputs.items()}
+            if given.items() <= planned.items():
+                raise
+            raise ValueError(f"The model, planned for {planned}, fails on the shapes {given}. {error}") from error
+
+    def _with_varying(self, plain: Workload, mode: Mode, tree: Tree, samples: list[Any]) -> Workload:
+        """A number becomes an input only if the model then makes the same calls as it does with the number itself."""
+        churn, facts, best, accepted = self._churn, _facts(plain), plain, frozenset[str]()
+        churn.note(facts)
+        for names in churn.candidates(facts):
+            try:
+                tried = self._trace(mode, tree, samples, accepted | names)
+            except CaptureError:
+                tried = plain
+            left = _facts(tried)
+            still_guarded = names & left.keys() - set(differences(facts, left))
+            vary = _course(tried) == _course(plain) and not still_guarded
+            churn.settle(names, vary)
+            if vary:
+                best, accepted = tried, accepted | names
+        return best
+
+
+def _stores(workload: Workload) -> bool:
+    python = workload.joint.python
+    return bool(python.forward.indices or python.backward.indices)
+
+
+def _argument(name: str) -> str:
+    return f"the argument {name}"
+
+
+def _facts(workload: Workload) -> Facts:
+    pairs = zip(input_names(workload.joint), workload.joint.input_leaves, strict=True)
+    return workload.guards.facts | {_argument(name): [leaf] for name, leaf in pairs if not torch.is_tensor(leaf)}
+
+
+def _course(workload: Workload) -> tuple[int, bool]:
+    return workload.joint.python.calls, any(value.ragged for value in workload.graph.users)
+
+
+def _refuse_foreign_parameters(first: Capture, later: Workload) -> None:
+    counts = [sum(isinstance(x, nn.Parameter) for x in each.joint.constants.values()) for each in (first, later)]
+    if counts[1] > counts[0]:
+        raise ValueError(
+            "The model reaches its parameters through a global or another object, so its parallel copy cannot be "
+            "captured again: it would use the original's weights. Reach them through `self` in forward."
+        )
+
+
+def _refuse_baked_mode(model: nn.Module, first: Capture) -> None:
+    """Dropout and BatchNorm show that an exported graph is of one mode, which it can no longer leave."""
+    is_in_eval = isinstance(model, ProgramModule) and not all(module.training for module in model.modules())
+    if is_in_eval and (first.is_random or first.placed.graph.of_kind("buffer_update")):
+        raise ValueError(
+            "An ExportedProgram keeps the mode that it was exported in, and this one draws random numbers or "
+            "updates buffers, so it has no eval mode. Parallelize the nn.Module, or export it in eval mode."
+        )

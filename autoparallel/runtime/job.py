@@ -1,0 +1,27 @@
+"""What all the parts of one parallel module work with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from autoparallel.ir.placements import Codes
+from autoparallel.ir.plan import Plan
+from autoparallel.lower.rank import MeshRank
+from autoparallel.planner.settings import Settings
+from autoparallel.runtime.peers import Peers
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    settings: Settings
+    mesh: DeviceMesh
+    rank: MeshRank
+    peers: Peers
+    identity: int  # the same on every rank
+
+    @property
+    def replicated(self) -> Codes:
+        return ("R",) * self.mesh.ndim

@@ -1,0 +1,64 @@
+"""Name the user's modules in profiler traces, and in errors from inside a step."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import torch
+from torch import fx
+
+from compat.autograd import is_profiling
+from compat.compiling import Stage
+
+
+class LabelledStage(Stage):
+    def __init__(self, emitted: fx.GraphModule, is_backward: bool) -> None:
+        super().__init__(emitted.forward)
+        self._emitted, self._is_backward = emitted, is_backward
+
+    def run_eagerly(self, seed: torch.Tensor | None, values: list[Any]) -> Any:
+        profiled = _Profiled(self._emitted, " (backward)" * self._is_backward) if is_profiling() else None
+        try:
+            return map(list, profiled.run(seed, values)) if profiled else self.function(seed, values)
+        except Exception as error:
+            node = profiled.node if profiled else self._failed_node(error)
+            if node is not None and "module_path" in node.meta and error.args and isinstance(error.args[0], str):
+                where = f"{'the backward of ' * self._is_backward}{node.meta['module_path'] or 'the model'}"
+                source = f", at {node.meta['source']}" if node.meta["source"] else ""
+                error.args = (f"{error.args[0]}\nIn {where}{source}", *error.args[1:])
+            raise
+        finally:
+            if profiled:
+                profiled.enter(None)
+
+    def _failed_node(self, error: Exception) -> fx.Node | None:
+        """Each line of the generated code assigns to one node's name."""
+        lines = self._emitted.code.splitlines()
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is self.function.__code__:
+                name = lines[number - 1].partition("=")[0].strip()
+                return next((node for node in self._emitted.graph.nodes if node.name == name), None)
+        return None
+
+
+class _Profiled(fx.Interpreter):
+    """Each run of ops from one module is a range with that module's path."""
+
+    def __init__(self, emitted: fx.GraphModule, suffix: str) -> None:
+        super().__init__(emitted)
+        self.extra_traceback, self._suffix = False, suffix
+        self.node: fx.Node | None = None
+        self._path: str | None = None
+        self._range: Any = None
+
+    def enter(self, path: str | None) -> None:
+        if path != self._path:
+            if self._range:
+                self._range.__exit__(None, None, None)
+            self._path, self._range = path, path and torch.profiler.record_function(path + self._suffix).__enter__()
+
+    def run_node(self, n: fx.Node) -> Any:
+        self.node = n
+        self.enter(n.meta.get("module_path", self._path))
+        return super().run_node(n)

@@ -1,0 +1,184 @@
+"""Give a program's results the relations that a forward's outputs have in eager mode, or make their misuse raise."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autoparallel.ir.graph import HANDED, Node
+from autoparallel.ir.placements import Codes
+from autoparallel.runtime.peers import Peers, Purpose, stable_hash
+from autoparallel.runtime.program import Program
+from autoparallel.runtime.shards import Sharding
+from compat import JointGraph, Slot
+from compat.autograd import gradient_watcher
+from compat.collectives import wait
+from compat.deferred import Deferred
+from compat.dtensors import shards_of
+from compat.python.effects import Computed
+
+
+def _slot(node: Node) -> Slot:
+    return Slot(node.kind, node.key) if isinstance(node.key, str) else Slot(node.kind, index=node.key)
+
+
+class Delivery:
+    """For one capture and one program."""
+
+    def __init__(
+        self, joint: JointGraph, program: Program, delivered: Mapping[str, Codes], name_of: Callable[[Node], str]
+    ) -> None:
+        self._relations, self._program = joint.relations, program
+        forward, python, shardings = program.schedule.forward, joint.python, program.shardings
+        self._nodes = nodes = {
+            _slot(node): node for node in shardings if node.kind == "output" or node in program.positions
+        }
+        outputs = {int(slot.index or 0): node for slot, node in nodes.items() if slot.role == "output"}
+        self._names = {at: name_of(node) for at, node in outputs.items()}
+        self._later = {at: delivered[name] for at, name in self._names.items() if name in delivered}
+        self._later = {at: codes for at, codes in self._later.items() if codes != shardings[outputs[at]].codes}
+        self._same = {
+            at: slot
+            for at, slot in joint.relations.same.items()
+            if slot.role in ("input", "output") and shardings[nodes[slot]].codes == shardings[outputs[at]].codes
+        }
+        self._partners: dict[int, set[Slot]] = defaultdict(set)
+        for at in joint.relations.aliases.keys() - self._same.keys():
+            for slot in joint.relations.aliases[at]:
+                self._partners[at].add(slot)
+                if slot.role == "output":
+                    self._partners[int(slot.index or 0)].add(Slot("output", index=at))
+        self.copied: set[Node] = set()
+        owners = {buffer: _slot(node) for node, buffer in forward.sources.items()}
+        for at, node in outputs.items():
+            buffer = forward.sinks[node]
+            assert buffer is not None
+            if at not in self._same and owners.setdefault(buffer.root, _slot(node)) not in {
+                _slot(node),
+                *self._partners[at],
+            }:
+                self.copied.add(node)
+        earlier = {at: joint.relations.upstream.get(at, []) for at in outputs}
+        earlier |= {at: [int(slot.index or 0)] for at, slot in self._same.items() if slot.role == "output"}
+        self._order = list(graphlib.TopologicalSorter(earlier).static_order())
+        for_hooks = {
+            (phase is python.backward, leaf.number)
+            for phase in (python.forward, python.backward)
+            for effect in phase.effects
+            for leaf in effect.leaves
+            if effect.hook and type(leaf) is Computed
+        }
+        handed = {node for node in shardings if node.kind in HANDED and (node.backward, node.key) not in for_hooks}
+        self.wrapped = {True: handed, False: {outputs[at] for at in self._later}}  # by whether DTensors came in
+
+    def finish(
+        self, results: Mapping[int, Tensor], sources: list[Tensor], as_dtensors: bool, peers: Peers
+    ) -> dict[int, Tensor]:
+        """`results` are by output index, and `sources` are the caller's and the model's own tensors."""
+
+        def tensor_in(slot: Slot, outputs: Mapping[int, Tensor]) -> Tensor:
+            return (
+                outputs[int(slot.index or 0)]
+                if slot.role == "output"
+                else sources[self._program.positions[self._nodes[slot]]]
+            )
+
+        done: dict[int, Tensor] = {}
+        for at in self._order:
+            tensor = results[at]
+            if at in self._same:
+                first = tensor_in(self._same[at], done)
+                is_alike = first.dtype == tensor.dtype and isinstance(first, DTensor) == (
+                    as_dtensors and isinstance(tensor, DTensor)
+                )
+                done[at] = first if is_alike else tensor.clone()
+                continue
+            is_locked = not all(_stay_aliases(tensor, tensor_in(slot, results)) for slot in self._partners[at])
+            earlier = [each for each in self._relations.upstream.get(at, ()) if done[each].requires_grad]
+            if earlier and tensor.requires_grad:
+                watchers = [(self._names[each], gradient_watcher(done[each])) for each in earlier]
+                tensor = _Through.apply(tensor, watchers, peers, *[done[each] for each in earlier])
+            if at in self._later and not as_dtensors:
+                tensor = _Later.apply(tensor, self._later[at], peers, at)
+            elif is_locked:
+                tensor = _locked(tensor)
+            if at in self._relations.retained and tensor.requires_grad:
+                tensor.retain_grad()
+            done[at] = tensor
+        return done
+
+
+def _stay_aliases(one: Tensor, other: Tensor) -> bool:
+    """Whether a write to one reaches the other as in eager mode. It would not reach its history."""
+    ours, theirs = (shard.untyped_storage() for shard in shards_of([one, other]))
+    return ours is theirs and not (one.requires_grad and other.requires_grad)
+
+
+def _locked(tensor: Tensor) -> Tensor:
+    """Torch refuses to change either kind in place."""
+    if tensor.requires_grad:
+        return OutputThatSharesMemory.apply(tensor)
+    with torch.inference_mode():
+        return tensor.clone()
+
+
+class OutputThatSharesMemory(torch.autograd.Function):
+    """Its name is in torch's error."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
+
+
+class _Through(torch.autograd.Function):
+    """An output that was computed from `earlier` ones. Its gradient bypasses them, which nobody may get to see."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, watchers: list[tuple[str, Callable[[], bool]]], peers: Peers, *earlier: Tensor
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.watchers, ctx.peers = watchers, peers
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, ...]:
+        for name, is_watched in ctx.watchers:
+            if is_watched():
+                with ctx.peers.telling():
+                    raise RuntimeError(
+                        f"The gradient of {name} is asked for, by retain_grad, a hook or autograd.grad, but part of it "
+                        "arises inside the parallel module. Register a backward hook on the submodule that computes it."
+                    )
+        return gradient, None, None, *[None] * len(ctx.watchers)
+
+
+class _Later(torch.autograd.Function):
+    """This rank's rows of a DTensor that is laid out otherwise. They are fetched when they are first used."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, codes: Codes, peers: Peers, index: int) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.rows = rows = Sharding(tuple(tensor.shape), codes, tensor.device_mesh)
+        held: Any = tensor.detach()
+
+        def fetch() -> Tensor:
+            peers.agree((), Purpose.OUTPUT, stable_hash(index, rows.shape))
+            return wait(shards_of([held.redistribute(rows.mesh, rows.placements)])[0].detach())
+
+        return Deferred(rows.local_shape, shards_of([held])[0], fetch)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, ...]:
+        return None if gradient is None else ctx.rows.wrap(gradient), None, None, None

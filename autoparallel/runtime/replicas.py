@@ -1,0 +1,66 @@
+"""Check that tensors which several ranks are meant to hold alike really are alike."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from autoparallel.ir.graph import is_inexact
+from autoparallel.ir.placements import Codes
+from autoparallel.runtime.job import Job
+from compat.python.guards import checksum
+
+FIRST_CALLS = 3
+_SMALL_NUMEL, _SAMPLE_NUMEL = 1 << 12, 1 << 20
+_ROUNDINGS = 8  # a GPU may compute a replica in another order
+
+
+class Replicated(NamedTuple):
+    name: str
+    shard: torch.Tensor
+    codes: Codes
+
+
+def has_replicas(codes: Codes, mesh: Sequence[int]) -> bool:
+    return any(code == "R" and ranks > 1 for code, ranks in zip(codes, mesh, strict=True))
+
+
+def quick_digest(tensors: Sequence[Replicated]) -> int:
+    """Of those that every rank holds whole, and that cost nearly nothing to read. Every meeting can carry it."""
+    cheap = (t.shard for t in tensors if t.shard.is_cpu and t.shard.numel() <= _SMALL_NUMEL and set(t.codes) == {"R"})
+    return hash(tuple(map(checksum, cheap))) >> 2
+
+
+def require_alike(tensors: Sequence[Replicated], job: Job, advice: str) -> None:
+    """Every rank calls this, and every rank raises."""
+    if job.peers.group is None:
+        return
+    by_rank = job.peers.gather({tensor.name: _sketch(tensor.shard) for tensor in tensors})
+    places = list(itertools.product(*map(range, job.mesh.shape)))
+    for name, shard, codes in tensors:
+        tolerance = max(_ROUNDINGS * torch.finfo(shard.dtype).eps, 1e-5) if is_inexact(shard.dtype) else 0
+        firsts: dict[tuple[int, ...], int] = {}
+        for at, place in enumerate(places):
+            first = firsts.setdefault(tuple(coord for coord, code in zip(place, codes, strict=True) if code != "R"), at)
+            (ours, norm, text), (theirs, _, their_text) = (by_rank[rank].get(name, (0, 0, "")) for rank in (first, at))
+            if ours != theirs and not abs(ours - theirs) <= tolerance * norm:
+                one, other = job.peers.ranks[first], job.peers.ranks[at]
+                how = f"is {text} on rank {one} and {their_text} on" if text else f"differs between rank {one} and"
+                raise ValueError(f"{name} {how} rank {other}, but both must hold the same values. {advice}")
+
+
+def _sketch(tensor: torch.Tensor) -> tuple[float, float, str]:
+    """A projection that changes little with rounding, the norm, and the text of a single number."""
+    flat = tensor.detach().reshape(-1)
+    sample = flat[:: math.ceil(flat.numel() / _SAMPLE_NUMEL) | 1].cpu()
+    text = str(sample.item()) if flat.numel() == 1 else ""
+    if not is_inexact(tensor.dtype):
+        return checksum(sample), 0, text
+    real = torch.view_as_real(sample.resolve_conj()).flatten() if sample.is_complex() else sample
+    real = real.double().nan_to_num(0.5, 1.5, -1.5).clamp(-1e9, 1e9)  # a mask's lowest number would hide the rest
+    weights = torch.arange(len(real), dtype=torch.float64, device="cpu").square().cos()
+    return float(real @ weights), float(real.norm()), text

@@ -1,0 +1,202 @@
+"""One call of a parallel module: find its capture, meet the other ranks, run the program, repeat the effects."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autoparallel.ir.layout import Shape
+from autoparallel.ir.names import input_names
+from autoparallel.runtime.capture import Binding, Capture, Match, Mode, Shapes, sample_of, shapes_of
+from autoparallel.runtime.captures import Captures
+from autoparallel.runtime.eager import Eager
+from autoparallel.runtime.effects import Effects
+from autoparallel.runtime.initialise import Initialiser
+from autoparallel.runtime.inputs import check_input, refusal_to_update, whole_shapes
+from autoparallel.runtime.job import Job
+from autoparallel.runtime.peers import Purpose
+from autoparallel.runtime.program import Call
+from autoparallel.runtime.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
+from autoparallel.runtime.sameness import different_ways
+from autoparallel.runtime.state import State
+from compat.autocast import autocast_dtype, without_autocast
+from compat.compiling import Compiler
+from compat.dtensors import shards_of
+from compat.kernels import kernel_flags
+
+_ADVICE = "Give these ranks the same data, all-reduce it first, or declare it split in the input constraints."
+
+
+class _Agreed(NamedTuple):
+    match: Match
+    binding: Binding
+    constants: dict[str, Tensor]
+    seed: int
+
+
+class Runner:
+    def __init__(self, model: nn.Module, job: Job, captures: Callable[[State, Job], Captures]) -> None:
+        self.job, self.state = job, State(model, job)
+        self.initialiser = Initialiser(self.state, job.rank, job.peers)
+        self.eager = Eager(self.state, self.initialiser, job)
+        self.captures = captures(self.state, job)
+        self.copies = itertools.count()
+        self._calls: Counter[int] = Counter()  # by capture
+        self._backwards: Counter[Any] = Counter()
+        self._checked: tuple[Capture | None, list[Tensor]] = None, []
+
+    def call(self, compiler: Compiler | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        peers = self.job.peers
+        mode = Mode(torch.is_grad_enabled(), autocast_dtype(self.state.device.type), torch.get_default_dtype())
+        with without_autocast():  # its casts are in the graph
+            with peers.telling():
+                match = self._vetted(self.captures.find(mode, args, kwargs))
+            agreed = self._meet(match)
+            if agreed is None:
+                match = self.captures.settle(mode, args, kwargs)
+                with peers.telling():
+                    match = self._vetted(match)
+                agreed = self._meet(match)
+                assert agreed is not None
+            return self._run(agreed, compiler)
+
+    def _vetted(self, match: Match | None) -> Match | None:
+        """None if the parameters are not stored as the capture has them."""
+        if match is None:
+            return None
+        capture, leaves, live = match
+        state, shards = self.state, shards_of(live[: len(capture.state)])
+        if self._checked[0] is not capture or any(map(operator.is_not, shards, self._checked[1])):
+            state.reread()
+            state.require_memory()
+            self.eager.find_parts()
+            if state.newcomers() or state.storage() != capture.storage:
+                return None
+            self._checked = capture, shards
+        for at, expected in capture.inputs.items():
+            check_input(leaves[at], expected, state.device, self.job.settings.dynamic)
+        if capture.updated_inputs and (
+            error := refusal_to_update(capture.updated_inputs, leaves, input_names(capture.joint))
+        ):
+            raise error
+        for name, at in capture.joint.python.constants.items():
+            if getattr(live[at], "is_meta", False) and not self.job.peers.is_fake:
+                raise meta_constant(name)
+        return match
+
+    def _replicated(self, match: Match, changeable: Mapping[str, Tensor]) -> list[Replicated]:
+        """All that several ranks must hold alike, and that they did not get from us."""
+        (capture, leaves, live), job = match, self.job
+        if job.peers.group is None:
+            return []
+        state = zip(capture.state, live, strict=False)
+        own = {f"The {role} {name}": x for (role, name), x in state if type(x) is not DTensor and not x.is_meta}
+        own |= {capture.describe(name): x for name, x in changeable.items() if not isinstance(x, DTensor)}
+        inputs = [
+            Replicated(f"Input {name}", shards_of([leaves[at]])[0], sharding.codes)
+            for at, (name, sharding, _) in capture.inputs.items()
+            if has_replicas(sharding.codes, job.mesh.shape)
+        ]
+        return inputs + [Replicated(name, tensor, job.replicated) for name, tensor in own.items()]
+
+    def _meet(self, match: Match | None) -> _Agreed | None:
+        """Make sure that every rank's call is good and alike. None if they have no capture in common."""
+        job, peers = self.job, self.job.peers
+        if match is None:
+            peers.agree((), Purpose.CALL, job.identity)
+            return None
+        capture, leaves, _ = match
+        shapes, changeable = list(shapes_of(leaves)), capture.changeable(match)
+        local = {at: each for at, each in capture.inputs.items() if not isinstance(leaves[at], DTensor)}
+        held = {each.name: tuple(leaves[at].shape) for at, each in local.items()}
+        replicated = self._replicated(match, changeable)
+        way = hash((kernel_flags(), *[(-1,) if at in local else shapes[at] for at in capture.inputs])) >> 2
+        alike = (capture.serial, way, hash(tuple(held.values())) >> 2, quick_digest(replicated))
+        # Every rank draws, so that generators that were alike stay so. The first rank's number counts.
+        draw = int(torch.randint(1 << 62, (), device="cpu")) * peers.is_first if capture.is_random else 0
+        numbers = [draw, bool(self.state.unfilled), *alike, *(-number for number in alike)]
+        seed, unfilled, *bounds = peers.agree(numbers, Purpose.CALL, job.identity)
+        same_capture, same_way, same_sizes, same_values = (
+            high == -low for high, low in zip(bounds[:4], bounds[4:], strict=True)
+        )
+        if not same_capture:
+            return None
+        if not same_way:
+            raise different_ways()
+        if unfilled:
+            self.initialiser.complete()
+        whole = {each.name: each.sharding.shape for each in local.values()}
+        if job.settings.dynamic and local:
+            codes = {each.name: each.sharding.codes for each in local.values()}
+            whole = whole_shapes([held] if same_sizes else self._shapes_by_rank(held), codes, job.mesh.shape)
+        for at, each in local.items():
+            shapes[at] = whole[each.name]
+        if not same_values or self._calls[capture.serial] < FIRST_CALLS:
+            require_alike(replicated, job, _ADVICE)
+        constants = capture.constants({name: self._usable(capture, name, x) for name, x in changeable.items()})
+        binding = capture.binding(tuple(shapes)) or self._resize(match, tuple(shapes), constants)
+        return binding and _Agreed(match, binding, constants, seed)
+
+    def _usable(self, capture: Capture, name: str, constant: Tensor) -> Tensor:
+        if capture.is_number(name):
+            return constant
+        whole = (constant.full_tensor() if isinstance(constant, DTensor) else constant).detach()
+        return (
+            torch.empty_like(whole, device=self.state.device)
+            if whole.is_meta
+            else whole.to(self.state.device).contiguous()
+        )
+
+    def _shapes_by_rank(self, held: dict[str, Shape]) -> list[dict[str, Shape]]:
+        rows = map(iter, self.job.peers.table([size for shape in held.values() for size in shape]))
+        return [{name: tuple(itertools.islice(row, len(shape))) for name, shape in held.items()} for row in rows]
+
+    def _resize(self, match: Match, shapes: Shapes, constants: dict[str, Tensor]) -> Binding | None:
+        capture = match.capture
+        evaluate = capture.joint.sizes(list(map(sample_of, match.leaves, shapes)))
+        if evaluate is None:
+            return None
+        with self.job.peers.together():
+            return capture.bind(shapes, capture.resized(self.state.model, evaluate, constants), self.captures.programs)
+
+    def _run(self, agreed: _Agreed, compiler: Compiler | None) -> Any:
+        match, (program, delivery, positions, input_dtypes), constants, seed = agreed
+        capture, leaves, live = match
+        self.captures.note_use(match)
+        self._calls[capture.serial] += 1
+        given = [*live[: len(capture.state)], *leaves, *constants.values()]
+        targets = [given[at] for at in positions]
+        tensors = list(targets)
+        for at, dtype in input_dtypes:
+            if tensors[at].dtype != dtype:
+                tensors[at] = tensors[at].to(dtype)
+        as_dtensors, peers = any(isinstance(leaf, DTensor) for leaf in leaves), self.job.peers
+        drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
+        call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers)
+        effects = Effects(
+            match, self._calls[capture.serial], self._backwards, self.captures.watch(capture), self.eager, self.job
+        )
+        results = {}
+        for node, result in zip(program.sinks, program.run(call, effects, tensors), strict=True):
+            if node.leader:
+                shards_of([targets[program.positions[node.leader]]])[0].detach().copy_(result)
+            else:
+                results[int(node.key or 0)] = result
+        outputs = delivery.finish(results, targets, as_dtensors, peers)
+        effects.after_forward(outputs)
+        joint = capture.joint
+        return joint.output_tree.unflatten(outputs.get(at, leaf) for at, leaf in enumerate(joint.output_leaves))
+
+
+def meta_constant(name: str) -> ValueError:
+    return ValueError(
+        f"The model's tensor {name} is on the meta device and is no parameter or buffer, so nothing can give it "
+        "values. Register it as a buffer, or create it on the CPU."
+    )

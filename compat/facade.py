@@ -1,0 +1,103 @@
+"""A second face of a module: an instance of a subclass that has the module's own attributes, and another call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from torch import nn
+from torch._dynamo.eval_frame import skip_code
+
+from compat.python.hooks import HOOK_OPTIONS, HOOK_TABLES, has_hooks
+
+_OWN = (*HOOK_TABLES, *HOOK_OPTIONS, "_is_full_backward_hook")
+_REGISTERS = [name for name in vars(nn.Module) if name.startswith("register_") and "ward_" in name]
+
+
+class Facade(nn.Module):
+    """Shares its `__dict__` with `_behind`. Only its `forward`, its compiler and its call's hooks are its own."""
+
+    __slots__ = ()
+    _behind: nn.Module
+    __call__ = nn.Module.__call__
+
+    def _face(self, behind: nn.Module, like: Facade | None = None) -> None:
+        """It starts with the hooks of `like`."""
+        hooked = nn.Module() if like is None else like
+        own = {name: getattr(hooked, name) for name in _OWN}
+        own = {name: value.copy() if isinstance(value, dict) else value for name, value in own.items()}
+        own |= {"__dict__": vars(behind), "_behind": behind, "_compiled_call_impl": None, "_outer_forward": None}
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
+
+    @contextlib.contextmanager
+    def _converting(self) -> Iterator[None]:
+        """`to`, `to_empty` and their like run inside this, also those of an enclosing module."""
+        yield
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        with self._converting():
+            self._behind._apply(*args, **kwargs)
+        return self
+
+
+def _registering(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(nn.Module, name))
+    def register(self: Facade, *args: Any, **kwargs: Any) -> Any:
+        """Only hooks that are in one table run in the order that they were given."""
+        return getattr(nn.Module, name)(self._behind if has_hooks(self._behind) else self, *args, **kwargs)
+
+    return register
+
+
+for _name in _REGISTERS:
+    setattr(Facade, _name, _registering(_name))
+
+
+class _Forward:
+    """Tools wrap `forward` by assigning to it. That must wrap the facade's, and not the one behind it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, module: Any, cls: Any = None) -> Any:
+        return self._function if module is None else module._outer_forward or types.MethodType(self._function, module)
+
+    def __set__(self, module: Any, forward: Any) -> None:
+        object.__setattr__(module, "_outer_forward", forward)
+
+    def __delete__(self, module: Any) -> None:
+        self.__set__(module, None)
+
+
+skip_code(_Forward.__get__.__code__)  # torch.compile would take it for the model
+
+
+class _Mirror(type):
+    """What is set on a facade's class is set on the class behind it."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        base = vars(cls).get("_mirrored")
+        setattr(base, name, value) if base else super().__setattr__(name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        base = vars(cls).get("_mirrored")
+        delattr(base, name) if base else super().__delattr__(name)
+
+
+def facade_class(mixin: type, base: Any, forward: Any, slots: tuple[str, ...], **members: Any) -> Any:
+    """It has the name of `base`, and calling it makes a `base`, as slicing a Sequential does."""
+    with contextlib.suppress(TypeError, ValueError):
+        forward.__signature__ = inspect.signature(base.forward)
+    forward.__doc__ = getattr(base.forward, "__doc__", None)
+    members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members["__slots__"] = (*_OWN, "_behind", "_compiled_call_impl", "_outer_forward", *slots)
+    members |= {"forward": _Forward(forward), "__new__": lambda cls, *args, **kwargs: base(*args, **kwargs)}
+    metaclass = _Mirror if type(base) is type else type("_Mirror", (_Mirror, type(base)), {})
+    cls = metaclass(base.__name__, (mixin, base), members)
+    cls._mirrored = base  # type: ignore[attr-defined]
+    return cls

@@ -1,0 +1,76 @@
+"""Whose code a function is, and which names it uses."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import types
+from typing import Any, NamedTuple
+
+_OURS = ("compat", "autoparallel")
+_TRUSTED = frozenset({"torch", "numpy", "sympy", "typing_extensions", *_OURS, *sys.stdlib_module_names})
+# Calling into these changes nothing but their arguments.
+_PURE = {"torch", "numpy", "builtins", "math", "cmath", "numbers", "operator", "_operator", "functools", "_functools"}
+_PURE |= {"itertools", "collections", "abc", "typing", "typing_extensions", "types", "enum", "dataclasses", "copy"}
+_PURE |= {"contextlib", "contextvars", "_contextvars", "re", "inspect", "weakref", *_OURS}
+_ACTS = frozenset({"print", "open", "breakpoint", "save"})
+
+
+class Names(NamedTuple):
+    loaded: frozenset[str]  # globals and free variables
+    stored: frozenset[str]
+    attributes: tuple[str, ...]  # every name that it could ask an object for
+
+    @property
+    def acts(self) -> bool:
+        return not _ACTS.isdisjoint(self.attributes)
+
+
+@functools.cache
+def names_in(code: types.CodeType) -> Names:
+    """With those of the functions that it defines."""
+    inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    uses = [each for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_DEREF", "_NAME"))]
+    loaded = {each.argval for each in uses if each.opname.startswith("LOAD")}
+    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    return Names(
+        frozenset(loaded).union(*(each.loaded for each in inner)),
+        frozenset({each.argval for each in uses} - loaded).union(*(each.stored for each in inner)),
+        tuple(dict.fromkeys([*code.co_names, *texts, *(name for each in inner for name in each.attributes)])),
+    )
+
+
+def package_of(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        name = vars(value).get("__name__")
+    elif isinstance(value, types.FunctionType):
+        name = value.__globals__.get("__name__")
+    else:
+        name = (value if isinstance(value, type | types.BuiltinFunctionType) else type(value)).__module__
+    return str(name or "builtins" * isinstance(value, types.BuiltinFunctionType)).partition(".")[0]
+
+
+def is_trusted(package: str) -> bool:
+    """Whether its globals are assumed to hold nothing that a model depends on."""
+    return package in _TRUSTED and (package in _OURS or not _is_users(package))
+
+
+def is_followed(package: str, caller: str) -> bool:
+    """Names are followed within a package and into the user's own code, but not from one library to the next."""
+    return not is_trusted(package) and (package == caller or _is_users(package))
+
+
+def is_pure(package: str) -> bool:
+    return package in _PURE
+
+
+@functools.cache
+def _is_users(package: str) -> bool:
+    module = sys.modules.get(package)
+    if module is None or package == "__main__":
+        return package not in _TRUSTED
+    path = str(vars(module).get("__file__") or "")
+    if package in _TRUSTED:  # a user's script may hide a module of the standard library
+        return package in sys.stdlib_module_names and bool(path) and not path.startswith(sys.base_prefix)
+    return "site-packages" not in path and "dist-packages" not in path

@@ -1,0 +1,62 @@
+"""What forward or backward did to Python's state, to be done again with each step's real tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from compat.python.hooks import versions
+from compat.trees import Tree
+
+
+class Live(NamedTuple):
+    """One of the values that the guards return."""
+
+    position: int
+
+
+class Computed(NamedTuple):
+    """One of the graph's outputs, or in backward one of its observed gradients."""
+
+    number: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Effect:
+    """`tree` builds a function and its arguments: a write, or else a call of the hook that is named."""
+
+    tree: Tree
+    leaves: list[Any]
+    hook: str = ""
+    observes: bool = False  # the graph takes it that the hook changes nothing
+    failure: str = ""  # why the hook could not be traced
+
+
+def replay(
+    effects: Sequence[Effect],
+    live: Sequence[Any],
+    tensors: Mapping[int, Tensor | None],
+    around_hooks: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> None:
+    """A gradient that this backward does not compute is None, and what it leads to does not happen."""
+    for effect in effects:
+        given = [tensors[leaf.number] for leaf in effect.leaves if type(leaf) is Computed]
+        if given and (all if effect.hook else any)(tensor is None for tensor in given):
+            continue
+        function, *args = effect.tree.unflatten(
+            live[leaf.position] if type(leaf) is Live else tensors[leaf.number] if type(leaf) is Computed else leaf
+            for leaf in effect.leaves
+        )
+        before = versions(given)
+        with around_hooks() if effect.hook else contextlib.nullcontext():
+            result = function(*args)
+        if effect.observes and (result is not None or versions(given) != before):
+            why = f"it could not be traced ({effect.failure})" if effect.failure else "it did not when it was traced"
+            raise RuntimeError(
+                f"The {effect.hook} returns a value or changes its arguments, but {why}, so the step has run without "
+                "that. Write the change with tensor operations alone, such as torch.where, in a hook of its own."
+            )

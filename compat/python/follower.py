@@ -1,0 +1,359 @@
+"""Following one traced run of a model through Python, and telling what a later call must check and repeat."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import random
+import types
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from compat.constants import Constants
+from compat.errors import UnsupportedError
+from compat.python import guards as g
+from compat.python.effects import Computed, Effect, Live
+from compat.python.guards import Guards, Read, SameValues, closure
+from compat.python.holders import Change, Container, Holder, Namespace, Watched, get, put
+from compat.python.hooks import HookCall, find_hooks, probe, read_of_new_hook
+from compat.python.randomness import Draws
+from compat.python.reader import Actor, Reader
+from compat.sizes import SYMBOLIC
+from compat.trees import flatten, same
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class _Write(NamedTuple):
+    actor: Actor
+    holder: Holder
+    change: Change
+
+    @property
+    def place(self) -> Read | None:
+        """It may have been read only after the write."""
+        if isinstance(self.holder, Namespace):
+            return self.holder.reads.get(self.change.arguments[0])
+        return self.change.place
+
+
+class Phase:
+    """The effects of forward or of backward, and the tensors that they need from the graph."""
+
+    def __init__(self) -> None:
+        self.effects: list[Effect] = []
+        self.tensors: list[Tensor] = []  # only until the capture ends
+        self.indices: list[int] = []
+        self.whole: set[int] = set()  # the indices of those that every rank needs all of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Python:
+    """What lies around a graph. The guards return the parameters and buffers first, in the graph's order."""
+
+    guarded: Collection[Read]
+    wanted: Sequence[Read]
+    constants: dict[str, int]  # where among the guards' values are those that the model holds, as tensors or numbers
+    forward: Phase
+    backward: Phase
+    read_in_backward: list[tuple[int, Read]]  # a namespace's position, and a plain value in it
+    steady: bool  # its guards still hold after its effects
+    containers: frozenset[str]  # those that were written, and could be watched
+    calls: int  # a digest of the torch functions that the model called
+
+    def guards(self, evaluated: Mapping[str, Tensor]) -> Guards:
+        """`evaluated` holds the constants whose values, and not only shapes, the graph depends on."""
+        reads = {name: self.wanted[self.constants[name]] for name in evaluated.keys() & self.constants.keys()}
+        return Guards([*self.guarded, *(_by_value(read, evaluated[name]) for name, read in reads.items())], self.wanted)
+
+    def values(self) -> Guards:
+        """For the call that was captured, which needs no check."""
+        return Guards((), self.wanted)
+
+
+def _by_value(read: Read, tensor: Tensor) -> Read:
+    return Read(read.name, read, g.ITSELF).expecting(g.PASSES, SameValues(tensor))
+
+
+class Follower:
+    """Without `replays`, nothing will be checked or repeated: hooks are only traced, and effects get a warning."""
+
+    def __init__(
+        self, model: nn.Module, constants: Constants, replays: bool, varying: Collection[str], watched: Collection[str]
+    ) -> None:
+        self._model, self._constants, self._replays, self._varying = model, constants, replays, varying
+        self.reader, self.draws = Reader(varying, self._lift, watched), Draws()
+        self.forward, self.backward = Phase(), Phase()
+        self.sources: dict[int, Tensor] = {}  # by its id, the tensor that a hook's argument is a copy of
+        self._own, self._log = self.reader.actor, list[_Write | HookCall]()
+        self._guarded: set[Read] = set()
+        self._wanted: dict[Read, int] = {}
+        self._numbers: dict[int, Read] = {}
+        self._written: set[Read] = set()
+        self._containers: set[str] = set()
+        self._shaped_by_hooks = False
+        self._stored: list[tuple[Any, Any, int]] = []
+        self._lent: Sequence[Tensor] = ()
+        self._exits = contextlib.ExitStack()
+
+    def begin(self, state: Sequence[Tensor], lent: Sequence[Tensor]) -> None:
+        """`lent` will stand for the model's parameters and buffers, `state`."""
+        reader, paths, self._lent = self.reader, self.reader.paths, lent
+        self._exits.callback(reader.close)
+        with torch._C.DisableTorchFunction():
+            modules = reader.open_model(self._model)
+        reader.originals = {id(stand_in): tensor for tensor, stand_in in zip(state, lent, strict=True)}
+        for tensor in state:
+            self._live(paths.read_of(tensor))
+        for name, generator in (("Python's random module", random.random), ("numpy.random", np.random.random)):
+            paths.visit(Read(name, None, g.CONSTANT, owner := generator.__self__), owner)  # type: ignore[attr-defined]
+        for table, key, read, shared in list(find_hooks(reader, modules)):
+            if self._replays:
+                table.lend(key, functools.partial(self._module_hook, read, table.before[key], shared))
+        self._exits.enter_context(self.draws.following())
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def ignore_changes(self) -> None:
+        """Those that the capture itself has just made."""
+        self.reader.changes()
+
+    def name_of(self, value: Any) -> str | None:
+        read = self.reader.paths.read_of(value)
+        return read.name if read else None
+
+    def note_values(self, tensor: Tensor) -> None:
+        """The model has looked at the values of a tensor that is not traced."""
+        if (read := self.reader.paths.read_of(tensor)) and type(tensor) in _PLAIN and not tensor.is_meta:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self.reader.note(_by_value(read, tensor))
+
+    def note_evaluation(self, *given: Any) -> None:
+        """The tracer has worked out a number, which it can only do from the tensors that are not traced."""
+        for tensor in (*given, *self._constants.used()):
+            self.note_values(tensor)
+
+    def _lift(self, read: Read, number: Any) -> Any:
+        source, symbol = self._constants.number(type(number))
+        self._numbers[id(source)] = read
+        return symbol
+
+    def _commit(self) -> None:
+        self._log += [_Write(self.reader.actor, *pair) for pair in self.reader.changes()]
+
+    def _module_hook(self, read: Read, hook: Callable[..., Any], shared: bool, *args: Any) -> Any:
+        if shared and args[0] is self._model:  # the parallel module's own call runs it
+            return None
+        return self._run_hook(read, read, hook, args)
+
+    def tensor_hook(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        if not self._replays:
+            return hook
+        with self.reader.listening(False):
+            known = self.reader.paths.read_of(hook)
+            read = known or read_of_new_hook(self.reader, hook)
+        return lambda *args: self._run_hook(read, known or hook, hook, args)
+
+    def _run_hook(self, read: Read, path: Any, hook: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        reader, outer = self.reader, self.reader.actor
+        self._commit()
+        with reader.listening(False):
+            given, tree = flatten((path, *args), self._is_old)
+            copies = [leaf.clone() if self._is_computed(leaf) else leaf for leaf in given]
+        self.sources |= {id(copy): leaf for copy, leaf in zip(copies, given, strict=True) if copy is not leaf}
+        name = read.name if read.parent else f"hook {read.name} of a tensor"
+        reader.actor = call = HookCall(name=name, hook=path, tree=tree, leaves=copies)
+        self._log.append(call)
+        reader.note(read)
+        try:
+            return probe(call, hook, args, given, self._lent)
+        finally:
+            self._commit()
+            reader.actor = outer
+
+    def _is_old(self, value: Any) -> bool:
+        return isinstance(value, Read) or self.reader.paths.read_of(value) is not None
+
+    def _is_computed(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self._constants.is_traced(value) and id(value) not in self.reader.originals
+
+    def _live(self, read: Read | None) -> int:
+        assert read is not None
+        return self._wanted.setdefault(read, len(self._wanted))
+
+    def end_forward(self, returned: Sequence[Any], swap: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The tensors that the effects need, besides the leaves that forward `returned`."""
+        self._end(self.forward, returned, swap)
+        self._own.seen.clear()
+        return self.forward.tensors
+
+    def end_backward(self) -> list[Tensor]:
+        with self.reader.listening(False):
+            for arguments, name, count in self._stored:
+                if len(flatten(arguments, self._is_old)[0]) != count:
+                    raise UnsupportedError(
+                        f"backward adds to {name}, which forward has made", "Make it in the constructor.", final=True
+                    )
+        self._end(self.backward, (), lambda tensor: tensor)
+        return self.backward.tensors
+
+    def _end(self, phase: Phase, returned: Sequence[Any], swap: Callable[[Tensor], Tensor]) -> None:
+        self.draws.check(drawing=False)
+        self._commit()
+        log, self._log = self._log, []
+        writes = [event for event in log if isinstance(event, _Write)]
+        if not self._replays:
+            return self._report(writes)
+        self._written |= {write.place for write in writes if write.place}
+        shaping, again = self._judge([event for event in log if isinstance(event, HookCall)], writes)
+        indices = {(id(leaf), False): at for at, leaf in reversed(list(enumerate(returned)))}
+
+        def leaf_for(value: Any, whole: bool) -> Any:
+            value = self.reader.originals.get(id(value), value)
+            if read := value if isinstance(value, Read) else self.reader.paths.read_of(value):
+                return Live(self._live(read))
+            if not self._is_computed(value):
+                self._check_constant(value)
+                return value
+            if (id(value), whole) not in indices:
+                indices[id(value), whole] = index = len(returned) + len(phase.tensors)
+                phase.tensors.append(swap(value))
+                phase.indices.append(index)
+                phase.whole.update([index] * whole)
+            return Computed(indices[id(value), whole])
+
+        with self.reader.listening(False):
+            for event in log:
+                if isinstance(event, HookCall) and event in again:
+                    leaves = [leaf_for(leaf, whole=True) for leaf in event.leaves]
+                    failure = f"{type(event.failure).__name__}: {event.failure}".partition("\n")[0][:200]
+                    observes = not event.replaced
+                    phase.effects.append(
+                        Effect(event.tree, leaves, event.name, observes, failure * bool(event.failure))
+                    )
+                elif isinstance(event, _Write) and event.actor not in again:
+                    apply, arguments, _ = event.change
+                    given, tree = flatten((apply, event.holder.read, *arguments), self._is_old)
+                    leaves = [leaf_for(leaf, whole=event.place in self._guarded) for leaf in given]
+                    phase.effects.append(Effect(tree, leaves))
+                    self._stored.append((arguments, event.holder.read.name or "the model", len(given) - 2))
+                    if type(event.holder) is Container:
+                        self._containers.add(event.holder.read.name)
+        self._shaped_by_hooks |= bool(shaping & again)
+
+    def _check_constant(self, value: Any) -> None:
+        """A value that forward has made, which every later step will get too."""
+        if isinstance(value, nn.Module) and [*value.parameters(), *value.buffers()]:
+            raise UnsupportedError(
+                f"forward creates and keeps a {type(value).__name__} with state",
+                "Create it before capture.",
+                final=True,
+            )
+        if isinstance(value, types.MethodType | functools.partial) or getattr(value, "__closure__", None):
+            # It may hold this very model, so a copy must make its own.
+            self._guarded.add(Read("the model", None, g.MODEL).expecting(g.IDENTICAL, self._model))
+
+    def _judge(self, calls: list[HookCall], writes: list[_Write]) -> tuple[set[HookCall], set[HookCall]]:
+        """The hooks that the graph depends on, and those that each step calls. Guards what has to be."""
+        places: dict[Actor, list[_Write]] = {call: [] for call in calls}
+        for write in writes:
+            places.setdefault(write.actor, []).append(write)
+        shaping = {call for call in calls if call.replaced or call.unrepeatable}
+        feeding: set[HookCall] = set()
+        while True:
+            seen = closure([read for actor in (self._own, *shaping) for read in actor.seen], self._written)
+            found = {call for call in calls if call not in shaping and any(w.place in seen for w in places[call])}
+            if not found:
+                break
+            shaping, feeding = shaping | found, feeding | found
+        again = {call for call in calls if self._needs_calling(call, places[call], call in shaping, call in feeding)}
+        traced = [self._own, *(call for call in calls if call in shaping or call not in again)]
+        self._guarded |= closure([read for actor in traced for read in actor.read], self._written)
+        drawn = {write.place for write in writes if write.place and write.actor in traced}
+        self._guarded |= drawn.intersection(self.reader.paths.generators)
+        for call in again - shaping:  # a switch may turn it into one that changes the graph
+            reads = (read for read in closure(call.read) - self._written if read.test == g.IDENTICAL)
+            self._guarded |= {read for read in reads if isinstance(read.expected, bool | None)}
+        for read in self._guarded.intersection(self.reader.paths.iterators):
+            raise UnsupportedError(
+                f"forward can advance the iterator {read.name}, whose state cannot be followed",
+                "Keep a number or a list instead, or pass its next item as an argument.",
+                final=True,
+            )
+        return shaping, again
+
+    def _needs_calling(self, call: HookCall, writes: list[_Write], shapes: bool, feeds: bool) -> bool:
+        if call.failure and (call.unrepeatable or feeds):
+            raise call.failure
+        if call.failure or feeds:
+            return not feeds
+        if call.unrepeatable:
+            return False
+        reads = closure(call.read)
+        if call.looked or any(read.outside for read in reads):
+            return True
+        with self.reader.listening(False):
+            stored = flatten([write.change.arguments for write in writes], self._is_old)[0]
+        counts = bool(writes) and not any(map(self._is_computed, stored))
+        return not shapes and (counts or any(read.name in self._varying and read.test != g.OF_TYPE for read in reads))
+
+    def _report(self, writes: list[_Write]) -> None:
+        for write in writes:
+            if write.place in self.reader.paths.generators:
+                what = f"draws from {write.holder.read.name}. The captured graph keeps this one draw for every step; "
+                warnings.warn(f"forward {what}use torch's random functions for fresh ones.", stacklevel=1)
+            elif write.change.apply is put and isinstance(write.holder, Namespace):
+                key, new = write.change.arguments
+                old, name = write.holder.hold(key), f"{write.holder.read.name}.{key}".lstrip(".")
+                if isinstance(old, Tensor) and new is not old and self._constants.was_used(old):
+                    raise UnsupportedError(
+                        f"forward reads and then rebinds the tensor attribute {name}",
+                        "Make it a buffer with register_buffer.",
+                    )
+                counts = type(old) in (bool, int, float) and type(new) in (type(old), *SYMBOLIC) and new is not old
+                if write.place in self._own.read and (counts or (old is None and isinstance(new, Tensor))):
+                    warnings.warn(
+                        f"forward sets the attribute {name}. The captured graph does not: it always behaves as this "
+                        "first call did. Keep state that must advance in a buffer.",
+                        stacklevel=1,
+                    )
+
+    def result(self, constants: Mapping[str, Tensor], calls: int, tells_evaluations: bool) -> Python:
+        """`constants` are the graph's."""
+        if not tells_evaluations:
+            self.note_evaluation()
+            self._guarded |= {read for read in self._own.read if read.test == g.PASSES}
+        if self._replays and (self._log or self.reader.changes()):
+            raise UnsupportedError("this route cannot follow what backward does in Python", 'Use route="auto".')
+        paths = self.reader.paths
+        found = {name: self._numbers.get(id(value)) or paths.read_of(value) for name, value in constants.items()}
+        if self.draws.took_entropy:
+            self._guarded.add(Read("a random seed from the system", None, g.CONSTANT).expecting(g.NEVER, object()))
+        late = [
+            (self._live(holder.read), read)
+            for holder in paths.holders
+            if isinstance(holder, Namespace)
+            for read in holder.reads.values()
+            if read in self._own.seen and read not in self._written and read.test in (g.EQUAL, g.IDENTICAL)
+        ]
+        self.forward.tensors, self.backward.tensors = [], []
+        held = {name: self._live(read) for name, read in found.items() if read}
+        steady = self._written.isdisjoint(self._guarded) and not self._shaped_by_hooks and not self.draws.took_entropy
+        watched = {holder.read.name for holder in paths.holders if isinstance(holder, Watched)}
+        containers = frozenset(self._containers - watched)
+        return Python(
+            self._guarded, list(self._wanted), held, self.forward, self.backward, late, steady, containers, calls
+        )
+
+
+def changed_since_forward(python: Python, live: Sequence[Any]) -> Iterable[str]:
+    """The attributes that backward reads, and that no longer have the values that forward found."""
+    return (read.name for at, read in python.read_in_backward if not same(get(live[at], read.key), read.expected))

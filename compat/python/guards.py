@@ -1,0 +1,176 @@
+"""What a capture read, as paths from the model.
+
+A path holds for any model of the same structure, so a copy of the model, or an equal submodule, passes the same guards.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import weakref
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from compat.trees import same
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
+
+# How a value is reached from its parent `p` with a key `k`.
+MODEL, CONSTANT, ITSELF = "{p}", "{k}", "{p}"
+ITEM, ENTRY, FIELD, CALL = "{p}[{k}]", "{p}.get({k}, ABSENT)", "field({p}, {k})", "{k}({p})"
+BASE_ITEM, VARS = "dict.__getitem__({p}, {k})", "{p}.__dict__"
+# What a value `v` must be, given what was expected `e`.
+IDENTICAL, EQUAL, OF_TYPE = "{v} is {e}", "({v} is {e} or same({v}, {e}))", "type({v}) is {e}"
+KEYS, LENGTH, CONTENT, CODE = "[*{v}] == {e}", "len({v}) == {e}", "{v} == {e}", "{v}.__code__ is {e}"
+TENSOR, PASSES = "({v}.shape, {v}.dtype, {v}.requires_grad) == {e} and isinstance({v}, Tensor)", "{e}({v})"
+EMPTY, NEVER = "not {v}", "False"
+
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Read:
+    """One step of a path. Whoever has its value may also look at what is `implied`, without our seeing it."""
+
+    name: str
+    parent: Read | None
+    access: str
+    key: Any = None
+    test: str = ""
+    expected: Any = None
+    same_as: Read | None = None
+    implied: list[Read] = dataclasses.field(default_factory=list)
+    assigned: list[Read] = dataclasses.field(default_factory=list)  # by a function that never loads them
+    distinct: bool = False  # from the values of all other such reads
+    outside: bool = False  # using it may act on something that is not followed, such as a file
+    number: int = dataclasses.field(default_factory=_numbers.__next__)
+
+    def expecting(self, test: str, expected: Any) -> Read:
+        self.test, self.expected = test, expected
+        return self
+
+
+def closure(reads: Iterable[Read], written: Collection[Read] = ()) -> set[Read]:
+    """An assignment that changed nothing cannot be seen, so it counts as a read: another old value reveals it."""
+    return _reach(reads, lambda read: (*read.implied, *(each for each in read.assigned if each not in written)))
+
+
+def _reach(reads: Iterable[Read], neighbours: Callable[[Read], Iterable[Read | None]]) -> set[Read]:
+    found = set(reads)
+    waiting = list(found)
+    while waiting:
+        for other in neighbours(waiting.pop()):
+            if other is not None and other not in found:
+                found.add(other)
+                waiting.append(other)
+    return found
+
+
+def _leaves_model(read: Read) -> bool:
+    return any(step.access == CONSTANT or step.key == "__closure__" for step in _reach([read], lambda r: [r.parent]))
+
+
+def field(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except (AttributeError, ValueError):  # an empty slot, or an empty cell
+        return ABSENT
+
+
+def checksum(value: torch.Tensor | np.ndarray) -> int:
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+        value = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return zlib.crc32(value.tobytes())
+
+
+class SameValues:
+    """A test for a tensor whose values shaped the graph. It reads them again only after a write."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._checksum = checksum(tensor)
+        self._passed: tuple[Callable[[], Any], int] = (lambda: None, 0)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SameValues) and other._checksum == self._checksum
+
+    def __call__(self, tensor: torch.Tensor) -> bool:
+        if tensor.is_inference() or self._passed[0]() is not tensor or self._passed[1] != tensor._version:
+            if checksum(tensor) != self._checksum:
+                return False
+            self._passed = weakref.ref(tensor), 0 if tensor.is_inference() else tensor._version
+        return True
+
+
+@functools.cache
+def _function(template: str) -> Callable[..., Any]:
+    """Of one of the templates above, which hold only our own names."""
+    scope = {"ABSENT": ABSENT, "Tensor": torch.Tensor, "field": field, "same": same}
+    return eval(f"lambda a, b: {template.format(p='a', k='b', v='a', e='b')}", scope)
+
+
+def first_failure(reads: Iterable[Read], values: dict[Read | None, Any]) -> Read | None:
+    """Follows `reads` and adds what they give to `values`, in which None stands for the model."""
+    for read in reads:
+        try:
+            value = values[read] = _function(read.access)(values[read.parent], read.key)
+            if read.same_as and value is not values[read.same_as]:
+                return read
+            if read.test and not read.same_as and not _function(read.test)(value, read.expected):
+                return read
+        except (LookupError, AttributeError, TypeError, ValueError):  # the path has ended early
+            return read
+    return None
+
+
+def with_paths(reads: Iterable[Read]) -> list[Read]:
+    """And all that they start from, in an order in which they can be followed."""
+    return sorted(_reach(reads, lambda read: (read.parent, read.same_as)), key=lambda read: read.number)
+
+
+class Guards:
+    """Called with a model, gives the present values of the `wanted` reads, or None if any read has changed."""
+
+    def __init__(self, guarded: Iterable[Read], wanted: Sequence[Read]) -> None:
+        self.reads, self.wanted = with_paths([*guarded, *wanted]), wanted
+        self._suspect: list[Read] = []  # what failed last is likely to fail next
+
+    def __call__(self, model: torch.nn.Module) -> list[Any] | None:
+        values = self.follow(model)
+        return values and [values[read] for read in self.wanted]
+
+    def follow(self, model: torch.nn.Module) -> Any:
+        """Every read's value, or None."""
+        values: dict[Read | None, Any] = {None: model}
+        if failed := first_failure(self._suspect, values) or first_failure(self.reads, values):
+            self._suspect = with_paths([failed])
+            return None
+        distinct = [id(values[read]) for read in self.reads if read.distinct]
+        return values if len(set(distinct)) == len(distinct) else None
+
+    def for_a_copy(self) -> Guards:
+        """Without the checks that a global or a closure holds a part of the model, which a copy cannot pass."""
+        return Guards([read for read in self.reads if not (read.same_as and _leaves_model(read))], self.wanted)
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:
+        """By name, what is expected. Those of two captures differ in what made the second one necessary."""
+        facts: dict[str, Any] = defaultdict(list)
+        for read in self.reads:
+            facts[read.name].append(read.same_as.name if read.same_as else read.expected)
+        return dict(facts)
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The names that two sets of facts both have, with other values."""
+    return [
+        name
+        for name, values in new.items()
+        if name in old and not (len(values) == len(old[name]) and all(map(same, values, old[name])))
+    ]

@@ -1,0 +1,166 @@
+"""Seeing which attributes the model's code asks for and assigns, while it is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from compat.frames import is_user_file
+from compat.python import guards as g
+from compat.python.guards import ABSENT, Read
+from compat.python.holders import Change, Holder, Namespace
+from compat.python.paths import MODULE_TABLES, Instance, Paths
+
+_WHOLE_OBJECT = ("__dict__", "__getstate__", "__reduce_ex__")
+_IGNORED = MODULE_TABLES | {"__class__"}
+
+
+@dataclasses.dataclass(eq=False)
+class Actor:
+    """The model's own code, or one call of a hook."""
+
+    read: set[Read] = dataclasses.field(default_factory=set)  # as it was before forward
+    seen: set[Read] = dataclasses.field(default_factory=set)  # also after forward had written it
+
+
+class Reader:
+    """While it is `listening`, the classes of the objects found so far report their attributes' use to it."""
+
+    def __init__(self, varying: Collection[str], lift: Callable[[Read, Any], Any], watched: Collection[str]) -> None:
+        self.actor = Actor()
+        self.paths = Paths(varying, lift, watched, self.note, self._patch)
+        self.originals: dict[int, torch.Tensor] = {}  # of the tensors that stand for parameters and buffers
+        self._thread: int | None = None
+        self._patched: dict[type, dict[str, Any]] = {}
+
+    def note(self, read: Read, is_old: bool = True) -> None:
+        self.actor.seen.add(read)
+        if is_old:
+            self.actor.read.add(read)
+
+    def open_model(self, model: nn.Module) -> dict[str, Instance]:
+        """The modules, with their modes, parameters and buffers, are always guarded. Returns each by its path."""
+        paths, modules = self.paths, {}
+
+        def open_module(read: Read, module: nn.Module) -> None:
+            self.note(read.expecting(g.OF_TYPE, type(module)))
+            modules[read.name] = instance = paths.open_instance(read, module)
+            assert instance.vars is not None
+            scripted = isinstance(module, torch.jit.ScriptModule)
+            mode = Read(f"{read.name}.training".lstrip("."), read, g.FIELD, "training")
+            self.note(paths.visit(mode, module.training) if scripted else paths.attribute(instance, "training")[1][0])
+            for name in ("_parameters", "_buffers", "_modules"):
+                table, items = Read(read.name, instance.vars.read, g.ITEM, name), dict(vars(module)[name].items())
+                keys = Read(
+                    f"the {name[1:]} of {read.name or 'the model'}", table, "{p}.keys()" if scripted else g.ITSELF
+                )
+                self.note(keys.expecting(g.KEYS, list(items)))
+                if name == "_modules" and not scripted:
+                    paths.holders.append(Namespace(table, vars(module)[name], whole=True))
+                for key, value in items.items():
+                    child = Read(f"{read.name}.{key}".lstrip("."), table, g.ITEM, key)
+                    if isinstance(value, nn.Module) and not paths.read_of(value):
+                        open_module(child, value)
+                    else:
+                        self.note(paths.visit(child, value))
+
+        open_module(Read("", None, g.MODEL), model)
+        self._replace(torch.Tensor, "__getattr__", lambda tensor, name: self._tensor_attribute(tensor, name))
+        return modules
+
+    @contextlib.contextmanager
+    def listening(self, on: bool = True) -> Iterator[None]:
+        before, self._thread = self._thread, threading.get_ident() if on else None
+        try:
+            yield
+        finally:
+            self._thread = before
+
+    def changes(self) -> list[tuple[Holder, Change]]:
+        with self.listening(False):
+            return [(holder, change) for holder in self.paths.holders for change in holder.changes()]
+
+    def close(self) -> None:
+        """Put back every class and every value."""
+        self._thread = None
+        for cls, methods in self._patched.items():
+            for name, method in methods.items():
+                if method is ABSENT:
+                    type.__delattr__(cls, name)
+                else:
+                    type.__setattr__(cls, name, method)
+        self._patched = {}
+        self.paths.restore()
+
+    def _replace(self, cls: type, name: str, method: Callable[..., Any]) -> None:
+        self._patched.setdefault(cls, {})[name] = vars(cls).get(name, ABSENT)
+        type.__setattr__(cls, name, method)
+
+    def _patch(self, cls: Any) -> None:
+        if cls in self._patched:
+            return
+        get, assign, instances = cls.__getattribute__, cls.__setattr__, self.paths.instances
+
+        def reading(obj: Any, name: str) -> Any:
+            if name not in _IGNORED and id(obj) in instances and self._thread == threading.get_ident():
+                self._read(instances[id(obj)], name)
+            return get(obj, name)
+
+        def writing(obj: Any, name: str, value: Any) -> None:
+            if id(obj) not in instances or self._thread != threading.get_ident():
+                return assign(obj, name, value)
+            with self.listening(False):
+                holder = self.paths.holder_of(instances[id(obj)], name)
+                if holder is not None:
+                    holder.hold(name)
+            assign(obj, name, value)
+            with self.listening(False):
+                if holder is not None and holder.holds(name, value):  # a setter or a table may have taken it instead
+                    holder.assign(name)
+
+        self._replace(cls, "__getattribute__", reading)
+        self._replace(cls, "__setattr__", writing)
+
+    def _read(self, instance: Instance, name: str) -> None:
+        thread, self._thread = self._thread, None
+        try:
+            if name not in _WHOLE_OBJECT:
+                holder, reads = self.paths.attribute(instance, name)
+                for read in reads:
+                    self.note(read, holder is None or not holder.is_overwritten(name))
+            elif _looks_at_all(sys._getframe(2)):
+                for read in self.paths.all_attributes(instance):
+                    self.note(read)
+        finally:
+            self._thread = thread
+
+    def _tensor_attribute(self, tensor: torch.Tensor, name: str) -> Any:
+        """What the user has set on a parameter, such as `weight.lr_scale`."""
+        original = self.originals.get(id(tensor))
+        if original is not None and not name.startswith("__") and is_user_file(sys._getframe(2).f_code.co_filename):
+            read = self.paths.read_of(original)
+            assert read is not None
+            found = Read(f"{read.name}.{name}", Read(read.name, read, g.VARS), g.ENTRY, name)
+            with self.listening(False):
+                self.note(self.paths.visit(found, vars(original).get(name, ABSENT)))
+            if name in vars(original):
+                return vars(original)[name]
+        raise AttributeError(f"{type(tensor).__name__!r} object has no attribute {name!r}")
+
+
+def _looks_at_all(frame: Any) -> bool:
+    """Whether the model's code asks, itself or through the standard library. Torch only looks for its tables."""
+    while frame.f_code.co_filename == __file__ or _package(frame) in sys.stdlib_module_names:
+        frame = frame.f_back
+    return is_user_file(frame.f_code.co_filename)
+
+
+def _package(frame: Any) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
