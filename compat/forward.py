@@ -134,7 +134,7 @@ class Forward:
         )
         self._exits.callback(follower.close)
         state = [tensor for slot, tensor in self._originals.items() if slot.role != "input"]
-        follower.begin(state, tensors[: len(state)])
+        follower.begin(state, tensors[: len(state)], self.input_tree.constants())
         self._exits.callback((loan := Loan(self.model, redirects)).end)
         self._carry_hooks(tensors)
         mode = Interceptor(self.annotator, self.constants, redirects, options.portable, follower)

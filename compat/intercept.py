@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 
 from compat import autocast, checkpoints
@@ -35,6 +36,8 @@ _QUERIES = frozenset(
 )
 _IN_PLACE_OPERATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__ifloordiv__", "__imod__")
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+_TRACERS_OWN = {"__get__", "item", *vars(FunctionalTensor)}  # the two tracers see other calls for these
 _VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _DETACH = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -70,7 +73,8 @@ class Interceptor(TorchFunctionMode):
             # flex_attention refuses a backward on the CPU for want of a fused kernel, which a trace does not need.
             return caller.f_code.co_name != "_validate_device" and func(*args)
         self._annotator.move_to(self._locate(caller))
-        self.calls.append(getattr(func, "__name__", ""))
+        if (name := getattr(func, "__name__", "")) not in _TRACERS_OWN:
+            self.calls.append(name)
         if func in _VALUES or func in _FROM_DATA:
             for tensor in tensors_in(args if func in _VALUES else [arg for arg in args if not torch.is_tensor(arg)], 5):
                 if not self._constants.is_traced(self._redirects.get(id(tensor), tensor)):
@@ -79,6 +83,8 @@ class Interceptor(TorchFunctionMode):
             if (generator := kwargs["generator"]) is not torch.default_generator:
                 raise refuse_generator(self._follower.name_of(generator) or "`generator=`")
             kwargs = kwargs | {"generator": None}
+        if func in _SET_REQUIRES_GRAD:
+            self._follower.note_freezing(args[0], [*args[1:], *(kwargs or {}).values(), True][0])
         if func in _DETACH:
             with torch.no_grad():  # what an earlier step left on the module may still have its history
                 args = self.swap(args)

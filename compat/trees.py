@@ -60,6 +60,13 @@ class Tree:
         """The leaves that plain objects hold, which torch's own pytrees do not see."""
         return frozenset(index for index, (_, inside) in enumerate(self._leaves("", False)) if inside)
 
+    def constants(self, path: str = "") -> Iterator[tuple[str, Any]]:
+        """The values that every rebuilt tree shares with the flattened one."""
+        if self.kind in ("constant", "fixed") and not self.children:
+            yield path, self.context
+        for key, child in zip(self.keys or ("",), self.children, strict=False):
+            yield from child.constants(path + self._step(key).rstrip("."))
+
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         """A fresh value of this structure."""
         leaves = list(leaves)

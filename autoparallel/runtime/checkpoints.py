@@ -20,7 +20,7 @@ from autoparallel.runtime.folders import publish, start_draft, whole_checkpoints
 from autoparallel.runtime.module import current_state
 from autoparallel.runtime.shards import Sharding
 from autoparallel.runtime.state import State
-from autoparallel.runtime.weights import listed, match_shapes, require_values
+from autoparallel.runtime.weights import listed, match_shapes
 
 _MANIFEST, _FORMAT, _VERSION = "autoparallel.pt", "autoparallel-checkpoint", 1
 
@@ -48,7 +48,7 @@ def save_checkpoint(
     with peers.together():
         if type(step) is not int or step < 0 or not (keep is None or (type(keep) is int and keep > 0)):
             raise ValueError(f"step must be a whole number from 0, and keep from 1, not {step!r} and {keep!r}.")
-        require_values(state.saved_entries(), state.blanks())
+        state.require_values()
         sharded, rest = _split_optimizer(optimizer, state) if optimizer else ({}, None)
     peers.require_same({"the step": step}, "steps")
     manifest = {"format": _FORMAT, "version": _VERSION, "optimizer": rest, "extra": extra}

@@ -127,7 +127,7 @@ class Eager:
         """Outside a call, only the model's own methods get whole tensors. The training loop keeps its DTensors."""
         if tensor is None or self._gatherer is None or not (self._calls or self._is_method(reader)):
             return tensor
-        if not isinstance(tensor, nn.Parameter):
+        if not self._gatherer.is_parameter(tensor):
             return self._gatherer.buffer(tensor)
         key = (id(tensor), torch.is_grad_enabled())
         if found := next((each[key] for each in self._calls if key in each), None):

@@ -32,6 +32,9 @@ class Gatherer:
         modules = enumerate(self._owners)
         return {(at, name): buffer for at, module in modules for name, buffer in module.named_buffers(recurse=False)}
 
+    def is_parameter(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._numbers or isinstance(tensor, nn.Parameter)
+
     def parameter(self, parameter: Tensor, is_whole: bool) -> Tensor:
         """Its gradient is summed over the ranks that have other rows, or over none if all compute the `whole`."""
         job, trains = self._job, parameter.requires_grad and torch.is_grad_enabled()

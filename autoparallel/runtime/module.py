@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -98,18 +99,41 @@ def _forward(module: ParallelModule, compiler: Compiler | None, /, *args: Any, *
     return runner.eager.call(model, python, args, kwargs) if runner.eager.is_open else python(*args, **kwargs)
 
 
+def _generate(runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+    """Its lengths grow and its loop looks at values, so it runs in Python."""
+    model: Any = runner.state.model
+    return runner.eager.call(model, model.generate, args, kwargs)
+
+
+def _save_pretrained(runner: Runner, /, *args: Any, **kwargs: Any) -> None:
+    """The first rank writes the whole weights."""
+    model: Any = runner.state.model
+    runner.state.refresh()
+    weights = runner.state.gathered(runner.job.peers.is_first)
+    given = {"state_dict": weights} if kwargs.get("state_dict") is None else {}
+    with runner.job.peers.together():
+        if runner.job.peers.is_first:
+            model.save_pretrained(*args, **kwargs | given)
+
+
+def _as_method(function: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(own)(lambda self, /, *args, **kwargs: function(self._runner, *args, **kwargs))
+
+
 @functools.cache
 def _class_for(base: Any) -> Any:
+    own = {name: getattr(base, name, None) for name in ("generate", "save_pretrained")}
     members = {}
-    if isinstance(getattr(base, "generate", None), types.FunctionType):
-
-        @functools.wraps(base.generate)
-        def generate(self: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
-            model: Any = self._runner.state.model
-            return self._runner.eager.call(model, model.generate, args, kwargs)
-
-        members["generate"] = generate
+    if isinstance(own["generate"], types.FunctionType):
+        members["generate"] = _as_method(_generate, own["generate"])
+    if isinstance(own["save_pretrained"], types.FunctionType) and _takes(own["save_pretrained"], "state_dict"):
+        members["save_pretrained"] = _as_method(_save_pretrained, own["save_pretrained"])
     return facade_class(ParallelModule, base, untraced(_forward), ("_runner",), **members)
+
+
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return keyword in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
 
 
 def parallel_module(runner: Runner) -> nn.Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from autoparallel.ir.placements import Codes, spell
 from autoparallel.runtime.blanks import blank_, is_blank
 from autoparallel.runtime.job import Job
 from autoparallel.runtime.peers import stable_hash
-from autoparallel.runtime.shards import Sharding, from_first_rank
+from autoparallel.runtime.shards import Sharding, from_first_rank, whole_of
 from compat.autograd import Trappings
 from compat.dtensors import shards_of
 from compat.modules import Place, place_of
@@ -73,16 +74,16 @@ class State:
         """Follow what the user has added, removed, tied or replaced."""
         model, known = self.model, {name: entry for entry in self.entries for name in entry.names}
         found: dict[int, Entry] = {}
-        named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-        for name, tensor in named:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name, tensor in [*parameters.items(), *model.named_buffers(remove_duplicate=False)]:
             if id(tensor) not in found:
-                found[id(tensor)] = self._entry(name, tensor, known.get(name))
+                found[id(tensor)] = self._entry(name, tensor, name in parameters, known.get(name))
             found[id(tensor)].names.append(name)
             found[id(tensor)].places.append(place_of(model, name))
         self.entries = list(found.values())
 
-    def _entry(self, name: str, tensor: torch.Tensor, old: Entry | None) -> Entry:
-        is_parameter, dtype = isinstance(tensor, nn.Parameter), old.dtype if old else tensor.dtype
+    def _entry(self, name: str, tensor: torch.Tensor, is_parameter: bool, old: Entry | None) -> Entry:
+        dtype = old.dtype if old else tensor.dtype
         sharding = Sharding(tuple(tensor.shape), self.job.replicated, self.job.mesh)
         if isinstance(tensor, DTensor) and is_parameter:
             is_kept = old and old.sharding.shape == tensor.shape and old.sharding.holds(tensor)
@@ -134,6 +135,23 @@ class State:
         """Those that a state dict holds."""
         saved = self.model.state_dict().keys()
         return [entry for entry in self.entries if not saved.isdisjoint(entry.names)]
+
+    def require_values(self) -> None:
+        blanks = self.blanks()
+        for entry in self.saved_entries():
+            if entry.name in blanks:
+                raise RuntimeError(f"{entry.name} has no values yet. Call init_weights or load a checkpoint first.")
+
+    def gathered(self, keeps: bool) -> dict[str, Any]:
+        """The state dict with whole tensors on the CPU, if this rank `keeps` it. Every rank calls this."""
+        result = self.model.state_dict()
+        with self.job.peers.together():
+            self.require_values()
+        for entry in self.saved_entries():
+            whole = whole_of(entry.shard, entry.sharding, self.job.rank)
+            if keeps:
+                result.update(dict.fromkeys(result.keys() & entry.names, whole.cpu()))
+        return result if keeps else {}
 
     def tie(self) -> None:
         """Torch unties what it converts or assigns name by name."""

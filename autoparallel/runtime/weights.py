@@ -14,28 +14,13 @@ import torch
 from torch import nn
 
 from autoparallel.runtime.module import current_state
-from autoparallel.runtime.shards import whole_of
 from autoparallel.runtime.state import Entry
 
 
 def full_state_dict(module: nn.Module, *, every_rank: bool = False) -> dict[str, Any]:
     """A state dict on the CPU that the original model loads. Every rank calls this; only the first gets the dict."""
     state = current_state(module)
-    keeps = every_rank or state.job.peers.is_first
-    result = state.model.state_dict()
-    with state.job.peers.together():
-        require_values(state.saved_entries(), state.blanks())
-    for entry in state.saved_entries():
-        whole = whole_of(entry.shard, entry.sharding, state.job.rank)
-        if keeps:
-            result.update(dict.fromkeys(result.keys() & entry.names, whole.cpu()))
-    return result if keeps else {}
-
-
-def require_values(entries: Sequence[Entry], blanks: Collection[str]) -> None:
-    for entry in entries:
-        if entry.name in blanks:
-            raise RuntimeError(f"{entry.name} has no values yet. Call init_weights or load a checkpoint first.")
+    return state.gathered(every_rank or state.job.peers.is_first)
 
 
 def match_shapes(entries: Sequence[Entry], shapes: Mapping[str, Sequence[int]], source: Path) -> dict[str, str]:

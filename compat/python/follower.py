@@ -9,7 +9,7 @@ import random
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from compat.python.effects import Computed, Effect, Live
 from compat.python.guards import Guards, Read, SameValues, closure
 from compat.python.holders import Change, Container, Holder, Namespace, Watched, get, put
 from compat.python.hooks import HookCall, find_hooks, probe, read_of_new_hook
+from compat.python.paths import is_atom
 from compat.python.randomness import Draws
 from compat.python.reader import Actor, Reader
 from compat.sizes import SYMBOLIC
@@ -103,8 +104,8 @@ class Follower:
         self._lent: Sequence[Tensor] = ()
         self._exits = contextlib.ExitStack()
 
-    def begin(self, state: Sequence[Tensor], lent: Sequence[Tensor]) -> None:
-        """`lent` will stand for the model's parameters and buffers, `state`."""
+    def begin(self, state: Sequence[Tensor], lent: Sequence[Tensor], arguments: Iterable[tuple[str, Any]]) -> None:
+        """`lent` will stand for the model's parameters and buffers, `state`. `arguments` are the call's constants."""
         reader, paths, self._lent = self.reader, self.reader.paths, lent
         self._exits.callback(reader.close)
         with torch._C.DisableTorchFunction():
@@ -117,7 +118,11 @@ class Follower:
         for table, key, read, shared in list(find_hooks(reader, modules)):
             if self._replays:
                 table.lend(key, functools.partial(self._module_hook, read, table.before[key], shared))
+        for path, value in arguments:
+            if not is_atom(value):
+                reader.note(paths.visit(Read(f"the arguments{path}", None, g.CONSTANT, value), value))
         self._exits.enter_context(self.draws.following())
+        self._exits.enter_context(reader.following_environment())
 
     def close(self) -> None:
         self._exits.close()
@@ -140,6 +145,17 @@ class Follower:
         """The tracer has worked out a number, which it can only do from the tensors that are not traced."""
         for tensor in (*given, *self._constants.used()):
             self.note_values(tensor)
+
+    def note_freezing(self, tensor: Tensor, wanted: bool) -> None:
+        """The model sets `requires_grad`, which matters if that is of a parameter."""
+        original = self.reader.originals.get(id(tensor))
+        if original is None or not self._replays:
+            return
+        holder = Holder()
+        holder.read = read = cast(Read, self.reader.paths.read_of(original))
+        if wanted and not original.requires_grad:
+            raise UnsupportedError(f"forward unfreezes {read.name}", "Do that before the call.", final=True)
+        self._log.append(_Write(self.reader.actor, holder, Change(setattr, ("requires_grad", wanted), read)))
 
     def _lift(self, read: Read, number: Any) -> Any:
         source, symbol = self._constants.number(type(number))

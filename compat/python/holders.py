@@ -189,7 +189,7 @@ class Watched(Container):
         self._busy, self._note = True, note
         kind: Any = type(container)
         proxy = _reporting(kind).__new__(_reporting(kind))
-        proxy.watcher = self
+        proxy.watcher, self.container = self, proxy
         proxy.__init__(*leading, container, *trailing)
         super().__init__(read, contents, proxy)
         self._empty = copy.copy(container)

@@ -78,7 +78,7 @@ def find_hooks(reader: Reader, modules: dict[str, Instance]) -> Iterator[tuple[N
         scope, owner = instance.vars, f"of {path or 'the model'}"
         for name in (*HOOK_TABLES, *HOOK_OPTIONS):
             table = Namespace(Read(path, scope.read, g.ITEM, name), scope.before[name], whole=True)
-            paths.holders.append(table)
+            paths.hold(table)
             if name in HOOK_TABLES:
                 yield from _hooks_in(reader, table, f"{HOOK_TABLES[name]} {{}} {owner}", False)
         if any(scope.before[name] for name in HOOK_TABLES):
@@ -90,7 +90,7 @@ def find_hooks(reader: Reader, modules: dict[str, Instance]) -> Iterator[tuple[N
     for name, kind in HOOK_TABLES.items():
         hooks = getattr(nn.modules.module, f"_global{name}")
         table = Namespace(Read(f"the global {kind}s", None, g.CONSTANT, hooks), hooks, whole=True)
-        paths.holders.append(table)
+        paths.hold(table)
         reader.note(table.read.expecting(g.LENGTH, len(hooks)))
         yield from _hooks_in(reader, table, f"global {kind} {{}}", True)
 

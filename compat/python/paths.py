@@ -115,6 +115,11 @@ class Paths:
         found = self._found.get(id(value))
         return found and found[1]
 
+    def hold(self, table: Namespace) -> None:
+        """A dict that is guarded in another way than by its contents, such as a module's hooks."""
+        self.holders.append(table)
+        self._found[id(table.holder)] = table.holder, table.read
+
     def restore(self) -> None:
         for undo in reversed(self._undo):
             undo()
@@ -173,11 +178,22 @@ class Paths:
         elif hasattr(kind, "cache_info") and hasattr(value, "__wrapped__"):
             self.child(read, read.name, g.FIELD, "__wrapped__", value.__wrapped__)
         elif _has_attributes(kind) and package_of(value) not in ("compat", "autoparallel", "typing"):
-            self.open_instance(read, value)
+            self._open_object(read, value)
         else:
             read.expecting(g.EQUAL, value).outside = not is_pure(package_of(value))
             if isinstance(value, Iterator):
                 self.iterators.append(read)
+
+    def _open_object(self, read: Read, value: Any) -> None:
+        if not isinstance(value, nn.Module):
+            self.open_instance(read, value)
+        elif behind := self.instances.get(id(getattr(value, "_behind", None))):  # the parallel module, through a global
+            self.instances[id(value)] = behind
+            read.implied.append(Read(read.name, read, g.FIELD, "_behind", same_as=behind.read))
+        else:  # it is no submodule
+            instance = self.open_instance(read, value)
+            for name in ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks"):
+                read.implied += self.attribute(instance, name)[1]
 
     def _lend_arguments(self, partial: Any, args: tuple[Any, ...]) -> bool:
         if not isinstance(partial, functools.partial):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -17,6 +18,7 @@ from compat.python import guards as g
 from compat.python.guards import ABSENT, Read
 from compat.python.holders import Change, Holder, Namespace
 from compat.python.paths import MODULE_TABLES, Instance, Paths
+from compat.settings import setting
 
 _WHOLE_OBJECT = ("__dict__", "__getstate__", "__reduce_ex__")
 _IGNORED = MODULE_TABLES | {"__class__"}
@@ -83,6 +85,19 @@ class Reader:
         finally:
             self._thread = before
 
+    def following_environment(self) -> contextlib.AbstractContextManager[Any]:
+        """Guards the environment variables that the model's code asks for."""
+        get = type(os.environ).__getitem__
+
+        def reading(environment: Any, name: str) -> str:
+            if self._thread == threading.get_ident() and _is_models(sys._getframe(1)):
+                with self.listening(False):
+                    variable = Read(f"the variable {name}", None, g.CONSTANT, name)
+                    self.note(Read(variable.name, variable, g.CALL, os.getenv).expecting(g.EQUAL, os.getenv(name)))
+            return get(environment, name)
+
+        return setting(type(os.environ), "__getitem__", reading)
+
     def changes(self) -> list[tuple[Holder, Change]]:
         with self.listening(False):
             return [(holder, change) for holder in self.paths.holders for change in holder.changes()]
@@ -135,7 +150,7 @@ class Reader:
                 holder, reads = self.paths.attribute(instance, name)
                 for read in reads:
                     self.note(read, holder is None or not holder.is_overwritten(name))
-            elif _looks_at_all(sys._getframe(2)):
+            elif _is_models(sys._getframe(2)):
                 for read in self.paths.all_attributes(instance):
                     self.note(read)
         finally:
@@ -155,9 +170,9 @@ class Reader:
         raise AttributeError(f"{type(tensor).__name__!r} object has no attribute {name!r}")
 
 
-def _looks_at_all(frame: Any) -> bool:
-    """Whether the model's code asks, itself or through the standard library. Torch only looks for its tables."""
-    while frame.f_code.co_filename == __file__ or _package(frame) in sys.stdlib_module_names:
+def _is_models(frame: Any) -> bool:
+    """Whether the model's code asks, itself or through the standard library. Torch asks for its own ends."""
+    while frame.f_back and (frame.f_code.co_filename == __file__ or _package(frame) in sys.stdlib_module_names):
         frame = frame.f_back
     return is_user_file(frame.f_code.co_filename)
 

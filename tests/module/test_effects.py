@@ -150,6 +150,31 @@ def parameter_hooks(t):
 
 
 @story
+def a_hook_that_removes_itself(t):
+    def once(module, args, output):
+        handle.remove()
+        return output * 2
+
+    m = t.module(Net())
+    handle = m.first.register_forward_hook(once)
+    for _ in range(2):
+        yield t.step(m)
+
+
+@story
+def forward_freezes_a_layer(t):
+    def body(self, x):
+        if self.is_new:
+            self.is_new = False
+            self.first.eval().requires_grad_(False)
+        return self.head(self.first(x))
+
+    m = t.module(Net(body, is_new=True))
+    for _ in range(2):
+        yield t.step(m) | {"training": m.first.training}
+
+
+@story
 def pruning_and_weight_norm(t):
     from torch.nn.utils import prune
 

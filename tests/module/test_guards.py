@@ -1,6 +1,7 @@
 """A change to anything that forward read takes effect in the next call."""
 
 import copy
+import os
 import random
 import types
 import warnings
@@ -150,7 +151,7 @@ def a_mask_that_was_proved_causal(t):
 
 @story.quick
 def a_number_that_keeps_changing_becomes_an_input(t):
-    m = t.module(Net(lambda self, x, shift=0: self.first(x) / self.t + shift, t=1.0))
+    m = t.module(Net(lambda self, x, shift=0: self.first(x).float() / self.t + shift, t=1.0))
     for step in range(8):
         m.t = 1.0 + step
         with counting(Workload, "__init__") as captures:
@@ -202,6 +203,54 @@ def other_keywords(t):
         yield t.step(m)
     assert not captures.called
     yield t.step(m, gains=gains)
+
+
+@story
+def what_is_inside_an_argument(t):
+    def body(self, x, table=(1,), finish=torch.sin, names=()):
+        return finish(self.first(x)) * float(table[0]) + len(names)
+
+    m, table, finish, names = t.module(Net(body)), np.ones(2), nn.LeakyReLU(0.1), set()
+    for change in (list, lambda: table.fill(3), lambda: setattr(finish, "negative_slope", 0.5), lambda: names.add("a")):
+        change()
+        yield t.step(m, table=table, finish=finish, names=names)
+
+
+@story
+def an_environment_variable(t):
+    m = t.module(Net(lambda self, x: self.first(x) * float(os.getenv("GAIN_OF_A_TEST", "1"))))
+    with mock.patch.dict(os.environ, GAIN_OF_A_TEST="2"):
+        yield t.step(m)
+
+
+@story
+def a_module_that_is_no_submodule(t):
+    teacher = nn.Sequential(nn.Linear(WIDTH, WIDTH).requires_grad_(False))
+    m = t.module(Net(lambda self, x: self.first(x) - teacher(x)))
+    teacher[0].bias = nn.Parameter(torch.ones(WIDTH), requires_grad=False)
+    yield t.step(m)
+    teacher.append(nn.Tanh())
+    yield t.step(m)
+
+
+@story
+def a_hook_that_reads_the_parallel_module_itself(t):
+    m = t.module(Net(gain=2.0))
+    m.first.register_forward_hook(lambda _, args, output: output * m.gain + m.head.bias)
+    yield t.step(m)
+    with counting(Workload, "__init__") as captures:
+        yield t.step(m)
+    assert not captures.called
+    m.gain = 3.0
+    yield t.step(m)
+
+
+@story
+def a_functional_call(t):
+    m = t.module(Net())
+    y = torch.func.functional_call(m, {name: p * 2 for name, p in m.named_parameters()}, t.given(X))
+    y.sum().backward()
+    yield {"y": t.rows(y)} | gradients(m)
 
 
 @story

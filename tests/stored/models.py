@@ -1,0 +1,40 @@
+"""The models of the stored plans and of the stored checkpoint, which commit 0ccf486 wrote."""
+
+import torch
+from torch import nn
+
+
+class Classifier(nn.Module):
+    """With attention, a norm, a tied weight and a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(6, 8), nn.RMSNorm(8), nn.Linear(8, 6)
+        self.head.weight = self.embed.weight
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, ids):
+        self.calls += 1
+        x = self.norm(self.embed(ids)).view(4, 3, 2, 4).transpose(1, 2)
+        logits = self.head(
+            nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).transpose(1, 2).flatten(2)
+        )
+        return nn.functional.cross_entropy(logits.flatten(0, 1), ids.flip(1).flatten()), logits
+
+
+class Storing(Classifier):
+    """Its graph now has the stored tensor as one more output, and leaves the hook to autograd."""
+
+    def __init__(self):
+        super().__init__()
+        self.head.bias.register_hook(lambda gradient: gradient * 2)
+
+    def forward(self, ids):
+        loss, logits = super().forward(ids)
+        self.confidence = logits.softmax(-1).amax(-1).mean()
+        return loss, logits
+
+
+def build(kind):
+    torch.manual_seed(0)
+    return kind(), (torch.arange(12).view(4, 3) % 6,)

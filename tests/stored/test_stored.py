@@ -1,0 +1,55 @@
+"""What users stored with an earlier release opens whole, and still trains."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from autoparallel import AutoParallel, Plan, auto_parallel, load_checkpoint
+from autoparallel.cost.cluster import resolve_cluster
+from autoparallel.ir.placements import decode
+from tests.parity import as_inputs, assert_same, by_batch, mapped, step
+from tests.stored.models import Classifier, Storing, build
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.quick
+
+
+def _applies(mesh, kind):
+    plan, (model, inputs) = Plan.load(HERE / f"{kind.__name__.lower()}.json"), build(kind)
+    with AutoParallel(model, lambda: inputs, mesh) as autop:
+        module = autop.apply_placement(plan)
+    given = mapped(as_inputs(inputs), lambda ids: by_batch(ids, mesh))
+    assert_same(step(module, given), step(model, as_inputs(inputs)))
+    outputs = zip(plan.outputs, module(*given.args), strict=True)
+    planned = plan.parameters | plan.outputs
+    assert all(
+        tensor.placements == decode(planned[name].placements) for name, tensor in [*module.named_parameters(), *outputs]
+    )
+
+
+@pytest.mark.parametrize("kind", [Classifier, Storing])
+def test_a_plan_applies_with_its_layouts(ranks, kind):
+    ranks.run(_applies, (2,), kind)
+
+
+def _resumes(mesh):
+    model, (ids,) = build(Classifier)
+    module = auto_parallel(model, mesh, (ids,))
+    ours, theirs = (torch.optim.AdamW(each.parameters(), 0.1) for each in (module, model))
+    assert load_checkpoint(HERE / "checkpoints", module, ours) == (1, {"epoch": 3})
+    for each, optimizer, given in ((model, theirs, ids), (model, theirs, ids), (module, ours, by_batch(ids, mesh))):
+        optimizer.zero_grad()
+        each(given)[0].backward()
+        optimizer.step()
+    assert_same(module.state_dict(), model.state_dict())
+
+
+def test_a_checkpoint_resumes_on_another_mesh(ranks):
+    ranks.run(_resumes, (3,))
+
+
+def test_a_cluster_file_keeps_its_figures():
+    cluster = resolve_cluster(HERE / "cluster.toml")
+    assert (cluster.name, cluster.memory_nbytes, cluster.network_bandwidth) == ("lab", 79 << 30, 50e9)
+    assert (cluster.matmul_efficiency, cluster.launch_seconds) == pytest.approx((0.82, 4.5e-6))
