@@ -144,11 +144,18 @@ class Forward:
             self.output_leaves, self.output_tree = flatten(result)
             returned = {at: leaf for at, leaf in enumerate(self.output_leaves) if isinstance(leaf, Tensor)}
             outputs = {at: self._output(leaf, mode) for at, leaf in returned.items()}
+            assigned = loan.rebound_buffers()
+            # A step writes the new value into the same buffer, so the old one is a value like any other.
+            for old, _ in assigned:
+                follower.reader.originals.pop(id(old), None)
             stored = follower.end_forward(self.output_leaves, mode.swap)
             outputs |= dict(zip(follower.forward.indices, stored, strict=True))
-            self.relations = relate(outputs, dict(zip(self.slots, tensors, strict=True)), follower.sources)
+            given = {
+                slot: x for slot, x in zip(self.slots, tensors, strict=True) if all(x is not old for old, _ in assigned)
+            }
+            self.relations = relate(outputs, given, follower.sources)
             positions = {id(tensor): position for position, tensor in enumerate(tensors)}
-            rebound = {positions[id(old)]: self._output(new, mode).detach() for old, new in loan.rebound_buffers()}
+            rebound = {positions[id(old)]: self._output(new, mode).detach() for old, new in assigned}
             self.rebound, self.calls = list(rebound), hash(tuple(mode.calls))
         self._check_arguments((args, kwargs), leaves)
         for slot, tensor, shape in zip(self.slots, tensors, shapes, strict=True):

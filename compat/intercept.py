@@ -38,6 +38,7 @@ _IN_PLACE_OPERATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _TRACERS_OWN = {"__get__", "item", *vars(FunctionalTensor)}  # the two tracers see other calls for these
+_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
 _VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _DETACH = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -83,6 +84,10 @@ class Interceptor(TorchFunctionMode):
             if (generator := kwargs["generator"]) is not torch.default_generator:
                 raise refuse_generator(self._follower.name_of(generator) or "`generator=`")
             kwargs = kwargs | {"generator": None}
+        if func == _GRAD and id(args[0]) in self._follower.reader.originals and is_user_file(caller.f_code.co_filename):
+            raise UnsupportedError(
+                "forward reads the .grad of a parameter", "Read it in the training loop.", final=True
+            )
         if func in _SET_REQUIRES_GRAD:
             self._follower.note_freezing(args[0], [*args[1:], *(kwargs or {}).values(), True][0])
         if func in _DETACH:

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from autoparallel.lower.seeding import default_generator
 from autoparallel.runtime.gathering import Gatherer
 from autoparallel.runtime.initialise import Initialiser
 from autoparallel.runtime.job import Job
+from autoparallel.runtime.shards import FromWhole, ToWhole
 from autoparallel.runtime.state import State
 from compat.autograd import Trappings, in_backward
 from compat.frames import is_user_file
@@ -82,7 +83,7 @@ class Eager:
                 return function(*args, **kwargs)
         if part is not self._state.model and next(part.parameters(), next(part.buffers(), None)) is None:
             return function(*args, **kwargs)
-        settings, mesh = self._job.settings, self._job.mesh
+        job, settings = self._job, self._job.settings
         is_global = any(isinstance(tensor, DTensor) for tensor in tensors_in((args, kwargs)))
         if not in_backward():  # a checkpoint repeats a part of the last call
             self._whole = is_global
@@ -93,12 +94,12 @@ class Eager:
         if settings.output_dtype and part is self._state.model:
             result = map_tensors(lambda tensor: _cast(tensor, settings.output_dtype), result)
         if is_global:
-            result = map_tensors(lambda tensor: DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim), result)
+            result = map_tensors(lambda tensor: FromWhole.apply(tensor, job.whole(tensor.shape)), result)
         return result
 
     def _taken(self, tensor: Tensor) -> Tensor:
         settings = self._job.settings
-        tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        tensor = ToWhole.apply(tensor) if isinstance(tensor, DTensor) else tensor
         return _cast(tensor, settings.param_dtype) if settings.cast_inputs and not in_backward() else tensor
 
     @contextlib.contextmanager
@@ -136,6 +137,8 @@ class Eager:
             self._gatherer.parameter(tensor, self._whole and bool(self._calls)), self._job.settings.param_dtype
         )
         vars(whole).update(Trappings(tensor).attributes)
+        if tensor.is_leaf and tensor.dtype == whole.dtype:
+            whole.grad = tensor.grad
         if self._calls:
             self._calls[-1][key] = whole, versions([whole])
         return whole

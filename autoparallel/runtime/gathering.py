@@ -96,9 +96,7 @@ class Gatherer:
 
 
 def _sharding(parameter: Tensor, job: Job) -> Sharding:
-    if isinstance(parameter, DTensor):
-        return Sharding.of(parameter)
-    return Sharding(tuple(parameter.shape), job.replicated, job.mesh)
+    return Sharding.of(parameter) if isinstance(parameter, DTensor) else job.whole(parameter.shape)
 
 
 class _Gathered(torch.autograd.Function):

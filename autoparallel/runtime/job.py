@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,6 +12,7 @@ from autoparallel.ir.plan import Plan
 from autoparallel.lower.rank import MeshRank
 from autoparallel.planner.settings import Settings
 from autoparallel.runtime.peers import Peers
+from autoparallel.runtime.shards import Sharding
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,6 @@ class Job:
     @property
     def replicated(self) -> Codes:
         return ("R",) * self.mesh.ndim
+
+    def whole(self, shape: Sequence[int]) -> Sharding:
+        return Sharding(tuple(shape), self.replicated, self.mesh)

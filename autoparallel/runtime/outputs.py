@@ -46,7 +46,7 @@ class Delivery:
         self._same = {
             at: slot
             for at, slot in joint.relations.same.items()
-            if slot.role in ("input", "output") and shardings[nodes[slot]].codes == shardings[outputs[at]].codes
+            if slot.role != "parameter" and shardings[nodes[slot]].codes == shardings[outputs[at]].codes
         }
         self._partners: dict[int, set[Slot]] = defaultdict(set)
         for at in joint.relations.aliases.keys() - self._same.keys():
@@ -94,9 +94,10 @@ class Delivery:
             tensor = results[at]
             if at in self._same:
                 first = tensor_in(self._same[at], done)
-                is_alike = first.dtype == tensor.dtype and isinstance(first, DTensor) == (
-                    as_dtensors and isinstance(tensor, DTensor)
-                )
+                if self._same[at].role == "buffer" and not as_dtensors:
+                    (first,) = shards_of([first])
+                is_wrapped = as_dtensors and isinstance(tensor, DTensor)
+                is_alike = first.dtype == tensor.dtype and isinstance(first, DTensor) == is_wrapped
                 done[at] = first if is_alike else tensor.clone()
                 continue
             is_locked = not all(_stay_aliases(tensor, tensor_in(slot, results)) for slot in self._partners[at])

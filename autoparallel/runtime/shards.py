@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -94,3 +95,27 @@ def whole_of(shard: torch.Tensor, sharding: Sharding, rank: MeshRank) -> torch.T
         if code != "R" and group.size() > 1 and whole.numel() and not is_fake(group):
             dist.all_reduce(as_bytes(whole), dist.ReduceOp.MAX, group)
     return whole
+
+
+class ToWhole(torch.autograd.Function):
+    """With `FromWhole`, differentiable any number of times. On older torches DTensor's own calls lose the second."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
+        sharding = Sharding.of(tensor)
+        ctx.sharding = replace(sharding, codes=tuple("R" if code == "P" else code for code in sharding.codes))
+        return tensor.full_tensor().clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> DTensor:
+        return FromWhole.apply(gradient, ctx.sharding)
+
+
+class FromWhole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, sharding: Sharding) -> DTensor:
+        return sharding.shard(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> tuple[torch.Tensor, None]:
+        return ToWhole.apply(gradient), None

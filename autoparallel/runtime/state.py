@@ -84,7 +84,7 @@ class State:
 
     def _entry(self, name: str, tensor: torch.Tensor, is_parameter: bool, old: Entry | None) -> Entry:
         dtype = old.dtype if old else tensor.dtype
-        sharding = Sharding(tuple(tensor.shape), self.job.replicated, self.job.mesh)
+        sharding = self.job.whole(tensor.shape)
         if isinstance(tensor, DTensor) and is_parameter:
             is_kept = old and old.sharding.shape == tensor.shape and old.sharding.holds(tensor)
             sharding = old.sharding if old and is_kept else replace(Sharding.of(tensor), mesh=sharding.mesh)

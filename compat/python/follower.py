@@ -83,6 +83,12 @@ def _by_value(read: Read, tensor: Tensor) -> Read:
     return Read(read.name, read, g.ITSELF).expecting(g.PASSES, SameValues(tensor))
 
 
+def _holds_objects(value: Any, depth: int = 3) -> bool:
+    if not isinstance(value, types.FunctionType) or not depth:
+        return not is_atom(value)
+    return any(_holds_objects(g.field(cell, "cell_contents"), depth - 1) for cell in value.__closure__ or ())
+
+
 class Follower:
     """Without `replays`, nothing will be checked or repeated: hooks are only traced, and effects get a warning."""
 
@@ -273,7 +279,7 @@ class Follower:
                 "Create it before capture.",
                 final=True,
             )
-        if isinstance(value, types.MethodType | functools.partial) or getattr(value, "__closure__", None):
+        if isinstance(value, types.MethodType | functools.partial | types.FunctionType) and _holds_objects(value):
             # It may hold this very model, so a copy must make its own.
             self._guarded.add(Read("the model", None, g.MODEL).expecting(g.IDENTICAL, self._model))
 
@@ -362,7 +368,18 @@ class Follower:
         ]
         self.forward.tensors, self.backward.tensors = [], []
         held = {name: self._live(read) for name, read in found.items() if read}
-        steady = self._written.isdisjoint(self._guarded) and not self._shaped_by_hooks and not self.draws.took_entropy
+        put_back = {
+            read
+            for holder in paths.holders
+            if isinstance(holder, Namespace)
+            for key, read in holder.reads.items()
+            if holder.holds(key, holder.hold(key))
+        }
+        steady = (
+            self._guarded.isdisjoint(self._written - put_back)
+            and not self._shaped_by_hooks
+            and not self.draws.took_entropy
+        )
         watched = {holder.read.name for holder in paths.holders if isinstance(holder, Watched)}
         containers = frozenset(self._containers - watched)
         return Python(

@@ -175,6 +175,31 @@ def forward_freezes_a_layer(t):
 
 
 @story
+def a_buffer_that_is_handed_out(t):
+    def body(self, x):
+        self.count.add_(1)
+        self.last, self.total = self.total, self.total + 1
+        return self.first(x), self.count
+
+    model = Net(body)
+    model.register_buffer("count", torch.zeros(2))
+    model.register_buffer("total", torch.zeros(2))
+    m = t.module(model)
+    _, count = m(t.given(X))
+    m(t.given(X))
+    yield {"count": count, "last": m.last, "total": m.total}
+
+
+@story
+def a_hook_that_reads_a_gradient(t):
+    m, seen = t.module(Net()), []
+    t.step(m)
+    m.head.register_forward_hook(lambda module, args, output: seen.append(module.weight.grad))
+    m(t.given(X))
+    yield seen[0]
+
+
+@story
 def pruning_and_weight_norm(t):
     from torch.nn.utils import prune
 

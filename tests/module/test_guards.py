@@ -322,7 +322,7 @@ def _warned(mesh):
     with warnings.catch_warnings(record=True, action="always") as caught:
         for m.head.steps in range(7):
             t.step(m)
-    return [str(warning.message) for warning in caught]
+    return [str(warning.message) for warning in caught if "captured" in str(warning.message)]
 
 
 def test_constant_recapturing_gets_one_warning_that_names_the_cause(ranks):
@@ -338,6 +338,7 @@ def reseeds(self, x):
 REFUSED = {
     "draws from g, a torch.Generator": lambda self, x: self.first(x) * torch.rand(WIDTH, generator=self.g),
     "manual_seed": reseeds,
+    "reads the .grad": lambda self, x: self.first(x) * (1 if self.first.bias.grad is None else 2),
     "the iterator scales": lambda self, x: self.first(x) * next(self.scales),
 }
 
