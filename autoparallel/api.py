@@ -32,12 +32,13 @@ from autoparallel.planner.workload import Workload
 from autoparallel.rules.scope import mesh_scope
 from autoparallel.runtime.capture import Mode
 from autoparallel.runtime.captures import Captures
+from autoparallel.runtime.inputs import meta_constant
 from autoparallel.runtime.job import Job
 from autoparallel.runtime.memory import check_room
 from autoparallel.runtime.module import parallel_module
 from autoparallel.runtime.peers import Peers
 from autoparallel.runtime.replica import distribute_model
-from autoparallel.runtime.runner import Runner, meta_constant
+from autoparallel.runtime.runner import Runner
 from autoparallel.runtime.sameness import require_same_model
 from autoparallel.units import parse_nbytes
 from compat.allocator import expand_segments

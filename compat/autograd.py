@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -68,3 +69,16 @@ class Trappings:
         if self.later_hooks is not None:
             tensor._post_accumulate_grad_hooks = self.later_hooks
         return tensor
+
+
+def spare_hooks(ctx: Any, gradients: Sequence[Tensor | None]) -> None:
+    """The engine would call the hooks of a leaf that gets no gradient with None. Eager mode never reaches them."""
+    for (node, _), gradient in zip(ctx.next_functions, gradients, strict=True):
+        hooks: Any = node.variable._backward_hooks if gradient is None and hasattr(node, "variable") else None
+        for key, hook in (hooks or {}).items():
+            if getattr(hook, "func", None) is not _unless_none:
+                hooks[key] = functools.partial(_unless_none, hook)
+
+
+def _unless_none(hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
+    return None if gradient is None else hook(gradient)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -29,8 +30,10 @@ def relate(outputs: Mapping[int, Tensor], given: Mapping[Slot, Tensor], sources:
         if first.setdefault(id(tensor), slot) is slot:
             sharing[_memory(tensor)].append(slot)
     same = {at: first[id(tensor)] for at, tensor in outputs.items() if first[id(tensor)] != Slot("output", index=at)}
+    tensors = {**given, **{Slot("output", index=at): each for at, each in outputs.items()}}
     others = {
-        at: [slot for slot in sharing[_memory(t)] if slot != Slot("output", index=at)] for at, t in outputs.items()
+        at: [s for s in sharing[_memory(tensor)] if s != Slot("output", index=at) and not _apart(tensor, tensors[s])]
+        for at, tensor in outputs.items()
     }
     differentiable = {at: t for at, t in outputs.items() if t.grad_fn is not None and at not in same}
     retained = frozenset(at for at, tensor in differentiable.items() if tensor.retains_grad)
@@ -40,6 +43,22 @@ def relate(outputs: Mapping[int, Tensor], given: Mapping[Slot, Tensor], sources:
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def _apart(one: Tensor, other: Tensor) -> bool:
+    """Whether two views of one memory are sure to have no element in common, as the parts of a `chunk` are."""
+    numbers = [number for each in (one, other) for number in (*each.shape, *each.stride(), each.storage_offset())]
+    if not all(type(number) is int for number in numbers) or (one.stride(), one.dtype) != (other.stride(), other.dtype):
+        return False
+    offsets, room, is_apart = (int(one.storage_offset()), int(other.storage_offset())), math.inf, False
+    for dim in sorted((dim for dim in range(one.ndim) if one.stride(dim)), key=one.stride, reverse=True):
+        stride = one.stride(dim)
+        (first, left), (second, right) = (divmod(offset, stride) for offset in offsets)
+        ends = first + one.shape[dim], second + other.shape[dim]
+        if max(ends) * stride > room:  # it runs over into the next row
+            return False
+        offsets, room, is_apart = (left, right), stride, is_apart or max(first, second) >= min(ends)
+    return is_apart or offsets[0] != offsets[1]
 
 
 def _upstream(outputs: Mapping[int, Tensor]) -> dict[int, list[int]]:

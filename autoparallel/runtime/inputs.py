@@ -46,19 +46,25 @@ def check_input(tensor: torch.Tensor, expected_input: Expected, device: torch.de
         )
 
 
-def refusal_to_update(updated: Sequence[int], leaves: Sequence[Any], names: Sequence[str]) -> Exception | None:
-    """The error for a change to an input that the caller would not see as in eager mode."""
+def meta_constant(name: str) -> ValueError:
+    return ValueError(
+        f"The model's tensor {name} is on the meta device and is no parameter or buffer, so nothing can give it "
+        "values. Register it as a buffer, or create it on the CPU."
+    )
+
+
+def check_updates(updated: Sequence[int], leaves: Sequence[Any], names: Sequence[str]) -> None:
+    """Refuses a change to an input that the caller would not see as in eager mode."""
     tensors = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     storages = {at: shard.untyped_storage() for at, shard in zip(tensors, shards_of(tensors.values()), strict=True)}
     for at in updated:
         if leaves[at].requires_grad and torch.is_grad_enabled():
-            return RuntimeError(f"Forward changes its input {names[at]}, which requires grad. Clone it in forward.")
+            raise RuntimeError(f"Forward changes its input {names[at]}, which requires grad. Clone it in forward.")
         for other, storage in storages.items():
             if other != at and storage is storages[at]:
-                return ValueError(
+                raise ValueError(
                     f"Forward changes its input {names[at]}, which shares memory with {names[other]}. Pass a clone."
                 )
-    return None
 
 
 def whole_shapes(

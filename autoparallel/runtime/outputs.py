@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.ir.graph import HANDED, Node
 from autoparallel.ir.placements import Codes
+from autoparallel.ir.schedule import Phase
 from autoparallel.runtime.peers import Peers, Purpose, stable_hash
 from autoparallel.runtime.program import Program
 from autoparallel.runtime.shards import Sharding
@@ -22,10 +23,26 @@ from compat.collectives import wait
 from compat.deferred import Deferred
 from compat.dtensors import shards_of
 from compat.python.effects import Computed
+from compat.python.follower import Python
 
 
 def _slot(node: Node) -> Slot:
     return Slot(node.kind, node.key) if isinstance(node.key, str) else Slot(node.kind, index=node.key)
+
+
+def _output(at: int) -> Slot:
+    return Slot("output", index=at)
+
+
+def _for_hooks(python: Python) -> set[tuple[bool, int]]:
+    """Which of forward's and of backward's tensors go to hooks that need real values."""
+    return {
+        (phase is python.backward, leaf.number)
+        for phase in (python.forward, python.backward)
+        for effect in phase.effects
+        for leaf in effect.leaves
+        if effect.hook and type(leaf) is Computed
+    }
 
 
 class Delivery:
@@ -34,48 +51,37 @@ class Delivery:
     def __init__(
         self, joint: JointGraph, program: Program, delivered: Mapping[str, Codes], name_of: Callable[[Node], str]
     ) -> None:
-        self._relations, self._program = joint.relations, program
-        forward, python, shardings = program.schedule.forward, joint.python, program.shardings
-        self._nodes = nodes = {
-            _slot(node): node for node in shardings if node.kind == "output" or node in program.positions
-        }
-        outputs = {int(slot.index or 0): node for slot, node in nodes.items() if slot.role == "output"}
+        relations, shardings = joint.relations, program.shardings
+        outputs = {int(node.key or 0): node for node in program.sinks if node.kind == "output"}
+        codes = {_slot(node): sharding.codes for node, sharding in shardings.items()}
+        self._relations, self._sources = relations, {_slot(node): at for node, at in program.positions.items()}
         self._names = {at: name_of(node) for at, node in outputs.items()}
-        self._later = {at: delivered[name] for at, name in self._names.items() if name in delivered}
-        self._later = {at: codes for at, codes in self._later.items() if codes != shardings[outputs[at]].codes}
-        self._same = {
-            at: slot
-            for at, slot in joint.relations.same.items()
-            if slot.role != "parameter" and shardings[nodes[slot]].codes == shardings[outputs[at]].codes
-        }
-        self._partners: dict[int, set[Slot]] = defaultdict(set)
-        for at in joint.relations.aliases.keys() - self._same.keys():
-            for slot in joint.relations.aliases[at]:
-                self._partners[at].add(slot)
-                if slot.role == "output":
-                    self._partners[int(slot.index or 0)].add(Slot("output", index=at))
-        self.copied: set[Node] = set()
-        owners = {buffer: _slot(node) for node, buffer in forward.sources.items()}
-        for at, node in outputs.items():
-            buffer = forward.sinks[node]
-            assert buffer is not None
-            if at not in self._same and owners.setdefault(buffer.root, _slot(node)) not in {
-                _slot(node),
-                *self._partners[at],
-            }:
-                self.copied.add(node)
-        earlier = {at: joint.relations.upstream.get(at, []) for at in outputs}
+        wanted = {at: delivered[name] for at, name in self._names.items() if name in delivered}
+        self._later = {at: rows for at, rows in wanted.items() if rows != codes[_output(at)]}
+        same = relations.same.items()
+        self._same = {at: slot for at, slot in same if slot.role != "parameter" and codes[slot] == codes[_output(at)]}
+        self._partners: dict[Slot, set[Slot]] = defaultdict(set)
+        for at in relations.aliases.keys() - self._same.keys():
+            for slot in relations.aliases[at]:
+                self._partners[_output(at)].add(slot)
+                self._partners[slot].add(_output(at))
+        earlier = {at: relations.upstream.get(at, []) for at in outputs}
         earlier |= {at: [int(slot.index or 0)] for at, slot in self._same.items() if slot.role == "output"}
         self._order = list(graphlib.TopologicalSorter(earlier).static_order())
-        for_hooks = {
-            (phase is python.backward, leaf.number)
-            for phase in (python.forward, python.backward)
-            for effect in phase.effects
-            for leaf in effect.leaves
-            if effect.hook and type(leaf) is Computed
-        }
-        handed = {node for node in shardings if node.kind in HANDED and (node.backward, node.key) not in for_hooks}
+        self.copied = self._shared_by_accident(program.schedule.forward, outputs)
+        plain = _for_hooks(joint.python)
+        handed = {node for node in shardings if node.kind in HANDED and (node.backward, node.key) not in plain}
         self.wrapped = {True: handed, False: {outputs[at] for at in self._later}}  # by whether DTensors came in
+
+    def _shared_by_accident(self, forward: Phase, outputs: Mapping[int, Node]) -> set[Node]:
+        """The graph has dropped copies that only mattered to a caller who writes."""
+        owners, found = {buffer: _slot(node) for node, buffer in forward.sources.items()}, set()
+        for at, node in outputs.items():
+            buffer, slot = forward.sinks[node], _output(at)
+            owner = owners.setdefault(buffer.root, slot) if buffer and at not in self._same else slot
+            if owner != slot and owner not in self._partners[slot]:
+                found.add(node)
+        return found
 
     def finish(
         self, results: Mapping[int, Tensor], sources: list[Tensor], as_dtensors: bool, peers: Peers
@@ -83,24 +89,15 @@ class Delivery:
         """`results` are by output index, and `sources` are the caller's and the model's own tensors."""
 
         def tensor_in(slot: Slot, outputs: Mapping[int, Tensor]) -> Tensor:
-            return (
-                outputs[int(slot.index or 0)]
-                if slot.role == "output"
-                else sources[self._program.positions[self._nodes[slot]]]
-            )
+            return outputs[int(slot.index or 0)] if slot.role == "output" else sources[self._sources[slot]]
 
         done: dict[int, Tensor] = {}
         for at in self._order:
             tensor = results[at]
-            if at in self._same:
-                first = tensor_in(self._same[at], done)
-                if self._same[at].role == "buffer" and not as_dtensors:
-                    (first,) = shards_of([first])
-                is_wrapped = as_dtensors and isinstance(tensor, DTensor)
-                is_alike = first.dtype == tensor.dtype and isinstance(first, DTensor) == is_wrapped
-                done[at] = first if is_alike else tensor.clone()
+            if slot := self._same.get(at):
+                done[at] = _itself(tensor_in(slot, done), tensor, slot, as_dtensors)
                 continue
-            is_locked = not all(_stay_aliases(tensor, tensor_in(slot, results)) for slot in self._partners[at])
+            is_locked = not all(_stay_aliases(tensor, tensor_in(slot, results)) for slot in self._partners[_output(at)])
             earlier = [each for each in self._relations.upstream.get(at, ()) if done[each].requires_grad]
             if earlier and tensor.requires_grad:
                 watchers = [(self._names[each], gradient_watcher(done[each])) for each in earlier]
@@ -113,6 +110,14 @@ class Delivery:
                 tensor.retain_grad()
             done[at] = tensor
         return done
+
+
+def _itself(first: Tensor, result: Tensor, slot: Slot, as_dtensors: bool) -> Tensor:
+    """An output that in eager mode is the very tensor `first`."""
+    if slot.role == "buffer" and not as_dtensors:
+        (first,) = shards_of([first])
+    is_wrapped = as_dtensors and isinstance(result, DTensor)
+    return first if first.dtype == result.dtype and isinstance(first, DTensor) == is_wrapped else result.clone()
 
 
 def _stay_aliases(one: Tensor, other: Tensor) -> bool:

@@ -22,7 +22,7 @@ from autoparallel.runtime.memory import explaining_exhaustion
 from autoparallel.runtime.peers import Peers
 from autoparallel.runtime.shards import Sharding
 from compat.autocast import without_autocast
-from compat.autograd import release_saved
+from compat.autograd import release_saved, spare_hooks
 from compat.compiling import Compiler
 from compat.dtensors import shards_of
 
@@ -156,6 +156,7 @@ class _Run(torch.autograd.Function):
         del values[len(ctx.program.schedule.saved) :]
         with explaining_exhaustion(ctx.program.plan, ctx.program.rank.device), without_autocast(), torch.no_grad():
             gradients = _Run.gradients(ctx, values, incoming)
+        spare_hooks(ctx, gradients)
         if torch.is_grad_enabled():
             gradients = [each if each is None else FirstOnly.apply(each, anchor, *incoming) for each in gradients]
         return None, None, None, *gradients

@@ -67,8 +67,6 @@ def _shard_hooks(parameter: torch.Tensor, sharding: Sharding, rank: MeshRank) ->
 
 
 def _on_whole(hook: Callable[..., Any], sharding: Sharding, rank: MeshRank, gradient: Any) -> Any:
-    if gradient is None:
-        return None
     whole = whole_of(shards_of([gradient])[0].detach(), sharding, rank)
     result = hook(whole)
     return sharding.shard(from_first_rank(whole if result is None else result, rank))  # it may have drawn noise

@@ -19,7 +19,7 @@ from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.effects import Effects
 from autoparallel.runtime.initialise import Initialiser
-from autoparallel.runtime.inputs import check_input, refusal_to_update, whole_shapes
+from autoparallel.runtime.inputs import check_input, check_updates, meta_constant, whole_shapes
 from autoparallel.runtime.job import Job
 from autoparallel.runtime.peers import Purpose
 from autoparallel.runtime.program import Call
@@ -82,10 +82,8 @@ class Runner:
             self._checked = capture, shards
         for at, expected in capture.inputs.items():
             check_input(leaves[at], expected, state.device, self.job.settings.dynamic)
-        if capture.updated_inputs and (
-            error := refusal_to_update(capture.updated_inputs, leaves, input_names(capture.joint))
-        ):
-            raise error
+        if capture.updated_inputs:
+            check_updates(capture.updated_inputs, leaves, input_names(capture.joint))
         for name, at in capture.joint.python.constants.items():
             if getattr(live[at], "is_meta", False) and not self.job.peers.is_fake:
                 raise meta_constant(name)
@@ -148,11 +146,11 @@ class Runner:
         if capture.is_number(name):
             return constant
         whole = (constant.full_tensor() if isinstance(constant, DTensor) else constant).detach()
-        return (
-            torch.empty_like(whole, device=self.state.device)
-            if whole.is_meta
-            else whole.to(self.state.device).contiguous()
-        )
+        device = self.state.device
+        if whole.is_meta:  # on a fake process group
+            return torch.empty_like(whole, device=device)
+        # A copy from pageable memory is safe without waiting for the device.
+        return whole.to(device, non_blocking=device.type != "cpu" and not whole.is_pinned()).contiguous()
 
     def _shapes_by_rank(self, held: dict[str, Shape]) -> list[dict[str, Shape]]:
         rows = map(iter, self.job.peers.table([size for shape in held.values() for size in shape]))
@@ -193,10 +191,3 @@ class Runner:
         effects.after_forward(outputs)
         joint = capture.joint
         return joint.output_tree.unflatten(outputs.get(at, leaf) for at, leaf in enumerate(joint.output_leaves))
-
-
-def meta_constant(name: str) -> ValueError:
-    return ValueError(
-        f"The model's tensor {name} is on the meta device and is no parameter or buffer, so nothing can give it "
-        "values. Register it as a buffer, or create it on the CPU."
-    )

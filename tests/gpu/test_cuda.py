@@ -13,6 +13,8 @@ from autoparallel.lower.rank import device_of
 from tests import models, zoo
 from tests.gpu.test_autocast import Diffusion
 from tests.models import BF16
+from tests.module import test_eager, test_effects, test_guards
+from tests.module.telling import tell
 from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, step, whole
 from tests.rules.test_splits import densely, flex
 from tests.runtime.tools import parallel, seeded_step
@@ -131,3 +133,19 @@ def test_only_the_meeting_waits_for_the_device_and_the_peak_is_the_plans(cuda_ra
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_verify_runs_on_gpus():
     assert main(["verify", "tests.cli.targets:mlp", "--mesh", "2", "--random", "1", "--device", "cuda"]) == 0
+
+
+@pytest.mark.parametrize("local", [True, False])
+@pytest.mark.parametrize(
+    "story",
+    [
+        test_effects.a_side_output,
+        test_effects.a_hook_that_needs_real_values,
+        test_effects.backward_hooks,
+        test_guards.a_plain_tensor_is_an_input,
+        test_guards.a_number_that_keeps_changing_becomes_an_input,
+        test_eager.a_step_in_python,
+    ],
+)
+def test_the_python_around_the_graph(cuda_ranks, story, local):
+    cuda_ranks.run(tell, (2, 2), story, local)

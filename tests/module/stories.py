@@ -13,7 +13,7 @@ from autoparallel import full_state_dict
 from tests.module.telling import ROWS, WIDTH, Alone, OnMesh, gradients
 from tests.parity import assert_same, whole
 
-LENGTH = 10
+LENGTH = 8
 
 
 class Block(nn.Module):

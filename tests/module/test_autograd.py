@@ -1,9 +1,12 @@
 """Autograd's rules hold around the parallel module: each use is right, or raises."""
 
+import itertools
+
 import pytest
 import torch
 
 from autoparallel import eager
+from compat.outputs import _apart
 from tests.module.telling import Net, OnMesh, Stories, X, gradients, tell
 from tests.parity import whole
 
@@ -57,6 +60,14 @@ def equal_outputs_share_no_memory(t):
     for gain, output in enumerate(outputs, 2):
         output.mul_(gain)
     yield {at: t.rows(output) for at, output in zip("abcde", (*outputs, x), strict=True)}
+
+
+@story
+def parts_of_one_tensor_are_free(t):
+    with torch.no_grad():
+        mean, spread = t.module(Net(lambda self, x: self.first(x).chunk(2, 1)))(t.given(X))
+    mean.mul_(2)
+    yield {"mean": t.rows(mean), "spread": t.rows(spread * torch.ones_like(spread, requires_grad=True))}
 
 
 @story
@@ -169,3 +180,13 @@ def _refuses(mesh, story, local):
 @pytest.mark.parametrize("story", refusal)
 def test_raises(ranks, story, local):
     assert min(ranks.run(_refuses, (2,), story, local)) > 0
+
+
+def test_views_count_as_apart_only_if_they_share_no_element():
+    base = torch.arange(24).view(2, 3, 4)
+    cuts = [slice(None), slice(1), slice(1, None), slice(None, None, 2), 1]
+    views = [base[index] for index in itertools.product(cuts, repeat=3)]
+    views += [base.as_strided((3, 2), (4, 1), start) for start in range(8)]
+    apart = [(one, other) for one, other in itertools.combinations(views, 2) if _apart(one, other)]
+    assert len(apart) > 300
+    assert not any(torch.isin(one, other).any() for one, other in apart)

@@ -200,6 +200,15 @@ def a_hook_that_reads_a_gradient(t):
 
 
 @story
+def hooks_of_parameters_that_get_no_gradient(t):
+    m = t.module(Net(lambda self, x: (self.first(x), self.head(x)), unused=nn.Linear(2, 2)))
+    for parameter in m.parameters():
+        parameter.register_hook(lambda gradient: gradient * 2)
+    m(t.given(X))[0].sum().backward()
+    yield gradients(m)
+
+
+@story
 def pruning_and_weight_norm(t):
     from torch.nn.utils import prune
 

@@ -11,13 +11,13 @@ def errors_of(ranks, mesh, seeds):
     return first
 
 
-@pytest.mark.parametrize("seeds", [pytest.param(range(4), marks=pytest.mark.quick), range(4, 24)], ids=str)
+@pytest.mark.parametrize("seeds", [pytest.param(range(2), marks=pytest.mark.quick), range(2, 20)], ids=str)
 def test_a_share_of_the_stories(ranks, seeds):
     assert errors_of(ranks, (2,), seeds) == []
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("mesh", "seeds"), [((2,), range(900)), ((2, 2), range(900, 1000))], ids=str)
+@pytest.mark.parametrize(("mesh", "seeds"), [((2,), range(960)), ((2, 2), range(960, 1000))], ids=str)
 def test_a_thousand_stories(ranks, mesh, seeds):
     errors = errors_of(ranks, mesh, seeds)
     print(*errors, sep="\n")

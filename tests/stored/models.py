@@ -16,10 +16,9 @@ class Classifier(nn.Module):
     def forward(self, ids):
         self.calls += 1
         x = self.norm(self.embed(ids)).view(4, 3, 2, 4).transpose(1, 2)
-        logits = self.head(
-            nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).transpose(1, 2).flatten(2)
-        )
-        return nn.functional.cross_entropy(logits.flatten(0, 1), ids.flip(1).flatten()), logits
+        mixed = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        logits = self.head(mixed.transpose(1, 2).reshape(12, 8))
+        return nn.functional.cross_entropy(logits, ids.flip(1).flatten()), logits
 
 
 class Storing(Classifier):
