@@ -189,4 +189,4 @@ def test_views_count_as_apart_only_if_they_share_no_element():
     views += [base.as_strided((3, 2), (4, 1), start) for start in range(8)]
     apart = [(one, other) for one, other in itertools.combinations(views, 2) if _apart(one, other)]
     assert len(apart) > 300
-    assert not any(torch.isin(one, other).any() for one, other in apart)
+    assert all(set(one.flatten().tolist()).isdisjoint(other.flatten().tolist()) for one, other in apart)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from autoparallel import auto_parallel
-from tests.module.telling import WIDTH, Net, OnMesh, Stories, X, tell
+from tests.module.telling import WIDTH, Net, OnMesh, Stories, X, gradients, tell
 from tests.parity import whole
 
 story = Stories()
