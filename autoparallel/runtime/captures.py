@@ -39,7 +39,7 @@ class Captures:
 
     def __init__(self, state: State, job: Job, mode: Mode, workload: Workload, placed: Placed) -> None:
         self._state, self._job, self._churn, self._count = state, job, Churn(), 0
-        self.programs = Programs(job)
+        self.programs, self._original = Programs(job), workload.model
         self._recent: list[Capture] = []
         self._watches: dict[Capture, Watch] = {}
         self.first = self._add(mode, workload, placed, job.plan, job.plan.delivered)
@@ -131,7 +131,7 @@ class Captures:
         with job.peers.together(), mesh_scope(mesh, job.mesh.mesh_dim_names):
             _refuse_baked_mode(self._state.model, self.first)
             workload = self._trace_plainly(mode, tree, samples, inputs)
-            _refuse_foreign_parameters(self.first, workload)
+            _refuse_foreign_state(self._original, workload)
             workload = self._with_varying(workload, mode, tree, samples)
         require_same_model(workload, job.peers)
         self._churn.warn()
@@ -201,9 +201,9 @@ def _course(workload: Workload) -> tuple[int, bool]:
     return workload.joint.python.calls, any(value.ragged for value in workload.graph.users)
 
 
-def _refuse_foreign_parameters(first: Capture, later: Workload) -> None:
-    counts = [sum(isinstance(x, nn.Parameter) for x in each.joint.constants.values()) for each in (first, later)]
-    if counts[1] > counts[0]:
+def _refuse_foreign_state(original: nn.Module, later: Workload) -> None:
+    foreign = {id(tensor) for tensor in (*original.parameters(), *original.buffers())}
+    if not foreign.isdisjoint(map(id, later.joint.constants.values())):
         raise ValueError(
             "The model reaches its parameters through a global or another object, so its parallel copy cannot be "
             "captured again: it would use the original's weights. Reach them through `self` in forward."

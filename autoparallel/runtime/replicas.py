@@ -25,6 +25,13 @@ class Replicated(NamedTuple):
     codes: Codes
 
 
+class _Sketch(NamedTuple):
+    projection: float
+    tolerance: float  # how far rounding may move it
+    text: str  # of a single number
+    codes: Codes
+
+
 def has_replicas(codes: Codes, mesh: Sequence[int]) -> bool:
     return any(code == "R" and ranks > 1 for code, ranks in zip(codes, mesh, strict=True))
 
@@ -39,28 +46,31 @@ def require_alike(tensors: Sequence[Replicated], job: Job, advice: str) -> None:
     """Every rank calls this, and every rank raises."""
     if job.peers.group is None:
         return
-    by_rank = job.peers.gather({tensor.name: _sketch(tensor.shard) for tensor in tensors})
+    by_rank = job.peers.gather({name: _sketch(shard, codes) for name, shard, codes in tensors})
     places = list(itertools.product(*map(range, job.mesh.shape)))
-    for name, shard, codes in tensors:
-        tolerance = max(_ROUNDINGS * torch.finfo(shard.dtype).eps, 1e-5) if is_inexact(shard.dtype) else 0
+    for name, any_one in {name: sketch for sketches in by_rank for name, sketch in sketches.items()}.items():
         firsts: dict[tuple[int, ...], int] = {}
         for at, place in enumerate(places):
-            first = firsts.setdefault(tuple(coord for coord, code in zip(place, codes, strict=True) if code != "R"), at)
-            (ours, norm, text), (theirs, _, their_text) = (by_rank[rank].get(name, (0, 0, "")) for rank in (first, at))
-            if ours != theirs and not abs(ours - theirs) <= tolerance * norm:
-                one, other = job.peers.ranks[first], job.peers.ranks[at]
-                how = f"is {text} on rank {one} and {their_text} on" if text else f"differs between rank {one} and"
-                raise ValueError(f"{name} {how} rank {other}, but both must hold the same values. {advice}")
+            piece = tuple(coord for coord, code in zip(place, any_one.codes, strict=True) if code != "R")
+            first = firsts.setdefault(piece, at)
+            ours, theirs = by_rank[first].get(name), by_rank[at].get(name)
+            if ours is theirs or (ours and theirs and abs(ours.projection - theirs.projection) <= ours.tolerance):
+                continue
+            one, other = job.peers.ranks[first], job.peers.ranks[at]
+            how = f"differs between rank {one} and"
+            if ours and theirs and ours.text:
+                how = f"is {ours.text} on rank {one} and {theirs.text} on"
+            raise ValueError(f"{name} {how} rank {other}, but both must hold the same values. {advice}")
 
 
-def _sketch(tensor: torch.Tensor) -> tuple[float, float, str]:
-    """A projection that changes little with rounding, the norm, and the text of a single number."""
+def _sketch(tensor: torch.Tensor, codes: Codes) -> _Sketch:
     flat = tensor.detach().reshape(-1)
     sample = flat[:: math.ceil(flat.numel() / _SAMPLE_NUMEL) | 1].cpu()
     text = str(sample.item()) if flat.numel() == 1 else ""
     if not is_inexact(tensor.dtype):
-        return checksum(sample), 0, text
+        return _Sketch(checksum(sample), 0, text, codes)
     real = torch.view_as_real(sample.resolve_conj()).flatten() if sample.is_complex() else sample
     real = real.double().nan_to_num(0.5, 1.5, -1.5).clamp(-1e9, 1e9)  # a mask's lowest number would hide the rest
     weights = torch.arange(len(real), dtype=torch.float64, device="cpu").square().cos()
-    return float(real @ weights), float(real.norm()), text
+    tolerance = max(_ROUNDINGS * torch.finfo(tensor.dtype).eps, 1e-5) * float(real.norm())
+    return _Sketch(float(real @ weights), tolerance, text, codes)

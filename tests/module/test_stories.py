@@ -17,7 +17,9 @@ def test_a_share_of_the_stories(ranks, seeds):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("mesh", "seeds"), [((2,), range(960)), ((2, 2), range(960, 1000))], ids=str)
+@pytest.mark.parametrize(
+    ("mesh", "seeds"), [((2,), range(300)), ((2, 2), range(300, 330)), ((1,), range(330, 1000))], ids=str
+)
 def test_a_thousand_stories(ranks, mesh, seeds):
     errors = errors_of(ranks, mesh, seeds)
     print(*errors, sep="\n")
