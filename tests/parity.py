@@ -83,7 +83,7 @@ def assert_same(actual, expected, tolerance=TOLERANCE, note=""):
             assert actual[name] == value, f"{note}: {name} is {actual[name]}, not {value}"
     wrong = {name: error for name, error in errors.items() if not error <= tolerance}
     assert not wrong, f"{note}: {wrong}"
-    return max(errors.values())
+    return max(errors.values(), default=0.0)
 
 
 def as_inputs(inputs):
