@@ -19,8 +19,15 @@ def test_attention_with_dropout_is_fused(fake_cuda, kernel):
         assert {FUSED.format(kernel), FUSED.format(kernel) + "_backward", "aten::native_dropout"} <= names
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("llama", "cudnn"), ("mixtral", "efficient")])
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "kernel", "compiled"),
+    [
+        ("llama", "cudnn", True),
+        ("mixtral", "efficient", False),
+        pytest.param("llama", "cudnn", False, marks=pytest.mark.sweep),
+        pytest.param("mixtral", "efficient", True, marks=pytest.mark.sweep),
+    ],
+)
 def test_masked_models_run_under_random_plans(fake_cuda, name, kernel, compiled):
     for names in fake_cuda(rehearse, zoo.build, (name,), kernel, [1] if compiled else [1, 2], compiled, mp_policy=BF16):
         assert ("autoparallel::opaque" if compiled else FUSED.format(kernel)) in names

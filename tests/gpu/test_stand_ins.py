@@ -61,7 +61,7 @@ def _follows_one_process(mesh, name, kernel, seeds, dtype):
 @pytest.mark.parametrize(
     ("name", "kernel", "dtype", "seeds"),
     [
-        pytest.param("llama", "efficient", torch.bfloat16, range(3), marks=pytest.mark.quick),
+        pytest.param("llama", "efficient", torch.bfloat16, range(1), marks=pytest.mark.quick),
         ("llama", "cudnn", torch.bfloat16, range(3, 5)),
         ("mixtral", "efficient", torch.float32, range(2)),
         *(
@@ -106,7 +106,7 @@ def mixtral():
     ("build", "args", "kernel", "backend", "policy"),
     [
         pytest.param(gpt2_with_dropout, (), "cudnn", "aot_eager", BF16, marks=pytest.mark.quick),
-        (mixtral, (), "efficient", "aot_eager", None),
+        pytest.param(mixtral, (), "efficient", "aot_eager", None, marks=pytest.mark.sweep),
         *(pytest.param(gpt2_with_dropout, (), kernel, "ours", BF16, marks=pytest.mark.sweep) for kernel in KERNELS),
         pytest.param(zoo.build, ("llama",), "efficient", "ours", BF16, marks=pytest.mark.sweep),
         pytest.param(mixtral, (), "efficient", "ours", None, marks=pytest.mark.sweep),

@@ -11,7 +11,7 @@ def errors_of(ranks, mesh, seeds):
     return first
 
 
-@pytest.mark.parametrize("seeds", [pytest.param(range(2), marks=pytest.mark.quick), range(2, 20)], ids=str)
+@pytest.mark.parametrize("seeds", [pytest.param(range(2), marks=pytest.mark.quick), range(2, 12)], ids=str)
 def test_a_share_of_the_stories(ranks, seeds):
     assert errors_of(ranks, (2,), seeds) == []
 

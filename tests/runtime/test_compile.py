@@ -113,6 +113,7 @@ def _overlap(mesh):
     return [overlapped_by_phase(each, local) for each in (module, compiled)]
 
 
+@pytest.mark.sweep
 def test_inductor_keeps_the_matmuls_beside_the_collectives(ranks):
     for eager, compiled in ranks.run(_overlap, (2,), timeout=1200):
         assert min(eager) > 10

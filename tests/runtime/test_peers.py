@@ -22,7 +22,6 @@ from tests.parity import by_batch, mapped
 from tests.ranks import Ranks
 from tests.runtime.tools import parallel
 
-pytestmark = pytest.mark.quick
 CPU = torch.device("cpu")
 
 
@@ -36,6 +35,7 @@ def _meets(mesh, kind):
 
 @pytest.mark.parametrize("kind", [Meeting, GlooMeeting])
 @pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.quick
 def test_a_meeting_gives_the_maximum_and_a_rank_may_leave_without_waiting(ranks, kind, count):
     largest = [1, 2, 3, 4 if count == 4 else 1]
     expected = [([None, None] if rank == 1 else [1, 2], largest) for rank in range(count)]
@@ -63,6 +63,7 @@ def _on_its_own_backend(mesh):
     return _backend_asked_for(mesh)
 
 
+@pytest.mark.quick
 def test_a_mesh_on_nccl_makes_no_gloo_group(ranks):
     assert ranks.run(_on_its_own_backend, (2, 2)) == [("nccl", Meeting)] * 4
 
@@ -77,6 +78,7 @@ def _left_alone(mesh):
     return "2000ms" in str(caught.value)
 
 
+@pytest.mark.quick
 def test_a_meeting_has_the_timeout_of_the_meshs_group():
     pool = Ranks()  # of its own, since a timeout breaks a group
     try:
@@ -134,5 +136,6 @@ def _meetings_of_a_warm_step(mesh, rows):
 
 
 @pytest.mark.parametrize(("rows", "meetings"), [((4, 4), 2), ((4, 3), 3)])
+@pytest.mark.quick
 def test_a_warm_step_meets_in_forward_and_backward_and_again_only_for_uneven_dynamic_shapes(ranks, rows, meetings):
     assert ranks.run(_meetings_of_a_warm_step, (2,), rows) == [(meetings, FIRST_CALLS + 1)] * 2
