@@ -62,13 +62,12 @@ class Trappings:
         self.hooks: Any = tensor._backward_hooks
         self.later_hooks: Any = tensor._post_accumulate_grad_hooks
 
-    def put_on(self, tensor: Tensor) -> Tensor:
+    def put_on(self, tensor: Tensor) -> None:
         vars(tensor).update(self.attributes)
         if self.hooks is not None:
             tensor._backward_hooks = self.hooks
         if self.later_hooks is not None:
             tensor._post_accumulate_grad_hooks = self.later_hooks
-        return tensor
 
 
 def spare_hooks(ctx: Any, gradients: Sequence[Tensor | None]) -> None:

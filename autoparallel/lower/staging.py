@@ -26,6 +26,7 @@ class Staging:
 
 def staging_of(transfer: Transfer, mesh: MeshShape, cluster: Cluster) -> Staging:
     staging, kind = Staging(), transfer.kind
+    repeated = kind == ALL_GATHER and not cluster.native_reduce_scatter  # gloo is given one copy for each rank
     for packet in transfer.packets:
         flat = len(packet) > 1
         staging.packing_seconds += flat * cluster.launch_seconds
@@ -36,13 +37,13 @@ def staging_of(transfer: Transfer, mesh: MeshShape, cluster: Cluster) -> Staging
             staging.wire += max(sent, target.nbytes)
             packed = sent != source.nbytes or is_strided(target.layout, transfer.axis, mesh) or _is_permuted(source)
             # An all-reduce works in place on a copy, which becomes its result.
-            copies = packed + flat + (kind == ALL_REDUCE)
+            copies = packed + (flat and not repeated) + (kind == ALL_REDUCE)
             staging.packing_seconds += packed * cluster.launch_seconds + copies * copy_seconds(sent, cluster)
-            if not copies:
+            if not copies and not repeated:
                 staging.lent.append(source.root)
-            elif kind != ALL_REDUCE:
+            elif copies and kind != ALL_REDUCE:
                 staging.scratch += sent
-            if kind == ALL_GATHER and not cluster.native_reduce_scatter:  # gloo is given one copy for each rank
+            if repeated:
                 staging.scratch += target.nbytes
                 staging.packing_seconds += copy_seconds(target.nbytes, cluster)
             received = 0

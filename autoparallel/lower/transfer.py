@@ -106,15 +106,17 @@ class Exchange:
         self.wire = dtype if dtype in _PORTABLE else dtype.to_real() if summed else torch.uint8
         # gloo's reduce-scatter is an all-reduce, which moves twice what an all-to-all does.
         self.sums_locally = on_cpu and self.kind == REDUCE_SCATTER
+        # On gloo a gather is an all-to-all of copies. Making them while packing saves one pass.
+        self.copies = self.ranks if on_cpu and self.kind == ALL_GATHER else 1
 
     def start(self, *tensors: Tensor) -> list[Tensor]:
         supply = iter(tensors)
         flats = []
         for packet in self.packets:
-            rows = [item.pack(next(supply), self.dtype) for item in packet]
+            rows = [item.pack(next(supply), self.dtype) for item in packet] * self.copies
             flat = (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().view(-1)
             flats.append(flat if self.wire == self.dtype else _viewed(flat.resolve_conj(), self.wire))
-        if self.kind == ALL_TO_ALL or self.sums_locally:
+        if self.kind == ALL_TO_ALL or self.sums_locally or self.copies > 1:
             sizes = [[len(flat) // self.ranks] * self.ranks for flat in flats]
             return [collectives.all_to_all(flat, n, n, self.group) for flat, n in zip(flats, sizes, strict=True)]
         return getattr(collectives, self.kind)(flats, self.group)

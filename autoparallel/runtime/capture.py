@@ -86,6 +86,7 @@ class Capture:
         self.also: Callable[[], Any] | None = None  # one more check, which fails with None
         self.state = [(slot.role, slot.name) for slot in joint.inputs if slot.role in ("parameter", "buffer")]
         self.storage = {str(node.key): placed.codes(node) for node in graph.of_kind("parameter")}
+        self.stored = self.state, self.storage
         self.inputs: dict[int, Expected] = {}
         for node in graph.of_kind("input"):
             at, sharding = int(node.key or 0), Sharding(node.result.shape, placed.codes(node), job.mesh)
@@ -100,7 +101,7 @@ class Capture:
             if name not in held and not value.is_meta
         }
         self._numbers = {name for name in held if joint.constants[name].is_meta and not joint.constants[name].ndim}
-        self._output_names = output_names(joint)
+        self._output_names, self._input_names = output_names(joint), names
         self.bindings: OrderedDict[Hashable, Binding] = OrderedDict()
         self.seen: set[Shapes] = set()  # as this rank has passed them
 
@@ -135,7 +136,7 @@ class Capture:
         """A changeable constant, by the name that the user knows."""
         joint, python = self.joint, self.joint.python
         if name in joint.number_inputs:
-            return f"The argument {input_names(joint)[joint.number_inputs[name]]}"
+            return f"The argument {self._input_names[joint.number_inputs[name]]}"
         return f"The value of {python.wanted[python.constants[name]].name}"
 
     def output_name(self, node: Node) -> str:
@@ -147,8 +148,8 @@ class Capture:
     def constants(self, changeable: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self.joint.constants | self._made | dict(changeable)
 
-    def binding(self, shapes: Shapes) -> Binding | None:
-        key = (shapes, kernel_flags())
+    def binding(self, shapes: Shapes, flags: Hashable) -> Binding | None:
+        key = (shapes, flags)
         if key in self.bindings:
             self.bindings.move_to_end(key)
         return self.bindings.get(key)

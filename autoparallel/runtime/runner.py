@@ -50,7 +50,7 @@ class Runner:
         self.copies = itertools.count()
         self._calls: Counter[int] = Counter()  # by capture
         self._backwards: Counter[Any] = Counter()
-        self._checked: tuple[Capture | None, list[Tensor]] = None, []
+        self._checked: tuple[object, list[Tensor]] = None, []  # a capture's `stored`, and the shards that it found
 
     def call(self, compiler: Compiler | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         peers = self.job.peers
@@ -73,13 +73,13 @@ class Runner:
             return None
         capture, leaves, live = match
         state, shards = self.state, shards_of(live[: len(capture.state)])
-        if self._checked[0] is not capture or any(map(operator.is_not, shards, self._checked[1])):
+        if self._checked[0] != capture.stored or any(map(operator.is_not, shards, self._checked[1])):
             state.reread()
             state.require_memory()
             self.eager.find_parts()
             if state.newcomers() or state.storage() != capture.storage:
                 return None
-            self._checked = capture, shards
+            self._checked = capture.stored, shards
         for at, expected in capture.inputs.items():
             check_input(leaves[at], expected, state.device, self.job.settings.dynamic)
         if capture.updated_inputs:
@@ -115,7 +115,8 @@ class Runner:
         local = {at: each for at, each in capture.inputs.items() if not isinstance(leaves[at], DTensor)}
         held = {each.name: tuple(leaves[at].shape) for at, each in local.items()}
         replicated = self._replicated(match, changeable)
-        way = hash((kernel_flags(), *[(-1,) if at in local else shapes[at] for at in capture.inputs])) >> 2
+        flags = kernel_flags()
+        way = hash((flags, *[(-1,) if at in local else shapes[at] for at in capture.inputs])) >> 2
         alike = (capture.serial, way, hash(tuple(held.values())) >> 2, quick_digest(replicated))
         # Every rank draws, so that generators that were alike stay so. The first rank's number counts.
         draw = int(torch.randint(1 << 62, (), device="cpu")) * peers.is_first if capture.is_random else 0
@@ -139,7 +140,7 @@ class Runner:
         if not same_values or self._calls[capture.serial] < FIRST_CALLS:
             require_alike(replicated, job, _ADVICE)
         constants = capture.constants({name: self._usable(capture, name, x) for name, x in changeable.items()})
-        binding = capture.binding(tuple(shapes)) or self._resize(match, tuple(shapes), constants)
+        binding = capture.binding(tuple(shapes), flags) or self._resize(match, tuple(shapes), constants)
         return binding and _Agreed(match, binding, constants, seed)
 
     def _usable(self, capture: Capture, name: str, constant: Tensor) -> Tensor:

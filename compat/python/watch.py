@@ -13,6 +13,7 @@ import operator
 import types
 from typing import Any
 
+import torch
 from torch import nn
 from torch._C._dynamo.guards import dict_version
 from torch.distributed.tensor import DTensor
@@ -22,6 +23,11 @@ from compat.python.guards import ABSENT, Guards, Read, first_failure
 
 _DICTS = (dict, collections.OrderedDict)
 _FIELDS = {g.VARS: "__dict__", g.CODE: "__code__"}
+_READ_ONLY = {
+    types.FunctionType: ("__closure__",),
+    types.MethodType: ("__func__", "__self__"),
+    property: ("fget", "fset"),
+}
 _DESCRIBE = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
@@ -81,6 +87,8 @@ class _Found:
             self._dicts.setdefault(id(table), (table, {}))[1][read.key] = value
         elif read.access == g.VARS and isinstance(parent, type):
             pass  # a class's is a live view
+        elif read.access == g.FIELD and read.key in _READ_ONLY.get(type(parent), ()):
+            pass
         elif read.access in (g.VARS, g.FIELD) and value is not ABSENT:
             self._note_field(parent, _FIELDS.get(read.access, read.key))
         else:
@@ -123,12 +131,16 @@ class _Found:
             self._versions = versions
         return True
 
+    def _fields_hold(self) -> bool:
+        with torch._C.DisableTorchFunction():  # looking for one takes most of the time of `requires_grad`
+            return all(map(operator.is_, map(getattr, *self._fields), self._held))
+
     def is_unchanged(self) -> bool:
         tested = self._tested
         try:
             return (
                 self._dicts_hold()
-                and all(map(operator.is_, map(getattr, *self._fields), self._held))
+                and self._fields_hold()
                 and not any(tested[g.EMPTY][0])
                 and list(map(type, tested[g.OF_TYPE][0])) == tested[g.OF_TYPE][1]
                 and list(map(list, tested[g.KEYS][0])) == tested[g.KEYS][1]
