@@ -40,6 +40,11 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.get_device_module(device.type).default_generators[device.index]
 
 
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """The CPU's, and then the device's."""
+    return [default_generator(each) for each in dict.fromkeys([torch.device("cpu"), device])]
+
+
 def seeded(function: Callable[..., Any], position: int, shard: int, device: torch.device) -> Callable[..., Any]:
     """A function of the seed and then `function`'s arguments.
 

@@ -44,8 +44,8 @@ def staging_of(transfer: Transfer, mesh: MeshShape, cluster: Cluster) -> Staging
             elif copies and kind != ALL_REDUCE:
                 staging.scratch += sent
             if repeated:
-                staging.scratch += target.nbytes
-                staging.packing_seconds += copy_seconds(target.nbytes, cluster)
+                staging.scratch += target.nbytes - flat * sent
+                staging.packing_seconds += copy_seconds(target.nbytes - flat * sent, cluster)
             received = 0
             if kind in (ALL_GATHER, ALL_TO_ALL) and (flat or is_strided(source.layout, transfer.axis, mesh)):
                 received = target.nbytes

@@ -106,30 +106,40 @@ class Exchange:
         self.wire = dtype if dtype in _PORTABLE else dtype.to_real() if summed else torch.uint8
         # gloo's reduce-scatter is an all-reduce, which moves twice what an all-to-all does.
         self.sums_locally = on_cpu and self.kind == REDUCE_SCATTER
-        # On gloo a gather is an all-to-all of copies. Making them while packing saves one pass.
-        self.copies = self.ranks if on_cpu and self.kind == ALL_GATHER else 1
+        # On gloo a gather is an all-to-all of copies. A packet that is taken apart anyway needs none for this rank.
+        self.keeps_own = [on_cpu and self.kind == ALL_GATHER and len(packet) > 1 for packet in self.packets]
+        self.place = coords[transfer.axis]
 
     def start(self, *tensors: Tensor) -> list[Tensor]:
+        """What will arrive for each packet, and then this rank's own part of each one that it keeps."""
         supply = iter(tensors)
         flats = []
-        for packet in self.packets:
-            rows = [item.pack(next(supply), self.dtype) for item in packet] * self.copies
+        for packet, keeps_own in zip(self.packets, self.keeps_own, strict=True):
+            rows = [item.pack(next(supply), self.dtype) for item in packet] * (self.ranks - 1 if keeps_own else 1)
             flat = (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().view(-1)
             flats.append(flat if self.wire == self.dtype else _viewed(flat.resolve_conj(), self.wire))
-        if self.kind == ALL_TO_ALL or self.sums_locally or self.copies > 1:
+        if self.kind == ALL_TO_ALL or self.sums_locally:
             sizes = [[len(flat) // self.ranks] * self.ranks for flat in flats]
             return [collectives.all_to_all(flat, n, n, self.group) for flat, n in zip(flats, sizes, strict=True)]
-        return getattr(collectives, self.kind)(flats, self.group)
+        if not self.keeps_own[-1]:
+            return getattr(collectives, self.kind)(flats, self.group)
+        *alone, flat = flats
+        sizes_out = [len(flat) // (self.ranks - 1) * (rank != self.place) for rank in range(self.ranks)]
+        arriving = collectives.all_gather(alone, self.group) if alone else []
+        return [*arriving, collectives.all_to_all(flat, sizes_out, sizes_out, self.group), flat[: max(sizes_out)]]
 
     def finish(self, flats: list[Tensor]) -> list[Tensor]:
         results = []
-        for packet, flat in zip(self.packets, flats, strict=True):
+        for packet, flat, keeps_own in zip(self.packets, flats, self.keeps_own, strict=False):
             flat = _viewed(collectives.wait(flat), self.dtype)
             numels = [item.numel for item in packet]
             if self.sums_locally:
                 flat = flat.view(self.ranks, sum(numels)).sum(0, dtype=self.dtype)
-            rows = flat.view(self.ranks if self.kind in (ALL_GATHER, ALL_TO_ALL) else 1, sum(numels))
-            pieces = rows.split(numels, 1) if len(packet) > 1 else [rows]
+            rows = flat.view(self.ranks - keeps_own if self.kind in (ALL_GATHER, ALL_TO_ALL) else 1, sum(numels))
+            pieces = rows.split(numels, 1) if len(packet) > 1 else (rows,)
+            if keeps_own:
+                pairs = zip(pieces, _viewed(flats[-1], self.dtype)[None].split(numels, 1), strict=True)
+                pieces = tuple(torch.cat([others[: self.place], own, others[self.place :]]) for others, own in pairs)
             results += [item.unpack(piece) for item, piece in zip(packet, pieces, strict=True)]
         return results
 

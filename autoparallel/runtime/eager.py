@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.lower.seeding import default_generator
+from autoparallel.lower.seeding import default_generators
 from autoparallel.runtime.gathering import Gatherer
 from autoparallel.runtime.initialise import Initialiser
 from autoparallel.runtime.job import Job
@@ -114,8 +114,7 @@ class Eager:
 
     @contextlib.contextmanager
     def _drawing_alike(self) -> Iterator[None]:
-        peers, devices = self._job.peers, dict.fromkeys([torch.device("cpu"), self._job.rank.device])
-        generators = list(map(default_generator, devices))
+        peers, generators = self._job.peers, default_generators(self._job.rank.device)
         with contextlib.ExitStack() as stack:
             if not peers.are_alike([checksum(generator.get_state()) for generator in generators]):
                 (seed,) = peers.agree([int(torch.randint(1 << 62, (), device="cpu"))])

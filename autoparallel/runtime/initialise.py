@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from autoparallel.lower.rank import MeshRank
-from autoparallel.lower.seeding import default_generator
+from autoparallel.lower.seeding import default_generators
 from autoparallel.runtime.blanks import blank_, is_blank
 from autoparallel.runtime.paging import Pager, check_assigned, release
 from autoparallel.runtime.peers import Peers
@@ -37,7 +37,7 @@ class Initialiser:
 
     def __init__(self, state: State, rank: MeshRank, peers: Peers) -> None:
         self._state, self._rank, self._peers = state, rank, peers
-        self._generators = [default_generator(device) for device in dict.fromkeys([torch.device("cpu"), rank.device])]
+        self._generators = default_generators(rank.device)
 
     def init_weights(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         state = self._state

@@ -74,3 +74,7 @@ def _is_users(package: str) -> bool:
     if package in _TRUSTED:  # a user's script may hide a module of the standard library
         return package in sys.stdlib_module_names and bool(path) and not path.startswith(sys.base_prefix)
     return "site-packages" not in path and "dist-packages" not in path
+
+
+def package_of_frame(frame: types.FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]

@@ -14,7 +14,7 @@ import torch
 
 from compat.errors import UnsupportedError
 from compat.frames import is_user_file
-from compat.python.code import is_trusted
+from compat.python.code import is_trusted, package_of_frame
 from compat.settings import setting
 
 _FIRST_MARK = 0x5EED_0000_0000
@@ -64,7 +64,7 @@ class Draws:
     def _noting(self, function: Callable[..., Any], seeded_at: int = 0) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             frame: Any = sys._getframe(1)
-            while frame and is_trusted(package := frame.f_globals.get("__name__", "").partition(".")[0]):
+            while frame and is_trusted(package := package_of_frame(frame)):
                 if package in ("torch", "compat", "importlib", "sympy", "tempfile"):
                     break
                 frame = frame.f_back

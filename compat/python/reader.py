@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from torch import nn
 
 from compat.frames import is_user_file
 from compat.python import guards as g
+from compat.python.code import package_of_frame
 from compat.python.guards import ABSENT, Read
 from compat.python.holders import Change, Holder, Namespace
 from compat.python.paths import MODULE_TABLES, Instance, Paths
@@ -89,11 +91,15 @@ class Reader:
         """Guards the environment variables that the model's code asks for."""
         get = type(os.environ).__getitem__
 
+        @functools.cache
+        def read_of(name: str, value: str | None) -> Read:
+            variable = Read(f"the variable {name}", None, g.CONSTANT, name)
+            return Read(variable.name, variable, g.CALL, os.getenv).expecting(g.EQUAL, value)
+
         def reading(environment: Any, name: str) -> str:
             if self._thread == threading.get_ident() and _is_models(sys._getframe(1)):
                 with self.listening(False):
-                    variable = Read(f"the variable {name}", None, g.CONSTANT, name)
-                    self.note(Read(variable.name, variable, g.CALL, os.getenv).expecting(g.EQUAL, os.getenv(name)))
+                    self.note(read_of(name, os.getenv(name)))
             return get(environment, name)
 
         return setting(type(os.environ), "__getitem__", reading)
@@ -172,10 +178,6 @@ class Reader:
 
 def _is_models(frame: Any) -> bool:
     """Whether the model's code asks, itself or through the standard library. Torch asks for its own ends."""
-    while frame.f_back and (frame.f_code.co_filename == __file__ or _package(frame) in sys.stdlib_module_names):
+    while frame.f_back and (frame.f_code.co_filename == __file__ or package_of_frame(frame) in sys.stdlib_module_names):
         frame = frame.f_back
     return is_user_file(frame.f_code.co_filename)
-
-
-def _package(frame: Any) -> str:
-    return frame.f_globals.get("__name__", "").partition(".")[0]
