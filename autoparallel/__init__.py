@@ -10,14 +10,14 @@ from autoparallel import preflight
 if TYPE_CHECKING:
     from autoparallel.api import AutoParallel, auto_parallel, plan
     from autoparallel.collectives import with_sharding_constraint
-    from autoparallel.ir.plan import Plan
     from autoparallel.planner.request import ForwardInputs
     from autoparallel.planner.settings import InfeasibleError
+    from autoparallel.report.plan import Plan
     from autoparallel.rules.custom import register_rule
     from autoparallel.runtime.backend import autoparallel_backend
-    from autoparallel.runtime.checkpoints import load_checkpoint, save_checkpoint
     from autoparallel.runtime.module import eager
-    from autoparallel.runtime.weights import full_state_dict, load_safetensors
+    from autoparallel.saving.checkpoints import load_checkpoint, save_checkpoint
+    from autoparallel.saving.weights import full_state_dict, load_safetensors
     from compat import CaptureError, capture_joint
 
 __all__ = [
@@ -44,17 +44,17 @@ _HOMES = {
     "CaptureError": "compat",
     "ForwardInputs": "autoparallel.planner.request",
     "InfeasibleError": "autoparallel.planner.settings",
-    "Plan": "autoparallel.ir.plan",
+    "Plan": "autoparallel.report.plan",
     "auto_parallel": "autoparallel.api",
     "autoparallel_backend": "autoparallel.runtime.backend",
     "capture_joint": "compat",
     "eager": "autoparallel.runtime.module",
-    "full_state_dict": "autoparallel.runtime.weights",
-    "load_checkpoint": "autoparallel.runtime.checkpoints",
-    "load_safetensors": "autoparallel.runtime.weights",
+    "full_state_dict": "autoparallel.saving.weights",
+    "load_checkpoint": "autoparallel.saving.checkpoints",
+    "load_safetensors": "autoparallel.saving.weights",
     "plan": "autoparallel.api",
     "register_rule": "autoparallel.rules.custom",
-    "save_checkpoint": "autoparallel.runtime.checkpoints",
+    "save_checkpoint": "autoparallel.saving.checkpoints",
     "with_sharding_constraint": "autoparallel.collectives",
 }
 

@@ -17,34 +17,35 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.cost.cluster import PRESETS, Cluster, detect_cluster, resolve_cluster
 from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
-from autoparallel.ir.placements import encode
-from autoparallel.ir.plan import Plan
 from autoparallel.lower.rank import MeshRank
+from autoparallel.offline import plan_offline
 from autoparallel.planner import request
+from autoparallel.planner.matching import check_boundary, read_plan
 from autoparallel.planner.meshes import default_axis_names
-from autoparallel.planner.offline import plan_offline
 from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.plans import check_boundary, read_plan, solve_again, write_plan
 from autoparallel.planner.randomise import random_candidate
 from autoparallel.planner.restrictions import match_pin
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.peers import Peers
+from autoparallel.ranks.sameness import require_same_model
+from autoparallel.record.writing import solve_again, write_plan
+from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
-from autoparallel.runtime.capture import Mode
+from autoparallel.runtime.captured import Mode
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.inputs import meta_constant
-from autoparallel.runtime.job import Job
-from autoparallel.runtime.memory import check_room
 from autoparallel.runtime.module import parallel_module
-from autoparallel.runtime.peers import Peers
-from autoparallel.runtime.replica import distribute_model
+from autoparallel.runtime.room import check_room
 from autoparallel.runtime.runner import Runner
-from autoparallel.runtime.sameness import require_same_model
+from autoparallel.sharding.placements import encode
+from autoparallel.state.copying import distribute_model
 from autoparallel.units import parse_nbytes
-from compat.allocator import expand_segments
-from compat.autocast import autocast_dtype
 from compat.capture import module_of
-from compat.fakes import call_without_allocating
+from compat.eager.allocator import expand_segments
+from compat.eager.autocast import autocast_dtype
+from compat.eager.fakes import call_without_allocating
 
 ClusterLike = Cluster | str | os.PathLike[str]
 

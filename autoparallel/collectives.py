@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
-from autoparallel.ir.placements import Codes, encode, for_rank, pieces_along, spell
 from autoparallel.rules.region_ops import ops
 from autoparallel.rules.scope import Scope, current_scope
-from compat.sizes import declare_size
+from autoparallel.sharding.placements import Codes, encode, for_rank, pieces_along, spell
+from compat.capture.sizes import declare_size
 
 __all__ = [
     "all_gather",

@@ -11,14 +11,14 @@ def _foreign_compat() -> str | None:
     """What Python finds in place of our `compat`. Importing that would run it."""
     spec = importlib.util.find_spec("compat")
     origin = Path(spec.origin) if spec and spec.origin else None
-    return None if origin and (origin.parent / "routes" / "functorch.py").exists() else str(origin or "no such package")
+    return None if origin and (origin.parent / "capture" / "joint.py").exists() else str(origin or "no such package")
 
 
 def prepare_process() -> None:
     """What must come before a process group is made. It imports no torch, and leaves all errors to later."""
     if _foreign_compat() is None:
         with contextlib.suppress(ImportError):
-            from compat.nccl import free_buffers_at_wait
+            from compat.distributed.nccl import free_buffers_at_wait
 
             free_buffers_at_wait()
 

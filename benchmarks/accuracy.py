@@ -26,7 +26,7 @@ from torch import nn
 from autoparallel.cost.cluster import GIB, Cluster, resolve_cluster
 from autoparallel.cost.compute import compute_seconds
 from autoparallel.cost.kernels import stream_seconds
-from autoparallel.planner.offline import plan_offline
+from autoparallel.offline import plan_offline
 from autoparallel.planner.planner import Planner
 from autoparallel.planner.request import precision
 from autoparallel.planner.settings import Constraints, Settings

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from autoparallel import auto_parallel
 from autoparallel.runtime.module import runner_of
-from compat.groups import init_fake_group
+from compat.distributed.groups import init_fake_group
 
 
 def main() -> None:

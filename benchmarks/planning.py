@@ -1,25 +1,28 @@
 """How long planning takes, and how good its plans are, for stock Llama 3 with its loss on H100s.
 
-Sequence 8,192, two sequences per GPU, bf16 compute, fp32 parameters with Adam. Times are CPU seconds, in units of
-one `torch.export.export(strict=False)` of the same model in the same run.
+Unless a case says otherwise: sequence 8,192, two sequences per GPU, bf16 compute, fp32 parameters with Adam. Times are
+CPU seconds, in units of the faster of two `torch.export.export(strict=False)` calls on Llama-3-8B in the same run.
 
 python benchmarks/planning.py [speed] [unreduced] [quality]
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import multiprocessing
 import resource
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from harness import chosen_parts, print_header, print_row
-from llama import BF16, llama, tokens
+from llama import BF16, SEQUENCE, llama, tokens
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
 import autoparallel
 from autoparallel.cost.cluster import resolve_cluster
@@ -30,43 +33,78 @@ from autoparallel.planner.workload import Workload
 from autoparallel.solve.ilp import solve_ilp
 from autoparallel.solve.problem import at_rung
 from autoparallel.solve.search import Search
+from compat.distributed.groups import init_fake_group
 
 SETTINGS = Settings(resolve_cluster("h100"), **precision(BF16))
-SPEED_CASES = [("8B", 32, (64,)), ("8B", 32, (8, 8)), ("8B", 32, (4, 2, 8)), ("70B", 80, (32, 8))]
-SPEED_CASES += [("8B", 4, (8, 8)), ("8B", 40, (8, 8))]
 QUALITY_CASES = [("8B", 8), ("8B", 64), ("70B", 256)]
+TOY = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256, "num_attention_heads": 8}
 
 
-def isolated(function: Callable[..., Any], size: str, layers: int, last: Any) -> Any:
+class Case(NamedTuple):
+    model: Callable[[], Any]
+    mesh: tuple[int, ...]
+    batch: int
+    sequence: int = SEQUENCE
+    parameter_share: tuple[float | None, float | None] | None = None
+
+
+def deep(layers: int, **changes: Any) -> Callable[[], Any]:
+    return functools.partial(llama, "8B", num_hidden_layers=layers, **changes)
+
+
+def deepseek() -> Any:
+    with torch.device("meta"):
+        return DeepseekV3ForCausalLM(DeepseekV3Config(use_cache=False)).train()
+
+
+SPEED_CASES = {
+    "Llama-3-8B": Case(deep(32), (8, 8), 128),
+    "Llama-3-8B, 128 layers": Case(deep(128), (16, 8), 256),
+    "the same at 1M tokens": Case(deep(128), (16, 8), 16, 1 << 20),
+    "Llama-3-8B, four axes": Case(deep(32), (2, 2, 2, 8), 128),
+    "Llama-3-70B": Case(functools.partial(llama, "70B"), (32, 8), 512),
+    "DeepSeek-V3 671B": Case(deepseek, (256, 8), 2048, 4096),
+    "two layers, a parameter budget": Case(deep(2, **TOY), (2, 2), 8, 32, (0.3, 0.5)),
+}
+
+
+def isolated(function: Callable[[Case], Any], case: Case) -> Any:
     """In a process of its own, with its own caches and peak memory. A one-layer run first pays for lazy imports."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        pool.apply(function, (size, 1, (1,) if isinstance(last, tuple) else 2))
-        return pool.apply(function, (size, layers, last))
+        pool.apply(function, (Case(deep(1), (1,), 2),))
+        return pool.apply(function, (case,))
 
 
-def export_seconds(size: str, layers: int, batch: int) -> float:
-    model, inputs = llama(size, num_hidden_layers=layers), tokens(batch)
+def export_seconds(case: Case) -> float:
+    model, inputs = case.model(), tokens(case.batch)
     began = time.process_time()
     torch.export.export(model, (), dict(inputs.kwargs), strict=False)
     return time.process_time() - began
 
 
-def timed_plan(size: str, layers: int, mesh: tuple[int, ...]) -> tuple[float, float, float]:
-    model, inputs = llama(size, num_hidden_layers=layers), tokens(2 * math.prod(mesh))
+def timed_plan(case: Case) -> tuple[float, str, float]:
+    model, inputs = case.model(), tokens(case.batch, case.sequence)
+    if case.parameter_share:
+        init_fake_group(math.prod(case.mesh))
     began = time.process_time()
-    plan = autoparallel.plan(model, inputs, mesh, "h100", BF16)
-    return time.process_time() - began, plan.gap, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    if case.parameter_share:
+        with autoparallel.AutoParallel(model, lambda: inputs, init_device_mesh("cpu", case.mesh), BF16) as autop:
+            autop.add_parameter_memory_constraint(*case.parameter_share)
+            plan = autop.optimize_placement()
+    else:
+        budget = "1000TiB" if case.sequence > SEQUENCE else None  # no GPU holds such a sequence whole
+        plan = autoparallel.plan(model, inputs, case.mesh, "h100", BF16, budget)
+    seconds, peak = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return seconds, f"{plan.step_time:.4g} | {plan.gap:.2%}", peak
 
 
 def speed() -> None:
-    units: dict[tuple[str, int], float] = {}
-    print_header("model", "layers", "mesh", "export s", "plan s", "units", "gap", "peak GB")
-    for size, layers, mesh in SPEED_CASES:
-        if (size, layers) not in units:
-            units[size, layers] = isolated(export_seconds, size, layers, 2 * math.prod(mesh))
-        unit, (seconds, gap, peak) = units[size, layers], isolated(timed_plan, size, layers, mesh)
-        figures = (f"{figure:.1f}" for figure in (unit, seconds, seconds / unit))
-        print_row(size, layers, mesh, *figures, f"{gap:.2%}", f"{peak:.1f}")
+    unit = min(isolated(export_seconds, SPEED_CASES["Llama-3-8B"]) for _ in range(2))
+    print(f"The unit is {unit:.1f} s.")
+    print_header("model", "mesh", "plan s", "units", "predicted step s", "gap", "peak GB")
+    for name, case in SPEED_CASES.items():
+        seconds, figures, peak = isolated(timed_plan, case)
+        print_row(name, case.mesh, f"{seconds:.1f}", f"{seconds / unit:.2f}", figures, f"{peak:.1f}")
 
 
 def capture(size: str, devices: int) -> Workload:

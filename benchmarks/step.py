@@ -27,7 +27,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from autoparallel import AutoParallel, autoparallel_backend
-from compat.groups import init_fake_group
+from compat.distributed.groups import init_fake_group
 
 SMALL = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 2048}
 SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 4}

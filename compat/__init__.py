@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compat.capture import capture_joint
+    from compat.capture.joint import JointGraph
+    from compat.capture.slots import Slot
     from compat.errors import CaptureError
-    from compat.joint import JointGraph, Slot
 
 __all__ = ["CaptureError", "JointGraph", "Slot", "capture_joint"]
 
-_HOMES = {"CaptureError": "errors", "JointGraph": "joint", "Slot": "joint", "capture_joint": "capture"}
+_HOMES = {"CaptureError": "errors", "JointGraph": "capture.joint", "Slot": "capture.slots", "capture_joint": "capture"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,13 +10,13 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from autoparallel import AutoParallel
-from autoparallel.ir.graph import Node
-from autoparallel.ir.layout import PENDING, nest
-from autoparallel.ir.route import LOCAL_MOVES, route
-from autoparallel.ir.schedule import MOVE, Buffer, Step, Transfer
+from autoparallel.graph.nodes import Node
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.oracle import shard
+from autoparallel.schedule.phases import MOVE, Buffer, Step, Transfer
+from autoparallel.sharding.layout import PENDING, nest
+from autoparallel.sharding.route import LOCAL_MOVES, route
 from tests import programs
 from tests.parity import whole
 

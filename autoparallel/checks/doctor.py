@@ -55,7 +55,7 @@ def _tiny_model() -> tuple[Any, Any]:
 
 
 def _route(route: str) -> str:
-    from autoparallel.checks.eager import check_capture
+    from autoparallel.checks.one_process import check_capture
     from compat import CaptureError
 
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autoparallel.report.errors import describe_error
+from autoparallel.report.failures import describe_error
 
 
 class Finding(NamedTuple):

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing.spawn import ProcessException, spawn
 
 from autoparallel.planner.meshes import default_axis_names
-from autoparallel.report.errors import describe_error
+from autoparallel.report.failures import describe_error
 from autoparallel.torchrun import take_card
 from compat import CaptureError
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoparallel.ir.names import input_names, output_names
+from autoparallel.graph.names import input_names, output_names
 from autoparallel.report.text import columns
 from autoparallel.units import format_dtype
 from compat import JointGraph, Slot

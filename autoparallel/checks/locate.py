@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from autoparallel.checks.randomness import random_state
+from autoparallel.checks.draws import random_state
 from autoparallel.checks.reference import Reference
 from autoparallel.checks.step import BUFFER, GRADIENT, ROUNDING_FLOOR, Item, relative_error
-from autoparallel.checks.trace import Trace
-from autoparallel.ir.graph import Node
+from autoparallel.checks.trace import Activations
+from autoparallel.graph.nodes import Node
 from autoparallel.lower.seeding import is_random
 from autoparallel.rules.custom import register_rule
 from autoparallel.rules.oracle import check_rule, magnitude, recombine
@@ -23,7 +23,7 @@ from autoparallel.rules.registry import builder_of
 from compat.trees import tensors_in
 
 
-def first_difference(trace: Trace, wrong: Sequence[Item]) -> str:
+def first_difference(trace: Activations, wrong: Sequence[Item]) -> str:
     """The first op whose split run differs from its whole run, or module whose whole run differs from eager mode."""
     graph, placed, rules = trace.workload.graph, trace.placed, trace.workload.analysis.rules
     wholes, pieces, tolerance = trace.wholes(), trace.pieces(), trace.reference.tolerance
@@ -47,7 +47,7 @@ def first_difference(trace: Trace, wrong: Sequence[Item]) -> str:
     return f"{_name(item.name.rpartition('.')[0] if item else '')}: {item or wrong[0]} is wrong."
 
 
-def first_wrong_rule(trace: Trace) -> str | None:
+def first_wrong_rule(trace: Activations) -> str | None:
     """Try every split that the user's own rules allow, since a few plans may miss the wrong one."""
     graph = trace.workload.graph
     own = [node for node in graph.nodes if getattr(builder_of(node), "__module__", "") == register_rule.__module__]

@@ -15,11 +15,11 @@ from autoparallel.api import AutoParallel
 from autoparallel.checks.locate import first_difference, first_wrong_rule
 from autoparallel.checks.reference import Reference
 from autoparallel.checks.step import Verdict, map_inputs, run_step
-from autoparallel.checks.trace import Trace
+from autoparallel.checks.trace import Activations
 from autoparallel.cost.cluster import PRESETS
-from autoparallel.ir.placements import Codes, by_batch, decode
 from autoparallel.planner.request import ForwardInputs
-from autoparallel.runtime.peers import Peers
+from autoparallel.ranks.peers import Peers
+from autoparallel.sharding.placements import Codes, by_batch, decode
 
 # On real links a small model is hardly worth splitting. On these it is split throughout, as a large one is.
 FREE_LINKS = replace(
@@ -61,7 +61,7 @@ def check_plans(
             lines.append(f"{'Best plan' if seed is None else f'Random plan {seed}'}: {reference.tally(errors)}.")
             if wrong := peers.gather(reference.wrong(errors))[0]:
                 break
-    trace = Trace(reference, plan, mesh, peers)
+    trace = Activations(reference, plan, mesh, peers)
     if culprit := first_difference(trace, wrong) if wrong else first_wrong_rule(trace):
         return Verdict(False, [*lines, f"FAILED. The first module that differs is {culprit}"])
     return Verdict(True, [*lines, f"Verified: the mesh and one process agree within {reference.tolerance:g}."])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.checks.randomness import quieten_modules, quieten_program, random_state
+from autoparallel.checks.draws import quieten_modules, quieten_program, random_state
 from autoparallel.checks.step import (
     GRADIENT,
     OUTPUT,
@@ -18,7 +18,7 @@ from autoparallel.checks.step import (
     run_step,
 )
 from autoparallel.planner.request import ForwardInputs
-from autoparallel.report.errors import describe_error
+from autoparallel.report.failures import describe_error
 from autoparallel.report.reading import fold_paths
 from autoparallel.report.text import abridge
 from autoparallel.rules.oracle import magnitude

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.graph import is_inexact
+from autoparallel.graph.nodes import is_inexact
 from autoparallel.planner.request import ForwardInputs
 from autoparallel.rules.oracle import magnitude
 from compat.trees import flatten

@@ -10,23 +10,23 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel.checks.reference import Reference
 from autoparallel.cost.cluster import PRESETS
-from autoparallel.ir.attention import ATTENTION
-from autoparallel.ir.graph import Node, Value
-from autoparallel.ir.plan import Plan
-from autoparallel.ir.schedule import COMPUTE, Buffer, Phase
+from autoparallel.graph.nodes import Node, Value
+from autoparallel.graph.restore_attention import ATTENTION
 from autoparallel.lower.emit import emit
-from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
-from autoparallel.lower.schedule import Schedule
-from autoparallel.planner.plans import read_plan
+from autoparallel.planner.matching import read_plan
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.workload import Workload
+from autoparallel.ranks.peers import Peers
+from autoparallel.report.plan import Plan
 from autoparallel.rules.oracle import shard
 from autoparallel.rules.scope import mesh_scope
-from autoparallel.runtime.peers import Peers
+from autoparallel.schedule.phases import COMPUTE, Buffer, Phase
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.schedule import Schedule
 
 
-class Trace:
+class Activations:
     """Every rank makes one, and calls its methods alike."""
 
     def __init__(self, reference: Reference, plan: Plan, mesh: DeviceMesh, peers: Peers) -> None:

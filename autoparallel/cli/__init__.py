@@ -10,23 +10,21 @@ from typing import Annotated, Any
 
 import typer
 
-from autoparallel.cli import calibrate, capture, diff, doctor, explain, plan, show, verify
+from autoparallel.cli.calibrate_command import calibrate
+from autoparallel.cli.capture_command import capture
+from autoparallel.cli.diff_command import diff
+from autoparallel.cli.doctor_command import doctor
+from autoparallel.cli.explain_command import explain
+from autoparallel.cli.plan_command import plan
+from autoparallel.cli.show_command import show
 from autoparallel.cli.terminal import BAD_INPUT, tell
-from autoparallel.report.errors import describe_error
+from autoparallel.cli.verify_command import verify
+from autoparallel.report.failures import describe_error
 
 _app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (
-    plan.plan,
-    show.show,
-    explain.explain,
-    diff.diff,
-    verify.verify,
-    capture.capture,
-    doctor.doctor,
-    calibrate.calibrate,
-):
+for _command in (plan, show, explain, diff, verify, capture, doctor, calibrate):
     _app.command()(_command)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autoparallel.planner.request import ForwardInputs
-from autoparallel.report.errors import describe_error
+from autoparallel.report.failures import describe_error
 
 try:
     import transformers

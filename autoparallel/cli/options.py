@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from autoparallel.ir.placements import Codes
+from autoparallel.sharding.placements import Codes
 
 TargetName = Annotated[
     str,

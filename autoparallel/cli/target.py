@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from autoparallel.planner.request import ForwardInputs, split_inputs
-from autoparallel.report.errors import describe_error
+from autoparallel.report.failures import describe_error
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import math
 
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
-from autoparallel.ir.attention import ATTENTION, ATTENTION_BACKWARD
-from autoparallel.ir.graph import SHARE, Node, Value
-from autoparallel.ir.layout import Shape, local_shape
+from autoparallel.graph.nodes import SHARE, Node, Value
+from autoparallel.graph.restore_attention import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.rules.choices import Menu
+from autoparallel.sharding.layout import Shape, local_shape
 from compat import ops
 
 _VECTOR_NBYTES = 16

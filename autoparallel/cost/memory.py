@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from autoparallel.cost.cluster import GIB, Cluster
-from autoparallel.ir.attention import ATTENTION_BACKWARD
-from autoparallel.ir.graph import Node, Value
-from autoparallel.ir.layout import Layout, MeshShape, local_shape
+from autoparallel.graph.nodes import Node, Value
+from autoparallel.graph.restore_attention import ATTENTION_BACKWARD
+from autoparallel.sharding.layout import Layout, MeshShape, local_shape
 
 # Tensors of a parameter's size and dtype that the optimizer keeps for each trained parameter.
 OPTIMIZER_STATES = {"adam": 2, "adamw": 2, "momentum": 1, "sgd": 0, None: 0}

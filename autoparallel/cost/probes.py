@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.collectives import NETWORK_EFFICIENCY, NODE_EFFICIENCY, collective_cost
-from autoparallel.ir.route import ALL_GATHER
-from compat import collectives
+from autoparallel.cost.moves import NETWORK_EFFICIENCY, NODE_EFFICIENCY, collective_cost
+from autoparallel.sharding.route import ALL_GATHER
+from compat.distributed import functional as collectives
 
 _LONG_SECONDS = 0.02
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)

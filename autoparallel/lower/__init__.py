@@ -1,1 +1,1 @@
-"""From a choice per node to what each rank runs: one schedule, and FX graphs with explicit collectives."""
+"""One rank's FX graphs for a schedule."""

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.attention import ATTENTION
-from autoparallel.ir.graph import Node
-from autoparallel.lower.placed import Placed
+from autoparallel.graph.nodes import Node
+from autoparallel.graph.restore_attention import ATTENTION
 from autoparallel.lower.seeding import is_random, seeded
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import UNORDERED
+from autoparallel.schedule.placed import Placed
 from compat import kernels
-from compat.compiling import Opaque
+from compat.compile.stages import Opaque
 
 
 def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed) -> Callable[..., Any]:

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoparallel.ir.convert import Subgraph
-from autoparallel.ir.graph import Node, map_args
-from autoparallel.ir.layout import local_shape
-from autoparallel.ir.schedule import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Phase, Step, Transfer
+from autoparallel.graph.convert import Subgraph
+from autoparallel.graph.nodes import Node, map_args
 from autoparallel.lower.calls import wrapped
-from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seeding import is_random
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.local import Here, bind, laid_out_as
+from autoparallel.schedule.phases import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Phase, Step, Transfer
+from autoparallel.schedule.placed import Placed
+from autoparallel.sharding.layout import local_shape
 from compat import ops
 
 aten = torch.ops.aten

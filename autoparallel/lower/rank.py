@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from compat import collectives
+from compat.distributed import functional as collectives
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:

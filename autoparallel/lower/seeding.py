@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.attention import ATTENTION
-from autoparallel.ir.graph import Node
+from autoparallel.graph.nodes import Node
+from autoparallel.graph.restore_attention import ATTENTION
 from autoparallel.rules.rule import Rule
 from compat import ops
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch.distributed import ProcessGroup
 
-from autoparallel.ir.layout import Coords, Cut, Layout, MeshShape, Shape, Split, cut, local_shape, splits_of
-from autoparallel.ir.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, SLICE, Move
-from autoparallel.ir.schedule import Step, Transfer
-from compat import collectives
+from autoparallel.schedule.phases import Step, Transfer
+from autoparallel.sharding.layout import Coords, Cut, Layout, MeshShape, Shape, Split, cut, local_shape, splits_of
+from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, SLICE, Move
+from compat.distributed import functional as collectives
 
 Tensor = torch.Tensor
 _PORTABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8)

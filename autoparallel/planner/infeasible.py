@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.ir.graph import Node, Value
-from autoparallel.ir.layout import layout_of
-from autoparallel.ir.placements import spell
-from autoparallel.lower.placed import Placed
-from autoparallel.lower.simulate import Simulation
+from autoparallel.graph.nodes import Node, Value
 from autoparallel.planner.restrictions import pinned
 from autoparallel.planner.settings import Constraints, InfeasibleError
 from autoparallel.planner.usage import MOST_STORED
 from autoparallel.planner.workload import Workload
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.simulate import Simulation
+from autoparallel.sharding.layout import layout_of
+from autoparallel.sharding.placements import spell
 from autoparallel.solve.problem import Problem
 from autoparallel.units import format_nbytes
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.ir.layout import MeshShape
+from autoparallel.sharding.layout import MeshShape
 
 
 def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:

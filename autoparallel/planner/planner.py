@@ -9,11 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
-from autoparallel.ir.graph import Node
-from autoparallel.ir.layout import MeshShape
-from autoparallel.lower.placed import Placed
-from autoparallel.lower.schedule import Schedule
-from autoparallel.lower.simulate import Simulation, Simulator
+from autoparallel.graph.nodes import Node
 from autoparallel.planner.infeasible import no_fit, share_out_of_reach
 from autoparallel.planner.pricing import Pricing
 from autoparallel.planner.recompute import build_ladder
@@ -23,6 +19,10 @@ from autoparallel.planner.styles import labels_in_style, standard_styles
 from autoparallel.planner.usage import EARLY, LATE
 from autoparallel.planner.variables import Variables
 from autoparallel.planner.workload import Workload
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.schedule import Schedule
+from autoparallel.schedule.simulate import Simulation, Simulator
+from autoparallel.sharding.layout import MeshShape
 from autoparallel.solve.problem import Solution
 from autoparallel.solve.search import Search
 

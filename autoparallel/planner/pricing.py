@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoparallel.cost.collectives import MoveTables
-from autoparallel.cost.nodes import node_seconds
-from autoparallel.ir.graph import Node
-from autoparallel.ir.layout import MeshShape
+from autoparallel.cost.moves import MoveTables
+from autoparallel.cost.node_time import node_seconds
+from autoparallel.graph.nodes import Node
 from autoparallel.planner.recompute import Ladder, needed_again
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.usage import usage_rows
 from autoparallel.planner.variables import Binding, Variables
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Menu
+from autoparallel.sharding.layout import MeshShape
 from autoparallel.solve.problem import FORBIDDEN, Problem
 
 # Even a collective that hides behind compute slows it a little. This also keeps needless ones out of a plan.

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from autoparallel.lower.schedule import Schedule
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.recompute import recomputable
+from autoparallel.schedule.schedule import Schedule
 from autoparallel.solve.problem import FORBIDDEN, Problem
 from autoparallel.solve.search import Search
 

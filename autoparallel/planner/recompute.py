@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoparallel.ir.graph import SHARE, Graph, Node
+from autoparallel.graph.nodes import SHARE, Graph, Node
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.registry import is_heavy

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
-from autoparallel.ir.layout import MeshShape
-from autoparallel.ir.names import input_names, output_names
-from autoparallel.ir.placements import Codes, encode, for_rank
+from autoparallel.graph.names import input_names, output_names
+from autoparallel.sharding.layout import MeshShape
+from autoparallel.sharding.placements import Codes, encode, for_rank
 from compat import JointGraph
 from compat.trees import Tree
 

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.ir.graph import HANDED, SHARE, Node, Value
-from autoparallel.ir.layout import MeshShape, layout_of
-from autoparallel.ir.placements import Codes, by_batch, for_rank, spell
+from autoparallel.graph.nodes import HANDED, SHARE, Node, Value
 from autoparallel.planner.rows import handed_layouts
 from autoparallel.planner.settings import Constraints, InfeasibleError
 from autoparallel.planner.workload import Workload
 from autoparallel.report.text import suggestion
 from autoparallel.rules.choices import Menu, choice_codes
+from autoparallel.sharding.layout import MeshShape, layout_of
+from autoparallel.sharding.placements import Codes, by_batch, for_rank, spell
 
 # Shards this close to the smallest count as fully sharded, so that an odd vocabulary may still split by row.
 _UNEVEN_SLACK = 1.01

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.ir.graph import HANDED, Node, Value, is_inexact
-from autoparallel.ir.layout import MeshShape, layout_of
-from autoparallel.ir.placements import Codes, by_batch
+from autoparallel.graph.nodes import HANDED, Node, Value, is_inexact
 from autoparallel.planner.settings import Constraints
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.rule import Rule
+from autoparallel.sharding.layout import MeshShape, layout_of
+from autoparallel.sharding.placements import Codes, by_batch
 
 # Beside a loss, a larger output is rarely read, and gathering it in every step would cost more than the layer did.
 _DEFERRED_NBYTES = 64 << 20

@@ -9,7 +9,7 @@ import torch
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.memory import OPTIMIZER_STATES
-from autoparallel.ir.placements import Codes
+from autoparallel.sharding.placements import Codes
 
 RECOMPUTE_MODES = ("auto", "none", "selective", "full")
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from autoparallel.ir.graph import Node
-from autoparallel.ir.layout import MeshShape
+from autoparallel.graph.nodes import Node
 from autoparallel.planner.variables import Variables
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Choice, Part
 from autoparallel.rules.registry import is_heavy
+from autoparallel.sharding.layout import MeshShape
 
 Style = Callable[[Node, Choice], bool]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, local_nbytes
-from autoparallel.ir.graph import SHARE, Node, Value, viewed
+from autoparallel.graph.nodes import SHARE, Node, Value, viewed
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.variables import Binding, Variables
 from autoparallel.planner.workload import Workload

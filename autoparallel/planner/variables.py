@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoparallel.ir.graph import HANDED, Node
-from autoparallel.ir.layout import Layout
+from autoparallel.graph.nodes import HANDED, Node
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Menu
+from autoparallel.sharding.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.blocks import find_segments
-from autoparallel.ir.build import build_graph
-from autoparallel.ir.graph import Node, Value
-from autoparallel.ir.tangents import expected_tangents, idle_nodes
+from autoparallel.graph.blocks import find_segments
+from autoparallel.graph.build import build_graph
+from autoparallel.graph.nodes import Node, Value
+from autoparallel.graph.tangents import expected_tangents, idle_nodes
 from autoparallel.planner.settings import Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
 from compat import JointGraph
-from compat.autocast import without_autocast
 from compat.capture import capture_portable
+from compat.eager.autocast import without_autocast
 from compat.python.guards import Guards
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from autoparallel.ir.details import ACTIVITIES
+from autoparallel.plans.details import ACTIVITIES
 from autoparallel.report.phrases import ratio
 
 

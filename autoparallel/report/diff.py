@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from autoparallel.ir.details import Details
-from autoparallel.ir.placements import spell
-from autoparallel.ir.plan import Plan
+from autoparallel.plans.data import PlanData
+from autoparallel.plans.details import Details
 from autoparallel.report import phrases
 from autoparallel.report.reading import Row, details_of, fold_paths
 from autoparallel.report.text import columns, printable
+from autoparallel.sharding.placements import spell
 from autoparallel.units import format_nbytes, format_seconds
 
 
-def compare(first: Plan, second: Plan, names: tuple[str, str]) -> str:
+def compare(first: PlanData, second: PlanData, names: tuple[str, str]) -> str:
     if first == second:
         return "The plans are identical."
     a, b = details_of(first), details_of(second)
@@ -38,7 +38,7 @@ def compare(first: Plan, second: Plan, names: tuple[str, str]) -> str:
     return printable(lines)
 
 
-def _facts(plan: Plan, details: Details) -> dict[str, str]:
+def _facts(plan: PlanData, details: Details) -> dict[str, str]:
     return {
         "model": f"{plan.model}, {phrases.parameter_count(plan)} parameters",
         "devices": phrases.devices(plan),
@@ -74,7 +74,7 @@ def _layouts(details: Details) -> dict[str, str]:
     return {name: "; ".join(layouts) for name, layouts in found.items()}
 
 
-def _placements(plan: Plan) -> dict[str, str]:
+def _placements(plan: PlanData) -> dict[str, str]:
     return {name: spell(tensor.placements) for name, tensor in (plan.parameters | plan.inputs | plan.outputs).items()}
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import fnmatch
 import textwrap
 
-from autoparallel.ir.details import Decision
-from autoparallel.ir.placements import spell
-from autoparallel.ir.plan import Plan
+from autoparallel.plans.data import PlanData
+from autoparallel.plans.details import Decision
 from autoparallel.report import phrases
 from autoparallel.report.reading import Row, details_of, join
 from autoparallel.report.text import columns, printable, suggestion
+from autoparallel.sharding.placements import spell
 from autoparallel.units import format_nbytes, format_seconds
 
 
-def explain(plan: Plan, name: str) -> str:
+def explain(plan: PlanData, name: str) -> str:
     rows = _match(plan, Row(details_of(plan)["model"]), name)
     lines = []
     for row in rows:
@@ -24,7 +24,7 @@ def explain(plan: Plan, name: str) -> str:
     return printable(lines).rstrip()
 
 
-def _match(plan: Plan, root: Row, pattern: str) -> list[Row]:
+def _match(plan: PlanData, root: Row, pattern: str) -> list[Row]:
     """The rows that a name or glob covers, and those inside them with a decision. Leading parts may be left out."""
     rows = list(root.walk())
     by_name = {path: row for row in rows for path in (row.name, *row.paths)}
@@ -42,7 +42,7 @@ def _match(plan: Plan, root: Row, pattern: str) -> list[Row]:
     raise ValueError(f"{pattern!r} matches no module and no parameter of the plan.{suggestion(pattern, by_name)}")
 
 
-def _module(plan: Plan, row: Row) -> list[str]:
+def _module(plan: PlanData, row: Row) -> list[str]:
     module, paths = row.module, row.paths
     costs = [
         f"parameters {format_nbytes(module['parameter_nbytes'])}",
@@ -69,7 +69,7 @@ def _module(plan: Plan, row: Row) -> list[str]:
     return lines
 
 
-def why(plan: Plan, decision: Decision) -> str:
+def why(plan: PlanData, decision: Decision) -> str:
     others = decision["alternatives"]
     pin = f"the weight is pinned to {spell(tuple(decision['stored']))}, and " if decision["pinned"] else ""
     faster = [other for other in others if other["extra_seconds"] < 0]

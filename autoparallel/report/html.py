@@ -8,13 +8,13 @@ import re
 
 import jinja2
 
-from autoparallel.ir.details import ACTIVITIES
-from autoparallel.ir.placements import spell
-from autoparallel.ir.plan import Plan
+from autoparallel.plans.data import PlanData
+from autoparallel.plans.details import ACTIVITIES
 from autoparallel.report import charts, phrases
 from autoparallel.report.explain import why
 from autoparallel.report.reading import Row, details_of, fold_names
 from autoparallel.report.text import spell_out
+from autoparallel.sharding.placements import spell
 from autoparallel.units import format_count, format_nbytes, format_seconds
 
 # The chart of memory reaches up to the budget, unless that would flatten the step to less than this share of it.
@@ -22,7 +22,7 @@ _LEAST_HEIGHT = 0.2
 _HEADROOM = 1.1
 
 
-def render(plan: Plan) -> str:
+def render(plan: PlanData) -> str:
     details = details_of(plan)
     shows_budget = plan.peak_memory >= _LEAST_HEIGHT * plan.memory_budget
     top = _HEADROOM * max(plan.peak_memory, plan.memory_budget * shows_budget, 1)

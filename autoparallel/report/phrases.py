@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from autoparallel.ir.details import Alternative, Baseline, Details
-from autoparallel.ir.plan import Plan
+from autoparallel.plans.data import PlanData
+from autoparallel.plans.details import Alternative, Baseline, Details
 from autoparallel.report.reading import Row
 from autoparallel.units import format_count, format_nbytes, format_seconds
 
@@ -24,19 +24,19 @@ def signed(text: str) -> str:
     return text if text.startswith("-") else f"+{text}"
 
 
-def mesh(plan: Plan) -> str:
+def mesh(plan: PlanData) -> str:
     return " x ".join(f"{name}={size}" for name, size in zip(plan.axis_names, plan.mesh_shape, strict=True))
 
 
-def devices(plan: Plan) -> str:
+def devices(plan: PlanData) -> str:
     return f"{math.prod(plan.mesh_shape)} x {plan.cluster}"
 
 
-def parameter_count(plan: Plan) -> str:
+def parameter_count(plan: PlanData) -> str:
     return format_count(sum(math.prod(tensor.shape) for tensor in plan.parameters.values()))
 
 
-def throughput(plan: Plan, details: Details) -> str:
+def throughput(plan: PlanData, details: Details) -> str:
     return f"{format_count(ratio(details['batch_size'], plan.step_time))} {details['batch_unit']}/s"
 
 
@@ -45,7 +45,7 @@ def setup(details: Details) -> str:
     return ", ".join([f"{details['batch_size']:,} {details['batch_unit']} a step", *settings])
 
 
-def versus(plan: Plan, baseline: Baseline) -> str:
+def versus(plan: PlanData, baseline: Baseline) -> str:
     if baseline["step_time"] is None:
         return "does not fit"
     excess = round(ratio(baseline["step_time"] - plan.step_time, plan.step_time), 3)
@@ -61,11 +61,11 @@ def redone(row: Row) -> str:
     return ", ".join(what + f" in {count} of {copies}" * (copies > 1) for what, count in counts.items() if count)
 
 
-def fits(plan: Plan, alternative: Alternative) -> bool:
+def fits(plan: PlanData, alternative: Alternative) -> bool:
     return plan.peak_memory + alternative["extra_nbytes"] <= plan.memory_budget
 
 
-def extras(plan: Plan, alternative: Alternative) -> tuple[str, str]:
+def extras(plan: PlanData, alternative: Alternative) -> tuple[str, str]:
     """An alternative's time and memory."""
     seconds = alternative["extra_seconds"]
     return (

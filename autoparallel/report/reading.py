@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from autoparallel.ir.details import Decision, Details, Module
-from autoparallel.ir.plan import Plan
-from autoparallel.ir.schema import read_as
+from autoparallel.plans.data import PlanData
+from autoparallel.plans.details import Decision, Details, Module
+from autoparallel.plans.schema import read_as
 
 
-def details_of(plan: Plan) -> Details:
+def details_of(plan: PlanData) -> Details:
     try:
         return read_as(Details, plan.details, "details")
     except (ValueError, RecursionError) as error:

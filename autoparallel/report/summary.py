@@ -6,8 +6,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from autoparallel.ir.details import Details
-from autoparallel.ir.plan import Plan
+from autoparallel.plans.data import PlanData
+from autoparallel.plans.details import Details
 from autoparallel.report import phrases
 from autoparallel.report.reading import Row, details_of
 from autoparallel.report.text import abridge, columns, printable
@@ -17,7 +17,7 @@ _MAX_LAYOUT_ROWS = 20
 _NAMES_WIDTH = 44
 
 
-def summarise(plan: Plan) -> str:
+def summarise(plan: PlanData) -> str:
     verdict = "Fits" if plan.peak_memory <= plan.memory_budget else "Does not fit"
     title = (
         f"{plan.model}, {phrases.parameter_count(plan)} parameters, on {phrases.devices(plan)} ({phrases.mesh(plan)})"

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from autoparallel.ir.attention import ATTENTION, ATTENTION_BACKWARD, KERNELS
-from autoparallel.ir.graph import Node, Value
+from autoparallel.graph.nodes import Node, Value
+from autoparallel.graph.restore_attention import ATTENTION, ATTENTION_BACKWARD, KERNELS
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Rule, make

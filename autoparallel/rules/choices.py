@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from autoparallel.ir.layout import PENDING, Layout, MeshShape, Split, Spread, nest, share, span
 from autoparallel.rules.rule import Dims, Rule
+from autoparallel.sharding.layout import PENDING, Layout, MeshShape, Split, Spread, nest, share, span
 
 ENTIRE = -1  # the ordinal of a part that spans a factor's other parts
 
@@ -29,8 +29,8 @@ class Part(NamedTuple):
 
 
 # What one mesh axis does: split a part, pass a pending sum through a linear group, or repeat the work.
-Step: TypeAlias = Part | int | None
-Choice: TypeAlias = tuple[Step, ...]
+AxisWork: TypeAlias = Part | int | None
+Choice: TypeAlias = tuple[AxisWork, ...]
 
 
 def choice_text(choice: Choice) -> str:
@@ -124,7 +124,7 @@ class Menu:
         return bool(rule.linear) and (operand is None or operand in rule.linear[group])
 
 
-def enumerate_choices(rule: Rule, steps: Sequence[Step], mesh: MeshShape) -> list[Choice]:
+def enumerate_choices(rule: Rule, steps: Sequence[AxisWork], mesh: MeshShape) -> list[Choice]:
     """Every way to give each axis one of `steps`, but those that leave most ranks idle."""
     per_axis = [[None, *steps] if ranks > 1 else [None] for ranks in mesh]
     return [choice for choice in itertools.product(*per_axis) if _is_sensible(rule, choice, mesh)]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from autoparallel.ir.graph import Node
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.local import Here, contiguous_call
 from autoparallel.rules.registry import rule, table
 from autoparallel.rules.rule import Rule, make

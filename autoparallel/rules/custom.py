@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from autoparallel.ir.graph import Node
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.oracle import check_rule, sample_node
 from autoparallel.rules.registry import BUILDERS
 from autoparallel.rules.rule import Rule, from_notation

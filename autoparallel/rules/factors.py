@@ -8,7 +8,7 @@ from typing import Any
 
 from networkx.utils import UnionFind
 
-from autoparallel.ir.graph import Graph, Node
+from autoparallel.graph.nodes import Graph, Node
 from autoparallel.rules.choices import Part
 from autoparallel.rules.rule import Rule
 

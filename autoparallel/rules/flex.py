@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoparallel.ir.graph import Node, Value
+from autoparallel.graph.nodes import Node, Value
 from autoparallel.rules.attention import BACKWARD_PASSES, flops_of
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule, table
 from autoparallel.rules.rule import Rule, letters, make

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import torch
 
-from autoparallel.ir.graph import Node
-from autoparallel.ir.layout import Coords, MeshShape, Shape, extent, local_shape, span
-from autoparallel.ir.strides import dense_order
+from autoparallel.graph.nodes import Node
+from autoparallel.graph.strides import dense_order
 from autoparallel.rules.choices import Menu
+from autoparallel.sharding.layout import Coords, MeshShape, Shape, extent, local_shape, span
 from compat import ops
 
 
@@ -102,18 +102,18 @@ class Here:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def bind(node: Node, here: Here, args: dict[str, Any]) -> Call:
+def bind(node: Node, here: Here, args: dict[str, Any]) -> KernelCall:
     """`args` are the node's, with each value replaced by what stands for its shard."""
     rule, op = here.rule, node.op
     split = {factor for factor, _ in here.splits.values()}
     if any(here.size(factor) == 0 for factor in split):
-        return Call(functools.partial(zeros_for, node, here), (), {})
+        return KernelCall(functools.partial(zeros_for, node, here), (), {})
     if "device" in args or (not node.operands and ops.takes_argument(op, "device")):
         args["device"] = here.rank.device
     if rule.adapt:
@@ -128,8 +128,8 @@ def bind(node: Node, here: Here, args: dict[str, Any]) -> Call:
         def on_shard(*values: Any) -> Any:
             return local(here, **dict(zip(names, values, strict=True)))
 
-        return Call(on_shard, tuple(args.values()), {})
-    return Call(op, *ops.call_arguments(op, args))
+        return KernelCall(on_shard, tuple(args.values()), {})
+    return KernelCall(op, *ops.call_arguments(op, args))
 
 
 def zeros_for(node: Node, here: Here) -> Any:

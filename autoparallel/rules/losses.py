@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node
-from autoparallel.ir.rewrite import MEAN, UNREDUCED
+from autoparallel.graph.nodes import Node
+from autoparallel.graph.rewrite import MEAN, UNREDUCED
 from autoparallel.rules.local import Here, contiguous_call
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Rule, letters, make

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from autoparallel.ir.graph import Node
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Rule, make
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
-from autoparallel.ir.graph import HANDED, SHARE, Graph, Node, Value
-from autoparallel.ir.layout import MeshShape
-from autoparallel.rules.choices import ENTIRE, Choice, Menu, Part, Step, enumerate_choices
+from autoparallel.graph.nodes import HANDED, SHARE, Graph, Node, Value
+from autoparallel.rules.choices import ENTIRE, AxisWork, Choice, Menu, Part, enumerate_choices
 from autoparallel.rules.factors import find_parts
 from autoparallel.rules.registry import rule_of
 from autoparallel.rules.rule import Rule
+from autoparallel.sharding.layout import MeshShape
 
 
 class Analysis:
@@ -57,14 +57,14 @@ class Analysis:
                     pending.add(value)
         return menus
 
-    def _choices(self, node: Node, offered: Sequence[Step], mesh: MeshShape) -> Sequence[Choice]:
+    def _choices(self, node: Node, offered: Sequence[AxisWork], mesh: MeshShape) -> Sequence[Choice]:
         rule = self.rules[node]
         if rule.fixed:
             return [tuple(_fixed_step(step, rule.sizes) for step in rule.fixed)]
         if not node.is_boundary:
             return enumerate_choices(rule, offered, mesh)
         # Users may place a DTensor as they like, even where that leaves shards empty.
-        steps: list[Step] = [None]
+        steps: list[AxisWork] = [None]
         if node.kind in ("parameter", "input", *HANDED):
             steps += [Part(factor, 1, size) for factor, size in rule.sizes.items() if factor not in rule.whole]
         return list(itertools.product(steps + [0] * bool(rule.pending_side), repeat=len(mesh)))
@@ -81,7 +81,7 @@ def _entire_parts(rule: Rule, parts: Sequence[Part], mesh: MeshShape) -> tuple[P
     )
 
 
-def _fixed_step(step: str | None, sizes: Mapping[str, int]) -> Step:
+def _fixed_step(step: str | None, sizes: Mapping[str, int]) -> AxisWork:
     return None if step is None else 0 if step == "+" else Part(step, 1, sizes[step])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node, Value
+from autoparallel.graph.nodes import Node, Value
 from autoparallel.rules.local import Here, contiguous_call
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Pattern, Rule, letters, make

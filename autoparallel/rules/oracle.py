@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node, is_inexact, map_args
-from autoparallel.ir.layout import PENDING, Coords, Layout, MeshShape, Shape, span, splits_of
+from autoparallel.graph.nodes import Node, is_inexact, map_args
 from autoparallel.rules.choices import Menu, Part, choice_text, enumerate_choices
 from autoparallel.rules.local import Here, bind, in_memory_order, laid_out_as
 from autoparallel.rules.rule import Rule
+from autoparallel.sharding.layout import PENDING, Coords, Layout, MeshShape, Shape, span, splits_of
 from compat import ops
 
 MESHES = ((2,), (3,), (2, 2))

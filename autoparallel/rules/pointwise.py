@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from autoparallel.ir.graph import SHARE, SINKS, SOURCES, Node, Value
+from autoparallel.graph.nodes import SHARE, SINKS, SOURCES, Node, Value
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import BUILDERS, POINTWISE, along, rule
 from autoparallel.rules.rule import Rule, letters, make, resize

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.local import Here
 from autoparallel.rules.pointwise import elementwise
 from autoparallel.rules.registry import along, rule

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.build import AXIS_INDEX, ENTER, LEAVE
-from autoparallel.ir.graph import Node
+from autoparallel.graph.build import AXIS_INDEX, ENTER, LEAVE
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule, unsplit
 from autoparallel.rules.rule import Rule, letters, make

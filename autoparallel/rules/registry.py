@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from autoparallel.ir.graph import Node
-from autoparallel.ir.rewrite import FACTORIES
+from autoparallel.graph.nodes import Node
+from autoparallel.graph.rewrite import FACTORIES
 from autoparallel.rules.rule import MisfitError, Rule, from_notation, letters, make
 from compat import ops
 

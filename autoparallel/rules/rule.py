@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from autoparallel.ir.graph import Node, Value, is_inexact
+from autoparallel.graph.nodes import Node, Value, is_inexact
 
 Dims: TypeAlias = tuple[tuple[str, ...], ...]  # per dimension, its factors from the outermost in
 # "b (h d) _ ...": a name per dimension, parentheses for a product, _ for one that is never split, ... for the rest.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoparallel.ir.layout import MeshShape
+from autoparallel.sharding.layout import MeshShape
 
 
 @dataclass

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.graph import Node
-from autoparallel.ir.layout import Shape
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import along, rule, table, unsplit
 from autoparallel.rules.rule import LINEAR, Pattern, Rule, letters, make, resize
+from autoparallel.sharding.layout import Shape
 
 aten = torch.ops.aten
 

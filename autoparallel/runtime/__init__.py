@@ -1,1 +1,1 @@
-"""The module that `apply_placement` returns: its state, its programs, and how its ranks keep in step."""
+"""The module that `apply_placement` returns, and what happens in each call of it."""

@@ -11,22 +11,23 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.names import argument_names, input_names
-from autoparallel.ir.placements import Codes
-from autoparallel.ir.plan import Plan
-from autoparallel.lower.placed import Placed
-from autoparallel.planner.plans import delivered, read_plan, reuse, solve_again, stored_layouts
+from autoparallel.graph.names import argument_names, input_names
+from autoparallel.planner.matching import delivered, read_plan, reuse, stored_layouts
 from autoparallel.planner.workload import Workload
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.sameness import different_ways, require_same_model
+from autoparallel.ranks.shards import Sharding
+from autoparallel.record.writing import solve_again
+from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
-from autoparallel.runtime.capture import Capture, Match, Mode, Programs, sample_of, shapes_of
+from autoparallel.runtime.captured import Capture, Match, Mode, Programs, sample_of, shapes_of
 from autoparallel.runtime.churn import Churn, Facts
 from autoparallel.runtime.inputs import place_inputs
-from autoparallel.runtime.job import Job
-from autoparallel.runtime.sameness import different_ways, require_same_model
-from autoparallel.runtime.shards import Sharding
-from autoparallel.runtime.state import State
+from autoparallel.schedule.placed import Placed
+from autoparallel.sharding.placements import Codes
+from autoparallel.state.entries import State
 from compat import CaptureError
-from compat.program import ProgramModule
+from compat.capture.program_module import ProgramModule
 from compat.python.guards import differences
 from compat.python.watch import Watch
 from compat.trees import Tree, Varying, flatten

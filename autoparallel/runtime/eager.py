@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.lower.seeding import default_generators
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.shards import FromWhole, ToWhole
 from autoparallel.runtime.gathering import Gatherer
-from autoparallel.runtime.initialise import Initialiser
-from autoparallel.runtime.job import Job
-from autoparallel.runtime.shards import FromWhole, ToWhole
-from autoparallel.runtime.state import State
-from compat.autograd import Trappings, in_backward
+from autoparallel.state.entries import State
+from autoparallel.state.initialise import Initialiser
+from compat.eager.autograd import Trappings, in_backward
+from compat.eager.modules import intercept_parts, lending
 from compat.frames import is_user_file
-from compat.modules import intercept_parts, lending
 from compat.python.guards import checksum
 from compat.python.hooks import versions
 from compat.trees import map_tensors, tensors_in

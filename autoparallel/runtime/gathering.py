@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.runtime.job import Job
-from autoparallel.runtime.peers import Purpose, stable_hash
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.peers import Purpose, stable_hash
+from autoparallel.ranks.shards import Sharding, whole_of
 from autoparallel.runtime.program import FirstOnly
-from autoparallel.runtime.shards import Sharding, whole_of
-from compat.dtensors import shards_of
+from compat.distributed.dtensors import shards_of
 from compat.python.guards import checksum
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.layout import MeshShape, Shape
-from autoparallel.ir.placements import Codes, pieces_along, spell
-from autoparallel.runtime.job import Job
-from autoparallel.runtime.shards import Sharding, piece_of
-from compat.dtensors import shards_of
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.shards import Sharding, piece_of
+from autoparallel.sharding.layout import MeshShape, Shape
+from autoparallel.sharding.placements import Codes, pieces_along, spell
+from compat.distributed.dtensors import shards_of
 
 _DYNAMIC_HINT = " Plan with dynamic=True to vary sizes."
 

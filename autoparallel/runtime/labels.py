@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from compat.autograd import is_profiling
-from compat.compiling import Stage
+from compat.compile.stages import Stage
+from compat.eager.autograd import is_profiling
 
 
 class LabelledStage(Stage):

@@ -13,15 +13,15 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
-from autoparallel.runtime.blanks import blank_
-from autoparallel.runtime.peers import stable_hash
-from autoparallel.runtime.replica import copy_model, dress
+from autoparallel.ranks.blanks import blank_
+from autoparallel.ranks.peers import stable_hash
 from autoparallel.runtime.runner import Runner
-from autoparallel.runtime.state import State
-from compat.autograd import Trappings
-from compat.compiling import Compiler, untraced
-from compat.facade import Facade, facade_class
-from compat.modules import uncompiled
+from autoparallel.state.copying import copy_model, dress
+from autoparallel.state.entries import State
+from compat.compile.stages import Compiler, untraced
+from compat.eager.autograd import Trappings
+from compat.eager.facade import Facade, facade_class
+from compat.eager.modules import uncompiled
 from compat.python.hooks import has_hooks
 
 

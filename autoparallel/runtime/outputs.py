@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.graph import HANDED, Node
-from autoparallel.ir.placements import Codes
-from autoparallel.ir.schedule import Phase
-from autoparallel.runtime.peers import Peers, Purpose, stable_hash
+from autoparallel.graph.nodes import HANDED, Node
+from autoparallel.ranks.peers import Peers, Purpose, stable_hash
+from autoparallel.ranks.shards import Sharding
 from autoparallel.runtime.program import Program
-from autoparallel.runtime.shards import Sharding
+from autoparallel.schedule.phases import Phase
+from autoparallel.sharding.placements import Codes
 from compat import JointGraph, Slot
-from compat.autograd import gradient_watcher
-from compat.collectives import wait
-from compat.deferred import Deferred
-from compat.dtensors import shards_of
+from compat.distributed.dtensors import shards_of
+from compat.distributed.functional import wait
+from compat.eager.autograd import gradient_watcher
+from compat.eager.deferred import Deferred
 from compat.python.effects import Computed
 from compat.python.follower import Python
 

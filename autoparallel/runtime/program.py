@@ -10,21 +10,21 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.graph import Node, viewed
-from autoparallel.ir.plan import Plan
-from autoparallel.ir.tangents import expected_tangents
+from autoparallel.graph.nodes import Node, viewed
+from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower.emit import emit
-from autoparallel.lower.placed import Placed
 from autoparallel.lower.rank import MeshRank
-from autoparallel.lower.schedule import Schedule
+from autoparallel.ranks.peers import Peers
+from autoparallel.ranks.shards import Sharding
+from autoparallel.report.plan import Plan
 from autoparallel.runtime.labels import LabelledStage
-from autoparallel.runtime.memory import explaining_exhaustion
-from autoparallel.runtime.peers import Peers
-from autoparallel.runtime.shards import Sharding
-from compat.autocast import without_autocast
-from compat.autograd import release_saved, spare_hooks
-from compat.compiling import Compiler
-from compat.dtensors import shards_of
+from autoparallel.runtime.room import explaining_exhaustion
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.schedule import Schedule
+from compat.compile.stages import Compiler
+from compat.distributed.dtensors import shards_of
+from compat.eager.autocast import without_autocast
+from compat.eager.autograd import release_saved, spare_hooks
 
 
 class Around(Protocol):

@@ -12,23 +12,23 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ir.layout import Shape
-from autoparallel.ir.names import input_names
-from autoparallel.runtime.capture import Binding, Capture, Match, Mode, Shapes, sample_of, shapes_of
+from autoparallel.graph.names import input_names
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.peers import Purpose
+from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
+from autoparallel.ranks.sameness import different_ways
+from autoparallel.runtime.around import Effects
+from autoparallel.runtime.captured import Capture, Match, Mode, Shapes, Wiring, sample_of, shapes_of
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.eager import Eager
-from autoparallel.runtime.effects import Effects
-from autoparallel.runtime.initialise import Initialiser
 from autoparallel.runtime.inputs import check_input, check_updates, meta_constant, whole_shapes
-from autoparallel.runtime.job import Job
-from autoparallel.runtime.peers import Purpose
 from autoparallel.runtime.program import Call
-from autoparallel.runtime.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
-from autoparallel.runtime.sameness import different_ways
-from autoparallel.runtime.state import State
-from compat.autocast import autocast_dtype, without_autocast
-from compat.compiling import Compiler
-from compat.dtensors import shards_of
+from autoparallel.sharding.layout import Shape
+from autoparallel.state.entries import State
+from autoparallel.state.initialise import Initialiser
+from compat.compile.stages import Compiler
+from compat.distributed.dtensors import shards_of
+from compat.eager.autocast import autocast_dtype, without_autocast
 from compat.kernels import kernel_flags
 
 _ADVICE = "Give these ranks the same data, all-reduce it first, or declare it split in the input constraints."
@@ -36,7 +36,7 @@ _ADVICE = "Give these ranks the same data, all-reduce it first, or declare it sp
 
 class _Agreed(NamedTuple):
     match: Match
-    binding: Binding
+    wiring: Wiring
     constants: dict[str, Tensor]
     seed: int
 
@@ -140,8 +140,8 @@ class Runner:
         if not same_values or self._calls[capture.serial] < FIRST_CALLS:
             require_alike(replicated, job, _ADVICE)
         constants = capture.constants({name: self._usable(capture, name, x) for name, x in changeable.items()})
-        binding = capture.binding(tuple(shapes), flags) or self._resize(match, tuple(shapes), constants)
-        return binding and _Agreed(match, binding, constants, seed)
+        wiring = capture.wiring(tuple(shapes), flags) or self._resize(match, tuple(shapes), constants)
+        return wiring and _Agreed(match, wiring, constants, seed)
 
     def _usable(self, capture: Capture, name: str, constant: Tensor) -> Tensor:
         if capture.is_number(name):
@@ -157,7 +157,7 @@ class Runner:
         rows = map(iter, self.job.peers.table([size for shape in held.values() for size in shape]))
         return [{name: tuple(itertools.islice(row, len(shape))) for name, shape in held.items()} for row in rows]
 
-    def _resize(self, match: Match, shapes: Shapes, constants: dict[str, Tensor]) -> Binding | None:
+    def _resize(self, match: Match, shapes: Shapes, constants: dict[str, Tensor]) -> Wiring | None:
         capture = match.capture
         evaluate = capture.joint.sizes(list(map(sample_of, match.leaves, shapes)))
         if evaluate is None:

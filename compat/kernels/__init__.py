@@ -1,12 +1,12 @@
 """What a rank runs for the ops whose kernel depends on the device or on torch's version."""
 
+from compat.kernels.alignment import packed
 from compat.kernels.backends import choose_attention, kernel_flags
-from compat.kernels.flex import flex_attention_backward, flex_options
+from compat.kernels.flex_attention import flex_attention_backward, flex_options
 from compat.kernels.grouped import grouped_mm_kernel
-from compat.kernels.norms import rms_norm, rms_norm_backward
 from compat.kernels.ordered import in_fixed_order
+from compat.kernels.rms_norm import rms_norm, rms_norm_backward
 from compat.kernels.sdpa import attention, attention_backward, call_named_kernel
-from compat.kernels.strides import packed
 
 __all__ = [
     "attention",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from compat.kernels.strides import aligned_rows, packed
+from compat.kernels.alignment import aligned_rows, packed
 
 aten = torch.ops.aten
 GroupedMm = Callable[[Tensor, Tensor, Tensor], Tensor]

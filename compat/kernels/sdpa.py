@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
+from compat.kernels.alignment import aligned_rows, dense_rows, packed, packed_in_order
 from compat.kernels.backends import FUSED, WIDTH_UNIT, choose_attention
-from compat.kernels.strides import aligned_rows, dense_rows, packed, packed_in_order
 from compat.ops import call_arguments, operator_name
 
 aten = torch.ops.aten

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from compat.constants import Constants
+from compat.capture.front.constants import Constants
+from compat.capture.sizes import SYMBOLIC
 from compat.errors import UnsupportedError
 from compat.python import guards as g
 from compat.python.effects import Computed, Effect, Live
@@ -26,7 +27,6 @@ from compat.python.hooks import HookCall, find_hooks, probe, read_of_new_hook
 from compat.python.paths import is_atom
 from compat.python.randomness import Draws
 from compat.python.reader import Actor, Reader
-from compat.sizes import SYMBOLIC
 from compat.trees import flatten, same
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -45,7 +45,7 @@ class _Write(NamedTuple):
         return self.change.place
 
 
-class Phase:
+class Aftermath:
     """The effects of forward or of backward, and the tensors that they need from the graph."""
 
     def __init__(self) -> None:
@@ -62,8 +62,8 @@ class Python:
     guarded: Collection[Read]
     wanted: Sequence[Read]
     constants: dict[str, int]  # where among the guards' values are those that the model holds, as tensors or numbers
-    forward: Phase
-    backward: Phase
+    forward: Aftermath
+    backward: Aftermath
     read_in_backward: list[tuple[int, Read]]  # a namespace's position, and a plain value in it
     steady: bool  # its guards still hold after its effects
     containers: frozenset[str]  # those that were written, and could be watched
@@ -97,7 +97,7 @@ class Follower:
     ) -> None:
         self._model, self._constants, self._replays, self._varying = model, constants, replays, varying
         self.reader, self.draws = Reader(varying, self._lift, watched), Draws()
-        self.forward, self.backward = Phase(), Phase()
+        self.forward, self.backward = Aftermath(), Aftermath()
         self.sources: dict[int, Tensor] = {}  # by its id, the tensor that a hook's argument is a copy of
         self._own, self._log = self.reader.actor, list[_Write | HookCall]()
         self._guarded: set[Read] = set()
@@ -227,7 +227,7 @@ class Follower:
         self._end(self.backward, (), lambda tensor: tensor)
         return self.backward.tensors
 
-    def _end(self, phase: Phase, returned: Sequence[Any], swap: Callable[[Tensor], Tensor]) -> None:
+    def _end(self, phase: Aftermath, returned: Sequence[Any], swap: Callable[[Tensor], Tensor]) -> None:
         self.draws.check(drawing=False)
         self._commit()
         log, self._log = self._log, []

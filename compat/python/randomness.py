@@ -14,8 +14,8 @@ import torch
 
 from compat.errors import UnsupportedError
 from compat.frames import is_user_file
+from compat.patching import setting
 from compat.python.code import is_trusted, package_of_frame
-from compat.settings import setting
 
 _FIRST_MARK = 0x5EED_0000_0000
 _active: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 from compat.frames import is_user_file
+from compat.patching import setting
 from compat.python import guards as g
 from compat.python.code import package_of_frame
 from compat.python.guards import ABSENT, Read
 from compat.python.holders import Change, Holder, Namespace
 from compat.python.paths import MODULE_TABLES, Instance, Paths
-from compat.settings import setting
 
 _WHOLE_OBJECT = ("__dict__", "__getstate__", "__reduce_ex__")
 _IGNORED = MODULE_TABLES | {"__class__"}

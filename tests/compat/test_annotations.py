@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from compat import capture_joint, step
+from compat import capture_joint
 from compat.capture import ROUTES, capture_portable
-from compat.environment import capture_environment
-from compat.forward import Forward, Options
-from compat.normalize import normalize
+from compat.capture.environment import capture_environment
+from compat.capture.front.forward import Forward, Options
+from compat.capture.normalize import normalize
+from compat.capture.tracer import one_pass as step
 from tests.compat.cases import CASES, Cast, Net, ReverseGradient, rows
 from tests.compat.checks import calls_of, require
 

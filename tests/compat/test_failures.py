@@ -132,7 +132,7 @@ def test_a_hidden_private_name_loses_one_route(monkeypatch):
 
 def test_auto_falls_through_to_the_next_route(monkeypatch):
     model = nn.Linear(6, 2)
-    monkeypatch.setitem(sys.modules, "compat.routes.functorch", None)
+    monkeypatch.setitem(sys.modules, "compat.capture.routes.functorch", None)
     joint = capture_joint(model, *rows(4))
     assert joint.route != "functorch"
     assert error_against_eager(joint, model, *rows(4)) < TOLERANCE

@@ -1,7 +1,7 @@
 """A cluster of round numbers."""
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.collectives import NETWORK_EFFICIENCY, NODE_EFFICIENCY
+from autoparallel.cost.moves import NETWORK_EFFICIENCY, NODE_EFFICIENCY
 
 US = 1e-6
 MB = 10**6

@@ -8,10 +8,10 @@ import torch
 from autoparallel.cost import probes
 from autoparallel.cost.calibrate import calibrate
 from autoparallel.cost.cluster import PRESETS, resolve_cluster
-from autoparallel.cost.collectives import collective_cost
 from autoparallel.cost.kernels import matmul_seconds, stream_seconds
-from autoparallel.ir.route import ALL_GATHER
-from compat import collectives
+from autoparallel.cost.moves import collective_cost
+from autoparallel.sharding.route import ALL_GATHER
+from compat.distributed import functional as collectives
 
 NUMEL = 1 << 10
 

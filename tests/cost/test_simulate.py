@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autoparallel.ir.graph import Graph, Node
-from autoparallel.ir.layout import PENDING, Split
-from autoparallel.ir.route import ALL_GATHER, REDUCE_SCATTER
-from autoparallel.ir.schedule import COPY, MOVE, START, WAIT, Buffer, Phase, Step, Transfer
-from autoparallel.lower.simulate import Simulator
+from autoparallel.graph.nodes import Graph, Node
+from autoparallel.schedule.phases import COPY, MOVE, START, WAIT, Buffer, Phase, Step, Transfer
+from autoparallel.schedule.simulate import Simulator
+from autoparallel.sharding.layout import PENDING, Split
+from autoparallel.sharding.route import ALL_GATHER, REDUCE_SCATTER
 from tests.cost.paper import MB, PAPER, US
 
 ROWS, COLUMNS, WHOLE = (Split(0, 1, 4),), (Split(1, 1, 4),), (None,)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from autoparallel import AutoParallel
 from autoparallel.cost import links
 from autoparallel.cost.cluster import GIB, PRESETS, detect_cluster
-from autoparallel.cost.collectives import collective_cost
+from autoparallel.cost.moves import collective_cost
 from autoparallel.cost.topology import Seat, cluster_of_seats, with_ranks
 from tests import models
 from tests.cost.paper import PAPER

@@ -18,14 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from autoparallel import AutoParallel
-from autoparallel.ir.layout import local_shape
-from autoparallel.ir.tangents import expected_tangents
+from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower import seeding
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
+from autoparallel.sharding.layout import local_shape
 from compat import ops
-from compat.compiling import Opaque
-from compat.groups import init_fake_group
+from compat.compile.stages import Opaque
+from compat.distributed.groups import init_fake_group
 from compat.kernels import grouped
 from tests.gpu import stand_ins
 

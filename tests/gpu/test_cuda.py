@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from autoparallel import AutoParallel, autoparallel_backend, load_checkpoint, save_checkpoint
-from autoparallel.checks.job import examine_mesh
+from autoparallel.checks.mesh import examine_mesh
 from autoparallel.cli import main
 from autoparallel.lower.rank import device_of
 from tests import models, zoo

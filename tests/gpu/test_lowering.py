@@ -8,12 +8,12 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoparallel import plan
-from autoparallel.ir.convert import Subgraph
+from autoparallel.graph.convert import Subgraph
 from autoparallel.rules.local import Here, bind
 from autoparallel.rules.oracle import check_rule, sample_node
 from autoparallel.rules.registry import rule_of
 from compat import CaptureError, capture_joint, ops
-from tests.ir.graphs import workload_of
+from tests.graph.graphs import workload_of
 
 pytestmark = pytest.mark.quick
 aten = torch.ops.aten

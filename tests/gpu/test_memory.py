@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from autoparallel import AutoParallel, plan
 from autoparallel.cost.cluster import GIB
 from autoparallel.cost.memory import room_nbytes
-from autoparallel.runtime import memory
+from autoparallel.runtime import room as memory
 from autoparallel.units import format_nbytes, parse_nbytes
-from compat import allocator
+from compat.eager import allocator
 from tests import models
 from tests.models import Function
 from tests.parity import by_batch, mapped

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autoparallel import eager
-from compat.outputs import _apart
+from compat.capture.relations import _apart
 from tests.module.telling import Net, OnMesh, Stories, X, gradients, tell
 from tests.parity import whole
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 from autoparallel import AutoParallel, Plan, auto_parallel
-from autoparallel.runtime.replicas import FIRST_CALLS
+from autoparallel.ranks.replicas import FIRST_CALLS
 from tests.module.telling import WIDTH, Net, Stories, X
 
 case = Stories()

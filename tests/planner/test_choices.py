@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from autoparallel.cost.cluster import PRESETS
-from autoparallel.cost.collectives import collective_cost
+from autoparallel.cost.moves import collective_cost
 from tests import models
 from tests.planner.planning import collectives, planner_for, stored
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from compat.neutral import ops as neutral
+from compat.ops.neutral import ops as neutral
 from tests.gpu.stand_ins import cuda_kernels
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard
 import autoparallel
 from autoparallel import register_rule
 from autoparallel.rules.registry import BUILDERS
-from tests.ir.graphs import workload_of
+from tests.graph.graphs import workload_of
 from tests.models import Function, Pinned
 from tests.parity import check_pinned
 

@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from autoparallel import AutoParallel
-from autoparallel.ir.attention import ATTENTION
-from autoparallel.ir.layout import Split
-from autoparallel.lower.schedule import Schedule
+from autoparallel.graph.restore_attention import ATTENTION
 from autoparallel.rules.choices import choice_text
+from autoparallel.schedule.schedule import Schedule
+from autoparallel.sharding.layout import Split
 from tests import models, zoo
-from tests.ir.graphs import workload_of
+from tests.graph.graphs import workload_of
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
 from tests.planner.planning import planner_for
 

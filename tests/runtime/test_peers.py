@@ -13,10 +13,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel import AutoParallel
-from autoparallel.runtime import peers as peers_module
-from autoparallel.runtime.meetings import GlooMeeting, Meeting
-from autoparallel.runtime.peers import Peers
-from autoparallel.runtime.replicas import FIRST_CALLS
+from autoparallel.ranks import peers as peers_module
+from autoparallel.ranks.meetings import GlooMeeting, Meeting
+from autoparallel.ranks.peers import Peers
+from autoparallel.ranks.replicas import FIRST_CALLS
 from tests import models
 from tests.parity import by_batch, mapped
 from tests.ranks import Ranks

@@ -7,7 +7,7 @@ import torch
 
 from autoparallel import AutoParallel, Plan, auto_parallel, load_checkpoint
 from autoparallel.cost.cluster import resolve_cluster
-from autoparallel.ir.placements import decode
+from autoparallel.sharding.placements import decode
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
 from tests.stored.models import Classifier, Storing, build
 

@@ -1,0 +1,97 @@
+"""`autoparallel plan`."""
+
+import math
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autoparallel.cli.options import Batch, Html, Pins, Seq, TargetName, check_outputs, parse_mesh, parse_pins
+from autoparallel.cli.terminal import NO, answer, tell, working
+from autoparallel.files import write_atomically
+from autoparallel.plans.plan_file import plan_json
+from autoparallel.preflight import require_environment
+from autoparallel.units import parse_nbytes
+
+
+class Dtype(StrEnum):
+    bfloat16 = "bf16"
+    float16 = "fp16"
+    float32 = "fp32"
+
+
+def plan(
+    target: TargetName,
+    mesh: Annotated[str | None, typer.Option(metavar="SHAPE", help="The mesh's shape, as in 8,8 or 8x8.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Search the mesh shapes of N devices.")] = None,
+    cluster: Annotated[str, typer.Option(metavar="NAME", help="A preset or a TOML file.")] = "h100",
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Budget per device, as in 70GiB.  [default: all that is safe]")
+    ] = None,
+    batch: Batch = None,
+    seq: Seq = None,
+    pin: Pins = None,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(
+            help="Compute in this dtype and reduce in fp32.  [default: bf16 for Hugging Face, else the model's]"
+        ),
+    ] = None,
+    optimizer: Annotated[str, typer.Option(metavar="NAME", help="adam, adamw, momentum, sgd or none.")] = "adam",
+    recompute: Annotated[str, typer.Option(metavar="MODE", help="auto, none, selective or full.")] = "auto",
+    time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For the solver.")] = 60,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as JSON.")] = None,
+    html: Html = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, and nothing else.")] = False,
+) -> None:
+    """Find the fastest layout that fits. Needs no GPU."""
+    if (mesh is None) == (gpus is None):
+        raise ValueError("Give either --mesh, as in --mesh 8,8, or --gpus, as in --gpus 64.")
+    shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
+    budget = None if memory is None else parse_nbytes(memory)
+    check_outputs([out, html], [target, Path(target, "config.json"), cluster])
+    with working(f"Loading {target}"):
+        require_environment()
+        import torch
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        from autoparallel import api
+        from autoparallel.cli.target import Target
+        from autoparallel.cost.cluster import resolve_cluster
+        from autoparallel.planner.request import check_mesh_shape
+        from autoparallel.planner.settings import InfeasibleError, Settings
+        from autoparallel.report.html import render
+
+        devices = math.prod(check_mesh_shape(shape))
+        asked = Settings(resolve_cluster(cluster), None if optimizer == "none" else optimizer, recompute, time_limit)
+        source = Target(target, batch, seq)
+        model, inputs = source.load("meta")
+    dtype = dtype or (Dtype.bfloat16 if source.is_hugging_face else None)
+    policy = MixedPrecisionPolicy(getattr(torch, dtype.name), torch.float32) if dtype else None
+    job, began = f"{target} on {devices} x {asked.cluster.name}", time.monotonic()
+    tell(f"Planning {job} ...")
+    try:
+        with working("Capturing, solving and simulating"):
+            found = api.plan(
+                model,
+                inputs,
+                gpus or shape,
+                asked.cluster,
+                policy,
+                budget,
+                asked.optimizer,
+                pins,
+                recompute,
+                time_limit,
+            )
+    except InfeasibleError as error:
+        tell(f"Does not fit: {job}. {error}" if error.smallest_nbytes < math.inf else f"error: {error}")
+        raise typer.Exit(NO) from None
+    tell(f"Planned in {time.monotonic() - began:.1f} s.")
+    files = {path: write(found) for path, write in ((out, plan_json), (html, render)) if path}
+    answer(plan_json(found).rstrip() if json else str(found))
+    for path, text in files.items():
+        write_atomically(path, text)
+        tell(f"Wrote {path}.")

@@ -1,0 +1,119 @@
+"""How long it takes to move a tensor between layouts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from autoparallel.cost.cluster import Cluster
+from autoparallel.cost.compute import copy_seconds
+from autoparallel.sharding.layout import Layout, MeshShape, Split, share, splits_of
+from autoparallel.sharding.route import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    LOCAL_MOVES,
+    REDUCTIONS,
+    Move,
+    before_agreeing,
+    route,
+)
+
+# nccl-tests reach 345 GB/s of 450 on NVLink.
+NODE_EFFICIENCY = 0.77
+NETWORK_EFFICIENCY = 0.9
+
+
+def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
+    """How many members of a group on `axis` do, or None if no group leaves its node."""
+    ranks, stride = mesh[axis], math.prod(mesh[axis + 1 :])
+    if cluster.neighbours:
+        return cluster.neighbours[axis] if cluster.neighbours[axis] < ranks else None
+    if math.prod(mesh) > cluster.devices_per_node and cluster.devices_per_node % (ranks * stride):
+        return min(ranks, max(1, cluster.devices_per_node // stride))
+    return None
+
+
+@functools.cache
+def collective_cost(kind: str, axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
+    """A ring's latency, and its seconds per byte of the larger of its input and output."""
+    ranks, together = mesh[axis], _sharing_a_node(axis, mesh, cluster)
+    bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds
+    if together is not None:
+        # A ring leaves each node once, through the network cards of all its members there.
+        cards = 1 if kind == ALL_TO_ALL else together
+        bandwidth = min(bandwidth, cards * cluster.network_bandwidth * NETWORK_EFFICIENCY)
+        hop += (cluster.network_hop_seconds - hop) / together
+    rounds = 2 if kind == ALL_REDUCE else 1
+    return cluster.collective_seconds + rounds * (ranks - 1) * hop, rounds * (ranks - 1) / ranks / bandwidth
+
+
+def is_strided(layout: Layout, axis: int, mesh: MeshShape) -> bool:
+    """Whether the pieces on `axis`, laid end to end, differ from their whole, so that a copy must reorder them."""
+    split = layout[axis]
+    if not isinstance(split, Split):
+        return False
+    outside = math.prod(s.size for _, s in splits_of(layout) if s.dim == split.dim and s.outer < split.outer)
+    return split.dim > 0 or split.outer > outside or split.size != mesh[axis]
+
+
+class MoveCost(NamedTuple):
+    """Terms of a move's time. The last two are per byte of the whole tensor."""
+
+    latency: float
+    launches: float
+    wire: float
+    copy: float
+
+
+@functools.lru_cache(maxsize=1 << 17)
+def move_cost(move: Move, mesh: MeshShape, cluster: Cluster) -> MoveCost:
+    if move.kind in LOCAL_MOVES:
+        return MoveCost(0.0, cluster.launch_seconds, 0.0, copy_seconds(share(move.target, mesh), cluster))
+    size = share(move.target if move.kind == ALL_GATHER else move.source, mesh)
+    latency, per_byte = collective_cost(move.kind, move.axis, mesh, cluster)
+    copies = is_strided(move.source, move.axis, mesh) + is_strided(move.target, move.axis, mesh)
+    copies += move.kind == ALL_REDUCE
+    return MoveCost(latency, copies * cluster.launch_seconds, size * per_byte, copies * copy_seconds(size, cluster))
+
+
+class MoveTables:
+    """The summed `MoveCost` of the route between each pair of layouts, and whether it reduces."""
+
+    def __init__(self, mesh: MeshShape, cluster: Cluster) -> None:
+        self.mesh, self.cluster = mesh, cluster
+        self.routes: dict[tuple[Layout, Layout], tuple[float, ...]] = {}
+        self.tables: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], bool], np.ndarray] = {}
+
+    def _route(self, source: Layout, target: Layout) -> tuple[float, ...]:
+        known = self.routes.get((source, target))
+        if known is None:
+            known = (0.0,) * 5
+            if source != target:
+                move = route(source, target, self.mesh)[0]
+                cost = (*move_cost(move, self.mesh, self.cluster), move.kind in REDUCTIONS)
+                known = tuple(map(float.__add__, self._route(move.target, target), map(float, cost)))
+            self.routes[source, target] = known
+        return known
+
+    def _cost(self, source: Layout, target: Layout, agreeing: bool) -> tuple[float, ...]:
+        if not agreeing or (middle := before_agreeing(source, target, self.mesh)) == target:
+            return self._route(source, target)
+        return tuple(map(float.__add__, self._route(source, middle), self._route(middle, target)))
+
+    def pairwise(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...], agreeing: bool = False) -> np.ndarray:
+        """An array of (5, pairs). With `agreeing`, each route goes through `before_agreeing`."""
+        return np.array([self._cost(*pair, agreeing) for pair in zip(sources, targets, strict=True)]).T
+
+    def between(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...], agreeing: bool = False) -> np.ndarray:
+        """An array of (5, sources, targets)."""
+        key = (sources, targets, agreeing)
+        if key not in self.tables:
+            rows, columns = ({layout: at for at, layout in enumerate(dict.fromkeys(s))} for s in (sources, targets))
+            table = np.array([[self._cost(source, target, agreeing) for target in columns] for source in rows])
+            picked = table[np.ix_([rows[layout] for layout in sources], [columns[layout] for layout in targets])]
+            self.tables[key] = np.moveaxis(picked, 2, 0)
+        return self.tables[key]

@@ -1,0 +1,113 @@
+"""Local rewrites that leave fewer ops, or ops that split better."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from autoparallel.graph.nodes import Node, Value, users_of
+
+aten = torch.ops.aten
+_ALIASES = frozenset({"aten::detach", "aten::alias", "aten::lift_fresh"})
+_RESHAPES = frozenset({"aten::view", "aten::_unsafe_view", "aten::reshape", "aten::expand", "aten::slice"})
+UNREDUCED, MEAN, SUM = range(3)  # a loss's `reduction`
+FACTORIES = {
+    f"aten::{name}": factory
+    for factory in ("zeros", "ones", "full", "empty", "rand", "randn")
+    for name in (f"{factory}_like", f"new_{factory}")
+} | dict.fromkeys(("aten::empty_strided", "aten::new_empty_strided", "aten::empty_permuted"), "empty")
+_NORMS_BACKWARD = ("aten::native_layer_norm_backward", "aten::native_batch_norm_backward")
+
+# Returns the nodes that take a node's place, and records which values changed.
+Rewrite = Callable[[Node, dict[Value, Value]], list[Node]]
+
+
+def apply_rewrite(nodes: list[Node], rewrite: Rewrite, replaced: dict[Value, Value]) -> list[Node]:
+    rewritten: list[Node] = []
+    for node in nodes:
+        node.substitute(replaced)
+        rewritten += rewrite(node, replaced)
+    return rewritten
+
+
+def drop_identity(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+    if not node.is_view or node.scalars or node.packed:
+        return [node]
+    operand, result = node.operands[0], node.result
+    unchanged = node.kind in _RESHAPES and (operand.shape, operand.dtype) == (result.shape, result.dtype)
+    if node.kind in _ALIASES or (unchanged and not result.ragged):
+        replaced[result] = operand
+    elif node.kind == operand.node.kind == "aten::t":
+        replaced[result] = operand.node.operands[0]
+    else:
+        return [node]
+    return []
+
+
+def drop_empty_parts(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+    """A key-value cache starts by joining the keys to an empty tensor, which only copies them."""
+    if node.kind != "aten::cat" or node.result.ragged:
+        return [node]
+    parts = [value for value in node.operands if value.numel]
+    if 0 < len(parts) < len(node.operands) and all(value.dtype == node.result.dtype for value in parts):
+        if len(parts) == 1:
+            replaced[node.result] = parts[0]
+            return []
+        node.set_args(node.args | {"tensors": parts})
+    return [node]
+
+
+def forget_template(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+    """`zeros_like(x)` needs only the shape of `x`, which then need not be moved or kept for it."""
+    factory = FACTORIES.get(node.kind)
+    if factory and not node.result.ragged:
+        fill = {"fill_value": node["fill_value"]} if factory == "full" else {}
+        packet = getattr(aten, factory)
+        node.kind, node.op = f"aten::{factory}", packet.memory_format if factory == "empty" else packet.default
+        node.set_args({"size": list(node.result.shape), **fill, "dtype": node.result.dtype})
+    return [node]
+
+
+def divide_mean_loss(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+    """A mean loss is a sum over a total weight. Written so, each of the two may be a pending sum."""
+    if node.kind not in ("aten::nll_loss_forward", "aten::nll_loss2d_forward") or node["reduction"] != MEAN:
+        return [node]
+    node.args["reduction"] = SUM
+    total, weight = node.values
+    divide = node.sibling("mean", "aten::div", aten.div.Tensor, {"self": total, "other": weight})
+    replaced[total] = divide.add_result((), total.dtype)
+    return [node, divide]
+
+
+def widen_statistics(nodes: list[Node]) -> None:
+    """A norm's mean and deviation are kept in float32, as on a GPU, though the CPU's kernels traced them narrower."""
+    narrow = [
+        value
+        for node in nodes
+        if node.kind in _NORMS_BACKWARD
+        for name, value in zip(node.operand_names, node.operands, strict=True)
+        if name in ("mean", "rstd", "save_mean", "save_invstd") and value.dtype in (torch.float16, torch.bfloat16)
+        if "_norm" in value.node.kind and not node["input"].ragged
+    ]
+    users = users_of(nodes) if narrow else {}
+    for value in narrow:
+        if all(user.kind in _NORMS_BACKWARD for user in users[value]):
+            value.dtype = torch.float32
+
+
+def cast_parameters(stored_dtypes: Mapping[str, torch.dtype]) -> Rewrite:
+    """Parameters were captured in the dtype they compute in. Start them from the one they are stored in."""
+
+    def rewrite(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+        if node.kind != "parameter" or node.result.dtype == stored_dtypes[str(node.key)]:
+            return [node]
+        computed = node.result
+        node.results = []
+        stored = node.add_result(computed.shape, stored_dtypes[str(node.key)], computed.stride)
+        cast = node.sibling("cast", "aten::_to_copy", aten._to_copy.default, {"self": stored, "dtype": computed.dtype})
+        cast.leader = node  # each rank casts its own shard, before any gather
+        replaced[computed] = cast.add_result(computed.shape, computed.dtype, computed.stride)
+        return [node, cast]
+
+    return rewrite

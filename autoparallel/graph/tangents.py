@@ -1,0 +1,29 @@
+"""What backward can skip when some outputs get no gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from autoparallel.graph.nodes import Graph, Node
+
+
+def expected_tangents(graph: Graph) -> frozenset[Node]:
+    """A model that returns a loss is expected to be trained on it; any other, on all its outputs."""
+    tangents = graph.of_kind("tangent")
+    returned = [node for node in tangents if not node.stored]
+    side_losses = [node for node in tangents if node.stored and not node.result.ndim]
+    return frozenset([*([node for node in returned if not node.result.ndim] or returned), *side_losses] or tangents)
+
+
+def idle_nodes(graph: Graph, present: Collection[Node]) -> set[Node]:
+    """The nodes that only absent gradients reach. Their results are zero, since backward is linear in them."""
+    tangents = graph.of_kind("tangent")
+    idle = {node for node in tangents if node not in present and not node.result.ragged}
+    if idle:
+        dependent = graph.downstream(tangents)
+        for node in graph.nodes:
+            if node in dependent and node.inputs and all(value.is_static for value in node.values):
+                feeding = [value.node for value in node.inputs if value.node in dependent]
+                if all(source in idle for source in feeding):
+                    idle.add(node)
+    return idle

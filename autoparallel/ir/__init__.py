@@ -1,1 +1,0 @@
-"""The graph, its layouts and the Plan: what every later stage reads."""

@@ -1,0 +1,1 @@
+"""A plan as plain data, its file and its migrations."""

@@ -1,0 +1,178 @@
+"""Keep the ranks of a mesh in step, so that a failure on one raises on all and none hangs."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from autoparallel.lower.rank import device_of
+from autoparallel.planner.settings import InfeasibleError
+from autoparallel.ranks.meetings import GlooMeeting, Meeting
+from compat import CaptureError
+from compat.distributed.groups import backend_of, is_fake, own_group, timeout_of
+
+T = TypeVar("T")
+_NUMBERS, _MESSAGE_WORDS = 16, 384
+_SUBJECT_BITS = 56
+_ERRORS = (RuntimeError, ValueError, TypeError, OSError, FileNotFoundError, CaptureError, InfeasibleError)
+_KNOWN = "_autoparallel_known_to_peers"
+_IDENTITIES = itertools.count()
+_MEETINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Meeting]] = weakref.WeakKeyDictionary()
+
+
+class Purpose(enum.Enum):
+    """What a rank is doing when it meets the others, and how that can still differ from what they do."""
+
+    OTHER = "plans, saves, loads or captures", "do different things"
+    CALL = "calls the module", "call different modules"
+    BACKWARD = "runs a backward", "run backward from different outputs, or of different calls"
+    GATHER = "runs the model's Python", "run the Python of different modules"
+    REDUCE = "runs the backward of the model's Python", "compute the gradients of different parameters"
+    OUTPUT = "uses a large output", "use different outputs"
+
+
+_PURPOSES = list(Purpose)
+
+
+def stable_hash(*values: Any) -> int:
+    """The same in every process, and small enough for a meeting."""
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=_SUBJECT_BITS // 8).digest())
+
+
+def _out_of_step(one: int, other: int) -> RuntimeError:
+    (doing, differently), (else_doing, _) = (_PURPOSES[tag >> _SUBJECT_BITS].value for tag in (one, other))
+    what = f"they {differently}" if doing == else_doing else f"one {doing} while another {else_doing}"
+    return RuntimeError(f"The ranks are out of step: {what}. Every rank must make the same calls in the same order.")
+
+
+def _meeting_of(mesh: DeviceMesh, ranks: Sequence[int]) -> Meeting:
+    """On the mesh's backend and with its timeout, but in a group of its own: a failure must not pair up with data."""
+    groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
+    backend, timeout = backend_of(groups[0], mesh.device_type), timeout_of(groups, mesh.device_type)
+    known, key = _MEETINGS.setdefault(dist.group.WORLD, {}), (*ranks, backend, timeout)
+    if key not in known:
+        kind, device = (GlooMeeting, torch.device("cpu")) if backend == "gloo" else (Meeting, device_of(mesh))
+        known[key] = kind(own_group(ranks, backend, timeout, device), device)
+    return known[key]
+
+
+class Peers:
+    """Every meeting takes the maximum of the same number of words, so any two pair up.
+
+    They carry a few numbers, and the message of a rank that failed.
+    """
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.ranks: list[int] = mesh.mesh.flatten().tolist()
+        self.is_fake = is_fake()
+        self._meeting = _meeting_of(mesh, sorted(self.ranks)) if len(self.ranks) > 1 and not self.is_fake else None
+        self.group = self._meeting.group if self._meeting else None
+        self.is_first = self.group is None or dist.get_rank() == self.ranks[0]
+
+    def agree(self, numbers: Sequence[int] = (), purpose: Purpose = Purpose.OTHER, subject: int = 0) -> list[int]:
+        """The largest of each number over the ranks. Raises if a rank has failed, or has come for something else."""
+        if self._meeting is None:
+            return list(numbers)
+        words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
+        tag = _PURPOSES.index(purpose) << _SUBJECT_BITS | subject
+        words[: 2 + len(numbers)] = tag, -tag, *numbers
+        words = self._meeting.largest(words)
+        if words[-1]:
+            text = words[_NUMBERS:].astype(np.uint32).tobytes().rstrip(b"\0")
+            error = _ERRORS[text[0]](text[1:].decode(errors="ignore"))
+        elif words[0] != -words[1]:
+            error = _out_of_step(int(words[0]), -int(words[1]))
+        else:
+            return words[2 : 2 + len(numbers)].tolist()
+        setattr(error, _KNOWN, True)
+        raise error
+
+    def are_alike(self, *values: Any) -> bool:
+        number = stable_hash(*values)
+        highest, lowest = self.agree([number, -number])
+        return highest == -lowest
+
+    def new_identity(self) -> int:
+        """A number that every rank gives to one new module, and to no other."""
+        return self.from_first(lambda: stable_hash(next(_IDENTITIES)))
+
+    def table(self, counts: Sequence[int]) -> list[list[int]]:
+        """Every rank's counts, in the mesh's order. Only for right after a meeting, when no rank can have failed."""
+        if self._meeting is None:
+            return [list(counts)] * len(self.ranks)
+        rows = np.zeros((len(self.ranks), len(counts)), dtype=np.int64)
+        rows[self.ranks.index(dist.get_rank())] = counts
+        return self._meeting.largest(rows).tolist()
+
+    def fail(self, error: BaseException, wait: bool = False) -> None:
+        """Make the other ranks raise at their next meeting. Only wait where they are sure to come to one."""
+        if self._meeting is None or getattr(error, _KNOWN, False):
+            return
+        setattr(error, _KNOWN, True)
+        kind = max((at for at, cls in enumerate(_ERRORS) if isinstance(error, cls)), default=0)
+        text = bytes([kind]) + f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}".encode()
+        words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
+        words[_NUMBERS:] = np.frombuffer(text[: 4 * _MESSAGE_WORDS].ljust(4 * _MESSAGE_WORDS, b"\0"), dtype=np.uint32)
+        words[_NUMBERS:] += (dist.get_world_size() - dist.get_rank()) << 32  # the lowest rank's words are the largest
+        (self._meeting.largest if wait else self._meeting.post)(words)
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        """If the block raises, so do the other ranks at their next meeting."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+            raise
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error, wait=True)
+            raise
+        self.agree()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the mesh's order."""
+        if self.group is None:
+            return [value] * len(self.ranks)
+        values: list[Any] = [None] * len(self.ranks)
+        dist.all_gather_object(values, value, self.group)
+        by_rank = dict(zip(sorted(self.ranks), values, strict=True))
+        return [by_rank[rank] for rank in self.ranks]
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        """The first rank computes, and all get its result or its error."""
+        with self.together():
+            box: list[Any] = [compute() if self.is_first else None]
+        if self.group is not None:
+            dist.broadcast_object_list(box, self.ranks[0], self.group)
+        return box[0]
+
+    def require_same(self, facts: dict[str, Any], what: str, causes: dict[str, Any] | None = None) -> None:
+        """Raise on every rank, naming the first difference, unless all hold the same facts. `causes` may explain it."""
+        first, first_causes = self.from_first(lambda: (facts, causes or {}))
+        with self.together():
+            if difference := self._difference(first, facts):
+                cause = self._difference(first_causes, causes or {})
+                raise ValueError(f"The ranks hold different {what}: {difference}{cause and f' Also, {cause}'}")
+
+    def _difference(self, first: dict[str, Any], own: dict[str, Any]) -> str:
+        for name in {**first, **own}:
+            if first.get(name) != own.get(name):
+                theirs, ours = first.get(name, "absent"), own.get(name, "absent")
+                return f"{name} is {theirs} on rank {self.ranks[0]} and {ours} on rank {dist.get_rank()}."
+        return ""

@@ -1,0 +1,121 @@
+"""Between whole tensors, local shards and DTensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from autoparallel.lower.rank import MeshRank
+from autoparallel.ranks.blanks import as_bytes
+from autoparallel.sharding.layout import Coords, MeshShape, Shape, span
+from autoparallel.sharding.placements import Codes, axes_of, decode, encode
+from compat.distributed.dtensors import wrapper_like
+from compat.distributed.groups import is_fake
+
+
+def piece_of(shape: Shape, codes: Codes, mesh: MeshShape, coords: Coords) -> tuple[slice, ...]:
+    """The part of a whole tensor that one rank holds."""
+    spans = (span(size, axes_of(codes, dim), mesh, coords) for dim, size in enumerate(shape))
+    return tuple(slice(start, start + length) for start, length in spans)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """One tensor's global shape and placements."""
+
+    shape: Shape
+    codes: Codes
+    mesh: DeviceMesh
+
+    @staticmethod
+    def of(tensor: DTensor) -> Sharding:
+        mesh = tensor.device_mesh
+        return Sharding(tuple(tensor.shape), encode(tensor.placements, mesh.ndim, "A DTensor"), mesh)
+
+    @cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        return decode(self.codes)
+
+    @cached_property
+    def piece(self) -> tuple[slice, ...]:
+        return piece_of(self.shape, self.codes, tuple(self.mesh.shape), tuple(self.mesh.get_coordinate() or ()))
+
+    @cached_property
+    def local_shape(self) -> Shape:
+        return tuple(part.stop - part.start for part in self.piece)
+
+    @cached_property
+    def _wrappers(self) -> dict[torch.dtype, Callable[[torch.Tensor], DTensor]]:
+        return {}
+
+    def wrap(self, local: torch.Tensor) -> DTensor:
+        """Outside autograd."""
+        if local.dtype not in self._wrappers:
+            whole, shard = (torch.empty(s, dtype=local.dtype, device="meta") for s in (self.shape, self.local_shape))
+            template = DTensor.from_local(shard, self.mesh, self.placements, shape=whole.shape, stride=whole.stride())
+            self._wrappers[local.dtype] = wrapper_like(template)
+        return self._wrappers[local.dtype](local.contiguous())
+
+    def holds(self, tensor: DTensor) -> bool:
+        """Whether `tensor` is laid out so. On an axis of one rank all placements mean the same."""
+        if tensor.placements == self.placements:
+            return tensor.device_mesh == self.mesh
+        sizes = self.mesh.shape
+        pairs = zip(tensor.placements, self.placements, sizes, strict=False)
+        return tensor.device_mesh == self.mesh and all(ours == theirs or size == 1 for ours, theirs, size in pairs)
+
+    def shard(self, whole: torch.Tensor) -> DTensor:
+        """From a tensor that is the same on every rank."""
+        return self.wrap(whole[self.piece].clone(memory_format=torch.contiguous_format))
+
+
+def from_first_rank(tensor: torch.Tensor, rank: MeshRank) -> torch.Tensor:
+    """A copy, on this rank's device, of what the mesh's first rank holds."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=rank.device)
+    if not tensor.is_meta:
+        copy.copy_(tensor.detach())
+    for group in rank.groups:
+        if group.size() > 1 and copy.numel() and not is_fake(group):
+            dist.broadcast(as_bytes(copy), dist.get_global_rank(group, 0), group)
+    return copy
+
+
+def whole_of(shard: torch.Tensor, sharding: Sharding, rank: MeshRank) -> torch.Tensor:
+    """On every rank. It travels as bytes, so that any dtype can."""
+    whole = shard.new_zeros(sharding.shape)
+    whole[sharding.piece] = shard
+    for group, code in zip(rank.groups, sharding.codes, strict=True):
+        if code != "R" and group.size() > 1 and whole.numel() and not is_fake(group):
+            dist.all_reduce(as_bytes(whole), dist.ReduceOp.MAX, group)
+    return whole
+
+
+class ToWhole(torch.autograd.Function):
+    """With `FromWhole`, differentiable any number of times. On older torches DTensor's own calls lose the second."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
+        sharding = Sharding.of(tensor)
+        ctx.sharding = replace(sharding, codes=tuple("R" if code == "P" else code for code in sharding.codes))
+        return tensor.full_tensor().clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> DTensor:
+        return FromWhole.apply(gradient, ctx.sharding)
+
+
+class FromWhole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, sharding: Sharding) -> DTensor:
+        return sharding.shard(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> tuple[torch.Tensor, None]:
+        return ToWhole.apply(gradient), None

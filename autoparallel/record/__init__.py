@@ -1,0 +1,1 @@
+"""Write a planner's result down as a Plan, with all that its reports show."""

@@ -1,0 +1,108 @@
+"""What a plan would cost if one op had another layout.
+
+The op's weight and the light ops around it, forward and backward, adapt. Other weights and heavy ops stay as planned.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from autoparallel.planner.planner import Candidate, Planner
+from autoparallel.planner.usage import EARLY, LATE
+from autoparallel.plans.details import Alternative
+from autoparallel.record.decisions import KeyOp, describe
+from autoparallel.rules.choices import choice_codes
+from autoparallel.rules.registry import is_heavy
+from autoparallel.solve.eliminate import Elimination
+from autoparallel.solve.problem import FORBIDDEN, Field, at_rung
+
+_MAX_ADAPTING = 24
+_MAX_LISTED = 4
+
+
+class Alternatives:
+    def __init__(self, planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> None:
+        self.problem, self.bindings, self.axis_names = planner.problem, planner.variables.bindings, axis_names
+        self.labels, self.peaks = candidate.solution.labels, candidate.simulation.peaks
+        self.rung = self.problem.rungs[candidate.solution.rung]
+        self.neighbours: dict[int, list[int]] = defaultdict(list)
+        for u, v in self.problem.pairs:
+            self.neighbours[u].append(v)
+            self.neighbours[v].append(u)
+        self.anchors: set[int] = set()
+        self.backward: dict[str, dict[int, None]] = defaultdict(dict)
+        for node, binding in self.bindings.items():
+            if node.kind == "parameter" or is_heavy(node):
+                self.anchors.add(binding.variable)
+                if node.backward:
+                    self.backward[node.module][binding.variable] = None
+
+    def of(self, op: KeyOp) -> list[Alternative]:
+        """The cheapest few layouts that read differently from the chosen one."""
+        run, store = self.bindings[op.node], self.bindings[op.parameter or op.node]
+        asked = list(dict.fromkeys([run.variable, store.variable]))
+        elimination = self._adapt(asked, self._nearby([*asked, *self.backward[op.node.module]]))
+        core = elimination.core
+        costs = core.unary[asked[0]]
+        if len(asked) == 2:
+            joint = core.pairs.get((min(asked), max(asked)), np.zeros((1, 1)))
+            costs = costs[:, None] + core.unary[asked[1]] + (joint if asked[0] < asked[1] else joint.T)
+
+        def words(labels: Sequence[int]) -> tuple[str, list[str]]:
+            stored = (
+                choice_codes(store.menu.choices[store.choices[labels[-1]]], store.menu.rule) if op.parameter else ()
+            )
+            return describe(op, run.menu, run.choices[labels[0]], stored, self.axis_names), list(stored)
+
+        def peak(labels: Sequence[int]) -> float:
+            adapted = elimination.expand(dict(zip(asked, labels, strict=True)))
+            usage = self.problem.usage
+            change = sum(usage[u][..., label] - usage[u][..., self.labels[u]] for u, label in adapted.items())
+            return float((self.peaks + at_rung(np.asarray(change), self.rung)[[EARLY, LATE]]).max())
+
+        chosen = tuple(self.labels[variable] for variable in asked)
+        seen, chosen_peak = {words(chosen)[0]}, peak(chosen)
+        found: list[Alternative] = []
+        for labels in zip(*np.unravel_index(costs.argsort(axis=None, kind="stable"), costs.shape), strict=True):
+            extra = float(costs[labels] - costs[chosen])
+            if len(found) == _MAX_LISTED or extra > FORBIDDEN / 2:
+                break
+            layout, stored = words(labels)
+            if layout not in seen:
+                seen.add(layout)
+                seconds, nbytes = round(extra, 9) + 0.0, round(peak(labels) - chosen_peak)
+                found.append(Alternative(layout=layout, stored=stored, extra_seconds=seconds, extra_nbytes=nbytes))
+        return found
+
+    def _nearby(self, own: list[int]) -> list[int]:
+        """`own`, then the nearest variables that are reached without crossing a weight or a heavy op."""
+        found = list(dict.fromkeys(own))
+        for variable in found:
+            fresh = [other for other in self.neighbours[variable] if other not in self.anchors and other not in found]
+            found += fresh[: max(0, _MAX_ADAPTING - len(found))]
+        return found
+
+    def _adapt(self, asked: list[int], free: list[int]) -> Elimination:
+        """Minimise exactly over all of `free` but `asked`. Where a tangle prevents that, hold its farthest variable."""
+        while True:
+            elimination = Elimination(self._field(free), keep=asked)
+            tangled = [variable for variable in free if variable in elimination.core.unary and variable not in asked]
+            if not tangled:
+                return elimination
+            free.remove(tangled[-1])
+
+    def _field(self, free: list[int]) -> Field:
+        unary, pairs = {}, {}
+        for u in free:
+            costs = self.problem.unary[u]
+            for v in self.neighbours[u]:
+                table = self.problem.pairs[u, v] if u < v else self.problem.pairs[v, u].transpose(0, 2, 1)
+                if v not in free:
+                    costs = costs + table[:, :, self.labels[v]]
+                elif u < v:
+                    pairs[u, v] = at_rung(table, self.rung)
+            unary[u] = at_rung(costs, self.rung)
+        return Field(unary, pairs)

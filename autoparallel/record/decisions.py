@@ -1,0 +1,75 @@
+"""The ops whose split people ask about, and those splits in the words that people use."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autoparallel.graph.nodes import Graph, Node
+from autoparallel.rules.choices import Menu, Part
+from autoparallel.rules.registry import is_heavy
+from autoparallel.sharding.layout import PENDING
+from autoparallel.sharding.placements import Codes
+
+
+class KeyOp(NamedTuple):
+    """A forward op that reads a weight or is bound by arithmetic. `operand` is the position of its largest weight."""
+
+    node: Node
+    parameter: Node | None
+    operand: int
+
+    @property
+    def module(self) -> str:
+        """The weight's owner where an enclosing module reads it, as `nn.MultiheadAttention` does."""
+        reader = self.node.module
+        owner = (self.parameter or self.node).module
+        return owner if not reader or owner.startswith(f"{reader}.") else reader
+
+
+def key_ops(graph: Graph) -> list[KeyOp]:
+    found, weights = [], graph.weights
+    for node in graph.nodes:
+        if node.backward or node.is_boundary or node in weights:
+            continue
+        read = [at for at, value in enumerate(node.operands) if value.node in weights]
+        if read:
+            at = max(read, key=lambda at: node.operands[at].numel)
+            found.append(KeyOp(node, weights[node.operands[at].node], at))
+        elif is_heavy(node):
+            found.append(KeyOp(node, None, 0))
+    return found
+
+
+def describe(op: KeyOp, menu: Menu, choice: int, stored: Codes, axis_names: Sequence[str]) -> str:
+    """As in "FSDP over dp, column-parallel over tp"."""
+    axes: dict[str, list[str]] = defaultdict(list)
+    for axis, name in enumerate(axis_names):
+        if menu.mesh[axis] > 1:
+            axes[_word(op, menu, choice, axis, bool(stored) and stored[axis] != "R")].append(name)
+    return ", ".join(f"{word} over {' and '.join(names)}" for word, names in axes.items()) or "whole, on one device"
+
+
+def _word(op: KeyOp, menu: Menu, choice: int, axis: int, sharded: bool) -> str:
+    step = menu.choices[choice][axis]
+    if not isinstance(step, Part):
+        word = "replicated" if step is None else "on partial sums"
+        return f"{word} (stored sharded)" if sharded else word
+    if op.parameter and menu.operand_layouts[op.operand][choice][axis] is not None:
+        word = _tensor_parallel_word(op, menu, step, menu.result_layouts[0][choice][axis] == PENDING)
+        return word if sharded else f"{word} (stored whole)"
+    if step.is_batch:
+        return "FSDP" if sharded else "data-parallel"
+    if op.parameter:
+        return "sequence-parallel with FSDP" if sharded else "sequence-parallel"
+    return "head-parallel" if "attention" in op.node.kind else "tensor-parallel"
+
+
+def _tensor_parallel_word(op: KeyOp, menu: Menu, step: Part, summed: bool) -> str:
+    if not is_heavy(op.node):
+        return "vocabulary-parallel" if summed and op.node.kind == "aten::embedding" else "feature-parallel"
+    dims = menu.rule.operands[op.operand]
+    if len(dims) == 3 and "mm" in op.node.kind and step.factor in dims[0]:
+        return "expert-parallel"
+    return "row-parallel" if summed else "column-parallel"

@@ -1,0 +1,70 @@
+"""Write down all that reports show, so that a plan's file can be read without its model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from autoparallel.graph.nodes import Graph, is_inexact
+from autoparallel.planner.planner import Candidate, Planner
+from autoparallel.planner.settings import Settings
+from autoparallel.plans.details import Baseline, Details, Fallback
+from autoparallel.record.outline import Outline
+from autoparallel.record.profile import Profile
+from autoparallel.units import format_dtype
+
+
+def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> Details:
+    workload, simulation = planner.workload, candidate.simulation
+    profile = Profile(workload.graph, simulation)
+    batch_size, batch_unit = _batch(workload.graph)
+    device_seconds = simulation.step_time * math.prod(planner.mesh)
+    return Details(
+        settings=_settings(planner.settings),
+        batch_size=batch_size,
+        batch_unit=batch_unit,
+        utilisation=round(float(_seconds_at_peak(planner) / device_seconds), 4) if device_seconds else 0.0,
+        seconds=profile.seconds(),
+        peak_nbytes=simulation.peak_by_kind,
+        memory=profile.memory(),
+        timeline=profile.timeline(axis_names),
+        collectives=profile.collectives(axis_names),
+        baselines=[
+            Baseline(
+                name=name,
+                step_time=float(found.simulation.step_time) if found else None,
+                peak_memory=found.simulation.peak_memory if found else None,
+            )
+            for name, found in planner.styled.items()
+        ],
+        fallbacks=[
+            Fallback(op=kind, module=nodes[0].module, source=nodes[0].source, count=len(nodes))
+            for kind, nodes in workload.analysis.fallbacks().items()
+        ],
+        model=Outline(planner, candidate, axis_names, profile.by_module()).module(),
+    )
+
+
+def _settings(settings: Settings) -> dict[str, str]:
+    dtypes = {"compute": settings.param_dtype, "reduction": settings.reduce_dtype}
+    named = {name: format_dtype(dtype) for name, dtype in dtypes.items() if dtype}
+    return named | {"optimizer": settings.optimizer or "none", "recompute": settings.recompute}
+
+
+def _batch(graph: Graph) -> tuple[int, str]:
+    """Tokens if an input is a matrix of whole numbers and the model has an embedding; else the first input's rows."""
+    inputs = [node.result for node in graph.of_kind("input") if node.result.ndim]
+    ids = [v for v in inputs if v.ndim == 2 and not is_inexact(v.dtype)]
+    if ids and graph.of_kind("aten::embedding"):
+        return ids[0].numel, "tokens"
+    return inputs[0].shape[0] if inputs else 1, "samples"
+
+
+def _seconds_at_peak(planner: Planner) -> float:
+    """The model's arithmetic, without recomputation, at one device's peak rate for each dtype."""
+    workload, cluster = planner.workload, planner.settings.cluster
+    return sum(
+        rule.flops / cluster.peak_flops(dtype.itemsize)
+        for node, rule in workload.analysis.rules.items()
+        if rule.flops and node not in workload.idle and (dtype := node.result.dtype)
+    )

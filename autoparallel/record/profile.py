@@ -1,0 +1,124 @@
+"""Condense a simulation: where its time and memory go."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from autoparallel.graph.nodes import Graph, Node
+from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane
+from autoparallel.schedule.liveness import KINDS
+from autoparallel.schedule.phases import COMPUTE, Step, Transfer
+from autoparallel.schedule.simulate import Event, Simulation
+from autoparallel.sharding.route import ALL_GATHER
+
+_TIME_SLICES = 1200
+_MEMORY_SLICES = 200
+_LETTERS = {activity.replace("-", "_"): letter for letter, activity in ACTIVITIES.items()}
+
+
+class Profile:
+    def __init__(self, graph: Graph, simulation: Simulation) -> None:
+        self.weights, self.simulation = graph.weights, simulation
+        turn = simulation.forward_steps
+        self.letters = [self._letter(event.step, at < turn) for at, event in enumerate(simulation.events)]
+
+    def _letter(self, step: Step, in_forward: bool) -> str:
+        """Packing and unpacking a collective count as waiting for it."""
+        if step.transfer:
+            return "w"
+        again = step.kind == COMPUTE and not step.node.backward and step.node not in self.weights
+        return "f" if in_forward else "r" if again else "b"
+
+    def seconds(self) -> dict[str, float]:
+        totals = dict.fromkeys("frbw", 0.0)
+        for letter, event in zip(self.letters, self.simulation.events, strict=True):
+            totals[letter] += event.end - event.start
+        return {ACTIVITIES[letter]: round(float(seconds), 9) for letter, seconds in totals.items()}
+
+    def by_module(self) -> dict[str, dict[str, float]]:
+        """Each module's own seconds, and counts of what backward redoes. A bucket's time is shared out by bytes."""
+        costs: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+
+        def share_out(transfer: Transfer, key: str, seconds: float) -> None:
+            total = sum(move.moved_nbytes for move in transfer.moves) or 1
+            for move in transfer.moves:
+                costs[self._module(move.node)][key] += seconds * move.moved_nbytes / total
+
+        for at, (step, start, end) in enumerate(self.simulation.events):
+            if step.transfer:
+                share_out(step.transfer, "waiting_seconds", end - start)
+                if step.transfer.kind == ALL_GATHER and at >= self.simulation.forward_steps:
+                    for move in step.transfer.moves:
+                        costs[self._module(move.node)]["regathers"] += move.inputs[0].is_weight
+            elif end > start:
+                own = costs[self._module(step.node)]
+                own["compute_seconds"] += end - start
+                own["recomputations"] += self.letters[at] == "r"
+        for step, start, end in self.simulation.transfers:
+            assert step.transfer
+            share_out(step.transfer, "collective_seconds", end - start)
+        return costs
+
+    def _module(self, node: Node) -> str:
+        parameter = node.leader if node.kind == "parameter_gradient" else self.weights.get(node)
+        return (parameter or node).module
+
+    def _transfers(self) -> dict[tuple[int, str], list[Event]]:
+        found = defaultdict(list)
+        for event in self.simulation.transfers:
+            assert event.step.transfer
+            found[event.step.transfer.axis, event.step.transfer.kind].append(event)
+        return dict(sorted(found.items()))
+
+    def collectives(self, axis_names: Sequence[str]) -> list[Collective]:
+        return [
+            Collective(
+                kind=ACTIVITIES[_LETTERS[kind]],
+                axis=axis_names[axis],
+                calls=len(events),
+                nbytes=sum(move.moved_nbytes for e in events if e.step.transfer for move in e.step.transfer.moves),
+                seconds=round(float(sum(event.end - event.start for event in events)), 9),
+            )
+            for (axis, kind), events in self._transfers().items()
+        ]
+
+    def timeline(self, axis_names: Sequence[str]) -> list[Lane]:
+        lanes: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
+        for letter, event in zip(self.letters, self.simulation.events, strict=True):
+            lanes["compute"][letter].append(event)
+        for (axis, kind), events in self._transfers().items():
+            lanes[f"{axis_names[axis]} collectives"][_LETTERS[kind]] = events
+        return [Lane(name=name, samples=_letters(lane, self.simulation.step_time)) for name, lane in lanes.items()]
+
+    def memory(self) -> dict[str, list[int]]:
+        simulation = self.simulation
+        total, ends = simulation.memory.sum(0), [event.end for event in simulation.events]
+        edges = np.searchsorted(ends, np.linspace(0, simulation.step_time, _MEMORY_SLICES + 1)).tolist()
+        edges[-1] = len(total) - 1
+        highest = [first + total[first : last + 1].argmax() for first, last in itertools.pairwise(edges)]
+        shares = np.rint(simulation.memory[:, highest] * 1000 / max(simulation.peak_memory, 1)).astype(int)
+        return dict(zip(KINDS, shares.tolist(), strict=True))
+
+
+def _letters(lane: Mapping[str, Sequence[Event]], step_time: float) -> str:
+    """Each slice goes to the activity in it that is owed the most, so that short, regular events keep their share."""
+    edges = np.linspace(0, step_time, _TIME_SLICES + 1)
+    shares = {}
+    for letter, events in lane.items():
+        times = np.array([(event.start, event.end) for event in events])
+        busy = np.repeat(np.cumsum([0, *(times[:, 1] - times[:, 0])]), 2)[1:-1]
+        shares[letter] = np.diff(np.interp(edges, times.ravel(), busy)) * _TIME_SLICES / (step_time or 1)
+    shares[IDLE] = 1 - sum(shares.values(), np.zeros(_TIME_SLICES))
+    names, owed, chosen = list(shares), [0.0] * len(shares), []
+    for parts in np.array(list(shares.values())).T.tolist():
+        present = [at for at, part in enumerate(parts) if part > 1e-6]
+        for at in present:
+            owed[at] += parts[at]
+        most = max(present, key=owed.__getitem__)
+        owed[most] -= 1
+        chosen.append(names[most])
+    return "".join(chosen)

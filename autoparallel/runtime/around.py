@@ -1,0 +1,73 @@
+"""What one call does in Python around its arithmetic, after forward and around backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autoparallel.graph.nodes import Node
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.peers import Purpose, stable_hash
+from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
+from autoparallel.runtime.captured import Match
+from autoparallel.runtime.eager import Eager
+from autoparallel.runtime.program import Program
+from compat.python.effects import replay
+from compat.python.follower import Aftermath, changed_since_forward
+from compat.python.watch import Watch
+
+_ADVICE = (
+    "They hold the same output, and their losses use it differently. Compute the loss inside the model or on "
+    "DTensors, or have the output split."
+)
+
+
+class Effects(NamedTuple):
+    match: Match
+    number: int  # of this call, among its capture's
+    backwards: Counter[Any]  # how often each has run
+    watch: Watch
+    eager: Eager
+    job: Job
+
+    def after_forward(self, outputs: Mapping[int, Tensor]) -> None:
+        python = self.match.capture.joint.python
+        if self._replay(python.forward, outputs) and python.steady and self.watch() is None:
+            with self.job.peers.telling():
+                raise RuntimeError(
+                    "A hook that needs real values has changed something that forward reads. It runs after the whole "
+                    "forward, which has missed that change. Write the hook with tensor operations alone."
+                )
+
+    def before_backward(self, tangents: Mapping[Node, Tensor], program: Program) -> None:
+        (capture, _, live), job = self.match, self.job
+        with job.peers.telling():
+            for name in changed_since_forward(capture.joint.python, live):
+                raise RuntimeError(f"Backward reads {name}, which has changed since forward. Change it after backward.")
+        codes = {node: program.shardings[node].codes for node in tangents}
+        replicated = [
+            Replicated(f"The gradient of {capture.output_name(node)}", tangent, codes[node])
+            for node, tangent in tangents.items()
+            if has_replicas(codes[node], job.mesh.shape) and not isinstance(tangent, DTensor)
+        ]
+        kind, digest = (capture.serial, *(node.key for node in tangents)), quick_digest(replicated)
+        subject = stable_hash(job.identity, self.number, kind)
+        highest, lowest = job.peers.agree([digest, -digest], Purpose.BACKWARD, subject)
+        if highest != -lowest or self.backwards[kind] < FIRST_CALLS:
+            require_alike(replicated, job, _ADVICE)
+        self.backwards[kind] += 1
+
+    def after_backward(self, observed: Mapping[int, Tensor | None]) -> None:
+        self._replay(self.match.capture.joint.python.backward, observed)
+
+    def _replay(self, phase: Aftermath, tensors: Mapping[int, Tensor | None]) -> bool:
+        """Returns whether it has called a hook."""
+        has_hooks = any(effect.hook for effect in phase.effects)
+        with self.eager.opened(is_ready=True) if has_hooks else contextlib.nullcontext():
+            replay(phase.effects, self.match.live, tensors, self.eager.for_hooks)
+        return has_hooks

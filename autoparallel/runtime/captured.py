@@ -1,0 +1,188 @@
+"""One graph of the model, when it holds, and its programs."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from autoparallel.graph.convert import Subgraph
+from autoparallel.graph.names import input_names, output_names
+from autoparallel.graph.nodes import Node
+from autoparallel.lower.seeding import is_random
+from autoparallel.planner.matching import resize
+from autoparallel.planner.workload import Workload
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.shards import Sharding
+from autoparallel.report.plan import Plan
+from autoparallel.runtime.inputs import Expected
+from autoparallel.runtime.outputs import Delivery
+from autoparallel.runtime.program import Program
+from autoparallel.schedule.placed import Placed
+from autoparallel.sharding.layout import Shape
+from autoparallel.sharding.placements import Codes
+from compat.kernels import kernel_flags
+from compat.python.watch import Watch
+
+_MAX_WIRINGS = 64
+Shapes = tuple[Shape | None, ...]
+
+
+class Mode(NamedTuple):
+    """The global settings that select a graph."""
+
+    grad: bool
+    autocast: torch.dtype | None
+    default_dtype: torch.dtype
+
+
+class Wiring(NamedTuple):
+    """A program, and where it finds its sources among the state, the call's leaves and the constants, in that order."""
+
+    program: Program
+    delivery: Delivery
+    positions: list[int]
+    input_dtypes: list[tuple[int, torch.dtype | None]]
+
+
+class Match(NamedTuple):
+    capture: Capture
+    leaves: list[Any]
+    live: list[Any]  # the model's parameters and buffers, and then the other objects that the capture needs
+
+
+def shapes_of(leaves: Sequence[Any]) -> Shapes:
+    return tuple(tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else None for leaf in leaves)
+
+
+def sample_of(leaf: Any, shape: Shape | None) -> Any:
+    return (
+        leaf if shape is None else torch.empty(shape, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad)
+    )
+
+
+class Capture:
+    """A dynamic one serves all the sizes that its graph holds for. It has no state, so copies of a module share it."""
+
+    def __init__(
+        self,
+        serial: int,
+        mode: Mode,
+        workload: Workload,
+        placed: Placed,
+        plan: Plan,
+        delivered: Mapping[str, Codes],
+        job: Job,
+    ) -> None:
+        self.serial, self.mode, self.placed, self.plan, self._delivered = serial, mode, placed, plan, delivered
+        self.joint, graph = workload.joint, placed.graph
+        joint, names = self.joint, input_names(self.joint)
+        self.guards = workload.guards
+        self.also: Callable[[], Any] | None = None  # one more check, which fails with None
+        self.state = [(slot.role, slot.name) for slot in joint.inputs if slot.role in ("parameter", "buffer")]
+        self.storage = {str(node.key): placed.codes(node) for node in graph.of_kind("parameter")}
+        self.stored = self.state, self.storage
+        self.inputs: dict[int, Expected] = {}
+        for node in graph.of_kind("input"):
+            at, sharding = int(node.key or 0), Sharding(node.result.shape, placed.codes(node), job.mesh)
+            self.inputs[at] = Expected(names[at], sharding, (joint.input_dtypes[at], node.result.dtype))
+        self._wants = [joint.input_leaves[at].requires_grad for at in self.inputs]
+        self.updated_inputs = sorted(int(node.key or 0) for node in graph.of_kind("input_update"))
+        self.is_random = any(is_random(node, menu.rule) for node, menu in placed.menus.items())
+        held = joint.python.constants.keys() | joint.number_inputs.keys()
+        self._made = {
+            name: value.to(job.rank.device)
+            for name, value in joint.constants.items()
+            if name not in held and not value.is_meta
+        }
+        self._numbers = {name for name in held if joint.constants[name].is_meta and not joint.constants[name].ndim}
+        self._output_names, self._input_names = output_names(joint), names
+        self.wirings: OrderedDict[Hashable, Wiring] = OrderedDict()
+        self.seen: set[Shapes] = set()  # as this rank has passed them
+
+    def match(self, watch: Watch, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match | None:
+        if mode != self.mode:
+            return None
+        try:
+            leaves = self.joint.flatten_inputs(args, kwargs)
+        except ValueError:
+            return None
+        if mode.grad and [leaves[at].requires_grad for at in self.inputs] != self._wants:
+            return None
+        live = watch()
+        return None if live is None or (self.also and self.also() is None) else Match(self, leaves, live)
+
+    def changeable(self, match: Match) -> dict[str, torch.Tensor]:
+        """The constants that the model holds or that the call gives, as they are now. A number stays on the CPU."""
+        joint = self.joint
+        values = {name: match.live[at] for name, at in joint.python.constants.items()}
+        values |= {name: match.leaves[at] for name, at in joint.number_inputs.items()}
+        return {
+            name: value
+            if torch.is_tensor(value)
+            else torch.tensor(value, dtype=joint.constants[name].dtype, device="cpu")
+            for name, value in values.items()
+        }
+
+    def is_number(self, name: str) -> bool:
+        return name in self._numbers
+
+    def describe(self, name: str) -> str:
+        """A changeable constant, by the name that the user knows."""
+        joint, python = self.joint, self.joint.python
+        if name in joint.number_inputs:
+            return f"The argument {self._input_names[joint.number_inputs[name]]}"
+        return f"The value of {python.wanted[python.constants[name]].name}"
+
+    def output_name(self, node: Node) -> str:
+        """Of an output or its tangent."""
+        if not node.stored:
+            return self._output_names[int(node.key or 0)]
+        return f"a tensor kept from {(node.leader or node).operands[0].node.module or 'the model'}"
+
+    def constants(self, changeable: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return self.joint.constants | self._made | dict(changeable)
+
+    def wiring(self, shapes: Shapes, flags: Hashable) -> Wiring | None:
+        key = (shapes, flags)
+        if key in self.wirings:
+            self.wirings.move_to_end(key)
+        return self.wirings.get(key)
+
+    def bind(self, shapes: Shapes, placed: Placed, programs: Programs) -> Wiring:
+        joint, program = self.joint, programs.get(placed, self.plan)
+        keys = [*self.state, *(("input", at) for at in range(len(shapes))), *(("constant", n) for n in joint.constants)]
+        numbers: dict[Any, int] = {key: at for at, key in enumerate(keys)}
+        positions = [numbers[node.kind, node.key] for node in program.sources]
+        dtypes = [(at, node.result.dtype) for at, node in enumerate(program.sources) if node.kind == "input"]
+        wiring = Wiring(program, Delivery(joint, program, self._delivered, self.output_name), positions, dtypes)
+        self.wirings[shapes, kernel_flags()] = wiring
+        if len(self.wirings) > _MAX_WIRINGS:
+            self.wirings.popitem(last=False)
+        return wiring
+
+    def resized(self, model: nn.Module, evaluate: Callable[[Any], Any], constants: dict[str, torch.Tensor]) -> Placed:
+        return resize(self.placed, Workload(model, replace(self.joint, constants=constants), evaluate))
+
+
+class Programs:
+    """Captures that compute the same under the same plan share one program, and what was compiled for it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._known: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
+
+    def get(self, placed: Placed, plan: Plan) -> Program:
+        job, graph = self._job, placed.graph
+        # Two functions with the same code may embed other tensors.
+        is_opaque = any(isinstance(arg, Subgraph) for node in graph.nodes for arg in node.args.values())
+        codes = tuple(placed.codes(node) for node in graph.nodes if node.is_boundary)
+        key = object() if is_opaque else (graph.fingerprint(), plan.digest(), codes, kernel_flags())
+        if (program := self._known.get(key)) is None:
+            program = self._known[key] = Program(placed, job.mesh, job.rank, job.settings.output_dtype, plan)
+        return program

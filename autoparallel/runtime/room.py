@@ -1,0 +1,62 @@
+"""Hold a plan's predicted memory against a real device."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from autoparallel.cost.memory import room_nbytes
+from autoparallel.report.plan import Plan
+from autoparallel.units import format_nbytes
+from compat.distributed.nccl import STASH_VARIABLE, frees_buffers_late
+from compat.eager.allocator import expand_segments
+
+_RETRY_SHARE = 0.9
+
+
+def check_room(plan: Plan, device: torch.device) -> None:
+    """A plan may have been made for another card, another allocator or a budget that the card does not have."""
+    if device.type != "cuda":
+        return
+    total = torch.cuda.get_device_properties(device).total_memory
+    room = room_nbytes(total, plan.mesh_shape, expand_segments())
+    if plan.peak_memory > room:
+        warnings.warn(
+            f"The plan's predicted peak is {format_nbytes(plan.peak_memory)}, but CUDA, NCCL and the allocator's slack "
+            f"leave about {format_nbytes(room)} of this card's {format_nbytes(total)}. It may run out of memory; plan "
+            "with that budget.",
+            stacklevel=3,
+        )
+    if frees_buffers_late():
+        warnings.warn(
+            "On this torch NCCL keeps its buffers past the planned peak. Import autoparallel before the process group "
+            f"is made, or set {STASH_VARIABLE}=1.",
+            stacklevel=3,
+        )
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(plan: Plan, device: torch.device) -> Iterator[None]:
+    """Adds the plan's side of the story to torch's error."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        reached = _allocated_nbytes(device) or plan.peak_memory
+        traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        kinds = plan.details.get("peak_nbytes", {})
+        unplanned = max(0, _allocated_nbytes(device) - kinds.get("parameters", 0) - kinds.get("optimizer", 0))
+        retry = int(_RETRY_SHARE * min(plan.peak_memory, reached - unplanned))
+        others = f" Tensors from outside the step, such as earlier gradients, hold {format_nbytes(unplanned)}."
+        raise torch.OutOfMemoryError(
+            f"The step ran out of memory. The plan's predicted peak is {format_nbytes(plan.peak_memory)}, of a budget "
+            f"of {format_nbytes(plan.memory_budget)}.{others * bool(unplanned)} Plan again with "
+            f'add_memory_budget("{format_nbytes(retry)}").\n{error}'
+        ).with_traceback(error.__traceback__) from None
+
+
+def _allocated_nbytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0

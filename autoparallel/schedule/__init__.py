@@ -1,0 +1,1 @@
+"""The order of a placed graph's work, and what the simulator predicts for it."""

@@ -1,0 +1,79 @@
+"""The explicit order of work on a rank, which the runtime executes and the simulator prices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from autoparallel.graph.nodes import Node, Value
+from autoparallel.sharding.layout import Layout
+from autoparallel.sharding.route import LOCAL_MOVES, Move
+
+COMPUTE, MOVE, ZEROS, COPY, START, WAIT = "compute", "move", "zeros", "copy", "start", "wait"
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A rank's piece of a value. `nbytes` is that of the largest piece."""
+
+    value: Value
+    layout: Layout
+    dtype: torch.dtype | None
+    nbytes: int
+    base: Buffer | None = None  # the buffer whose memory this one views
+    is_weight: bool = False  # computed from one parameter alone, by casts, views and moves
+
+    @property
+    def root(self) -> Buffer:
+        return self.base or self
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """`node` is the node that the step computes, or works for."""
+
+    kind: str
+    node: Node
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    move: Move | None = None
+    transfer: Transfer | None = None
+    for_gradient: bool = False  # nothing but a parameter's gradient waits for it
+
+    @property
+    def is_collective(self) -> bool:
+        return self.move is not None and self.move.kind not in LOCAL_MOVES
+
+    @property
+    def moved_nbytes(self) -> int:
+        """Of a move: the larger of what it reads and what it writes."""
+        return max(self.inputs[0].nbytes, self.outputs[0].nbytes)
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """One collective call on one axis. The moves in each packet travel as one flat tensor."""
+
+    kind: str
+    axis: int
+    packets: list[list[Step]]
+
+    @property
+    def moves(self) -> list[Step]:
+        return [step for packet in self.packets for step in packet]
+
+
+@dataclass
+class Phase:
+    """Forward or backward. A sink's buffer is None where no gradient reaches it."""
+
+    sources: dict[Node, Buffer] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    sinks: dict[Node, Buffer | None] = field(default_factory=dict)
+
+    def borrowed(self) -> list[Buffer]:
+        """The buffers that it reads and does not make."""
+        own = {*self.sources.values(), *(buffer for step in self.steps for buffer in step.outputs)}
+        read = [*(buffer for step in self.steps for buffer in step.inputs), *filter(None, self.sinks.values())]
+        return [buffer for buffer in dict.fromkeys(read) if buffer not in own]

@@ -1,0 +1,39 @@
+"""A graph with every decision made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+import torch
+
+from autoparallel.graph.blocks import Segments
+from autoparallel.graph.nodes import Graph, Node, Value
+from autoparallel.rules.choices import Menu, choice_codes
+from autoparallel.sharding.layout import Layout, MeshShape
+from autoparallel.sharding.placements import Codes
+
+
+@dataclass(frozen=True)
+class Placed:
+    graph: Graph
+    segments: Segments
+    mesh: MeshShape
+    menus: Mapping[Node, Menu]
+    choices: Mapping[Node, int]
+    recomputed: Set[Node]
+    reduce_dtype: torch.dtype | None = None
+    prefetch: bool = True
+    bucket_nbytes: int = 0  # neighbouring segments share their collectives up to this size
+    replicas_drift: bool = False  # whether two devices may round the same work differently
+
+    def operand_layout(self, node: Node, position: int) -> Layout:
+        return self.menus[node].operand_layouts[position][self.choices[node]]
+
+    def layout(self, value: Value) -> Layout:
+        return self.menus[value.node].result_layouts[value.index][self.choices[value.node]]
+
+    def codes(self, node: Node) -> Codes:
+        """The placements of a source or a sink."""
+        menu = self.menus[node]
+        return choice_codes(menu.choices[self.choices[node]], menu.rule)

@@ -1,0 +1,30 @@
+"""The schedule of a placed graph."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from autoparallel.graph.nodes import Node
+from autoparallel.schedule.overlap import arrange
+from autoparallel.schedule.phases import Phase
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.steps import Steps, drop_unread
+
+
+class Schedule:
+    """Forward saves what the backward of all outputs reads, so that a backward of any of them can follow."""
+
+    def __init__(self, placed: Placed) -> None:
+        self.placed = placed
+        self._steps = Steps(placed)
+        self._tangents = frozenset(placed.graph.of_kind("tangent"))
+        self._complete = self._steps.backward(self._tangents)
+        self.saved = self._complete.borrowed()
+        drop_unread(self._steps.forward, self.saved)
+        self.forward = self._arranged(self._steps.forward)
+
+    def backward(self, present: frozenset[Node]) -> Phase:
+        return self._arranged(self._complete if present == self._tangents else self._steps.backward(present))
+
+    def _arranged(self, phase: Phase) -> Phase:
+        return replace(phase, steps=arrange(phase.steps, self.placed))

@@ -1,0 +1,1 @@
+"""How a tensor lies on a mesh, and the moves between two such layouts."""

@@ -1,0 +1,84 @@
+"""The moves that take a tensor from one layout to another."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from autoparallel.sharding.layout import PENDING, Layout, MeshShape, Split, Spread
+
+SLICE, ZERO = "slice", "zero"
+ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL = "all_gather", "reduce_scatter", "all_reduce", "all_to_all"
+LOCAL_MOVES = (SLICE, ZERO)
+REDUCTIONS = (REDUCE_SCATTER, ALL_REDUCE)
+
+
+class Move(NamedTuple):
+    """A change of layout on one mesh axis. ZERO turns a replica into a pending sum: all ranks but one drop it."""
+
+    kind: str
+    axis: int
+    source: Layout
+    target: Layout
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def route(source: Layout, target: Layout, mesh: MeshShape) -> tuple[Move, ...]:
+    """Shrink first and grow last, so that every collective carries as little as it can."""
+    if source == target:
+        return ()
+    kind, axis, spread = _next_move(source, target, mesh)
+    reached = (*source[:axis], spread, *source[axis + 1 :])
+    return (Move(kind, axis, source, reached), *route(reached, target, mesh))
+
+
+def before_agreeing(source: Layout, target: Layout, mesh: MeshShape) -> Layout:
+    """`target`, but a pending sum where ranks would keep replicas that each has worked out for itself.
+
+    The route through this layout keeps the first rank's replica and sends it to the others.
+    """
+    return tuple(
+        PENDING if have is None and want is None and ranks > 1 else want
+        for have, want, ranks in zip(source, target, mesh, strict=True)
+    )
+
+
+def _next_move(now: Layout, target: Layout, mesh: MeshShape) -> tuple[str, int, Spread]:
+    # Later axes are the faster ones: they take the large early reductions and the large late gathers.
+    candidates: list[tuple[int, int, str, int, Spread]] = []
+    for axis, (have, want) in enumerate(zip(now, target, strict=True)):
+        if have == want:
+            continue
+        ready = isinstance(want, Split) and _can_add(now, target, want)
+        if have is None:
+            if ready:
+                return SLICE, axis, want
+            if isinstance(want, str):
+                candidates.append((5, axis, ZERO, axis, want))
+        elif isinstance(have, str):
+            if ready:
+                candidates.append((0, -axis, REDUCE_SCATTER, axis, want))
+            else:
+                candidates.append((4 if isinstance(want, Split) else 2, -axis, ALL_REDUCE, axis, None))
+        elif not any(isinstance(other, Split) and axis in other.within for other in now):
+            if ready and _is_even(have, mesh[axis]) and _is_even(want, mesh[axis]):
+                candidates.append((1, axis, ALL_TO_ALL, axis, want))
+            else:
+                candidates.append((3, axis, ALL_GATHER, axis, None))
+    return min(candidates)[2:]
+
+
+def _is_even(split: Spread, ranks: int) -> bool:
+    return isinstance(split, Split) and split.size == ranks and not split.within
+
+
+def _can_add(now: Layout, target: Layout, new: Split) -> bool:
+    for axis, old in enumerate(now):
+        if axis in new.within:
+            if old != target[axis]:
+                return False
+        elif isinstance(old, Split) and old.dim == new.dim:
+            apart = new.outer % (old.outer * old.size) == 0 or old.outer % (new.outer * new.size) == 0
+            if not apart or old[1:3] == new[1:3]:
+                return False
+    return True

@@ -1,0 +1,5 @@
+"""Capturing a model's forward and backward as one graph. Importing this does not import torch."""
+
+from compat.capture.entry import ROUTES, capture_joint, capture_portable, module_of
+
+__all__ = ["ROUTES", "capture_joint", "capture_portable", "module_of"]

@@ -1,0 +1,53 @@
+"""The global state of torch during a capture. All of it is put back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import os
+from collections.abc import Iterator
+
+import torch
+import torch._dynamo
+
+from compat.eager.autocast import cuda_autocast, without_autocast
+from compat.kernels.backends import hearing_requests
+from compat.patching import setting
+
+
+@contextlib.contextmanager
+def capture_environment(portable: bool, for_gpu: bool = False) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # Torch logs a traceback for an error that it then raises, and a hook would log what it sees of the trace.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        if not os.environ.get("TORCH_LOGS"):
+            logging.disable(logging.CRITICAL)
+        if gc.isenabled():  # nearly all that a trace allocates stays alive, so collecting only costs time
+            stack.callback(gc.enable)
+            gc.disable()
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        # Without this, backward rebuilds a mutated view with as_strided, which hides its dimensions.
+        stack.enter_context(torch.autograd._force_original_view_tracking(True))
+        # Libraries skip their checks of tensor values under is_compiling(). Torches set it in two ways, none public.
+        stack.enter_context(setting(torch.compiler, "_is_compiling_flag", True))
+        stack.enter_context(getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)())
+        # Compiled parts of the model are traced as the Python that they were written in.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # type: ignore[arg-type]
+        stack.enter_context(setting(torch._dynamo.config, "error_on_nested_fx_trace", False))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
+        if portable:
+            stack.enter_context(hearing_requests())
+            stack.enter_context(without_autocast())
+        if for_gpu:
+            stack.enter_context(cuda_autocast())
+        default_device = torch.get_default_device().type
+        if default_device == "meta" or (portable and default_device != "cpu"):
+            stack.enter_context(torch.device("cpu"))
+        yield

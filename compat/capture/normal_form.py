@@ -1,0 +1,61 @@
+"""The normal form that every route ends in."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+if TYPE_CHECKING:
+    from compat.capture.arguments import Arguments
+    from compat.capture.relations import Relations
+    from compat.capture.sizes import Evaluator, Sizes
+    from compat.capture.slots import Slot
+    from compat.python.follower import Python
+    from compat.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class NormalForm:
+    """A `JointGraph` without the means to run it."""
+
+    graph_module: fx.GraphModule
+    route: str
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    constants: dict[str, torch.Tensor]
+    input_tree: Tree
+    output_tree: Tree
+    input_leaves: list[Any]
+    output_leaves: list[Any]
+    input_dtypes: list[torch.dtype | None]  # of each sample leaf before any cast; None for a constant
+    module_outputs: dict[str, list[fx.Node]]
+    python: Python
+    relations: Relations
+    number_inputs: dict[str, int]  # the constants that hold a varying argument, and its leaf
+    _model: torch.nn.Module
+    _arguments: Arguments
+    _sizes: Sizes
+
+    def __repr__(self) -> str:
+        return f"JointGraph({type(self._model).__name__}, {self.route}, {len(self.graph_module.graph.nodes)} nodes)"
+
+    def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
+        """A call's leaves in the captured order. Raises ValueError if its structure or a constant differs."""
+        return self._arguments.flatten(args, kwargs or {})
+
+    def respell(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Any call, spelled like the captured one, so that the inputs that they share have one name."""
+        return self._arguments.respell(args, kwargs)
+
+    def sizes(self, leaves: Sequence[Any] | None = None) -> Evaluator | None:
+        """An evaluator of symbolic values under the shapes of `leaves`; None if the graph does not hold for them.
+
+        The evaluator gives None for a value that depends on data.
+        """
+        if leaves is None:
+            return self._sizes.evaluator(self._sizes.sample)
+        return self._sizes.evaluator(tuple(tuple(leaf.shape) for leaf in leaves if isinstance(leaf, torch.Tensor)))

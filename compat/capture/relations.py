@@ -1,0 +1,73 @@
+"""How a forward's outputs are related in eager mode, which the graph's plain results no longer show."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from compat.capture.slots import Slot
+from compat.capture.tracer.annotate import autograd_nodes
+
+
+class Relations(NamedTuple):
+    """By output index. An output is related to earlier outputs, and to inputs, parameters and buffers."""
+
+    same: dict[int, Slot]  # the very same object
+    aliases: dict[int, list[Slot]]  # those that share its memory
+    upstream: dict[int, list[int]]  # the nearest outputs that its gradient flows into
+    retained: frozenset[int]  # forward called retain_grad on it
+
+
+def relate(outputs: Mapping[int, Tensor], given: Mapping[Slot, Tensor], sources: Mapping[int, Tensor]) -> Relations:
+    """`sources` has, by id, the tensors that some outputs are copies of, and stand for."""
+    first: dict[int, Slot] = {}
+    sharing: dict[Any, list[Slot]] = collections.defaultdict(list)
+    for slot, tensor in [*given.items(), *((Slot("output", index=at), each) for at, each in outputs.items())]:
+        if first.setdefault(id(tensor), slot) is slot:
+            sharing[_memory(tensor)].append(slot)
+    same = {at: first[id(tensor)] for at, tensor in outputs.items() if first[id(tensor)] != Slot("output", index=at)}
+    tensors = {**given, **{Slot("output", index=at): each for at, each in outputs.items()}}
+    others = {
+        at: [s for s in sharing[_memory(tensor)] if s != Slot("output", index=at) and not _apart(tensor, tensors[s])]
+        for at, tensor in outputs.items()
+    }
+    differentiable = {at: t for at, t in outputs.items() if t.grad_fn is not None and at not in same}
+    retained = frozenset(at for at, tensor in differentiable.items() if tensor.retains_grad)
+    upstream = _upstream({at: sources.get(id(t), t) for at, t in differentiable.items()}) if differentiable else {}
+    return Relations(same, {at: slots for at, slots in others.items() if slots}, upstream, retained)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _apart(one: Tensor, other: Tensor) -> bool:
+    """Whether two views of one memory are sure to have no element in common, as the parts of a `chunk` are."""
+    numbers = [number for each in (one, other) for number in (*each.shape, *each.stride(), each.storage_offset())]
+    if not all(type(number) is int for number in numbers) or (one.stride(), one.dtype) != (other.stride(), other.dtype):
+        return False
+    offsets, room, is_apart = (int(one.storage_offset()), int(other.storage_offset())), math.inf, False
+    for dim in sorted((dim for dim in range(one.ndim) if one.stride(dim)), key=one.stride, reverse=True):
+        stride = one.stride(dim)
+        (first, left), (second, right) = (divmod(offset, stride) for offset in offsets)
+        ends = first + one.shape[dim], second + other.shape[dim]
+        if max(ends) * stride > room:  # it runs over into the next row
+            return False
+        offsets, room, is_apart = (left, right), stride, is_apart or max(first, second) >= min(ends)
+    return is_apart or offsets[0] != offsets[1]
+
+
+def _upstream(outputs: Mapping[int, Tensor]) -> dict[int, list[int]]:
+    at_edge: dict[Any, list[int]] = collections.defaultdict(list)
+    for at, tensor in outputs.items():
+        at_edge[tensor.grad_fn, tensor.output_nr].append(at)
+    nearest: dict[Any, frozenset[int]] = collections.defaultdict(frozenset)
+    for function in sorted(autograd_nodes(outputs.values()) if outputs.keys() else (), key=lambda f: f._sequence_nr()):
+        edges = function.next_functions
+        nearest[function] = frozenset().union(*(at_edge.get(edge) or nearest[edge[0]] for edge in edges))
+    found = {at: sorted(nearest[tensor.grad_fn]) for at, tensor in outputs.items() if tensor.grad_fn is not None}
+    return {at: earlier for at, earlier in found.items() if earlier}

@@ -1,0 +1,1 @@
+"""Autograd, autocast, modules and memory, as they are while a step runs."""
