@@ -18,8 +18,10 @@ from autoparallel.record.writing import write_plan
 from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
 from autoparallel.sharding.placements import encode
+from compat.patching import without_collecting
 
 
+@without_collecting()
 def plan_offline(
     model: nn.Module,
     args: Sequence[Any],

@@ -1,8 +1,9 @@
-"""Changing one of torch's attributes for a while."""
+"""Changing one of torch's or Python's settings for a while."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,3 +20,13 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Nearly all that a trace or a plan allocates stays alive, so collecting garbage meanwhile only costs time."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield

@@ -15,9 +15,10 @@ from compat import JointGraph, Slot
 
 
 def list_graph(joint: JointGraph) -> str:
-    *nodes, last = joint.graph_module.graph.nodes
+    *nodes, last = joint.graph.nodes
     ops = nodes[len(joint.inputs) :]
-    lines = [f"Joint graph of {len(ops)} ops, captured by the {joint.route} route", "", "inputs"]
+    lines = [f"Joint graph of {len(ops)} ops, captured by the {joint.route} route with {joint.tracer}"]
+    lines += [*(f"  not by {name}: {reason}" for name, reason in joint.passed_over.items()), "", "inputs"]
     pairs = zip(nodes, joint.inputs, strict=False)
     lines += columns([(f"{node.name}: {_type(node.meta.get('val'))}", _role(joint, slot)) for node, slot in pairs])
     for title, backward in (("forward", False), ("backward", True)):

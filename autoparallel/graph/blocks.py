@@ -19,6 +19,14 @@ class Segments:
     index: dict[Node, int]
     twins: dict[Node, Hashable]  # equal for the nodes that play the same part in copies of a block
 
+    @functools.cached_property
+    def members(self) -> list[list[Node]]:
+        """Each segment's nodes, in the graph's order."""
+        members: list[list[Node]] = [[] for _ in self.names]
+        for node, segment in self.index.items():
+            members[segment].append(node)
+        return members
+
 
 @functools.lru_cache(maxsize=1 << 16)
 def _numbered_prefixes(path: str) -> tuple[str, ...]:
@@ -70,9 +78,9 @@ def find_segments(graph: Graph, is_heavy: Callable[[Node], bool]) -> Segments:
 
 
 def _move_to_users(graph: Graph, index: dict[Node, int]) -> None:
-    """Weights and shares belong where they are read."""
+    """State and shares belong where they are read."""
     for node in reversed(graph.nodes):
-        if node.kind in (SHARE, "parameter") or node.is_parameter_cast:
+        if node.kind in (SHARE, "parameter", "buffer", "constant") or node.is_parameter_cast:
             readers = [index[user] for user in graph.users[node.result] if user.backward == node.backward]
             if readers and (node.kind != SHARE or len(set(readers)) == 1):
                 index[node] = readers[0]

@@ -54,17 +54,18 @@ class Converter:
         self.joint, self.evaluate, self.has_rule = joint, evaluate, has_rule
         self.nodes: list[Node] = []
         self.converted: dict[fx.Node, Any] = {}
+        self.layouts: dict[int, tuple[Any, ...]] = {}  # by the id of a sample, which many nodes share
         self.guesses: dict[str, int] = {}
 
     def run(self) -> list[Node]:
         slots = iter(self.joint.inputs)
-        for fx_node in self.joint.graph_module.graph.nodes:
+        for fx_node in self.joint.graph.nodes:
             if fx_node.op == "placeholder":
                 node = self._boundary(next(slots), {})
                 self.converted[fx_node] = self._add_results(node, fx_node.meta["val"])
                 self.nodes.append(node)
             elif fx_node.op == "get_attr":
-                self.converted[fx_node] = Subgraph(self.joint.graph_module.get_submodule(fx_node.target))
+                self.converted[fx_node] = Subgraph(self.joint.root.get_submodule(fx_node.target))
             elif fx_node.op == "output":
                 for slot, result in zip(self.joint.outputs, fx_node.args[0], strict=True):
                     self.nodes.append(self._boundary(slot, {"self": self.converted[result]}))
@@ -132,9 +133,12 @@ class Converter:
             return known
         if not isinstance(sample, torch.Tensor):
             return node.add_result((), None)
-        shape, place = self._sizes(sample.shape), self._sizes((sample.storage_offset(), *sample.stride()))
+        if id(sample) not in self.layouts:
+            found = self._sizes(sample.shape), self._sizes((sample.storage_offset(), *sample.stride()))
+            self.layouts[id(sample)] = sample, sample.dtype, *found
+        _, dtype, shape, place = self.layouts[id(sample)]
         if None not in shape:
-            value = node.add_result(shape, sample.dtype)
+            value = node.add_result(shape, dtype)
             if None not in place:
                 value.offset, value.stride = place[0], place[1:]
             return value

@@ -1,96 +1,143 @@
-"""Prove that a mask which depends on no input is causal, without building it whole."""
+"""Prove that a mask which depends on no input is causal, in time that grows with its rows alone.
+
+The ops that build a mask say at which few columns each row can change. It is then evaluated only there.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from autoparallel.graph.evaluate import Evaluator, TooLargeError, call, is_elementwise, shrunk
 from autoparallel.graph.nodes import Node, Value, map_args
+from autoparallel.graph.rewrite import UNWRITTEN
 from compat import ops
 
-_MAX_NUMEL = 1 << 27
-_BAND_NUMEL = 1 << 23
-_ELEMENTWISE = frozenset({"aten::_to_copy", "aten::clone", "aten::where", "aten::masked_fill"})
+_COMPARISONS = frozenset(f"aten::{name}" for name in ("lt", "le", "gt", "ge", "eq", "ne"))
+_TRIANGLES = ("aten::tril", "aten::triu")
+_FEW_CHANGES = 8
+_LARGEST_POSITION = 1 << 40  # far enough from overflow for any sum of such
+# A mask of unknown structure is evaluated at every column, in bands, if it has no more elements than this.
+_MAX_EVALUATED, _BAND_NUMEL = 1 << 28, 1 << 23
 
 
-class _UnprovableError(Exception):
-    pass
-
-
-def _squeezed(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` with size 1 along every dimension that it does not vary in."""
-    for dim, size in enumerate(tensor.shape):
-        if size > 1 and (tensor.stride(dim) == 0 or torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor))):
-            tensor = tensor.narrow(dim, 0, 1)
-    return tensor
-
-
-def _call(node: Node, args: dict[str, Any]) -> Any:
-    positional, keywords = ops.call_arguments(node.op, args)
-    return node.op(*positional, **keywords)
+def _is_followed(value: Value) -> bool:
+    """Whether any element of it follows from the elements at the same row and column of its operands."""
+    node = value.node
+    if value.ndim < 2 or min(value.shape[-2:]) == 1:
+        return False
+    return node.kind in ("aten::expand", "aten::unsqueeze", *_TRIANGLES) or is_elementwise(node)
 
 
 class MaskProver:
-    def __init__(self, constants: Mapping[str, torch.Tensor]) -> None:
-        self.constants = constants
-        self.known: dict[Value, torch.Tensor] = {}
-        self.verdicts: dict[Value, str | None] = {}
+    def __init__(self, constants: Mapping[str, Tensor]) -> None:
+        self._evaluate = Evaluator(constants)
+        self._verdicts: dict[tuple[Value, int, int], str | None] = {}
         self.evaluated: set[str] = set()
 
     def classify(self, mask: Value, queries: int, keys: int) -> str | None:
         """Say whether the mask is "causal", "open" (it hides nothing), or neither."""
-        if mask not in self.verdicts:
+        key = mask, queries, keys
+        if key not in self._verdicts:
             constants = _constants_behind(mask)
             self.evaluated.update(constants or ())
             try:
-                self.verdicts[mask] = None if constants is None else self._classify(mask, queries, keys)
-            except _UnprovableError:
-                self.verdicts[mask] = None
-        return self.verdicts[mask]
+                self._verdicts[key] = None if constants is None else self._classify(*key)
+            except TooLargeError:
+                self._verdicts[key] = None
+        return self._verdicts[key]
 
     def _classify(self, mask: Value, queries: int, keys: int) -> str | None:
-        causal, is_open = queries == keys == mask.shape[-2], True
-        step = max(1, _BAND_NUMEL // keys)
-        for start in range(0, mask.shape[-2], step):
-            rows = slice(start, min(start + step, mask.shape[-2]))
-            band = self._band(mask, rows)
-            if band.dtype != torch.bool:
-                if not ((band == 0) | (band <= torch.finfo(band.dtype).min)).all():
+        causal, is_open = queries == keys, True
+        for rows, columns in self._probes(mask, queries, keys):
+            seen = self._at(mask, rows, columns)
+            if seen.dtype != torch.bool:
+                if not ((seen == 0) | (seen <= torch.finfo(seen.dtype).min)).all():
                     return None
-                band = band == 0
-            is_open = is_open and bool(band.all())
-            triangle = torch.ones(rows.stop - start, keys, dtype=torch.bool).tril_(start)
-            causal = causal and torch.equal(*torch.broadcast_tensors(band, triangle))
+                seen = seen == 0
+            is_open = is_open and bool(seen.all())
+            causal = causal and bool((seen == (columns <= rows)).all())
             if not causal and not is_open:
                 return None
         return "open" if is_open else "causal"
 
-    def _band(self, value: Value, rows: slice) -> torch.Tensor:
-        """Some rows of `value`, in a shape that broadcasts to them."""
-        node = value.node
-        has_rows = value.ndim >= 2 and value.shape[-2] > 1
-        if has_rows and node.kind == "aten::expand":
-            return self._band(node.operands[0], rows)
-        if has_rows and (node.kind in _ELEMENTWISE or ops.has_tag(node.op, "pointwise")) and not node.packed:
-            return _call(node, map_args(node.args, lambda operand: self._band(operand, rows)))
-        tensor = _squeezed(self._whole(value))
-        return tensor[..., rows, :] if tensor.ndim >= 2 and tensor.shape[-2] > 1 else tensor
+    def _probes(self, mask: Value, queries: int, keys: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows, and in each a column of every stretch in which both the mask and a causal one stay the same."""
+        rows = torch.arange(queries)[:, None]
+        changes = self._changes(mask, rows)
+        for columns in (rows * 0, rows + 1, *(changes or ())):
+            yield rows, columns.clamp(0, keys - 1)
+        if changes is None:
+            if queries * keys > _MAX_EVALUATED:
+                raise TooLargeError
+            for band in rows.split(max(1, _BAND_NUMEL // keys)):
+                yield band, torch.arange(keys)[None]
 
-    def _whole(self, value: Value) -> torch.Tensor:
+    def _at(self, value: Value, rows: Tensor, columns: Tensor) -> Tensor:
         node = value.node
-        if node.kind == "constant":
-            constant = self.constants[str(node.key)]
-            if constant.is_meta:
-                raise _UnprovableError
-            return constant.cpu()
-        if value not in self.known:
-            if value.numel > _MAX_NUMEL and not node.is_view:
-                raise _UnprovableError
-            result = _call(node, map_args(node.args, self._whole))
-            self.known[value] = result[value.index] if node.packed else result
-        return self.known[value]
+        if not _is_followed(value):
+            if not value.ndim:
+                return self._evaluate(value)
+            matrix, first = self._matrix(value), rows.new_zeros(1, 1)
+            return matrix[..., rows if matrix.shape[-2] > 1 else first, columns if matrix.shape[-1] > 1 else first]
+        args = map_args(node.args, lambda operand: self._at(operand, rows, columns))
+        if node.kind == "aten::expand":
+            return args["self"][(None,) * (value.ndim - args["self"].ndim)]
+        if node.kind in _TRIANGLES:
+            compare = torch.le if node.kind == "aten::tril" else torch.ge
+            return torch.where(compare(columns, rows + node["diagonal"]), args["self"], args["self"].new_zeros(()))
+        return call(node, args)
+
+    def _matrix(self, value: Value) -> Tensor:
+        return torch.atleast_2d(shrunk(self._evaluate(value)))
+
+    def _changes(self, value: Value, rows: Tensor) -> list[Tensor] | None:
+        """For each row, all the columns at which it may differ from the one before. None if there are many."""
+        node = value.node
+        if not _is_followed(value):
+            matrix = self._matrix(value)
+            found = (matrix[..., 1:] != matrix[..., :-1]).flatten(end_dim=-2).any(0).nonzero() + 1
+            return list(found[:, :, None]) if len(found) <= _FEW_CHANGES else None
+        inherited = [self._changes(operand, rows) for operand in node.operands]
+        if any(changes is None for changes in inherited):
+            return self._crossings(node) if node.kind in _COMPARISONS else None
+        own = [rows + node["diagonal"] + (node.kind == "aten::tril")] if node.kind in _TRIANGLES else []
+        return [*own, *(columns for changes in inherited for columns in changes or ())]
+
+    def _crossings(self, comparison: Node) -> list[Tensor] | None:
+        """Where the difference of the two sides reaches zero and leaves it, if it moves one way along the rows."""
+        difference = self._added(comparison, -1)
+        if difference is None:
+            return None
+        for by_row, by_column in (difference, (-difference[0], -difference[1])):
+            if (by_column.diff() >= 0).all():
+                return [torch.searchsorted(by_column[0], -by_row, side=side) for side in ("left", "right")]
+        return None
+
+    def _added(self, node: Node, sign: int) -> tuple[Tensor, Tensor] | None:
+        left, right = self._as_sum(node["self"]), self._as_sum(node["other"])
+        return left and right and (left[0] + sign * right[0], left[1] + sign * right[1])
+
+    def _as_sum(self, term: Any) -> tuple[Tensor, Tensor] | None:
+        """Whole numbers, as a column plus a row."""
+        zero = torch.zeros(1, 1, dtype=torch.int64)
+        if not isinstance(term, Value):
+            return (zero + term, zero) if type(term) is int and abs(term) < _LARGEST_POSITION else None
+        node = term.node
+        if term.dtype != torch.int64:
+            return None
+        if not _is_followed(term):
+            matrix = self._matrix(term)
+            if matrix.numel() != max(matrix.shape[-2:]) or matrix.abs().max() > _LARGEST_POSITION:
+                return None
+            matrix = matrix.reshape(matrix.shape[-2:])
+            return (matrix, zero) if matrix.shape[1] == 1 else (zero, matrix)
+        if node.kind in ("aten::add", "aten::sub") and node.args.get("alpha", 1) == 1:
+            return self._added(node, 1 if node.kind == "aten::add" else -1)
+        return self._as_sum(node["self"]) if node.is_view else None
 
 
 def _constants_behind(value: Value) -> set[str] | None:
@@ -101,7 +148,7 @@ def _constants_behind(value: Value) -> set[str] | None:
         if node in seen:
             continue
         seen.add(node)
-        unsteady = "empty" in node.kind or ops.has_tag(node.op, "nondeterministic_seeded")
+        unsteady = node.kind in UNWRITTEN or ops.has_tag(node.op, "nondeterministic_seeded")
         if node.kind != "constant" and (unsteady or node.scalars or not node.kind.startswith("aten::")):
             return None
         waiting += [operand.node for operand in node.operands]

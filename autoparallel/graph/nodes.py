@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import networkx as nx
@@ -21,6 +21,7 @@ HANDED = frozenset({"output", "observed_gradient"})
 SINKS = HANDED | {"buffer_update", "input_update", "parameter_gradient", "input_gradient"}
 # The identity. It gives a value one layout that all its consumers start from, so that a move is paid for once.
 SHARE = "share"
+_SEQUENCES = (list, tuple)
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -60,7 +61,12 @@ class Value:
         return self.node.results.index(self)
 
     def __repr__(self) -> str:
-        return f"{format_dtype(self.dtype)}{list(self.shape)}{'?' * self.ragged}"
+        return _spelled(self.dtype, self.shape, self.ragged)
+
+
+@lru_cache(maxsize=1 << 12)
+def _spelled(dtype: torch.dtype | None, shape: Shape, ragged: bool) -> str:
+    return f"{format_dtype(dtype)}{list(shape)}{'?' * ragged}"
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -92,7 +98,7 @@ class Node:
     def set_args(self, args: dict[str, Any]) -> None:
         self.args, self.operands, self.operand_names, self.scalars = args, [], [], []
         for name, arg in args.items():
-            for value in _values_in(arg):
+            for value in (arg,) if type(arg) is Value else _values_in(arg) if isinstance(arg, _SEQUENCES) else ():
                 if value.dtype is None:
                     self.scalars.append(value)
                 else:
@@ -100,7 +106,7 @@ class Node:
                     self.operand_names.append(name)
 
     def substitute(self, replacements: Mapping[Value, Value]) -> None:
-        if any(value in replacements for value in self.inputs):
+        if replacements and not replacements.keys().isdisjoint(self.inputs):
             self.set_args(map_args(self.args, lambda value: replacements.get(value, value)))
 
     def add_result(self, shape: Sequence[int], dtype: torch.dtype | None, stride: Shape | None = None) -> Value:
@@ -133,7 +139,7 @@ class Node:
 
     @property
     def result(self) -> Value:
-        return self.values[0]
+        return self.results[0] or self.values[0]
 
     @property
     def is_boundary(self) -> bool:
@@ -221,12 +227,19 @@ class Graph:
         }
         self.signatures = {node: node.signature for node in nodes}
         self.position = {node: position for position, node in enumerate(nodes)}
-        self.dag: nx.DiGraph = nx.DiGraph()
-        self.dag.add_nodes_from(nodes)
-        self.dag.add_edges_from((value.node, node) for node in nodes for value in node.inputs)
+        self._by_kind: dict[str, list[Node]] = {}
+        for node in nodes:
+            self._by_kind.setdefault(node.kind, []).append(node)
 
     def of_kind(self, kind: str) -> list[Node]:
-        return [node for node in self.nodes if node.kind == kind]
+        return list(self._by_kind.get(kind, ()))
+
+    @cached_property
+    def dag(self) -> nx.DiGraph:
+        dag: nx.DiGraph = nx.DiGraph()
+        dag.add_nodes_from(self.nodes)
+        dag.add_edges_from((value.node, node) for node in self.nodes for value in node.inputs)
+        return dag
 
     @cached_property
     def trained(self) -> set[Node]:

@@ -17,6 +17,7 @@ FACTORIES = {
     for factory in ("zeros", "ones", "full", "empty", "rand", "randn")
     for name in (f"{factory}_like", f"new_{factory}")
 } | dict.fromkeys(("aten::empty_strided", "aten::new_empty_strided", "aten::empty_permuted"), "empty")
+UNWRITTEN = frozenset({"aten::empty", *(name for name, factory in FACTORIES.items() if factory == "empty")})
 _NORMS_BACKWARD = ("aten::native_layer_norm_backward", "aten::native_batch_norm_backward")
 
 # Returns the nodes that take a node's place, and records which values changed.

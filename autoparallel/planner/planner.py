@@ -20,7 +20,6 @@ from autoparallel.planner.usage import EARLY, LATE
 from autoparallel.planner.variables import Variables
 from autoparallel.planner.workload import Workload
 from autoparallel.schedule.placed import Placed
-from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.simulate import Simulation, Simulator
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.solve.problem import Solution
@@ -69,7 +68,9 @@ class Planner:
         return np.array([*np.broadcast_to(memory, 2), *stored])
 
     def place(self, labels: Sequence[int], recomputed: Set[Node], prefetch: bool = True) -> Placed:
-        choices = {node: int(b.choices[labels[b.variable]]) for node, b in self.variables.bindings.items()}
+        bindings = self.variables.bindings
+        chosen = {binding: int(binding.choices[labels[binding.variable]]) for binding in set(bindings.values())}
+        choices = {node: chosen[binding] for node, binding in bindings.items()}
         bucket_nbytes = self.bucket_nbytes if prefetch else 0
         graph, segments, wire = self.workload.graph, self.workload.segments, self.settings.reduce_dtype
         drift = self.settings.for_gpu
@@ -80,7 +81,7 @@ class Planner:
         key = (labels, solution.rung, prefetch)
         if key not in self._simulated:
             placed = self.place(labels, self.ladder.recomputed(solution.rung, self.workload), prefetch)
-            self._simulated[key] = placed, self.simulator.run(Schedule(placed))
+            self._simulated[key] = placed, self.simulator.run(placed, self.workload.bodies)
         return Candidate(*self._simulated[key], replace(solution, labels=labels))
 
     def fits(self, candidate: Candidate) -> bool:

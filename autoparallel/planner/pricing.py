@@ -129,12 +129,12 @@ class Pricing:
         nodes: Counter[tuple[Binding, tuple[float, ...]]] = Counter()
         edges: Counter[tuple[_Edge, tuple[float, ...]]] = Counter()
         examples: dict[Binding, Node] = {}
-        for node in self.workload.graph.nodes:
+        for node, count in self.variables.counts.items():
             times = self.times_run(node)
             examples.setdefault(bindings[node], node)
-            nodes[bindings[node], times] += 1
+            nodes[bindings[node], times] += count
             for position, value in enumerate(node.operands):
-                edges[self.edge(node, position), self.times_run(value.node) if value.node in idle else times] += 1
+                edges[self.edge(node, position), self.times_run(value.node) if value.node in idle else times] += count
         unary = [np.zeros((levels, size)) for size in self.variables.sizes]
         pairs: dict[tuple[int, int], np.ndarray] = {}
         for (binding, times), count in nodes.items():

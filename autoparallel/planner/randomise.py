@@ -8,7 +8,6 @@ import numpy as np
 
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.recompute import recomputable
-from autoparallel.schedule.schedule import Schedule
 from autoparallel.solve.problem import FORBIDDEN, Problem
 from autoparallel.solve.search import Search
 
@@ -44,5 +43,5 @@ def random_candidate(planner: Planner, seed: int) -> Candidate:
     recomputed = {*found.placed.recomputed, *(node for node, redo in zip(optional, drawn, strict=True) if redo)}
     placed = planner.place(found.solution.labels, recomputed, prefetch=bool(rng.random() < 0.7))
     placed = replace(placed, bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5))
-    varied = replace(found, placed=placed, simulation=planner.simulator.run(Schedule(placed)))
+    varied = replace(found, placed=placed, simulation=planner.simulator.run(placed, workload.bodies))
     return varied if planner.fits(varied) else found

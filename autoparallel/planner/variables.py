@@ -35,6 +35,8 @@ class Variables:
         self._known: dict[Hashable, Binding | None] = {}
         for node in workload.graph.nodes:
             self._bind(node)
+        # The nodes that need pricing, and how many each stands for.
+        self.counts = workload.bodies.counts(workload.bodies.repeats(self.bindings.__getitem__))
 
     def _bind(self, node: Node) -> Binding:
         if node not in self.bindings:

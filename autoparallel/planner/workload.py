@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autoparallel.graph.blocks import find_segments
+from autoparallel.graph.bodies import Bodies
 from autoparallel.graph.build import build_graph
 from autoparallel.graph.nodes import Node, Value
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
@@ -19,12 +20,14 @@ from autoparallel.rules.registry import has_rule, is_heavy
 from compat import JointGraph
 from compat.capture import capture_portable
 from compat.eager.autocast import without_autocast
+from compat.patching import without_collecting
 from compat.python.guards import Guards
 
 
 class Workload:
     """`evaluate` fixes the sizes of a dynamic capture; by default they are the sample's."""
 
+    @without_collecting()
     def __init__(self, model: torch.nn.Module, joint: JointGraph, evaluate: Callable[[Any], Any] | None = None) -> None:
         self.model, self.joint = model, joint
         dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
@@ -32,8 +35,9 @@ class Workload:
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
             self.graph = build_graph(joint, dtypes, evaluate, has_rule, is_heavy)
-        self.analysis = Analysis(self.graph)
         self.segments = find_segments(self.graph, is_heavy)
+        self.bodies = Bodies(self.graph, self.segments)
+        self.analysis = Analysis(self.graph, self.bodies.shortened(self.bodies.repeats()))
 
     @staticmethod
     def capture(

@@ -16,7 +16,7 @@ from autoparallel.units import format_dtype
 
 def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> Details:
     workload, simulation = planner.workload, candidate.simulation
-    profile = Profile(workload.graph, simulation)
+    profile = Profile(simulation)
     batch_size, batch_unit = _batch(workload.graph)
     device_seconds = simulation.step_time * math.prod(planner.mesh)
     return Details(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from autoparallel.graph.nodes import Graph, Node
+from autoparallel.graph.nodes import Node
 from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane
 from autoparallel.schedule.liveness import KINDS
 from autoparallel.schedule.phases import COMPUTE, Step, Transfer
@@ -21,10 +21,11 @@ _LETTERS = {activity.replace("-", "_"): letter for letter, activity in ACTIVITIE
 
 
 class Profile:
-    def __init__(self, graph: Graph, simulation: Simulation) -> None:
-        self.weights, self.simulation = graph.weights, simulation
-        turn = simulation.forward_steps
-        self.letters = [self._letter(event.step, at < turn) for at, event in enumerate(simulation.events)]
+    def __init__(self, simulation: Simulation) -> None:
+        self.weights, self.simulation = simulation.short.graph.weights, simulation
+        turn = simulation.scheduled_forward
+        self.scheduled_letters = [self._letter(step, at < turn) for at, step in enumerate(simulation.steps)]
+        self.letters = [self.scheduled_letters[at] for at in simulation.order.tolist()]
 
     def _letter(self, step: Step, in_forward: bool) -> str:
         """Packing and unpacking a collective count as waiting for it."""
@@ -48,20 +49,22 @@ class Profile:
             for move in transfer.moves:
                 costs[self._module(move.node)][key] += seconds * move.moved_nbytes / total
 
-        for at, (step, start, end) in enumerate(self.simulation.events):
+        simulation = self.simulation
+        for at, (step, seconds) in enumerate(zip(simulation.steps, simulation.seconds.tolist(), strict=True)):
             if step.transfer:
-                share_out(step.transfer, "waiting_seconds", end - start)
-                if step.transfer.kind == ALL_GATHER and at >= self.simulation.forward_steps:
+                share_out(step.transfer, "waiting_seconds", seconds)
+                if at in simulation.flights:
+                    sent, arrived = simulation.flights[at]
+                    share_out(step.transfer, "collective_seconds", arrived - sent)
+                if step.transfer.kind == ALL_GATHER and at >= simulation.scheduled_forward:
                     for move in step.transfer.moves:
                         costs[self._module(move.node)]["regathers"] += move.inputs[0].is_weight
-            elif end > start:
+            elif seconds:
                 own = costs[self._module(step.node)]
-                own["compute_seconds"] += end - start
-                own["recomputations"] += self.letters[at] == "r"
-        for step, start, end in self.simulation.transfers:
-            assert step.transfer
-            share_out(step.transfer, "collective_seconds", end - start)
-        return costs
+                own["compute_seconds"] += seconds
+                own["recomputations"] += self.scheduled_letters[at] == "r"
+        typical = {node.module: other.module for node, other in simulation.short.standing_for.items()}
+        return {path: costs[other] for path, other in typical.items()}
 
     def _module(self, node: Node) -> str:
         parameter = node.leader if node.kind == "parameter_gradient" else self.weights.get(node)

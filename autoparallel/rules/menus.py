@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
+from autoparallel.graph.bodies import Shortened
 from autoparallel.graph.nodes import HANDED, SHARE, Graph, Node, Value
 from autoparallel.rules.choices import ENTIRE, AxisWork, Choice, Menu, Part, enumerate_choices
 from autoparallel.rules.factors import find_parts
@@ -16,7 +17,7 @@ from autoparallel.sharding.layout import MeshShape
 class Analysis:
     """What the rules say of a graph, whatever the mesh."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, short: Shortened | None = None) -> None:
         self.graph = graph
         by_signature: dict[str, Rule] = {}
         self.rules: dict[Node, Rule] = {}
@@ -24,7 +25,11 @@ class Analysis:
             if signature not in by_signature:
                 by_signature[signature] = rule_of(node)
             self.rules[node] = by_signature[signature]
-        self.parts = find_parts(graph, self.rules)
+        if short is None:
+            self.parts = find_parts(graph, self.rules)
+        else:
+            parts = find_parts(short.graph, {node: self.rules[short.originals[node]] for node in short.graph.nodes})
+            self.parts = {node: parts[typical] for node, typical in short.standing_for.items()}
         returned = [values[0] for values in graph.module_outputs.values() if values]
         self.pinnable = {value.node for value in returned}
         self.pinnable |= {user for value in returned for user in graph.users[value] if user.kind == SHARE}

@@ -10,6 +10,7 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.memory import optimizer_scratch_nbytes, workspace_nbytes
+from autoparallel.graph.nodes import Node
 from autoparallel.graph.restore_attention import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Transfer
 from autoparallel.schedule.schedule import Schedule
@@ -27,10 +28,18 @@ class Loop(NamedTuple):
     keeps_outputs: bool
 
 
-def live_nbytes(
-    schedule: Schedule, backward: Phase, staging: Mapping[Transfer, Staging], cluster: Cluster, loop: Loop
+def memory_changes(
+    schedule: Schedule,
+    backward: Phase,
+    staging: Mapping[Transfer, Staging],
+    cluster: Cluster,
+    loop: Loop,
+    counts: Mapping[Node, int],
 ) -> np.ndarray:
-    """By (kind, step). One more column is the optimizer's step."""
+    """The bytes taken before, and freed after, each step: (2, kinds, steps). One more step is the optimizer's.
+
+    State that is there from the start is taken as many times as `counts` says.
+    """
     forward = schedule.forward
     steps, turn = forward.steps + backward.steps, len(forward.steps)
     end = len(steps)
@@ -67,17 +76,19 @@ def live_nbytes(
     spans.append(("activations", sum(buffer.nbytes for buffer in outputs), 0, max(turn - 1, 0)))  # the last step's
     gradients = {sink.root for sink in backward.sinks.values() if sink}
     stored = {buffer for node, buffer in forward.sources.items() if node.kind in ("parameter", "buffer")}
+    copies = {buffer: counts.get(node, 1) for node, buffer in forward.sources.items()}
     for buffer, birth in born.items():
         kind = "activations" if buffer in saved or buffer in outputs else "temporaries"
         kind = "gathered weights" if buffer.is_weight else kind
         kind = "parameters" if buffer in stored else "gradients" if buffer in gradients else kind
-        spans.append((kind, buffer.nbytes, birth, dies[buffer]))
+        spans.append((kind, buffer.nbytes * copies.get(buffer, 1), birth, dies[buffer]))
     trained = [forward.sources[n.leader] for n in backward.sinks if n.kind == "parameter_gradient" and n.leader]
+    trained = [buffer for buffer in trained for _ in range(copies[buffer])]
     spans.append(("optimizer", loop.optimizer_states * sum(buffer.nbytes for buffer in trained), 0, end))
     if loop.steps_optimizer:
         spans.append(("temporaries", optimizer_scratch_nbytes([b.nbytes for b in trained], cluster), end, end))
-    changes = np.zeros((len(KINDS), end + 2), dtype=np.int64)
+    changes = np.zeros((2, len(KINDS), end + 1), dtype=np.int64)
     rows, nbytes, births, deaths = zip(*((KINDS.index(kind), *rest) for kind, *rest in spans), strict=True)
-    np.add.at(changes, (rows, births), nbytes)
-    np.subtract.at(changes, (rows, np.add(deaths, 1)), nbytes)
-    return changes.cumsum(1)[:, :-1]
+    np.add.at(changes[0], (rows, births), nbytes)
+    np.add.at(changes[1], (rows, deaths), nbytes)
+    return changes

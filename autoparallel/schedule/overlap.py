@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Step, Transfer
+from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, REDUCTIONS
 
@@ -14,22 +15,25 @@ _PACKED_NBYTES = 4 << 20
 _ORDER = {REDUCE_SCATTER: 0, ALL_TO_ALL: 1, ALL_REDUCE: 2, ALL_GATHER: 3}
 
 
-def arrange(steps: Sequence[Step], placed: Placed) -> list[Step]:
-    """While one window computes, the next one's weights are gathered and the last one's gradients reduced."""
-    hoisted = _weight_steps(steps)
-    windows = _windows(steps, placed, hoisted)
-    gathers = [_stages([step for step in window if step in hoisted]) for window in windows]
-    reductions = [_stages([step for step in window if step.for_gradient]) for window in windows]
-    ordered: list[Step] = []
-    for at, window in enumerate(windows):
+def arrange(phase: Phase, placed: Placed) -> Phase:
+    """While one window computes, the next one's weights are gathered and the last one's gradients reduced.
+
+    A window waits for every collective that it starts.
+    """
+    hoisted = _weight_steps(phase.steps)
+    windows = _windows(phase.steps, placed, hoisted)
+    gathers = [_stages([step for step in window if step in hoisted]) for window in windows.values()]
+    reductions = [_stages([step for step in window if step.for_gradient]) for window in windows.values()]
+    ordered, spans = _joined(gathers[0]) if placed.prefetch else [], {}
+    for at, (segment, window) in enumerate(windows.items()):
+        began = len(ordered)
         body = _with_early_starts([step for step in window if step not in hoisted and not step.for_gradient])
-        if not placed.prefetch:
+        if placed.prefetch:
+            ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]])
+        else:
             ordered += [*_joined(gathers[at]), *body, *_joined(reductions[at])]
-            continue
-        if at == 0:
-            ordered += _joined(gathers[0])
-        ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]])
-    return ordered + (_joined(reductions[-1]) if placed.prefetch else [])
+        spans[segment] = range(began, len(ordered))
+    return replace(phase, steps=ordered + (_joined(reductions[-1]) if placed.prefetch else []), windows=spans)
 
 
 def _weight_steps(steps: Sequence[Step]) -> set[Step]:
@@ -43,26 +47,24 @@ def _weight_steps(steps: Sequence[Step]) -> set[Step]:
     return hoisted
 
 
-def _windows(steps: Sequence[Step], placed: Placed, hoisted: set[Step]) -> list[list[Step]]:
+def _windows(steps: Sequence[Step], placed: Placed, hoisted: set[Step]) -> dict[int, list[Step]]:
     """A window opens with the first work on a segment not met before. Light ones are joined."""
-    windows: list[list[Step]] = [[]]
-    met: set[int] = set()
+    windows: dict[int, list[Step]] = {-1: []}
+    current = windows[-1]
     for step in steps:
         segment = placed.segments.index[step.node]
-        if segment not in met and (step in hoisted or (step.kind == COMPUTE and not step.node.is_view)):
-            met.add(segment)
-            windows.append([])
-        windows[-1].append(step)
-    joined: list[list[Step]] = [[]]
-    held = 0
-    for window in windows:
+        if segment not in windows and (step in hoisted or (step.kind == COMPUTE and not step.node.is_view)):
+            current = windows[segment] = []
+        current.append(step)
+    joined: dict[int, list[Step]] = {-1: []}
+    current, held = joined[-1], 0
+    for segment, window in windows.items():
         nbytes = sum(
             step.moved_nbytes for step in window if step.is_collective and (step in hoisted or step.for_gradient)
         )
-        if held + nbytes > placed.bucket_nbytes and joined[-1]:
-            joined.append([])
-            held = 0
-        joined[-1] += window
+        if held + nbytes > placed.bucket_nbytes and current:
+            current, held = joined.setdefault(segment, []), 0
+        current += window
         held += nbytes
     return joined
 

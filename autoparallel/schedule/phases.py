@@ -71,6 +71,7 @@ class Phase:
     sources: dict[Node, Buffer] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     sinks: dict[Node, Buffer | None] = field(default_factory=dict)
+    windows: dict[int, range] = field(default_factory=dict)  # the steps of each, by the segment that opens it
 
     def borrowed(self) -> list[Buffer]:
         """The buffers that it reads and does not make."""

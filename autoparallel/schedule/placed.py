@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from autoparallel.graph.blocks import Segments
+from autoparallel.graph.bodies import Shortened
 from autoparallel.graph.nodes import Graph, Node, Value
 from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.sharding.layout import Layout, MeshShape
@@ -26,6 +27,17 @@ class Placed:
     prefetch: bool = True
     bucket_nbytes: int = 0  # neighbouring segments share their collectives up to this size
     replicas_drift: bool = False  # whether two devices may round the same work differently
+
+    def shortened(self, short: Shortened) -> Placed:
+        pairs = short.originals.items()
+        return replace(
+            self,
+            graph=short.graph,
+            segments=short.segments,
+            menus={node: self.menus[original] for node, original in pairs},
+            choices={node: self.choices[original] for node, original in pairs},
+            recomputed={node for node, original in pairs if original in self.recomputed},
+        )
 
     def operand_layout(self, node: Node, position: int) -> Layout:
         return self.menus[node].operand_layouts[position][self.choices[node]]

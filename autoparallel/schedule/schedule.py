@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from autoparallel.graph.nodes import Node
 from autoparallel.schedule.overlap import arrange
 from autoparallel.schedule.phases import Phase
@@ -21,10 +19,7 @@ class Schedule:
         self._complete = self._steps.backward(self._tangents)
         self.saved = self._complete.borrowed()
         drop_unread(self._steps.forward, self.saved)
-        self.forward = self._arranged(self._steps.forward)
+        self.forward = arrange(self._steps.forward, placed)
 
     def backward(self, present: frozenset[Node]) -> Phase:
-        return self._arranged(self._complete if present == self._tangents else self._steps.backward(present))
-
-    def _arranged(self, phase: Phase) -> Phase:
-        return replace(phase, steps=arrange(phase.steps, self.placed))
+        return arrange(self._complete if present == self._tangents else self._steps.backward(present), self.placed)

@@ -1,9 +1,13 @@
-"""Predict a schedule's time and memory: one stream computes, and each mesh axis has one for its collectives."""
+"""Predict a schedule's time and memory: one stream computes, and each mesh axis has one for its collectives.
+
+Of a stretch of blocks that are planned alike, only a few are scheduled. The steps of the middle one are then repeated.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +16,11 @@ from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
 from autoparallel.cost.moves import collective_cost
 from autoparallel.cost.node_time import node_seconds
+from autoparallel.graph.bodies import Bodies, Repeat, Shortened
 from autoparallel.graph.tangents import expected_tangents
-from autoparallel.schedule.liveness import KINDS, Loop, live_nbytes
-from autoparallel.schedule.phases import COMPUTE, START, Step, Transfer
+from autoparallel.schedule.liveness import KINDS, Loop, memory_changes
+from autoparallel.schedule.phases import COMPUTE, START, Phase, Step, Transfer
+from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging, staging_of
 
@@ -27,14 +33,39 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
-    events: list[Event]  # on the compute stream, one per step; a wait lasts as long as it blocks
-    transfers: list[Event]
-    forward_steps: int
-    memory: np.ndarray  # bytes by (kind, step); one more column is the optimizer's step
+    """`steps` are those that were scheduled, and `order` has a position in them for each step of the whole model."""
+
+    short: Shortened
+    steps: list[Step]
+    scheduled_forward: int  # how many of them are forward's
+    seconds: np.ndarray  # of each on the compute stream; a wait lasts as long as it blocks
+    flights: dict[int, tuple[float, float]]  # of each that starts a collective: from its own start to sending, arriving
+    order: np.ndarray
+    memory: np.ndarray  # bytes by (kind, step in order); one more column is the optimizer's step
+
+    @cached_property
+    def _clock(self) -> list[float]:
+        return [0.0, *self.seconds[self.order].cumsum().tolist()]
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return list(map(Event, map(self.steps.__getitem__, self.order.tolist()), self._clock, self._clock[1:]))
+
+    @cached_property
+    def transfers(self) -> list[Event]:
+        return [
+            Event(self.steps[at], began + self.flights[at][0], began + self.flights[at][1])
+            for at, began in zip(self.order.tolist(), self._clock, strict=False)
+            if at in self.flights
+        ]
+
+    @property
+    def forward_steps(self) -> int:
+        return int((self.order < self.scheduled_forward).sum())
 
     @property
     def step_time(self) -> float:
-        return self.events[-1].end if self.events else 0.0
+        return self._clock[-1]
 
     @property
     def peak_memory(self) -> int:
@@ -47,7 +78,7 @@ class Simulation:
     @property
     def peaks(self) -> np.ndarray:
         """Before and after the middle of backward: activations make the first, and gradients the second."""
-        total, middle = self.memory.sum(0), (self.forward_steps + len(self.events)) // 2
+        total, middle = self.memory.sum(0), (self.forward_steps + len(self.order)) // 2
         return np.array([total[: middle + 1].max(), total[middle:].max()])
 
 
@@ -60,14 +91,27 @@ class Simulator:
         self.cluster, self.loop = cluster, Loop(optimizer_states, steps_optimizer, keeps_outputs)
         self.known: dict[Hashable, float] = {}
 
-    def run(self, schedule: Schedule) -> Simulation:
-        backward = schedule.backward(expected_tangents(schedule.placed.graph))
-        steps = schedule.forward.steps + backward.steps
+    def run(self, placed: Placed, bodies: Bodies) -> Simulation:
+        repeats = bodies.repeats(lambda node: (placed.menus[node], placed.choices[node], node in placed.recomputed))
+        for short in map(bodies.shortened, (repeats, ())):
+            if found := self.play(Schedule(placed.shortened(short)), short):
+                return found
+        raise AssertionError("a graph with nothing left out can be played")
+
+    def play(self, schedule: Schedule, short: Shortened) -> Simulation | None:
+        """None if the blocks are so light that their windows are joined."""
+        forward, backward = schedule.forward, schedule.backward(expected_tangents(short.graph))
+        orders = [_order(forward, short.repeats, is_backward=False), _order(backward, short.repeats, is_backward=True)]
+        if orders[0] is None or orders[1] is None:
+            return None
+        steps, turn = forward.steps + backward.steps, len(forward.steps)
+        order = np.array([*orders[0], *(turn + at for at in orders[1])], dtype=int)
         started = [step.transfer for step in steps if step.kind == START and step.transfer]
         staging = {transfer: staging_of(transfer, schedule.placed.mesh, self.cluster) for transfer in started}
-        events, transfers = self._time(steps, schedule, staging)
-        memory = live_nbytes(schedule, backward, staging, self.cluster, self.loop)
-        return Simulation(events, transfers, len(schedule.forward.steps), memory)
+        changes = memory_changes(schedule, backward, staging, self.cluster, self.loop, short.counts)
+        taken, freed = changes[:, :, [*order, len(steps)]]
+        memory = (taken - freed).cumsum(1) + freed
+        return Simulation(short, steps, turn, *self._time(steps, schedule, staging), order, memory)
 
     def _seconds(self, step: Step, schedule: Schedule) -> float:
         if step.kind != COMPUTE:
@@ -81,11 +125,11 @@ class Simulator:
 
     def _time(
         self, steps: list[Step], schedule: Schedule, staging: dict[Transfer, Staging]
-    ) -> tuple[list[Event], list[Event]]:
+    ) -> tuple[np.ndarray, dict[int, tuple[float, float]]]:
         cluster, mesh = self.cluster, schedule.placed.mesh
         now, free, arrival = 0.0, [0.0] * len(mesh), {}
-        events, transfers = [], []
-        for step in steps:
+        seconds, flights = [], {}
+        for at, step in enumerate(steps):
             began, transfer = now, step.transfer
             if transfer is None:
                 now += self._seconds(step, schedule)
@@ -94,9 +138,25 @@ class Simulator:
                 latency, per_byte = collective_cost(transfer.kind, transfer.axis, mesh, cluster)
                 start = max(now, free[transfer.axis])
                 arrival[transfer] = free[transfer.axis] = start + latency + staging[transfer].wire * per_byte
-                transfers.append(Event(step, start, arrival[transfer]))
+                flights[at] = start - began, arrival[transfer] - began
                 now = now if cluster.overlaps else arrival[transfer]
             else:
                 now = max(now, arrival[transfer]) + staging[transfer].unpacking_seconds
-            events.append(Event(step, began, now))
-        return events, transfers
+            seconds.append(now - began)
+        return np.array(seconds), flights
+
+
+def _order(phase: Phase, repeats: Sequence[Repeat], is_backward: bool) -> list[int] | None:
+    """The positions of the steps, with each repeat's windows as often as the whole model has them."""
+    order = list(range(len(phase.steps)))
+    for repeat in (repeats if is_backward else reversed(repeats)) if order else ():
+        openers = [repeat.start - repeat.period, repeat.start, repeat.left_out.stop]
+        if is_backward:
+            openers = [segment + repeat.period - 1 for segment in reversed(openers)]
+        if not all(segment in phase.windows for segment in openers):
+            return None
+        before, start, stop = (phase.windows[segment].start for segment in openers)
+        if stop - start != start - before:
+            return None
+        order[start:stop] *= 1 + repeat.copies
+    return order

@@ -25,7 +25,7 @@ _GENERAL_ADVICE = (
 
 def explain(model_name: str, failures: dict[str, Exception]) -> CaptureError:
     """The error for a model on which every route tried has failed."""
-    reasons = {route: _reason(error) for route, error in failures.items()}
+    reasons = {route: reason_of(error) for route, error in failures.items()}
     lines = [f"Could not capture {model_name} on torch {torch.__version__}."]
     lines += [f"  {route}: {reason}" for route, reason in reasons.items()]
     telling = [error for error in failures.values() if not isinstance(error, ImportError)]
@@ -46,7 +46,7 @@ def _depends_on_data(error: Exception) -> bool:
     return type(error).__name__ in _DATA_DEPENDENT or "_local_scalar_dense" in str(error).partition("\n")[0]
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     if isinstance(error, UnsupportedError):
         return str(error)
     if _depends_on_data(error):

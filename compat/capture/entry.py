@@ -93,7 +93,7 @@ def _capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, route: str
     for name in ROUTES if route == "auto" else (route,):
         try:
             with contextlib.redirect_stderr(io.StringIO()) if failures else contextlib.nullcontext():  # export prints
-                return _capture_by(name, module, args, dict(kwargs or {}), settings)
+                return _capture_by(name, module, args, dict(kwargs or {}), settings, failures)
         except Exception as error:  # a route may fail in any way on a torch that it does not know
             failures[name] = error
             if isinstance(error, UnsupportedError) and error.final:
@@ -104,7 +104,9 @@ def _capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, route: str
     raise explain(type(model).__name__, failures) from (None if is_refusal(first) else first)
 
 
-def _capture_by(route: str, module: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any]) -> JointGraph:
+def _capture_by(
+    route: str, module: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any], failures: dict[str, Exception]
+) -> JointGraph:
     # These import torch's private names, so a moved one is a route's failure and not an import error.
     from compat.capture.environment import capture_environment
     from compat.capture.front.forward import Forward, Options
@@ -117,4 +119,4 @@ def _capture_by(route: str, module: Any, args: Any, kwargs: dict[str, Any], sett
         capture_environment(options.portable, options.for_gpu),
         contextlib.closing(Forward(module, as_arguments(args), kwargs, options)) as forward,
     ):
-        return normalize(trace(forward), forward, route)
+        return normalize(trace(forward), forward, route, failures)

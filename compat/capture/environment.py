@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import torch._dynamo
 
 from compat.eager.autocast import cuda_autocast, without_autocast
 from compat.kernels.backends import hearing_requests
-from compat.patching import setting
+from compat.patching import setting, without_collecting
 
 
 @contextlib.contextmanager
@@ -23,9 +22,7 @@ def capture_environment(portable: bool, for_gpu: bool = False) -> Iterator[None]
         stack.callback(logging.disable, logging.root.manager.disable)
         if not os.environ.get("TORCH_LOGS"):
             logging.disable(logging.CRITICAL)
-        if gc.isenabled():  # nearly all that a trace allocates stays alive, so collecting only costs time
-            stack.callback(gc.enable)
-            gc.disable()
+        stack.enter_context(without_collecting())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

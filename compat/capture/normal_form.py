@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +23,11 @@ if TYPE_CHECKING:
 class NormalForm:
     """A `JointGraph` without the means to run it."""
 
-    graph_module: fx.GraphModule
+    graph: fx.Graph
+    root: torch.nn.Module  # holds the functions of higher-order ops
     route: str
+    tracer: str
+    passed_over: dict[str, str]  # why each route or tracer that was tried first has failed
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     constants: dict[str, torch.Tensor]
@@ -40,8 +44,14 @@ class NormalForm:
     _arguments: Arguments
     _sizes: Sizes
 
+    @functools.cached_property
+    def graph_module(self) -> fx.GraphModule:
+        return fx.GraphModule(self.root, self.graph, "JointGraphModule")
+
     def __repr__(self) -> str:
-        return f"JointGraph({type(self._model).__name__}, {self.route}, {len(self.graph_module.graph.nodes)} nodes)"
+        return (
+            f"JointGraph({type(self._model).__name__}, {self.route} with {self.tracer}, {len(self.graph.nodes)} nodes)"
+        )
 
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
         """A call's leaves in the captured order. Raises ValueError if its structure or a constant differs."""

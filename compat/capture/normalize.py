@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from compat.capture.arguments import Arguments
+from compat.capture.diagnosis import reason_of
 from compat.capture.front.forward import Forward, Trace
 from compat.capture.joint import JointGraph
 from compat.capture.sizes import SYMBOLIC, known_value
@@ -24,7 +25,7 @@ _COPIES = (aten.clone.default, aten.lift_fresh_copy.default)
 _KEPT_META = ("val", "unbacked_bindings", *Origin._fields)
 
 
-def normalize(trace: Trace, forward: Forward, route: str) -> JointGraph:
+def normalize(trace: Trace, forward: Forward, route: str, failures: dict[str, Exception]) -> JointGraph:
     graph = trace.graph
     indices = [index for index, leaf in enumerate(forward.output_leaves) if isinstance(leaf, torch.Tensor)]
     indices += forward.follower.forward.indices
@@ -53,12 +54,15 @@ def normalize(trace: Trace, forward: Forward, route: str) -> JointGraph:
     inputs = dict(sorted((inputs | lifted).items(), key=lambda item: order.index(item[0].role)))
     embedded = set(lifted.values())
     calls = _in_order([node for node in calls if node not in embedded], early)
-    module, module_outputs = _rebuild(trace.root, inputs, calls, list(outputs.values()))
+    rebuilt, module_outputs = _rebuild(inputs, calls, list(outputs.values()))
 
     leaves, values = enumerate(forward.output_leaves), {name: value for name, (_, value) in constants.items()}
     return JointGraph(
-        graph_module=module,
+        graph=rebuilt,
+        root=trace.root,
         route=route,
+        tracer=trace.tracer,
+        passed_over={name: reason_of(error) for name, error in (failures | trace.passed_over).items()},
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         constants=values,
@@ -201,8 +205,8 @@ def _in_order(calls: list[fx.Node], early: set[fx.Node]) -> list[fx.Node]:
 
 
 def _rebuild(
-    root: torch.nn.Module, inputs: dict[Slot, fx.Node], calls: list[fx.Node], outputs: list[fx.Node]
-) -> tuple[fx.GraphModule, dict[str, list[fx.Node]]]:
+    inputs: dict[Slot, fx.Node], calls: list[fx.Node], outputs: list[fx.Node]
+) -> tuple[fx.Graph, dict[str, list[fx.Node]]]:
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for slot, node in inputs.items():
@@ -222,4 +226,4 @@ def _rebuild(
     for _, path, copy in sorted(returned, key=lambda entry: entry[0]):
         if copy not in module_outputs[path]:
             module_outputs[path].append(copy)
-    return fx.GraphModule(root, graph, "JointGraphModule"), dict(module_outputs)
+    return graph, dict(module_outputs)

@@ -135,6 +135,25 @@ def test_auto_falls_through_to_the_next_route(monkeypatch):
     monkeypatch.setitem(sys.modules, "compat.capture.routes.functorch", None)
     joint = capture_joint(model, *rows(4))
     assert joint.route != "functorch"
+    assert "not available" in joint.passed_over["functorch"]
+    assert error_against_eager(joint, model, *rows(4)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("broken", "route", "tracer"),
+    [
+        ("compat.capture.tracer.recorder.Recorder.placeholder", "auto", "make_fx"),
+        ("compat.capture.tracer.recorder.Recorder.placeholder", "exported", "make_fx"),
+        ("compat.capture.tracer.one_pass.make_fx", "auto", "recorder"),
+        ("torch.export.export", "auto", "recorder"),
+    ],
+)
+def test_a_capture_survives_a_broken_tracer_and_says_what_ran(monkeypatch, broken, route, tracer):
+    monkeypatch.setattr(broken, None)
+    model = nn.Linear(6, 2)
+    joint = capture_joint(model, *rows(4), route=route)
+    assert joint.tracer == tracer
+    assert list(joint.passed_over) == ["recorder"] * ((route, tracer) == ("auto", "make_fx"))
     assert error_against_eager(joint, model, *rows(4)) < TOLERANCE
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from autoparallel.graph.bodies import Shortened
 from autoparallel.graph.nodes import Graph, Node
 from autoparallel.schedule.phases import COPY, MOVE, START, WAIT, Buffer, Phase, Step, Transfer
 from autoparallel.schedule.simulate import Simulator
@@ -40,7 +41,7 @@ def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer_states=0
         backward=lambda present: backward or Phase(),
         saved=saved,
     )
-    return Simulator(cluster, optimizer_states).run(schedule)
+    return Simulator(cluster, optimizer_states).play(schedule, Shortened(Graph([], {}), None, (), {}, {}, {}))
 
 
 def megabytes_by_step(simulation):

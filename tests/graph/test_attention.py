@@ -1,5 +1,7 @@
 """Attention gets back `is_causal` and grouped queries, but only where they are provably what the model computes."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,3 +70,68 @@ def test_only_heads_repeated_side_by_side_become_groups(repeat, key_heads):
     inputs = [torch.randn(2, heads, 6, 4, requires_grad=True) for heads in (4, 2, 2)]
     for node in attention_nodes(lambda q, k, v: F.scaled_dot_product_attention(q, repeat(k), repeat(v)), tuple(inputs)):
         assert node["k"].shape[1] == key_heads
+
+
+def positions(length):
+    return torch.arange(length)[:, None], torch.arange(length)
+
+
+LONG_MASKS = {
+    "triangle": (lambda n, i, j: torch.ones(n, n, dtype=torch.bool).tril(), "causal"),
+    "filled above": (lambda n, i, j: torch.full((n, n), -torch.inf).triu(1)[None, None], "causal"),
+    "distances": (lambda n, i, j: (i - j >= 0) & (j > i - n), "causal"),
+    "a window one short": (lambda n, i, j: (i - j >= 0) & (j > i - n + 1), "kept"),
+    "one hole": (lambda n, i, j: (j <= i) & ~((i == n - 5) & (j == n // 3)), "kept"),
+    "one hidden diagonal": (lambda n, i, j: (j <= i) & (i - j != 77), "kept"),
+    "nothing hidden": (lambda n, i, j: j < i + n, "open"),
+}
+
+
+@pytest.mark.parametrize("name", LONG_MASKS)
+def test_a_mask_of_a_million_tokens_is_judged_exactly(name):
+    (mask, verdict), length = LONG_MASKS[name], 1 << 20
+
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q, mask(length, *positions(length)))
+
+    for node in attention_nodes(attend, (torch.empty(1, 1, length, 4, device="meta", requires_grad=True),)):
+        assert (node["mask"] is not None, node["is_causal"]) == (verdict == "kept", verdict == "causal")
+
+
+def test_llama_is_causal_on_many_rows_of_a_million_tokens():
+    model, _ = models.llama(num_hidden_layers=1)
+    for node in attention_nodes(model, (torch.empty(512, 1 << 20, dtype=torch.long, device="meta"),)):
+        assert (node["mask"], node["is_causal"]) == (None, True)
+
+
+def random_mask(rng, depth=2):
+    """Mostly built so that it is causal, or nearly."""
+    i, j = positions(12)
+    if depth:
+        return rng.choice([torch.logical_and, torch.logical_or])(*(random_mask(rng, depth - 1) for _ in range(2)))
+    shift = rng.choice([0, 0, 0, 1, -1, 10, 11, 12])
+    return rng.choice(
+        [
+            lambda: j <= i + shift,
+            lambda: i - j >= -shift,
+            lambda: j - i != shift + 1,
+            lambda: -j + shift >= -i,
+            lambda: (i - j).abs() <= shift,
+            lambda: torch.ones(12, 12, dtype=torch.bool).tril(shift),
+            lambda: ~torch.ones(12, 12, dtype=torch.bool).triu(shift + 1),
+            lambda: (j // 2 <= i // 2) & (j != shift + 11),
+            lambda: (j >= shift).long() == (i >= shift).long(),
+        ]
+    )()
+
+
+def test_the_proof_agrees_with_the_whole_mask():
+    verdicts, q = set(), torch.randn(1, 1, 12, 4, requires_grad=True)
+    for seed in range(120):
+        whole = random_mask(random.Random(seed))
+        expected = bool(whole.all()), torch.equal(whole, torch.ones_like(whole).tril())
+        attend = lambda q: F.scaled_dot_product_attention(q, q, q, random_mask(random.Random(seed)))  # noqa: B023, E731
+        node, _ = attention_nodes(attend, (q,))
+        assert (node["mask"] is None, node["is_causal"]) == (any(expected), expected[1]), seed
+        verdicts.add(expected)
+    assert len(verdicts) == 3

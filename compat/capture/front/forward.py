@@ -45,6 +45,7 @@ class Options:
 class Trace:
     """What a route returns. The placeholders are the forward's primals, then a tangent for each of `tangents`."""
 
+    tracer: str  # what recorded the ops: "recorder", "make_fx" or "aot_autograd"
     root: nn.Module  # holds what the graph's get_attr nodes read
     graph: fx.Graph
     tangents: list[int]  # positions in `outputs`
@@ -52,6 +53,7 @@ class Trace:
     updates: dict[int, fx.Node]  # by position among the primals, as are the gradients
     gradients: dict[int, fx.Node]
     observed: Sequence[fx.Node] = ()  # what the effects of backward need
+    passed_over: dict[str, Exception] = dataclasses.field(default_factory=dict)  # the tracers that were tried first
 
 
 class Forward:

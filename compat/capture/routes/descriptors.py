@@ -55,9 +55,8 @@ def trace(forward: Forward) -> Trace:
             gradients[_position(descriptor.grad_of)] = node
         else:
             raise _unknown(descriptor)
-    return Trace(
-        module, module.graph, tangents, [outputs[position] for position in sorted(outputs)], updates, gradients
-    )
+    returned = [outputs[position] for position in sorted(outputs)]
+    return Trace("aot_autograd", module, module.graph, tangents, returned, updates, gradients)
 
 
 def _read_inputs(graph: fx.Graph) -> list[int]:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from compat.capture.front.forward import Forward, Trace
 from compat.capture.replay import Replay
 from compat.capture.tracer.annotate import Annotator, autograd_nodes
-from compat.capture.tracer.one_pass import trace_step
+from compat.capture.tracer.one_pass import trace_fully
 from compat.errors import UnsupportedError
 
 _ADVICE = 'Use route="auto": the other routes run the model\'s own backward.'
@@ -44,7 +44,7 @@ def trace(forward: Forward) -> Trace:
         with forward.annotator.activate(), torch.set_grad_enabled(forward.options.grad):
             return program.run(exported.constants.__getitem__, list(tensors))
 
-    result = trace_step(forward, replay)
+    result = trace_fully(forward, replay)
     if result.gradients.keys() != differentiated:
         raise UnsupportedError("export changed which tensors get a gradient", _ADVICE)
     return result

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from compat.capture.front.forward import Forward, Trace
-from compat.capture.tracer.one_pass import trace_step
+from compat.capture.tracer.one_pass import trace_fully, trace_quickly
 
 
 def trace(forward: Forward) -> Trace:
-    return trace_step(forward, forward)
+    try:
+        return trace_quickly(forward, forward)
+    except Exception as error:  # if the fault is the model's, make_fx meets it too
+        passed_over = {"recorder": error.with_traceback(None)}
+    return replace(trace_fully(forward, forward), passed_over=passed_over)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -23,13 +22,6 @@ from compat.python.randomness import note_op
 Function = Callable[..., list[Tensor]]
 
 
-def trace_step(forward: Forward, function: Function) -> Trace:
-    """`function` is `forward` itself, or stands in for it and sets its annotator likewise."""
-    with contextlib.suppress(Exception):  # if the fault is the model's, make_fx meets it too
-        return trace_quickly(forward, function)
-    return trace_fully(forward, function)
-
-
 def trace_quickly(forward: Forward, function: Function) -> Trace:
     step, recorder = _Step(forward, function), Recorder(forward.fake_mode)
     tensors = [recorder.placeholder(primal) for primal in forward.primals]
@@ -37,9 +29,9 @@ def trace_quickly(forward: Forward, function: Function) -> Trace:
     with forward.fake_mode, shape_env.ignore_fresh_unbacked_symbols(), recorder:
         results = [recorder.node_of(result) for result in step.run(tensors)]
     if recorder.gave_up or None in results:
-        raise NotImplementedError("The quick tracer missed part of the model.")
+        raise NotImplementedError("the recorder missed part of the model")
     recorder.graph.output(results)
-    return step.read(recorder.root, recorder.graph)
+    return step.read("recorder", recorder.root, recorder.graph)
 
 
 def trace_fully(forward: Forward, function: Function) -> Trace:
@@ -52,7 +44,7 @@ def trace_fully(forward: Forward, function: Function) -> Trace:
 
     with forward.fake_mode, enable_python_dispatcher():
         module = make_fx(functionalized)([primal.detach() for primal in forward.primals])
-    return step.read(module, module.graph)
+    return step.read("make_fx", module, module.graph)
 
 
 def _functionalize(forward: Forward) -> FunctionalTensorMode:
@@ -114,7 +106,7 @@ class _Step:
         annotator.stamp()
         return gradients
 
-    def read(self, root: torch.nn.Module, graph: fx.Graph) -> Trace:
+    def read(self, tracer: str, root: torch.nn.Module, graph: fx.Graph) -> Trace:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             for position, node in self._tangents.items():
                 tangent = graph.placeholder(f"tangent_{position}")
@@ -124,4 +116,4 @@ class _Step:
         outputs = [next(nodes) for _ in range(self._count)]
         updates = {position: next(nodes) for position in self._updated}
         gradients = {position: next(nodes) for position in self._differentiated}
-        return Trace(root, graph, list(self._tangents), outputs, updates, gradients, list(nodes))
+        return Trace(tracer, root, graph, list(self._tangents), outputs, updates, gradients, list(nodes))

@@ -1,4 +1,4 @@
-"""A quick tracer for the common model: static shapes, no mutation, and plain ops only.
+"""A quick tracer for the common model: static shapes, plain ops, and writes only to tensors that it has made itself.
 
 It works out the result of each distinct call once, so a model's repeated blocks cost little. It gives up on anything
 else, and the caller then traces with `make_fx`.
@@ -6,21 +6,26 @@ else, and the caller then traces with `make_fx`.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compat.eager.autograd import in_backward
 from compat.python.randomness import note_op
 
 aten = torch.ops.aten
 _SECRETLY_MUTATING = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm, aten._cudnn_rnn)
-_DEVICE = torch.ops.prim.device.default
-_SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_DEVICE, _META = torch.ops.prim.device.default, torch.device("meta")
+_SCALARS = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 class _Layout(NamedTuple):
@@ -31,10 +36,21 @@ class _Layout(NamedTuple):
     device: torch.device
 
 
-class _Tracked(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Memory:
+    owner: Tensor  # the one that is no view
+    phase: bool | None  # whether backward made it, and may write to it. None if it is the caller's or the model's.
+    writes: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class _Tracked:
     tensor: Tensor  # kept alive, so that its id stays its own
     node: fx.Node
     layout: _Layout
+    memory: _Memory
+    writes: int  # those that `node` knows of
+    view: tuple[Any, Any] | None = None  # the op and the arguments that give it again
 
 
 class Recorder(TorchDispatchMode):
@@ -44,29 +60,43 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.graph, self.root = fx.Graph(), torch.nn.Module()
         self.gave_up = False
-        self._fake_mode = fake_mode
+        self._fake_mode, self._op = fake_mode, "the model"
         self._tracked: dict[int, _Tracked] = {}
         self._results: dict[Any, Any] = {}
+        self._samples: dict[_Layout, Tensor] = {}
+        self._numbers = itertools.count()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled during a capture, and hiding from Dynamo would slow every op
 
     def placeholder(self, sample: Tensor) -> Tensor:
-        tensor = self._track(self.graph.placeholder(f"primal_{len(self._tracked)}"), self._layout(sample))
-        return tensor.requires_grad_(sample.requires_grad)
+        tracked = self._track(self.graph.placeholder(f"primal_{len(self._tracked)}"), self._layout(sample))
+        tracked.memory.phase = None
+        return tracked.tensor.requires_grad_(sample.requires_grad)
 
     def node_of(self, tensor: Tensor) -> fx.Node | None:
         tracked = self._tracked.get(id(tensor))
-        return tracked and tracked.node
+        return tracked.node if tracked and tracked.writes == tracked.memory.writes else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
-        self._require(_is_pure(func))
-        if func is aten.lift_fresh.default:
-            func = aten.lift_fresh_copy.default
-        kwargs = kwargs or {}
+        self._op = func
+        if not _is_pure(func):
+            twin = _functional_twin(func)
+            self._require(twin is not None and id(args[0]) in self._tracked)
+            self._write(self._tracked[id(args[0])], self._record(twin, args, kwargs or {}))
+            return args[0]
+        return self._record(
+            aten.lift_fresh_copy.default if func is aten.lift_fresh.default else func, args, kwargs or {}
+        )
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         note_op(func, args)
         key: list[Any] = [func, torch.get_default_dtype(), *kwargs]
         node_args = self._arguments(args, key)
-        node_kwargs = dict(zip(kwargs, self._arguments(kwargs.values(), key), strict=True))
+        node_kwargs = dict(zip(kwargs, self._arguments(kwargs.values(), key), strict=True)) if kwargs else {}
         layouts = self._results.get(tuple(key))
         if layouts is None:
             result = func(*args, **kwargs)
@@ -76,40 +106,69 @@ class Recorder(TorchDispatchMode):
             layouts = type(result)(map(self._layout, result)) if many else self._layout(result)
             self._results[tuple(key)] = layouts
 
-        node = self.graph.create_node("call_function", func, node_args, node_kwargs, name="op")
-        base = args[0] if func.is_view and isinstance(args[0], FakeTensor) else None
+        node = self.graph.create_node("call_function", func, node_args, node_kwargs, name=f"op_{next(self._numbers)}")
+        base = self._tracked[id(args[0])] if func.is_view else None
         if isinstance(layouts, _Layout):
-            return self._track(node, layouts, base)
+            tracked = self._track(node, layouts, base)
+            tracked.view = (func, args) if base and not kwargs else None
+            if func is aten.clone.default and node_args[0].op == "placeholder":  # so an input reaches the model
+                tracked.memory.phase = None
+            return tracked.tensor
         items = [self.graph.call_function(operator.getitem, (node, index)) for index in range(len(layouts))]
-        results = [layout and self._track(item, layout, base) for item, layout in zip(items, layouts, strict=True)]
+        results = [each and self._track(item, each, base).tensor for item, each in zip(items, layouts, strict=True)]
         node.meta["val"] = type(layouts)(item.meta.get("val") for item in items)
         return type(layouts)(results)
+
+    def _write(self, target: _Tracked, result: Tensor) -> None:
+        """From here on `target`, and all that it is a part of, hold the values of `result`."""
+        new, memory = self._tracked[id(result)], target.memory
+        self._require(memory.phase is in_backward())
+        self._require((new.layout.shape, new.layout.dtype) == (target.layout.shape, target.layout.dtype))
+        if target.view:
+            func, (base, *where) = target.view
+            if func is not aten.detach.default:
+                self._require(func in _SCATTERS)
+                result = self._record(_SCATTERS[func], (base, result, *where), {})
+            self._write(self._tracked[id(base)], result)
+        else:
+            self._require(new.layout == target.layout and target.tensor is memory.owner)
+            memory.writes += 1
+            target.node, target.writes = new.node, memory.writes
 
     def _require(self, condition: bool) -> None:
         if not condition:
             self.gave_up = True  # the model may swallow the exception
-            raise NotImplementedError("The quick tracer does not handle this call.")
+            raise NotImplementedError(f"the recorder does not handle this call of {self._op}")
 
     def _arguments(self, values: Any, key: list[Any]) -> tuple[Any, ...]:
         """`values` as a node's arguments. Appends to `key` all that the result's layout can depend on."""
         arguments = []
         for value in values:
-            if isinstance(value, Tensor):
-                _, value, layout = self._tracked.get(id(value)) or self._constant(value)
-                key.append(layout)
-            elif isinstance(value, (tuple, list)):
+            if type(value) in _SCALARS:
+                key.append((type(value), value))
+            elif isinstance(value, Tensor):
+                tracked = self._tracked.get(id(value)) or self._constant(value)
+                if tracked.writes != tracked.memory.writes:
+                    self._view_again(tracked)
+                key.append(tracked.layout)
+                value = tracked.node
+            else:
+                self._require(isinstance(value, (tuple, list)))
                 key.append(("items", len(value)))
                 value = list(self._arguments(value, key))
-            else:
-                self._require(isinstance(value, _SCALARS))
-                key.append((type(value), value))
             arguments.append(value)
         return tuple(arguments)
+
+    def _view_again(self, stale: _Tracked) -> None:
+        self._require(stale.view is not None)
+        assert stale.view is not None
+        stale.node, stale.writes = self._tracked[id(self._record(*stale.view, {}))].node, stale.memory.writes
 
     def _constant(self, tensor: Tensor) -> _Tracked:
         name = f"constant_{len(self._tracked)}"
         setattr(self.root, name, tensor)
-        self._tracked[id(tensor)] = _Tracked(tensor, self.graph.create_node("get_attr", name), self._layout(tensor))
+        node = self.graph.create_node("get_attr", name)
+        self._tracked[id(tensor)] = _Tracked(tensor, node, self._layout(tensor), _Memory(tensor, None), 0)
         return self._tracked[id(tensor)]
 
     def _layout(self, tensor: Any) -> Any:
@@ -119,17 +178,20 @@ class Recorder(TorchDispatchMode):
         self._require(not (tensor._has_symbolic_sizes_strides or tensor.is_conj() or tensor.is_neg()))
         return _Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device)
 
-    def _track(self, node: fx.Node, layout: _Layout, base: Tensor | None = None) -> Tensor:
-        """A new fake tensor for `node`. The node keeps a twin of it, which autograd never touches."""
+    def _track(self, node: fx.Node, layout: _Layout, base: _Tracked | None = None) -> _Tracked:
+        """A new fake tensor for `node`. The node keeps one of the same layout, which autograd never touches."""
         with torch._C._DisableTorchDispatch():
-            data = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
-            if base is not None or layout.offset:
-                storage = (data if base is None else base).untyped_storage()
-                data.set_(storage, layout.offset, layout.shape, layout.stride)
+            data = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=_META)
+            owner = base.tensor if base and isinstance(base.tensor, FakeTensor) else data
+            if owner is not data or layout.offset:
+                data.set_(owner.untyped_storage(), layout.offset, layout.shape, layout.stride)
             tensor = FakeTensor(self._fake_mode, data, layout.device)
-            node.meta["val"] = FakeTensor(self._fake_mode, data, layout.device)
-        self._tracked[id(tensor)] = _Tracked(tensor, node, layout)
-        return tensor
+            if layout not in self._samples:
+                self._samples[layout] = FakeTensor(self._fake_mode, data, layout.device)
+        node.meta["val"] = self._samples[layout]
+        memory = base.memory if base else _Memory(tensor, in_backward())
+        tracked = self._tracked[id(tensor)] = _Tracked(tensor, node, layout, memory, memory.writes)
+        return tracked
 
 
 @functools.cache
@@ -138,3 +200,17 @@ def _is_pure(op: Any) -> bool:
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
         return False
     return torch.Tag.data_dependent_output not in op.tags and op.overloadpacket not in _SECRETLY_MUTATING
+
+
+@functools.cache
+def _functional_twin(op: Any) -> Any:
+    """The op that returns what `op` writes to its first argument, if there is one that takes the same arguments."""
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
+        return None
+    twin: Any = getattr(getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None), op._overloadname, None)
+    if not _is_pure(twin) or twin.is_view or twin.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        return None
+    ours, theirs = ([(a.name, a.type, a.default_value) for a in each._schema.arguments] for each in (op, twin))
+    written = [bool(argument.alias_info and argument.alias_info.is_write) for argument in op._schema.arguments]
+    is_steady = torch.Tag.nondeterministic_seeded not in op.tags
+    return twin if ours == theirs and is_steady and written[0] and not any(written[1:]) else None
