@@ -20,7 +20,7 @@ from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
 from autoparallel.lower.rank import MeshRank
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
-from autoparallel.planner.matching import check_boundary, read_plan
+from autoparallel.planner.matching import mismatch, read_plan, require_met, stored_layouts
 from autoparallel.planner.meshes import default_axis_names
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.randomise import random_candidate
@@ -105,7 +105,7 @@ class AutoParallel:
         with self._peers.together():
             self._rank = MeshRank(self._mesh)
             model = module_of(self._model)
-            self._samples = args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
+            args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
             with mesh_scope(self._shape, self._mesh.mesh_dim_names):
                 self._captured = workload = Workload.capture(model, args, kwargs, self._settings)
             leaves = workload.joint.flatten_inputs(args, kwargs)
@@ -192,18 +192,38 @@ class AutoParallel:
 
     def apply_placement(self, sharding_placement: Plan | None = None) -> nn.Module:
         """A new parallel module under a plan: by default the last one made here, or else the best."""
-        workload, peers, settings = self._workload, self._peers, self._settings
-        chosen = sharding_placement or self._last_plan or self.optimize_placement()
+        return self._apply(sharding_placement or self._last_plan or self.optimize_placement(), Constraints())
+
+    def _adapted(self, chosen: Plan) -> Plan:
+        workload, peers = self._workload, self._peers
         with peers.together():
             if not isinstance(chosen, Plan):
-                raise TypeError(f"apply_placement takes a Plan, not {type(chosen).__name__}.")
-            is_outdated = self._lacks_effects(chosen)
+                raise TypeError(f"A plan must be a Plan, not {type(chosen).__name__}.")
+            difference = mismatch(chosen, workload, self._shape)
         peers.require_same({"the plan's digest": chosen.digest(), "its outputs' rows": chosen.delivered}, "plans")
-        if is_outdated:
-            chosen = peers.from_first(functools.partial(solve_again, chosen, workload, settings))
+        if not difference:
+            return chosen
+        stored, own = stored_layouts(chosen, workload), self._constraints
+        constraints = replace(
+            stored,
+            inputs=own.inputs | stored.inputs,
+            outputs=own.outputs | stored.outputs,
+            budget_nbytes=own.budget_nbytes or stored.budget_nbytes,
+        )
+        adapted = peers.from_first(lambda: solve_again(chosen, workload, self._settings, constraints))
+        warnings.warn(
+            f"The plan was made for another graph: {difference}. Its layouts are kept, and the rest was solved again.",
+            stacklevel=4,
+        )
+        return adapted
+
+    def _apply(self, given: Plan, required: Constraints) -> nn.Module:
+        workload, peers, settings, chosen = self._workload, self._peers, self._settings, self._adapted(given)
         held = {name: workload.joint.constants[name] for name in workload.joint.python.constants}
         with peers.together():
-            placed = read_plan(chosen, workload, self._shape, settings)
+            placed = read_plan(chosen, workload, settings)
+            if required != Constraints():
+                require_met(chosen, placed, workload, required)
             check_room(chosen, self._rank.device)
             for name in (name for name, tensor in held.items() if tensor.is_meta and not peers.is_fake):
                 raise meta_constant(name)
@@ -211,18 +231,6 @@ class AutoParallel:
         model = distribute_model(workload.model, held.values(), job)
         captures = functools.partial(Captures, mode=self._mode, workload=workload, placed=placed)
         return parallel_module(Runner(model, job, captures))
-
-    def _lacks_effects(self, chosen: Plan) -> bool:
-        """Whether a plan is for this model's graph without the tensors that it stores, as some stored plans are."""
-        workload = self._workload
-        if chosen.graph_digest == workload.graph.digest():
-            return False
-        check_boundary(chosen, workload, self._shape)
-        args, kwargs = self._samples
-        with mesh_scope(self._shape, self._mesh.mesh_dim_names), warnings.catch_warnings(action="ignore"):
-            bare = Workload.capture(workload.model, args, kwargs, self._settings, replays=False)
-        read_plan(chosen, bare, self._shape, self._settings)
-        return True
 
 
 def auto_parallel(
@@ -238,10 +246,14 @@ def auto_parallel(
     optimizer: str | None = "adam",
     recompute: str = "auto",
     time_limit: float = 60,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    memory_budget: int | str | None = None,
+    pins: Mapping[str, Sequence[Any]] | None = None,
 ) -> nn.Module:
     """Capture, plan and apply in one call. A DTensor among `sample_inputs` carries its placements.
 
-    `out_shardings` mirrors the model's output, with a tuple of placements for each tensor.
+    `out_shardings` mirrors the model's output, with a tuple of placements for each tensor. A `plan`, or its path,
+    is applied instead of solving, and must meet the constraints that are given with it.
     """
     input_fn = sample_inputs if callable(sample_inputs) else lambda: sample_inputs
     with AutoParallel(
@@ -259,7 +271,13 @@ def auto_parallel(
             autop.add_output_constraints(request.flatten_placements(out_shardings, autop._workload.joint.output_tree))
         if parameter_memory_budget is not None:
             autop.add_parameter_memory_constraint(*parameter_memory_budget)
-        return autop.apply_placement(autop.optimize_placement())
+        if memory_budget is not None:
+            autop.add_memory_budget(memory_budget)
+        for pattern, placements in (pins or {}).items():
+            autop.pin(pattern, placements)
+        if plan is None:
+            return autop.apply_placement()
+        return autop._apply(Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan, autop._constraints)
 
 
 def plan(

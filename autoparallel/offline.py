@@ -41,9 +41,11 @@ def plan_offline(
     constraints = Constraints(pins=codes, budget_nbytes=budget_nbytes)
     workload, depends_on_mesh = None, False
     best: tuple[Planner, Candidate] | None = None
-    failures: list[InfeasibleError] = []
+    failures: list[InfeasibleError | TimeoutError] = []
     remaining = settings.time_limit
     for at, mesh in enumerate(meshes):
+        if best and remaining <= 0:
+            break
         if workload is None or depends_on_mesh:
             with mesh_scope(mesh, default_axis_names(mesh)) as scope:
                 workload = Workload.capture(model, args, kwargs, settings)
@@ -55,9 +57,9 @@ def plan_offline(
             found = planner.best()
             if best is None or found.simulation.step_time < best[1].simulation.step_time:
                 best = planner, found
-        except InfeasibleError as error:
+        except (InfeasibleError, TimeoutError) as error:
             failures.append(error)
         remaining -= time.monotonic() - began
     if best is None:
-        raise min(failures, key=lambda error: error.smallest_nbytes)
+        raise min(failures, key=lambda error: getattr(error, "smallest_nbytes", 0))  # a timeout first: it may fit
     return write_plan(*best, default_axis_names(best[0].mesh))

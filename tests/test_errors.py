@@ -98,14 +98,9 @@ def foreign_plans(mesh):
             (r"mesh of shape \(4,\), but this mesh has shape \(2, 2\)", plan(*models.mlp(), (4,))),
             (r"parameter 0.weight is float32 of shape \(24, 12\)", plan(*models.mlp(hidden=24), (2, 2))),
             ("model has the parameter 0.bias", plan(*models.mlp(bias=False), (2, 2))),
-            (r"input args\[0\] is float32 of shape \(4, 12\)", plan(*models.mlp(batch=4), (2, 2))),
         ]:
             with pytest.raises(ValueError, match=message):
                 autop.apply_placement(foreign)
-        model, args = models.mlp()
-        model[1] = nn.Tanh()
-        with pytest.raises(ValueError, match="another graph"):
-            autop.apply_placement(plan(model, args, (2, 2)))
     return True
 
 

@@ -35,7 +35,7 @@ class Activations:
         settings = Settings(PRESETS["cpu"], device_type=mesh.device_type)
         with mesh_scope(plan.mesh_shape, plan.axis_names):
             self.workload = Workload.capture(model, inputs.args, inputs.kwargs, settings)
-        self.placed = read_plan(plan, self.workload, plan.mesh_shape, settings)
+        self.placed = read_plan(plan, self.workload, settings)
 
     def _sources(self) -> dict[tuple[str, Any], torch.Tensor]:
         reference, joint = self.reference, self.workload.joint

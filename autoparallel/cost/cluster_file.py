@@ -9,7 +9,9 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from autoparallel.files import write_atomically
 
@@ -45,7 +47,12 @@ _KEYS = {
     "tensor_cores": _Key("tensor_cores", bool),
     "native_reduce_scatter": _Key("native_reduce_scatter", bool),
 }
-_WANTED = {str: "text in quotes", bool: "true or false", int: "a whole number", float: "a number"}
+_WANTED = {
+    str: "text in quotes",
+    bool: "true or false",
+    int: "a positive whole number up to {}",
+    float: "a positive number up to {:g}",
+}
 
 
 def nearest(word: str, known: Collection[str]) -> str:
@@ -87,11 +94,11 @@ def _field(name: str, value: Any) -> tuple[str, Any]:
     if name not in _KEYS:
         raise ValueError(f"unknown key {name!r}; the nearest is {nearest(name, _KEYS)!r}")
     key = _KEYS[name]
-    if type(value) is not key.kind and (type(value), key.kind) != (int, float):
-        raise ValueError(f"{name} must be {_WANTED[key.kind]}, not {value!r}")
-    if key.kind in (int, float) and not 0 < value <= key.most:
-        bound = f" and at most {key.most:g}" if value > key.most else ""
-        raise ValueError(f"{name} must be positive{bound}, not {value!r}")
+    is_number = key.kind in (int, float)
+    try:
+        value = msgspec.convert(value, Annotated[key.kind, msgspec.Meta(gt=0, le=key.most)] if is_number else key.kind)
+    except msgspec.ValidationError:
+        raise ValueError(f"{name} must be {_WANTED[key.kind].format(key.most)}, not {value!r}") from None
     if key.kind is float:
         value = math.ceil(value * key.unit) if key.field.endswith("nbytes") else value * key.unit
     return key.field, value

@@ -1,9 +1,12 @@
-"""The names of a model's inputs and outputs, as plans and errors give them."""
+"""The names of a model's inputs, outputs and ops, as plans and errors give them."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
+from typing import Any
 
+from autoparallel.graph.nodes import SHARE, Graph, Node
 from compat import JointGraph
 from compat.trees import Tree
 
@@ -21,3 +24,28 @@ def argument_names(tree: Tree) -> list[str]:
 def output_names(joint: JointGraph) -> list[str]:
     """One per leaf: `output`, `output[0]`, `output.loss`."""
     return [f"output{path}" for path in joint.output_tree.paths]
+
+
+def node_names(graph: Graph, joint: JointGraph) -> list[str]:
+    """One per node, which stays when sizes, keywords or other modules' code change: `layers.0.up aten::mm #0`."""
+    inputs, outputs = dict(enumerate(input_names(joint))), dict(enumerate(output_names(joint)))
+    names: dict[Node, str] = {}
+    seen: Counter[str] = Counter()
+    for node in graph.nodes:
+        if node.kind == SHARE:
+            names[node] = f"{names[node.operands[0].node]} share {node.operands[0].index}"
+        elif node.is_boundary:
+            leaves: dict[Any, str] = outputs if node.kind in ("output", "tangent") else inputs
+            names[node] = (
+                f"{node.kind} {node.key if node.kind == 'observed_gradient' else leaves.get(node.key, node.key)}"
+            )
+        else:
+            family = f"{node.module} {node.kind}{' backward' * node.backward}".lstrip()
+            names[node] = f"{family} #{seen[family]}"
+            seen[family] += 1
+    return list(names.values())
+
+
+def family_of(name: str) -> str:
+    """What the ops of one kind, in one module and direction, have in common."""
+    return name.partition(" #")[0]

@@ -265,6 +265,7 @@ class Graph:
         """`nodes` and all that depends on them."""
         return {node for layer in nx.bfs_layers(self.dag, list(nodes)) for node in layer}
 
+    @cached_property
     def digest(self) -> str:
         """Identifies the ops, shapes and wiring that a plan's choices refer to."""
         text = "\n".join(
@@ -272,6 +273,7 @@ class Graph:
         )
         return hashlib.sha256(text.encode()).hexdigest()
 
+    @cached_property
     def fingerprint(self) -> str:
         """Unlike the digest, equal only for graphs that compute the same."""
         text = "\n".join(

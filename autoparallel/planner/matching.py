@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
-from autoparallel.graph.names import input_names, output_names
+from autoparallel.cost.memory import local_nbytes
+from autoparallel.graph.names import family_of, input_names, output_names
 from autoparallel.graph.nodes import Node
-from autoparallel.planner.restrictions import restrict
+from autoparallel.planner.restrictions import holder_of, pinned, restrict
 from autoparallel.planner.rows import handed_layouts
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.plans.data import TensorPlan
 from autoparallel.report.plan import Plan
-from autoparallel.rules.choices import choice_text
+from autoparallel.rules.registry import is_heavy
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import Codes, spell
-from autoparallel.units import format_dtype
+from autoparallel.units import format_dtype, format_nbytes
 
 
 def boundary(workload: Workload, kind: str) -> dict[str, Node]:
@@ -53,55 +55,70 @@ def shape_and_dtype(node: Node) -> tuple[tuple[int, ...], str]:
     return value.shape, format_dtype(value.dtype)
 
 
-def _check_tensors(kind: str, planned: Mapping[str, TensorPlan], found: Mapping[str, Node]) -> None:
+def kept_choices(plan: Plan, workload: Workload) -> dict[str, str]:
+    """Where a module now runs more or fewer light ops of one kind, their ordinals no longer tell them apart."""
+    before, now = (Counter(map(family_of, names)) for names in (plan.ops, workload.names.values()))
+    planned = dict(zip(plan.ops, plan.choices, strict=False))
+    return {
+        name: planned[name]
+        for node, name in workload.names.items()
+        if name in planned and (is_heavy(node) or before[family_of(name)] == now[family_of(name)])
+    }
+
+
+def _difference(kind: str, planned: Mapping[str, TensorPlan], workload: Workload) -> str:
+    found = boundary(workload, kind)
     for name in {**planned, **found}:
         if name not in found or name not in planned:
             has, lacks = ("plan", "model") if name in planned else ("model", "plan")
-            raise ValueError(
-                f"The plan is for another model: the {has} has the {kind} {name}, and the {lacks} does not."
-            )
+            return f"the {has} has the {kind} {name}, and the {lacks} does not"
         shape, dtype = shape_and_dtype(found[name])
         if (shape, dtype) != (planned[name].shape, planned[name].dtype):
-            raise ValueError(
-                f"The plan is for another model: its {kind} {name} is {planned[name].dtype} of shape "
-                f"{planned[name].shape}, but here it is {dtype} of shape {shape}."
+            return (
+                f"its {kind} {name} is {planned[name].dtype} of shape {planned[name].shape}, but here it is {dtype} "
+                f"of shape {shape}"
             )
+    return ""
 
 
-def _listed(plan: Plan) -> dict[str, Mapping[str, TensorPlan]]:
-    return {"parameter": plan.parameters, "input": plan.inputs, "output": plan.outputs}
-
-
-def check_boundary(plan: Plan, workload: Workload, mesh: MeshShape) -> None:
+def mismatch(plan: Plan, workload: Workload, mesh: MeshShape) -> str:
+    """Why the plan does not apply as it stands, or "" if it does. Raises if it is for another model or mesh."""
     if plan.mesh_shape != mesh:
         raise ValueError(f"The plan is for a mesh of shape {plan.mesh_shape}, but this mesh has shape {mesh}.")
-    for kind, planned in _listed(plan).items():
-        _check_tensors(kind, planned, boundary(workload, kind))
+    if difference := _difference("parameter", plan.parameters, workload):
+        raise ValueError(f"The plan is for another model: {difference}.")
+    if difference := _difference("input", plan.inputs, workload) or _difference("output", plan.outputs, workload):
+        return difference
+    is_same = plan.graph_digest == workload.graph.digest
+    if not plan.ops:
+        return "" if is_same else "the model now runs other ops"
+    if others := set(plan.ops) ^ set(workload.names.values()):
+        return f"the model now runs other ops, such as {min(others)!r}"
+    menus, texts = workload.analysis.menus(mesh, plan.joined_axes), dict(zip(plan.ops, plan.choices, strict=True))
+    for node, name in () if is_same else workload.names.items():
+        if texts[name] not in menus[node].by_text:
+            return f"{name!r} can no longer be split as planned"
+    return ""
 
 
-def read_plan(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings) -> Placed:
-    """Raises ValueError, naming the difference, if the plan is for another model or mesh."""
-    graph = workload.graph
-    check_boundary(plan, workload, mesh)
-    if plan.graph_digest != graph.digest() or len(plan.choices) != len(graph.nodes):
-        raise ValueError(
-            f"The plan is for another graph ({len(plan.choices)} ops; this one has {len(graph.nodes)}), though the "
-            "parameters and inputs match. The model's code, its train or eval mode, mp_policy, or the version of torch "
-            "or of the model's library differs. Plan again."
-        )
-    menus = workload.analysis.menus(mesh)
-    choices = {node: menus[node].by_text.get(text, -1) for node, text in zip(graph.nodes, plan.choices, strict=True)}
+def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
+    """Of a plan with no `mismatch`. Raises ValueError if it is damaged."""
+    graph, menus = workload.graph, workload.analysis.menus(plan.mesh_shape, plan.joined_axes)
+    by_name = {name: node for node, name in workload.names.items()}
+    nodes = [by_name[name] for name in plan.ops] or graph.nodes
+    if len(nodes) != len(plan.choices):
+        raise ValueError(f"The plan is damaged: it has {len(plan.choices)} choices for {len(nodes)} ops.")
+    texts = dict(zip(nodes, plan.choices, strict=True))
+    choices = {node: menus[node].by_text.get(texts[node], -1) for node in graph.nodes}
     for node, choice in choices.items():
         if choice < 0 or (node.leader and choice != choices[node.leader]):
-            raise ValueError(
-                f"The plan is damaged: {plan.choices[graph.position[node]]!r} is no choice for {node.kind}."
-            )
-    redone = {graph.nodes[at] for at in plan.recomputed if 0 <= at < len(graph.nodes)}
+            raise ValueError(f"The plan is damaged: {texts[node]!r} is no choice for {node.kind}.")
+    redone = {nodes[at] for at in plan.recomputed if 0 <= at < len(nodes)}
     if len(redone) < len(set(plan.recomputed)) or any(node.backward or node.is_boundary for node in redone):
         raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
-    lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu)
-    placed = Placed(graph, workload.segments, mesh, menus, choices, redone, *lowering)
-    for kind, planned in _listed(plan).items():
+    lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu, plan.joined_axes)
+    placed = Placed(graph, workload.segments, plan.mesh_shape, menus, choices, redone, *lowering, plan.flattens)
+    for kind, planned in (("parameter", plan.parameters), ("input", plan.inputs), ("output", plan.outputs)):
         for name, node in boundary(workload, kind).items():
             if placed.codes(node) != planned[name].placements:
                 raise ValueError(
@@ -111,13 +128,38 @@ def read_plan(plan: Plan, workload: Workload, mesh: MeshShape, settings: Setting
     return placed
 
 
+def require_met(plan: Plan, placed: Placed, workload: Workload, constraints: Constraints) -> None:
+    """A plan that is given is not solved, so it must already be what the same call asks for."""
+
+    def refuse(what: str) -> NoReturn:
+        raise ValueError(f"The plan {what}. Leave out either the plan or that constraint.")
+
+    if constraints.budget_nbytes and plan.peak_memory > constraints.budget_nbytes:
+        refuse(f"needs {format_nbytes(plan.peak_memory)}, more than the memory budget")
+    masks = restrict(workload, placed.menus, placed.mesh, constraints)
+    for item, codes in pinned(workload, constraints).items():
+        node = item if isinstance(item, Node) else holder_of(workload, item).node
+        if not masks[node][placed.choices[node]]:
+            refuse(f"does not have {workload.names[node]} as {spell(codes)}")
+    parameters = workload.graph.of_kind("parameter")
+    held = sum(local_nbytes(node.result, placed.layout(node.result), placed.mesh) for node in parameters)
+    share, (low, high) = held / (workload.graph.parameter_nbytes or 1), constraints.parameter_share or (None, None)
+    wants_least = constraints.parameter_share == (None, None)
+    is_least = all(masks[node][placed.choices[node]] for node in parameters)
+    if not (low or 0) - 1e-9 <= share <= (high or 1) + 1e-9 or (wants_least and not is_least):
+        refuse(f"has a rank hold {share:.4g} of the parameter bytes, outside the parameter memory budget")
+
+
 def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Placed | None:
     """The same decisions for another capture, if that has the same ops and they meet its constraints."""
     old, graph = placed.graph, workload.graph
-    if len(old.nodes) != len(graph.nodes) or old.digest() != graph.digest():
+    if old.digest != graph.digest:
         return None
-    menus, twins = workload.analysis.menus(placed.mesh), dict(zip(old.nodes, graph.nodes, strict=True))
-    texts = {twins[node]: choice_text(placed.menus[node].choices[at]) for node, at in placed.choices.items()}
+    menus, twins = (
+        workload.analysis.menus(placed.mesh, placed.joined_axes),
+        dict(zip(old.nodes, graph.nodes, strict=True)),
+    )
+    texts = {twins[node]: placed.menus[node].texts[at] for node, at in placed.choices.items()}
     choices = {node: menus[node].by_text.get(text, -1) for node, text in texts.items()}
     masks = restrict(workload, menus, placed.mesh, constraints)
     if -1 in choices.values() or not all(mask[choices[node]] for node, mask in masks.items()):
@@ -130,8 +172,8 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
 
 def resize(placed: Placed, workload: Workload) -> Placed:
     """The same decisions for the same capture at other sizes. A split that those rule out is dropped on its axis."""
-    menus = workload.analysis.menus(placed.mesh)
-    texts = {node.name: choice_text(placed.menus[node].choices[at]).split() for node, at in placed.choices.items()}
+    menus = workload.analysis.menus(placed.mesh, placed.joined_axes)
+    texts = {node.name: placed.menus[node].texts[at].split() for node, at in placed.choices.items()}
     redone = {node.name for node in placed.recomputed}
     choices: dict[Node, int] = {}
     for node in workload.graph.nodes:

@@ -1,9 +1,15 @@
-"""The mesh shapes worth trying for a number of devices."""
+"""The mesh shapes worth trying for a number of devices, and the axes of a large mesh that act as one."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
+
 from autoparallel.cost.cluster import Cluster
+from autoparallel.cost.moves import collective_cost
 from autoparallel.sharding.layout import MeshShape
+from autoparallel.sharding.placements import Codes
+from autoparallel.sharding.route import ALL_GATHER
 
 
 def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
@@ -14,3 +20,20 @@ def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
 
 def default_axis_names(mesh: MeshShape) -> tuple[str, ...]:
     return {1: ("dp",), 2: ("dp", "tp")}.get(len(mesh), tuple(f"axis{axis}" for axis in range(len(mesh))))
+
+
+def join_axes(mesh: MeshShape, cluster: Cluster, asked: Collection[Codes], most_free: int) -> tuple[int, ...]:
+    """Each free axis multiplies every menu's length. Neighbours with the most alike links are joined first.
+
+    Two axes on which the user has `asked` for different placements stay apart.
+    """
+
+    def byte_seconds(axis: int) -> float:
+        return collective_cost(ALL_GATHER, axis, mesh, cluster)[1] * mesh[axis] / (mesh[axis] - 1)
+
+    def unlikeness(axis: int) -> float:
+        return round(abs(math.log(byte_seconds(axis) / byte_seconds(axis - 1))), 6)
+
+    real = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
+    joinable = [axis for axis in real if axis - 1 in real and all(codes[axis] == codes[axis - 1] for codes in asked)]
+    return tuple(sorted(sorted(joinable, key=unlikeness)[: max(0, len(real) - most_free)]))

@@ -11,6 +11,7 @@ import numpy as np
 from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
 from autoparallel.graph.nodes import Node
 from autoparallel.planner.infeasible import no_fit, share_out_of_reach
+from autoparallel.planner.meshes import join_axes
 from autoparallel.planner.pricing import Pricing
 from autoparallel.planner.recompute import build_ladder
 from autoparallel.planner.restrictions import restrict
@@ -24,11 +25,15 @@ from autoparallel.schedule.simulate import Simulation, Simulator
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.solve.problem import Solution
 from autoparallel.solve.search import Search
+from compat.patching import without_collecting
 
 _MEMORY = slice(EARLY, LATE + 1)
 _MAX_FITS = 5
 _CLOSE_FIT = 0.99
 _BUCKET_NBYTES = 16 << 20
+_MOST_FREE_AXES = 3
+# Of the time limit. The rest is for the last simulation, and for writing the plan down.
+_POSING_SHARE, _SOLVING_SHARE = 0.4, 0.8
 
 
 @dataclass(frozen=True)
@@ -41,25 +46,39 @@ class Candidate:
 class Planner:
     """The problem of one workload on one mesh under one set of constraints."""
 
+    @without_collecting()
     def __init__(self, workload: Workload, mesh: MeshShape, settings: Settings, constraints: Constraints) -> None:
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
-        self.deadline = np.inf
+        self.began: float | None = time.monotonic()  # posing the problem counts towards the first solve's time
+        self.deadline, self.ran_ilp = np.inf, False
         self.budget = constraints.budget_nbytes or default_budget(settings.cluster, mesh, settings.expandable_segments)
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
-        self.menus = workload.analysis.menus(mesh)
-        masks = restrict(workload, self.menus, mesh, constraints)
-        self.variables = Variables(workload, self.menus, masks, settings.tie_blocks)
         self.ladder = build_ladder(workload, settings)
-        self.pricing = Pricing(workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes)
-        self.problem = self.pricing.problem()
+        usual, hurried = (join_axes(mesh, settings.cluster, constraints.placements, n) for n in (_MOST_FREE_AXES, 1))
+        try:
+            self._pose(usual, np.inf if usual == hurried else self.began + _POSING_SHARE * settings.time_limit)
+        except TimeoutError:
+            self._pose(hurried, np.inf)
         states, steps_optimizer = OPTIMIZER_STATES[settings.optimizer], settings.optimizer is not None
         self.simulator = Simulator(settings.cluster, states, steps_optimizer, settings.keeps_outputs)
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
-        self.styles = dict(standard_styles(workload, mesh))
+        self.styles = {} if constraints.kept else dict(standard_styles(workload, mesh))
         self.styled: dict[str, Candidate | None] = {}  # the last solve's plan in each standard style
         self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation]] = {}
+
+    def _pose(self, joined_axes: tuple[int, ...], deadline: float) -> None:
+        workload, mesh, settings = self.workload, self.mesh, self.settings
+        self.joined_axes, self.menus = joined_axes, workload.analysis.menus(mesh, joined_axes)
+        masks = restrict(workload, self.menus, mesh, self.constraints, joined_axes)
+        self.variables = Variables(workload, self.menus, masks, settings.tie_blocks)
+        self.pricing = Pricing(workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes)
+        self.problem = self.pricing.problem(deadline)
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
 
     def limits(self, memory: np.ndarray | float) -> np.ndarray:
         low, high = self.constraints.parameter_share or (None, None)
@@ -71,10 +90,19 @@ class Planner:
         bindings = self.variables.bindings
         chosen = {binding: int(binding.choices[labels[binding.variable]]) for binding in set(bindings.values())}
         choices = {node: chosen[binding] for node, binding in bindings.items()}
-        bucket_nbytes = self.bucket_nbytes if prefetch else 0
-        graph, segments, wire = self.workload.graph, self.workload.segments, self.settings.reduce_dtype
-        drift = self.settings.for_gpu
-        return Placed(graph, segments, self.mesh, self.menus, choices, recomputed, wire, prefetch, bucket_nbytes, drift)
+        return Placed(
+            self.workload.graph,
+            self.workload.segments,
+            self.mesh,
+            self.menus,
+            choices,
+            recomputed,
+            self.settings.reduce_dtype,
+            prefetch,
+            self.bucket_nbytes if prefetch else 0,
+            self.settings.for_gpu,
+            self.joined_axes,
+        )
 
     def candidate(self, solution: Solution, kept: Sequence[np.ndarray], prefetch: bool = True) -> Candidate:
         labels = tuple(int(among[label]) for among, label in zip(kept, solution.labels, strict=True))
@@ -98,12 +126,14 @@ class Planner:
             previous, unmodelled = unmodelled, found.simulation.peaks - solution.usage[_MEMORY]
             if not self.fits(found):
                 margin += attempt * (found.simulation.peak_memory - self.budget)
+                if self.is_late and attempt:
+                    break
                 continue
             if best is None or found.simulation.step_time < best.simulation.step_time:
                 best, self.unmodelled = found, unmodelled
             unbound = solution.cost <= search.unconstrained_cost * (1 + self.settings.tolerance)
             settled = (previous + margin - unmodelled).max() <= (1 - _CLOSE_FIT) * self.budget
-            if unbound or settled or time.monotonic() > self.deadline:
+            if unbound or settled or self.is_late:
                 break
         return best
 
@@ -114,21 +144,23 @@ class Planner:
 
     def restart(self) -> None:
         """Each solve gets the whole time limit, and does not depend on the ones before it."""
-        self.deadline = time.monotonic() + self.settings.time_limit
+        self.deadline = (self.began or time.monotonic()) + _SOLVING_SHARE * self.settings.time_limit
+        self.began, self.ran_ilp = None, False
         self.unmodelled = np.zeros(2)
         self._simulated.clear()
         self.styled = {}
 
+    @without_collecting()
     def best(self) -> Candidate:
         self.restart()
         search = Search(self.problem, self.settings.tolerance, self.deadline)
         best = self.fit(search, self.everything) or self._fit_from_leanest(search)
-        bound = best.solution.bound
+        bound, self.ran_ilp = best.solution.bound, search.ran_ilp
         for name in self.styles:
-            if time.monotonic() > self.deadline:
+            if self.is_late:
                 break
             found = self.in_style(name)
-            if found or time.monotonic() < self.deadline:  # running out of time does not show that nothing fits
+            if found or not self.is_late:  # running out of time does not show that nothing fits
                 self.styled[name] = found
             if found and found.simulation.step_time < best.simulation.step_time:
                 best = found
@@ -142,6 +174,11 @@ class Planner:
         options = [self.candidate(solution, self.everything, prefetch=False) for solution in solutions]
         fitting = [option for option in options if self.fits(option)]
         if not fitting:
+            if self.is_late and (search.least_usage[:, _MEMORY] <= self.budget).all(1).any():
+                raise TimeoutError(
+                    f"No plan that fits was found within time_limit={self.settings.time_limit:g} s, though there may "
+                    "be one. Give the planner more time."
+                )
             leanest = min(options, key=lambda option: option.simulation.peak_memory)
             raise no_fit(self.workload, self.constraints, self.budget, leanest.placed, leanest.simulation)
         best = min(fitting, key=_step_time)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -124,7 +125,8 @@ class Pricing:
             return (_IDLE_WEIGHT,) * len(self.runs)
         return tuple([1.0 + (node in run) for run in self.runs])
 
-    def problem(self) -> Problem:
+    def problem(self, deadline: float) -> Problem:
+        """Raises TimeoutError once `time.monotonic()` has passed the deadline."""
         levels, bindings, idle = len(self.runs), self.variables.bindings, self.workload.idle
         nodes: Counter[tuple[Binding, tuple[float, ...]]] = Counter()
         edges: Counter[tuple[_Edge, tuple[float, ...]]] = Counter()
@@ -140,6 +142,8 @@ class Pricing:
         for (binding, times), count in nodes.items():
             unary[binding.variable] += count * np.outer(times, self.by_choice(examples[binding])[binding.choices])
         for (edge, times), count in edges.items():
+            if time.monotonic() > deadline:
+                raise TimeoutError
             u, v = edge.producer.variable, edge.consumer.variable
             table = np.minimum(np.multiply.outer(np.multiply(times, count), self.edge_seconds(edge)), FORBIDDEN)
             if u == v:

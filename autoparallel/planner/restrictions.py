@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -61,13 +61,18 @@ def pinned(workload: Workload, constraints: Constraints) -> dict[Node | Value, C
 
 
 def restrict(
-    workload: Workload, menus: Mapping[Node, Menu], mesh: MeshShape, constraints: Constraints
+    workload: Workload,
+    menus: Mapping[Node, Menu],
+    mesh: MeshShape,
+    constraints: Constraints,
+    joined_axes: Sequence[int] = (),
 ) -> dict[Node, np.ndarray]:
     """A mask over the menu of each node that may not choose freely."""
     asked = pinned(workload, constraints)
     asked.update(handed_layouts(workload, mesh, constraints).fixed.items())
     masks: dict[Node, np.ndarray] = {}
     codes_of: dict[Menu, list[Codes]] = {}
+    sensible: dict[Menu, np.ndarray] = {}
     for node in workload.graph.nodes:
         if node.kind not in ("parameter", "input", *HANDED):
             continue
@@ -82,33 +87,46 @@ def restrict(
             if not masks[node].any():
                 raise InfeasibleError(f"The size of {node.name} depends on data, so it cannot be {spell(wanted)}.")
         else:
-            masks[node] = _sensible(node, menu, codes_of[menu], constraints)
+            if menu not in sensible:
+                sensible[menu] = _sensible(node, menu, codes_of[menu], constraints, joined_axes)
+            masks[node] = sensible[menu]
     for value, codes in asked.items():
         if isinstance(value, Value):
             node, mask = _pin_value(workload, value, codes, menus, mesh)
             masks[node] = mask
+    for node, name in workload.names.items() if constraints.kept else ():
+        choice = menus[node].by_text.get(constraints.kept.get(name, ""))
+        if choice is not None and not (node in masks or node.is_boundary or node.leader):
+            masks[node] = np.arange(len(menus[node].choices)) == choice
     return masks
 
 
-def _sensible(node: Node, menu: Menu, all_codes: list[Codes], constraints: Constraints) -> np.ndarray:
+def _sensible(
+    node: Node, menu: Menu, all_codes: list[Codes], constraints: Constraints, joined_axes: Sequence[int]
+) -> np.ndarray:
     """Left to itself, a tensor is never a pending sum, and is sharded only where that makes it smaller."""
     value = node.result if node.kind == "parameter" else node.operands[0]
     useful = [
         all(code == "R" or (code != "P" and ranks > 1 and value.shape[int(code[1:])] > 1) for code, ranks in pairs)
         for pairs in (zip(codes, menu.mesh, strict=True) for codes in all_codes)
     ]
-    mask = np.array(useful)
+    mask = np.array(useful) & [all(codes[axis] == codes[axis - 1] for axis in joined_axes) for codes in all_codes]
     if node.kind == "parameter" and constraints.parameter_share == (None, None):
         nbytes = np.array([local_nbytes(value, layout, menu.mesh) for layout in menu.result_layouts[0]])
         mask &= nbytes <= nbytes[mask].min() * _UNEVEN_SLACK
     return mask
 
 
+def holder_of(workload: Workload, value: Value) -> Value:
+    """What a pin on a module's output binds: the value's share, if it has one."""
+    users = workload.graph.users[value]
+    return users[0].result if len(users) == 1 and users[0].kind == SHARE else value
+
+
 def _pin_value(
     workload: Workload, value: Value, codes: Codes, menus: Mapping[Node, Menu], mesh: MeshShape
 ) -> tuple[Node, np.ndarray]:
-    users = workload.graph.users[value]
-    shared = users[0].result if len(users) == 1 and users[0].kind == SHARE else value
+    shared = holder_of(workload, value)
     wanted = layout_of(codes, value.shape, mesh)
     mask = np.array([layout == wanted for layout in menus[shared.node].result_layouts[shared.index]])
     if not mask.any():

@@ -55,6 +55,11 @@ class Constraints:
     # Bounds on the share of all parameter bytes that one rank holds. (None, None) asks for the least there can be.
     parameter_share: tuple[float | None, float | None] | None = None
     budget_nbytes: int | None = None
+    kept: dict[str, str] = field(default_factory=dict)  # an earlier plan's choices, by the names of their ops
+
+    @property
+    def placements(self) -> list[Codes]:
+        return [*self.inputs.values(), *self.outputs.values(), *self.pins.values(), *self.parameters.values()]
 
 
 class InfeasibleError(ValueError):

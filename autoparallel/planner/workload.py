@@ -12,6 +12,7 @@ import torch
 from autoparallel.graph.blocks import find_segments
 from autoparallel.graph.bodies import Bodies
 from autoparallel.graph.build import build_graph
+from autoparallel.graph.names import node_names
 from autoparallel.graph.nodes import Node, Value
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
 from autoparallel.planner.settings import Settings
@@ -47,7 +48,6 @@ class Workload:
         settings: Settings,
         grad: bool = True,
         varying: frozenset[str] = frozenset(),
-        replays: bool = True,
     ) -> Workload:
         joint = capture_portable(
             model,
@@ -59,7 +59,7 @@ class Workload:
             grad=grad,
             autocast=settings.autocast,
             for_gpu=settings.for_gpu,
-            replays=replays,
+            replays=True,
             varying=varying,
         )
         workload = Workload(model, joint)
@@ -70,6 +70,10 @@ class Workload:
                 stacklevel=2,
             )
         return workload
+
+    @cached_property
+    def names(self) -> dict[Node, str]:
+        return dict(zip(self.graph.nodes, node_names(self.graph, self.joint), strict=True))
 
     @cached_property
     def guards(self) -> Guards:

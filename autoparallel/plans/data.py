@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from autoparallel.sharding.placements import Codes
+
+# What a file may hold.
+_LARGEST = 1 << 62
+Whole = Annotated[int, Meta(ge=-_LARGEST, le=_LARGEST)]
+Real = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
+Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
+Positive = Annotated[int, Meta(ge=1, le=_LARGEST)]
+Amount = Annotated[float, Meta(ge=0, le=_LARGEST)]
 
 
 @dataclass(frozen=True)
 class TensorPlan:
     """A parameter, input or output: its global shape, and its placement on each mesh axis ("S0", "R" or "P")."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Count, ...]
     dtype: str
     placements: Codes
 
@@ -26,23 +36,28 @@ class PlanData:
     """
 
     model: str
-    mesh_shape: tuple[int, ...]
+    mesh_shape: tuple[Positive, ...]
     axis_names: tuple[str, ...]
     cluster: str
-    step_time: float
-    peak_memory: int
-    memory_budget: int
-    gap: float
+    step_time: Amount
+    peak_memory: Count
+    memory_budget: Positive
+    gap: Amount
     parameters: dict[str, TensorPlan]
     inputs: dict[str, TensorPlan]
     outputs: dict[str, TensorPlan]
     graph_digest: str
     choices: tuple[str, ...]  # one per node of the graph
-    recomputed: tuple[int, ...]  # the forward nodes that backward runs again
+    recomputed: tuple[Count, ...]  # the forward nodes that backward runs again
     prefetch: bool
-    bucket_nbytes: int
+    bucket_nbytes: Count
     details: dict[str, Any] = field(default_factory=dict)  # an `details.Details`; only reports read it
     delivered: dict[str, Codes] = field(default_factory=dict)  # where an output goes once a local caller uses it
+    # Format 1 has none of these.
+    ops: tuple[str, ...] = ()  # the name of each node that `choices` has an entry for
+    solver: str = ""  # "ilp" if the integer program ran, and "reductions" if those left it nothing to decide
+    joined_axes: tuple[Count, ...] = ()  # each makes, in every op, the choice of the axis before it
+    flattens: bool = False  # whether a move over several axes is one collective
 
     def __repr__(self) -> str:
         return (
@@ -52,4 +67,4 @@ class PlanData:
     def digest(self) -> str:
         """Equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
-        return hashlib.sha256(repr(decisions).encode()).hexdigest()[:12]
+        return hashlib.sha256((repr(decisions) + "flat" * self.flattens).encode()).hexdigest()[:12]

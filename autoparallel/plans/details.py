@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from autoparallel.plans.data import Real, Whole
+
 # One letter per slice of a timeline's lane.
 ACTIVITIES = {
     "f": "forward",
@@ -23,8 +25,8 @@ class Alternative(TypedDict):
 
     layout: str
     stored: list[str]
-    extra_seconds: float
-    extra_nbytes: int
+    extra_seconds: Real
+    extra_nbytes: Whole
 
 
 class Decision(TypedDict):
@@ -35,7 +37,7 @@ class Decision(TypedDict):
     layout: str
     stored: list[str]  # the weight's placement codes
     pinned: bool
-    copies: int  # how many ops change together with this one in `alternatives`
+    copies: Whole  # how many ops change together with this one in `alternatives`
     alternatives: list[Alternative]  # fastest first
 
 
@@ -45,21 +47,21 @@ class Module(TypedDict):
     names: list[str]
     kind: str
     decisions: list[Decision]
-    parameter_nbytes: int
-    compute_seconds: float
-    collective_seconds: float
-    waiting_seconds: float
-    recomputed_copies: int  # how many of the siblings run something again in backward
-    regathered_copies: int  # and how many gather a weight again
+    parameter_nbytes: Whole
+    compute_seconds: Real
+    collective_seconds: Real
+    waiting_seconds: Real
+    recomputed_copies: Whole  # how many of the siblings run something again in backward
+    regathered_copies: Whole  # and how many gather a weight again
     children: list[Module]
 
 
 class Collective(TypedDict):
     kind: str
     axis: str
-    calls: int
-    nbytes: int
-    seconds: float
+    calls: Whole
+    nbytes: Whole
+    seconds: Real
 
 
 class Lane(TypedDict):
@@ -71,25 +73,25 @@ class Baseline(TypedDict):
     """The best plan in a standard style. Its figures are None if it does not fit."""
 
     name: str
-    step_time: float | None
-    peak_memory: int | None
+    step_time: Real | None
+    peak_memory: Whole | None
 
 
 class Fallback(TypedDict):
     op: str
     module: str
     source: str
-    count: int
+    count: Whole
 
 
 class Details(TypedDict):
     settings: dict[str, str]
-    batch_size: int
+    batch_size: Whole
     batch_unit: str  # "tokens" or "samples"
-    utilisation: float
-    seconds: dict[str, float]  # of the step, by the compute stream's activity
-    peak_nbytes: dict[str, int]  # at the peak, by kind
-    memory: dict[str, list[int]]  # thousandths of the peak by kind, at the highest point of even slices of the step
+    utilisation: Real
+    seconds: dict[str, Real]  # of the step, by the compute stream's activity
+    peak_nbytes: dict[str, Whole]  # at the peak, by kind
+    memory: dict[str, list[Whole]]  # thousandths of the peak by kind, at the highest point of even slices of the step
     timeline: list[Lane]
     collectives: list[Collective]
     baselines: list[Baseline]

@@ -1,4 +1,4 @@
-"""Plans as versioned JSON files."""
+"""Plans as versioned JSON files. A field that is added to the format needs a default, so that older files open."""
 
 from __future__ import annotations
 
@@ -7,11 +7,16 @@ import json
 import os
 from pathlib import Path
 
-from autoparallel.files import write_atomically
-from autoparallel.plans.data import PlanData
-from autoparallel.plans.schema import read_as
+import msgspec
 
-FORMAT, VERSION = "autoparallel-plan", 1
+from autoparallel.files import write_atomically
+from autoparallel.plans.data import PlanData, Positive
+
+FORMAT, VERSION = "autoparallel-plan", 2
+
+
+class _Header(msgspec.Struct):
+    version: Positive
 
 
 def plan_json(plan: PlanData) -> str:
@@ -33,24 +38,26 @@ def load_plan(path: str | os.PathLike[str]) -> PlanData:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ValueError(f'{path} is not a plan: it lacks "format": "{FORMAT}".')
     try:
-        version = read_as(int, fields.get("version"), "its version")
+        version = msgspec.convert(fields, _Header).version
         if version <= VERSION:
-            return _checked(read_as(PlanData, fields, "plan"), version)
+            return _checked(msgspec.convert(fields, PlanData))
     except ValueError as error:
         raise ValueError(f"{path} is a damaged plan: {error}.") from None
     raise ValueError(
-        f"{path} has plan format version {version}, and this release reads version {VERSION}. "
+        f"{path} has plan format version {version}, and this release reads up to {VERSION}. "
         "A newer release wrote it: upgrade AutoParallel."
     )
 
 
-def _checked(plan: PlanData, version: int) -> PlanData:
-    if version < 1:
-        raise ValueError(f"there is no format version {version}")
-    if min(plan.mesh_shape, default=0) < 1 or len(plan.axis_names) != len(plan.mesh_shape):
+def _checked(plan: PlanData) -> PlanData:
+    if not plan.mesh_shape or len(plan.axis_names) != len(plan.mesh_shape):
         raise ValueError(f"the mesh {plan.mesh_shape} with axes {plan.axis_names} cannot exist")
-    if min(plan.step_time, plan.peak_memory, plan.gap, plan.bucket_nbytes, plan.memory_budget - 1) < 0:
-        raise ValueError("a time or an amount of memory is negative, or the budget is zero")
+    if not set(plan.joined_axes) <= set(range(1, len(plan.mesh_shape))):
+        raise ValueError(f"the axes {plan.joined_axes} cannot be joined to the ones before them")
+    if plan.ops and not len(plan.ops) == len(set(plan.ops)) == len(plan.choices):
+        raise ValueError("it does not have one op for each choice")
+    if max(plan.recomputed, default=-1) >= len(plan.choices):
+        raise ValueError("it recomputes an op that it does not have")
     if not plan.delivered.keys() <= plan.outputs.keys():
         raise ValueError("it delivers an output that it does not have")
     moved = [(name, dataclasses.replace(plan.outputs[name], placements=to)) for name, to in plan.delivered.items()]

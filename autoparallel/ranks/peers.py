@@ -24,7 +24,7 @@ from compat.distributed.groups import backend_of, is_fake, own_group, timeout_of
 T = TypeVar("T")
 _NUMBERS, _MESSAGE_WORDS = 16, 384
 _SUBJECT_BITS = 56
-_ERRORS = (RuntimeError, ValueError, TypeError, OSError, FileNotFoundError, CaptureError, InfeasibleError)
+_ERRORS = (RuntimeError, ValueError, TypeError, OSError, FileNotFoundError, TimeoutError, CaptureError, InfeasibleError)
 _KNOWN = "_autoparallel_known_to_peers"
 _IDENTITIES = itertools.count()
 _MEETINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Meeting]] = weakref.WeakKeyDictionary()

@@ -26,7 +26,7 @@ def require_same_model(workload: Workload, peers: Peers) -> None:
     made = [x for name, x in joint.constants.items() if name not in python.constants and not x.is_meta]
     results = {
         "the list of hooks that need real values": hooks,
-        "the digest of the ops and their arguments": graph.fingerprint()[:12],
+        "the digest of the ops and their arguments": graph.fingerprint[:12],
         "the checksum of the tensors that forward makes from Python's values": list(map(checksum, made)),
     }
     if not peers.are_alike(shapes, results):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -12,6 +13,8 @@ from autoparallel.plans.details import Decision, Module
 from autoparallel.record.alternatives import Alternatives
 from autoparallel.record.decisions import KeyOp, describe, key_ops
 from autoparallel.report.reading import join
+
+_GRACE = 0.1  # the share of the time limit that pricing alternatives may take after the search's deadline
 
 
 class Outline:
@@ -25,6 +28,7 @@ class Outline:
         workload, placed = planner.workload, candidate.placed
         self.placed, self.axis_names, self.bindings = placed, axis_names, planner.variables.bindings
         self.alternatives = Alternatives(planner, candidate, axis_names)
+        self.deadline = planner.deadline + _GRACE * planner.settings.time_limit
         self.pinned = pinned(workload, planner.constraints)
         self.kinds = {path: type(module).__name__ for path, module in workload.model.named_modules(None, "", False)}
         self.ops: dict[str, list[KeyOp]] = defaultdict(list)
@@ -95,7 +99,7 @@ class Outline:
             stored=list(stored),
             pinned=op.parameter in self.pinned,
             copies=self.copies[self.bindings[op.node].variable],
-            alternatives=self.alternatives.of(op),
+            alternatives=[] if time.monotonic() > self.deadline else self.alternatives.of(op),
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from autoparallel.graph.nodes import Node
+from autoparallel.graph.nodes import SHARE, Node
 from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane
 from autoparallel.schedule.liveness import KINDS
 from autoparallel.schedule.phases import COMPUTE, Step, Transfer
@@ -63,7 +63,8 @@ class Profile:
                 own = costs[self._module(step.node)]
                 own["compute_seconds"] += seconds
                 own["recomputations"] += self.scheduled_letters[at] == "r"
-        typical = {node.module: other.module for node, other in simulation.short.standing_for.items()}
+        pairs = simulation.short.standing_for.items()
+        typical = {node.module: other.module for node, other in pairs if node.kind != SHARE}
         return {path: costs[other] for path, other in typical.items()}
 
     def _module(self, node: Node) -> str:

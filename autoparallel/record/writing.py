@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 
-from autoparallel.planner.matching import boundary, delivered, shape_and_dtype, stored_layouts
+from autoparallel.planner.matching import boundary, delivered, kept_choices, shape_and_dtype
 from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.settings import Constraints, Settings
+from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.plans.data import TensorPlan
 from autoparallel.record.facts import write_details
 from autoparallel.report.plan import Plan
-from autoparallel.rules.choices import choice_text
 
 
 def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> Plan:
@@ -37,17 +38,28 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
         parameters={name: by_name[name] for name, _ in workload.model.named_parameters()},
         inputs=tensors("input"),
         outputs=tensors("output"),
-        graph_digest=graph.digest(),
-        choices=tuple(choice_text(placed.menus[node].choices[placed.choices[node]]) for node in graph.nodes),
+        graph_digest=graph.digest,
+        choices=tuple(placed.menus[node].texts[placed.choices[node]] for node in graph.nodes),
         recomputed=tuple(sorted(graph.position[node] for node in placed.recomputed)),
         prefetch=placed.prefetch,
         bucket_nbytes=placed.bucket_nbytes,
         details=dict(write_details(planner, candidate, axis_names)),
         delivered=delivered(workload, placed.mesh, planner.constraints),
+        ops=tuple(workload.names.values()),
+        solver="ilp" if planner.ran_ilp else "reductions",
+        joined_axes=placed.joined_axes,
+        flattens=placed.flattens,
     )
 
 
-def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints: Constraints | None = None) -> Plan:
-    """The best plan for another graph of the same model, by default with the same stored layouts."""
-    planner = Planner(workload, plan.mesh_shape, settings, constraints or stored_layouts(plan, workload))
-    return write_plan(planner, planner.best(), plan.axis_names)
+def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints: Constraints) -> Plan:
+    """A plan for another graph of the same model. It keeps each choice that still has its op, if those can be kept."""
+    began, kept = time.monotonic(), kept_choices(plan, workload)
+    try:
+        planner = Planner(workload, plan.mesh_shape, settings, replace(constraints, kept=kept))
+        return write_plan(planner, planner.best(), plan.axis_names)
+    except InfeasibleError:
+        if not kept:
+            raise
+    left = max(settings.time_limit - (time.monotonic() - began), 1e-3)
+    return solve_again(replace(plan, ops=()), workload, replace(settings, time_limit=left), constraints)

@@ -8,14 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from autoparallel.plans.data import PlanData
 from autoparallel.plans.details import Decision, Details, Module
-from autoparallel.plans.schema import read_as
 
 
 def details_of(plan: PlanData) -> Details:
     try:
-        return read_as(Details, plan.details, "details")
+        return msgspec.convert(plan.details, Details)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"The plan's details are damaged: {error}. It still applies; plan again to read it.") from None
 

@@ -15,6 +15,7 @@ from autoparallel.units import format_nbytes, format_seconds
 
 _MAX_LAYOUT_ROWS = 20
 _NAMES_WIDTH = 44
+_PROOFS = {"ilp": ", by the ILP", "reductions": ", with no ILP"}
 
 
 def summarise(plan: PlanData) -> str:
@@ -27,6 +28,7 @@ def summarise(plan: PlanData) -> str:
         f"of a budget of {format_nbytes(plan.memory_budget)}"
     )
     time = f"Predicted step: {format_seconds(plan.step_time)} forward and backward"
+    names, proof = plan.axis_names, _PROOFS.get(plan.solver, "")
     try:
         details = details_of(plan)
     except ValueError as error:
@@ -40,7 +42,8 @@ def summarise(plan: PlanData) -> str:
             "  " + ", ".join(f"{kind} {format_nbytes(n)}" for kind, n in details["peak_nbytes"].items() if n),
             f"{time}, {phrases.throughput(plan, details)}, {details['utilisation']:.0%} utilisation",
             "  " + ", ".join(f"{kind} {format_seconds(s)}" for kind, s in details["seconds"].items() if s),
-            f"  proven within {plan.gap:.1%} of the cheapest plan in the solver's cost model",
+            f"  proven within {plan.gap:.1%} of the cheapest plan in the solver's cost model{proof}",
+            *(f"  among those in which {names[axis]} does what {names[axis - 1]} does" for axis in plan.joined_axes),
             *(f"  plain {style['name']}: {phrases.versus(plan, style)}" for style in details["baselines"][:1]),
             "",
             "Layout",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -88,8 +87,12 @@ class Menu:
         return [any(PENDING in layout for layout in layouts) for layouts in self.result_layouts]
 
     @cached_property
+    def texts(self) -> list[str]:
+        return list(map(choice_text, self.choices))
+
+    @cached_property
     def by_text(self) -> dict[str, int]:
-        return {choice_text(choice): at for at, choice in enumerate(self.choices)}
+        return {text: at for at, text in enumerate(self.texts)}
 
     def _layouts(self, dims: Dims, operand: int | None, result: int | None) -> tuple[Layout, ...]:
         places = _places(dims, self.rule.sizes)
@@ -124,10 +127,15 @@ class Menu:
         return bool(rule.linear) and (operand is None or operand in rule.linear[group])
 
 
-def enumerate_choices(rule: Rule, steps: Sequence[AxisWork], mesh: MeshShape) -> list[Choice]:
+def enumerate_choices(
+    rule: Rule, steps: Sequence[AxisWork], mesh: MeshShape, joined_axes: Sequence[int] = ()
+) -> list[Choice]:
     """Every way to give each axis one of `steps`, but those that leave most ranks idle."""
-    per_axis = [[None, *steps] if ranks > 1 else [None] for ranks in mesh]
-    return [choice for choice in itertools.product(*per_axis) if _is_sensible(rule, choice, mesh)]
+    choices: list[Choice] = [()]
+    for axis, ranks in enumerate(mesh):
+        offered = [None, *steps] if ranks > 1 else [None]
+        choices = [(*head, step) for head in choices for step in (head[-1:] if axis in joined_axes else offered)]
+    return [choice for choice in choices if _is_sensible(rule, choice, mesh)]
 
 
 def _is_sensible(rule: Rule, choice: Choice, mesh: MeshShape) -> bool:

@@ -19,6 +19,7 @@ class Analysis:
 
     def __init__(self, graph: Graph, short: Shortened | None = None) -> None:
         self.graph = graph
+        self._last: tuple[Hashable, dict[Node, Menu]] | None = None
         by_signature: dict[str, Rule] = {}
         self.rules: dict[Node, Rule] = {}
         for node, signature in graph.signatures.items():
@@ -42,7 +43,13 @@ class Analysis:
                 found.setdefault(node.kind, []).append(node)
         return found
 
-    def menus(self, mesh: MeshShape) -> dict[Node, Menu]:
+    def menus(self, mesh: MeshShape, joined_axes: tuple[int, ...] = ()) -> dict[Node, Menu]:
+        """In every op, each of `joined_axes` does what the axis before it does."""
+        if self._last is None or self._last[0] != (mesh, joined_axes):
+            self._last = (mesh, joined_axes), self._menus(mesh, joined_axes)
+        return self._last[1]
+
+    def _menus(self, mesh: MeshShape, joined_axes: tuple[int, ...]) -> dict[Node, Menu]:
         menus: dict[Node, Menu] = {}
         cache: dict[Hashable, Menu] = {}
         pending: set[Value] = set()
@@ -54,7 +61,8 @@ class Analysis:
                 parts += _entire_parts(rule, parts, mesh)
             key = (rule, menus[node.leader]) if node.leader else (rule, parts, groups)
             if key not in cache:
-                choices = menus[node.leader].choices if node.leader else self._choices(node, [*parts, *groups], mesh)
+                offered: list[AxisWork] = [*parts, *groups]
+                choices = menus[node.leader].choices if node.leader else self._choices(node, offered, mesh, joined_axes)
                 cache[key] = Menu(rule, choices, mesh)
             menus[node] = menu = cache[key]
             for value, may_pend in zip(node.results, menu.may_pend, strict=True):
@@ -62,12 +70,14 @@ class Analysis:
                     pending.add(value)
         return menus
 
-    def _choices(self, node: Node, offered: Sequence[AxisWork], mesh: MeshShape) -> Sequence[Choice]:
+    def _choices(
+        self, node: Node, offered: Sequence[AxisWork], mesh: MeshShape, joined_axes: Sequence[int]
+    ) -> Sequence[Choice]:
         rule = self.rules[node]
         if rule.fixed:
             return [tuple(_fixed_step(step, rule.sizes) for step in rule.fixed)]
         if not node.is_boundary:
-            return enumerate_choices(rule, offered, mesh)
+            return enumerate_choices(rule, offered, mesh, joined_axes)
         # Users may place a DTensor as they like, even where that leaves shards empty.
         steps: list[AxisWork] = [None]
         if node.kind in ("parameter", "input", *HANDED):

@@ -182,7 +182,7 @@ class Programs:
         # Two functions with the same code may embed other tensors.
         is_opaque = any(isinstance(arg, Subgraph) for node in graph.nodes for arg in node.args.values())
         codes = tuple(placed.codes(node) for node in graph.nodes if node.is_boundary)
-        key = object() if is_opaque else (graph.fingerprint(), plan.digest(), codes, kernel_flags())
+        key = object() if is_opaque else (graph.fingerprint, plan.digest(), codes, kernel_flags())
         if (program := self._known.get(key)) is None:
             program = self._known[key] = Program(placed, job.mesh, job.rank, job.settings.output_dtype, plan)
         return program

@@ -51,6 +51,10 @@ class Captures:
             self.first.guards, self.first.also = relaxed, Watch(guards, workload.model)
             self._watches.clear()
 
+    @property
+    def latest(self) -> Capture:
+        return self._recent[0]
+
     def for_a_copy(self, state: State, job: Job) -> Captures:
         other = copy.copy(self)
         other._state, other._job, other._churn, other._recent = state, job, Churn(), list(self._recent)
@@ -75,7 +79,7 @@ class Captures:
     def note_use(self, match: Match) -> None:
         if self._job.settings.dynamic:
             match.capture.seen.add(shapes_of(match.leaves))
-        if self._recent[0] is not match.capture:
+        if self.latest is not match.capture:
             self._recent.remove(match.capture)
             self._recent.insert(0, match.capture)
 
@@ -144,7 +148,7 @@ class Captures:
                 return self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
         plan = job.peers.from_first(lambda: solve_again(job.plan, workload, settings, constraints))
         with job.peers.together():
-            placed = read_plan(plan, workload, mesh, settings)
+            placed = read_plan(plan, workload, settings)
         return self._add(mode, workload, placed, plan, plan.delivered)
 
     def _trace(self, mode: Mode, tree: Tree, samples: list[Any], varying: frozenset[str]) -> Workload:

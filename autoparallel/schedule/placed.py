@@ -27,6 +27,8 @@ class Placed:
     prefetch: bool = True
     bucket_nbytes: int = 0  # neighbouring segments share their collectives up to this size
     replicas_drift: bool = False  # whether two devices may round the same work differently
+    joined_axes: tuple[int, ...] = ()  # that the menus were made with
+    flattens: bool = False  # whether a move over several axes is one collective
 
     def shortened(self, short: Shortened) -> Placed:
         pairs = short.originals.items()

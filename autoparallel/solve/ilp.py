@@ -18,6 +18,7 @@ _OBJECTIVE_SCALE = 1e4
 class Outcome(NamedTuple):
     labels: dict[int, int] | None  # None if nothing feasible was found
     bound: float
+    by_ilp: bool = False  # whether HiGHS ran
 
 
 def _dot(variables: Sequence[Any], weights: Sequence[float] | np.ndarray) -> Any:
@@ -70,11 +71,11 @@ def _read(highs: Any, chosen: Mapping[int, Sequence[Any]], floor: float, scale: 
     """PuLP calls a run that hit its time limit optimal, so the bound and the status are HiGHS's own."""
     info = highs.getInfo()
     if "infeasible" in highs.modelStatusToString(highs.getModelStatus()).lower():
-        return Outcome(None, math.inf)
+        return Outcome(None, math.inf, True)
     bound = floor + max(0.0, info.mip_dual_bound) / scale
     if highs.solutionStatusToString(info.primal_solution_status) != "Feasible":
-        return Outcome(None, bound)
-    return Outcome({u: int(np.argmax([x.varValue or 0 for x in labels])) for u, labels in chosen.items()}, bound)
+        return Outcome(None, bound, True)
+    return Outcome({u: int(np.argmax([x.varValue or 0 for x in labels])) for u, labels in chosen.items()}, bound, True)
 
 
 def best_prices(costs: np.ndarray, excess: np.ndarray, ceiling: float) -> tuple[np.ndarray, float]:

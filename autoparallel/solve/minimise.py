@@ -41,23 +41,23 @@ def _survivors(messages: Messages, slack: float, scale: float) -> dict[int, np.n
     return {u: np.flatnonzero(costs <= max(limit, costs.min())) for u, costs in messages.reduced_costs().items()}
 
 
-def minimise(field: Field, tolerance: float, deadline: float, max_pairs: float) -> tuple[dict[int, int], float]:
+def minimise(field: Field, tolerance: float, deadline: float, max_pairs: float) -> Outcome:
     """A labelling and a lower bound, within `tolerance` of each other unless the ILP would be too large or too late."""
     elimination = Elimination(field)
     core, messages = elimination.core, Messages(elimination.core)
     labels, value, bound = _pass_messages(messages, tolerance, deadline)
+    outcome = Outcome(None, bound)
     if value - bound > (tolerance + _ROUNDING) * abs(value) and time.monotonic() < deadline:
         kept = _survivors(messages, value - bound, value)
         pruned = core.restricted(kept)
-        outcome = Outcome(None, bound)
         if pruned.pair_count < 0.7 * core.pair_count:
-            outcome = Outcome(*minimise(pruned, tolerance, deadline, max_pairs))
+            outcome = minimise(pruned, tolerance, deadline, max_pairs)
         elif pruned.pair_count <= max_pairs:
             outcome = solve_ilp(pruned, deadline - time.monotonic(), tolerance=tolerance)
         if outcome.labels is not None and pruned.value(outcome.labels) < value:
             labels = {u: int(kept[u][label]) for u, label in outcome.labels.items()}
         bound = max(bound, min(outcome.bound, value))
-    return elimination.expand(labels), bound
+    return Outcome(elimination.expand(labels), bound, outcome.by_ilp)
 
 
 def minimise_within(
@@ -88,12 +88,13 @@ def minimise_within(
     varying = {u: amounts for u, amounts in rows.items() if np.ptp(amounts, axis=1).any()}
     limits = limits - sum(amounts[:, 0] for u, amounts in rows.items() if u not in varying)
     inner = Elimination(core.restricted(kept), keep=varying)
-    if inner.core.pair_count > max_pairs:
+    if inner.core.pair_count > max_pairs or time.monotonic() > deadline:
         return Outcome(None, bound)
     if (sum(amounts.min(1) for amounts in varying.values()) > limits + _ROUNDING).any():
         return Outcome(None, ceiling)
     outcome = solve_ilp(inner.core, deadline - time.monotonic(), varying, limits, tolerance)
     bound = max(bound, min(outcome.bound, ceiling))
     if outcome.labels is None:
-        return Outcome(None, bound)
-    return Outcome(outer.expand({u: int(kept[u][label]) for u, label in inner.expand(outcome.labels).items()}), bound)
+        return outcome._replace(bound=bound)
+    labels = {u: int(kept[u][label]) for u, label in inner.expand(outcome.labels).items()}
+    return Outcome(outer.expand(labels), bound, outcome.by_ilp)

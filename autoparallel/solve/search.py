@@ -30,7 +30,7 @@ class Search:
 
     def __init__(self, problem: Problem, tolerance: float, deadline: float) -> None:
         self.problem, self.tolerance, self.deadline = problem, tolerance, deadline
-        self.rungs = np.array(problem.rungs)
+        self.rungs, self.ran_ilp = np.array(problem.rungs), False
         self.found: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
         self.minima: dict[tuple[float, ...], dict[float, float]] = defaultdict(dict)
         least = np.sum([rows.min(2) for rows in problem.usage], axis=0)
@@ -43,7 +43,11 @@ class Search:
     def _evaluate(self, rung: float, prices: np.ndarray) -> tuple[int, ...]:
         # Exactness is worth an ILP of any size; otherwise the bound that messages give will do.
         max_pairs = _SMALL_ILP_PAIRS if self.tolerance else math.inf
-        labels, bound = minimise(self.problem.field(rung, prices), self.tolerance / 10, self.deadline, max_pairs)
+        labels, bound, by_ilp = minimise(
+            self.problem.field(rung, prices), self.tolerance / 10, self.deadline, max_pairs
+        )
+        assert labels is not None
+        self.ran_ilp |= by_ilp
         self.minima[tuple(prices)][rung] = bound
         return self._record(labels)
 
@@ -115,6 +119,7 @@ class Search:
         field = self.problem.field(rung, self.free)
         settings = (self.tolerance / 2, self.deadline, max_pairs if self.tolerance else math.inf)
         outcome = minimise_within(field, usage, limits[rows], prices[rows], ceiling, *settings)
+        self.ran_ilp |= outcome.by_ilp
         if outcome.labels is not None:
             self._record(outcome.labels)
         return outcome.bound
@@ -128,8 +133,12 @@ class Search:
             for rung, bound in closed.items():
                 bounds[rung] = max(bounds[rung], bound)
             cost, labels, rung = self._incumbent(limits)
-            # With no incumbent, a bound near the highest price means that even the leanest labelling is over.
-            goal = cost * (1 - self.tolerance - 1e-7) if labels else _MAX_PRICE * self.scale * (not closed)
+            if labels:
+                goal = cost * (1 - self.tolerance - 1e-7)
+            elif closed:  # not even the ILP has found anything
+                break
+            else:  # a bound near the highest price means that even the leanest labelling is over
+                goal = _MAX_PRICE * self.scale
             rivals = np.array([at for at in np.flatnonzero(bounds < goal) if at not in closed], dtype=int)
             late = time.monotonic() > self.deadline
             tired = self.tolerance and len(closed) >= _MAX_ILPS

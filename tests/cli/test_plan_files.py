@@ -24,8 +24,8 @@ def test_a_plan_saved_on_windows_is_the_same_plan(cli, encoding):
         (b"\x89PNG\xff\xfe", "not a plan"),
         (b'{"model_type": "gpt2"}', "not a plan"),
         (b"[" * 100_000, "not a plan"),
-        (TEXT.replace('"version": 1', '"version": 2').encode(), "newer release"),
-        (TEXT.replace('"step_time": ', '"time": ').encode(), "lacks 'step_time'"),
+        (TEXT.replace('"version": 1', '"version": 3').encode(), "newer release"),
+        (TEXT.replace('"step_time": ', '"time": ').encode(), "missing required field `step_time`"),
         (TEXT.replace('"mesh_shape": [2,2]', '"mesh_shape": [2,0]').encode(), "damaged"),
         (TEXT.replace('"placements":["S0"', '"placements":["Sx"').encode(), "damaged"),
         (None, "bad.json: No such file"),
@@ -42,7 +42,7 @@ def test_a_bad_plan_file_gets_one_line(refuses, command, content, cause):
 def test_a_report_of_damaged_details_leaves_the_old_report(refuses):
     Path("plan.json").write_text(TEXT.replace('"timeline"', '"other"'))
     Path("report.html").write_text("old")
-    refuses("show plan.json --html report.html", "details lacks 'timeline'")
+    refuses("show plan.json --html report.html", "missing required field `timeline`")
     assert Path("report.html").read_text() == "old"
 
 

@@ -69,7 +69,7 @@ def test_messages_bound_every_labelling_by_its_reduced_costs(seed):
 @pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.quick), *range(1, 12)])
 def test_reduced_and_unreduced_solves_find_the_true_minimum(seed):
     field = random_problem(seed, density=0.9).field(0, NO_PRICES)
-    labels, bound = minimise(field, 0.0, math.inf, math.inf)
+    labels, bound, _ = minimise(field, 0.0, math.inf, math.inf)
     assert (field.value(labels), bound) == pytest.approx((least(field),) * 2)
     plain = solve_ilp(field, 60)
     assert (field.value(plain.labels), plain.bound) == pytest.approx((least(field),) * 2)

@@ -1,5 +1,6 @@
 """What users stored with an earlier release opens whole, and still trains."""
 
+import warnings
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.quick
 
 def _applies(mesh, kind):
     plan, (model, inputs) = Plan.load(HERE / f"{kind.__name__.lower()}.json"), build(kind)
-    with AutoParallel(model, lambda: inputs, mesh) as autop:
+    with AutoParallel(model, lambda: inputs, mesh) as autop, warnings.catch_warnings(action="ignore"):
         module = autop.apply_placement(plan)
     given = mapped(as_inputs(inputs), lambda ids: by_batch(ids, mesh))
     assert_same(step(module, given), step(model, as_inputs(inputs)))
