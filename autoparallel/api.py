@@ -103,7 +103,7 @@ class AutoParallel:
             expandable_segments=device_type != "cuda" or expand_segments(),
         )
         with self._peers.together():
-            self._rank = MeshRank(self._mesh)
+            self._rank = MeshRank(self._mesh, self._peers.agree)
             model = module_of(self._model)
             args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
             with mesh_scope(self._shape, self._mesh.mesh_dim_names):

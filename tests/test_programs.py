@@ -107,27 +107,30 @@ def all_layouts(stretches, mesh):
     return sorted(layouts, key=repr)
 
 
-def moved(piece, value, source, target, mesh, rank):
-    for move in route(source, target, mesh):
+def moved(piece, value, source, target, mesh, rank, flattens=False):
+    for move in route(source, target, mesh, flattens):
         if move.kind in LOCAL_MOVES:
             piece = local_move(value.shape, move, mesh, rank.coords)(piece)
         else:
             before, after = ([Buffer(value, layout, value.dtype, 0)] for layout in (move.source, move.target))
-            transfer = Transfer(move.kind, move.axis, [[Step(MOVE, value.node, before, after, move)]])
-            exchange = Exchange(transfer, mesh, rank.coords, rank.groups[move.axis], True)
+            transfer = Transfer(move.kind, move.axes, [[Step(MOVE, value.node, before, after, move)]])
+            exchange = Exchange(transfer, mesh, rank.coords, rank.group(move.axes), True)
             (piece,) = exchange.finish(exchange.start(piece))
     return piece
 
 
 def check_layouts(device_mesh, shape, stretches, dtype, limit):
-    mesh, rank = tuple(device_mesh.shape), MeshRank(device_mesh)
+    mesh, rank = tuple(device_mesh.shape), MeshRank(device_mesh, lambda: None)
     tensor = torch.arange(math.prod(shape)).view(shape)
     tensor = tensor % 3 == 0 if dtype == torch.bool else (tensor * (1 + 2j) if dtype.is_complex else tensor).to(dtype)
     value = Node("sample", "input").add_result(shape, dtype)
     layouts = [layout for layout in all_layouts(stretches, mesh) if dtype != torch.bool or PENDING not in layout]
     pairs = list(itertools.product(layouts, repeat=2))
-    for source, target in random.Random(0).sample(pairs, min(limit, len(pairs))):
-        piece = moved(shard(tensor, source, mesh, rank.coords), value, source, target, mesh, rank)
+    drawn = random.Random(0).sample(pairs, min(limit, len(pairs)))
+    flat = [pair for pair in pairs if route(*pair, mesh, True) != route(*pair, mesh)]
+    flat = random.Random(0).sample(flat, min(limit // 2, len(flat)))
+    for flattens, (source, target) in [*((False, pair) for pair in drawn), *((True, pair) for pair in flat)]:
+        piece = moved(shard(tensor, source, mesh, rank.coords), value, source, target, mesh, rank, flattens)
         summed = tuple(None if spread == PENDING else spread for spread in target)
         piece = moved(piece, value, target, summed, mesh, rank)
         assert torch.equal(piece, shard(tensor, summed, mesh, rank.coords)), f"{source} to {target}"

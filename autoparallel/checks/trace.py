@@ -10,9 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel.checks.reference import Reference
 from autoparallel.cost.cluster import PRESETS
+from autoparallel.graph.kinds import ATTENTION
 from autoparallel.graph.nodes import Node, Value
-from autoparallel.graph.restore_attention import ATTENTION
 from autoparallel.lower.emit import emit
+from autoparallel.lower.pieces import Piece
 from autoparallel.lower.rank import MeshRank
 from autoparallel.planner.matching import read_plan
 from autoparallel.planner.settings import Settings
@@ -30,12 +31,14 @@ class Activations:
     """Every rank makes one, and calls its methods alike."""
 
     def __init__(self, reference: Reference, plan: Plan, mesh: DeviceMesh, peers: Peers) -> None:
-        self.reference, self.peers, self.rank = reference, peers, MeshRank(mesh)
+        self.reference, self.peers, self.rank = reference, peers, MeshRank(mesh, peers.agree)
         model, inputs = reference.model, reference.inputs
         settings = Settings(PRESETS["cpu"], device_type=mesh.device_type)
         with mesh_scope(plan.mesh_shape, plan.axis_names):
             self.workload = Workload.capture(model, inputs.args, inputs.kwargs, settings)
-        self.placed = read_plan(plan, self.workload, settings)
+        self.placed = replace(
+            read_plan(plan, self.workload, settings), flattens=plan.flattens and self.rank.can_flatten
+        )
 
     def _sources(self) -> dict[tuple[str, Any], torch.Tensor]:
         reference, joint = self.reference, self.workload.joint
@@ -75,9 +78,9 @@ class Activations:
             if step.kind == COMPUTE:
                 buffers |= dict(zip(step.node.operands if with_operands else (), step.inputs, strict=False))
                 buffers |= dict(zip(step.node.values, step.outputs, strict=True))
-        program = emit(phase, [], list(buffers.values()), placed, rank)
+        program = emit(Piece(phase.steps, list(phase.sources.values()), list(buffers.values())), placed, rank)
         with torch.no_grad():
-            _, tensors = program(torch.tensor(0), list(map(source, phase.sources)))
+            tensors = program(torch.tensor(0), list(map(source, phase.sources)))
         return {
             value: tensor.cpu()
             for value, tensor in zip(buffers, tensors, strict=True)

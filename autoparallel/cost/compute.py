@@ -9,8 +9,8 @@ import math
 
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
+from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS
 from autoparallel.graph.nodes import SHARE, Node, Value
-from autoparallel.graph.restore_attention import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.rules.choices import Menu
 from autoparallel.sharding.layout import Shape, local_shape
 from compat import ops
@@ -85,7 +85,7 @@ def _attention(node: Node, work: float) -> kernels.Attention:
 
 def _alignment(node: Node) -> int:
     """The bytes to which the rows of a product's matrices are aligned. A convolution's kernel pads its own."""
-    if not node.kind.endswith("mm"):
+    if node.kind not in MATRIX_PRODUCTS:
         return _VECTOR_NBYTES
     matrices = [value for value in (*node.operands, node.result) if value.ndim > 1][-3:]
     pitches = [max(value.stride[-2:]) if value.stride else value.shape[-1] for value in matrices]

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from autoparallel.cost.cluster import GIB, Cluster
+from autoparallel.graph.kinds import ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node, Value
-from autoparallel.graph.restore_attention import ATTENTION_BACKWARD
 from autoparallel.sharding.layout import Layout, MeshShape, local_shape
 
 # Tensors of a parameter's size and dtype that the optimizer keeps for each trained parameter.
@@ -22,6 +22,7 @@ def room_nbytes(card_nbytes: int, mesh: MeshShape, expandable_segments: bool = T
     """For live tensors, once CUDA, NCCL and the allocator's slack have had theirs."""
     axes = sum(ranks > 1 for ranks in mesh)
     communicators = axes + 2 if axes else 0  # the default group's too, and that of the check before each call
+    communicators += max(0, axes - 2)  # flattened groups; that of all axes is the default group
     outside = min(_CONTEXT_NBYTES + communicators * _COMMUNICATOR_NBYTES, card_nbytes // 2)
     return int((card_nbytes - outside) * (_USABLE_SHARE if expandable_segments else _USABLE_SHARE_OF_FIXED_SEGMENTS))
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
-from autoparallel.sharding.layout import Layout, MeshShape, Split, share, splits_of
+from autoparallel.sharding.layout import Layout, MeshShape, layout_of, share
+from autoparallel.sharding.packing import packing_of
 from autoparallel.sharding.route import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -38,26 +39,19 @@ def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
 
 
 @functools.cache
-def collective_cost(kind: str, axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
+def collective_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
     """A ring's latency, and its seconds per byte of the larger of its input and output."""
-    ranks, together = mesh[axis], _sharing_a_node(axis, mesh, cluster)
+    ranks = math.prod(mesh[axis] for axis in axes)
+    sharing = {axis: _sharing_a_node(axis, mesh, cluster) for axis in axes}
     bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds
-    if together is not None:
+    if any(sharing.values()):
+        together = math.prod(count or mesh[axis] for axis, count in sharing.items())
         # A ring leaves each node once, through the network cards of all its members there.
         cards = 1 if kind == ALL_TO_ALL else together
         bandwidth = min(bandwidth, cards * cluster.network_bandwidth * NETWORK_EFFICIENCY)
         hop += (cluster.network_hop_seconds - hop) / together
     rounds = 2 if kind == ALL_REDUCE else 1
     return cluster.collective_seconds + rounds * (ranks - 1) * hop, rounds * (ranks - 1) / ranks / bandwidth
-
-
-def is_strided(layout: Layout, axis: int, mesh: MeshShape) -> bool:
-    """Whether the pieces on `axis`, laid end to end, differ from their whole, so that a copy must reorder them."""
-    split = layout[axis]
-    if not isinstance(split, Split):
-        return False
-    outside = math.prod(s.size for _, s in splits_of(layout) if s.dim == split.dim and s.outer < split.outer)
-    return split.dim > 0 or split.outer > outside or split.size != mesh[axis]
 
 
 class MoveCost(NamedTuple):
@@ -74,17 +68,28 @@ def move_cost(move: Move, mesh: MeshShape, cluster: Cluster) -> MoveCost:
     if move.kind in LOCAL_MOVES:
         return MoveCost(0.0, cluster.launch_seconds, 0.0, copy_seconds(share(move.target, mesh), cluster))
     size = share(move.target if move.kind == ALL_GATHER else move.source, mesh)
-    latency, per_byte = collective_cost(move.kind, move.axis, mesh, cluster)
-    copies = is_strided(move.source, move.axis, mesh) + is_strided(move.target, move.axis, mesh)
-    copies += move.kind == ALL_REDUCE
+    latency, per_byte = collective_cost(move.kind, move.axes, mesh, cluster)
+    packing = packing_of(move, mesh)
+    copies = packing.reorders + packing.restores + packing.in_place
     return MoveCost(latency, copies * cluster.launch_seconds, size * per_byte, copies * copy_seconds(size, cluster))
+
+
+def pays_to_flatten(nbytes: float, mesh: MeshShape, cluster: Cluster) -> bool:
+    """Whether a weight of this size that is sharded over the whole mesh is gathered faster in one collective."""
+    sharded = layout_of(("S0",) * len(mesh), (math.prod(mesh),), mesh)
+
+    def seconds(flattens: bool) -> float:
+        costs = [move_cost(move, mesh, cluster) for move in route(sharded, (None,) * len(mesh), mesh, flattens)]
+        return sum(cost.latency + cost.launches + nbytes * (cost.wire + cost.copy) for cost in costs)
+
+    return seconds(True) < seconds(False)
 
 
 class MoveTables:
     """The summed `MoveCost` of the route between each pair of layouts, and whether it reduces."""
 
-    def __init__(self, mesh: MeshShape, cluster: Cluster) -> None:
-        self.mesh, self.cluster = mesh, cluster
+    def __init__(self, mesh: MeshShape, cluster: Cluster, flattens: bool = False) -> None:
+        self.mesh, self.cluster, self.flattens = mesh, cluster, flattens
         self.routes: dict[tuple[Layout, Layout], tuple[float, ...]] = {}
         self.tables: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], bool], np.ndarray] = {}
 
@@ -93,7 +98,7 @@ class MoveTables:
         if known is None:
             known = (0.0,) * 5
             if source != target:
-                move = route(source, target, self.mesh)[0]
+                move = route(source, target, self.mesh, self.flattens)[0]
                 cost = (*move_cost(move, self.mesh, self.cluster), move.kind in REDUCTIONS)
                 known = tuple(map(float.__add__, self._route(move.target, target), map(float, cost)))
             self.routes[source, target] = known

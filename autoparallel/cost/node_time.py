@@ -12,19 +12,18 @@ from autoparallel.rules.choices import Menu
 from autoparallel.sharding.route import ALL_REDUCE
 
 
+def own_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> float:
+    """Taken apart around its exchanges, an op passes over its data twice more."""
+    passes = 2 * copy_seconds(node.operands[0].nbytes * menu.work[choice], cluster) if menu.exchanges[choice] else 0
+    return compute_seconds(node, menu, choice, cluster) + passes
+
+
+def statistics_nbytes(node: Node, menu: Menu) -> int:
+    """Of each all-reduce by which an op shares its statistics."""
+    return 4 * node.operands[0].numel // math.prod(menu.rule.sizes[factor] for factor in menu.rule.synced)
+
+
 def node_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> float:
-    return compute_seconds(node, menu, choice, cluster) + _exchange_seconds(node, menu, choice, cluster)
-
-
-def _exchange_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> float:
-    """The small all-reduces by which an op shares its statistics."""
-    rule = menu.rule
-    axes = [axis for axis, (factor, _) in menu.splits[choice].items() if factor in rule.synced]
-    if not axes:
-        return 0.0
-    nbytes = 4 * node.operands[0].numel / math.prod(rule.sizes[factor] for factor in rule.synced)
-    costs = [collective_cost(ALL_REDUCE, axis, menu.mesh, cluster) for axis in axes]
-    rounds = 1 if node.backward else 2
-    # Taken apart around its collectives, the op also passes over its data twice more.
-    passes = 2 * copy_seconds(node.operands[0].nbytes * menu.work[choice], cluster)
-    return passes + rounds * sum(latency + nbytes * per_byte for latency, per_byte in costs)
+    costs = [collective_cost(ALL_REDUCE, (axis,), menu.mesh, cluster) for axis in menu.exchanges[choice]]
+    exchanging = sum(latency + statistics_nbytes(node, menu) * per_byte for latency, per_byte in costs)
+    return own_seconds(node, menu, choice, cluster) + exchanging

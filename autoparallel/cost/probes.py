@@ -124,7 +124,7 @@ def measure_links(mesh: DeviceMesh, device: torch.device, cluster: Cluster) -> C
     cluster = replace(cluster, devices_per_node=per_node)
     if per_node > 1:
         latency, bandwidth = _ring(mesh.get_group(1), device)
-        slowdown = latency / collective_cost(ALL_GATHER, 0, (per_node,), cluster)[0]
+        slowdown = latency / collective_cost(ALL_GATHER, (0,), (per_node,), cluster)[0]
         cluster = replace(
             cluster,
             node_bandwidth=bandwidth / NODE_EFFICIENCY,

@@ -20,6 +20,10 @@ class Segments:
     twins: dict[Node, Hashable]  # equal for the nodes that play the same part in copies of a block
 
     @functools.cached_property
+    def most_copies(self) -> int:
+        return max(Counter(self.twins.values()).values(), default=1)
+
+    @functools.cached_property
     def members(self) -> list[list[Node]]:
         """Each segment's nodes, in the graph's order."""
         members: list[list[Node]] = [[] for _ in self.names]

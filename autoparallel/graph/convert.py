@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,16 @@ class Subgraph:
     def on(self, device: torch.device) -> torch.nn.Module:
         """It was traced on the CPU, which its factories, its constants and its own functions name."""
         return self.module if device.type == "cpu" else _moved(self.module, device)
+
+
+def embeds_function(node: Node) -> bool:
+    """Two functions with the same code may hold other tensors, so such a node is like no other."""
+    return not ops.is_operator(node.op) and any(isinstance(arg, Subgraph) for arg in _flat(node.args.values()))
+
+
+def _flat(args: Iterable[Any]) -> Iterator[Any]:
+    for arg in args:
+        yield from _flat(arg) if isinstance(arg, list | tuple) else (arg,)
 
 
 def _moved(function: Any, device: torch.device) -> fx.GraphModule:

@@ -6,14 +6,10 @@ from collections.abc import Mapping
 
 import torch
 
+from autoparallel.graph.kinds import ATTENTION, KERNELS
 from autoparallel.graph.masks import MaskProver
 from autoparallel.graph.nodes import Node, Value, users_of
 
-ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attention_backward"
-KERNELS = tuple(
-    f"aten::_scaled_dot_product_{name}"
-    for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-)
 _RESHAPES = ("aten::view", "aten::_unsafe_view", "aten::reshape")
 
 

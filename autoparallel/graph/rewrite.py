@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from autoparallel.graph.kinds import NORMS_WITH_STATISTICS
 from autoparallel.graph.nodes import Node, Value, users_of
 
 aten = torch.ops.aten
@@ -89,7 +90,7 @@ def widen_statistics(nodes: list[Node]) -> None:
         if node.kind in _NORMS_BACKWARD
         for name, value in zip(node.operand_names, node.operands, strict=True)
         if name in ("mean", "rstd", "save_mean", "save_invstd") and value.dtype in (torch.float16, torch.bfloat16)
-        if "_norm" in value.node.kind and not node["input"].ragged
+        if value.node.kind in NORMS_WITH_STATISTICS and not node["input"].ragged
     ]
     users = users_of(nodes) if narrow else {}
     for value in narrow:

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
+from autoparallel.graph.kinds import ATTENTION
 from autoparallel.graph.nodes import Node
-from autoparallel.graph.restore_attention import ATTENTION
 from autoparallel.lower.seeding import is_random, seeded
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import UNORDERED
 from autoparallel.schedule.placed import Placed
 from compat import kernels
-from compat.compile.stages import Opaque
+from compat.compile.opaque import Opaque
 
 
-def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed) -> Callable[..., Any]:
+def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed, first_draw: int) -> Callable[..., Any]:
     """A random node's function takes the call's seed first. Compiled and eager steps draw the same numbers."""
     function = kernel
     # Replicas that differ by a rounding in forward could go on to pick different experts. Backward decides nothing.
@@ -27,7 +27,7 @@ def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed) 
     if is_random(node, here.rule):
         if node.kind != ATTENTION and not here.rule.foreign:
             function = _on_packed(function)
-        function = seeded(function, placed.graph.position[node], here.shard_number, here.rank.device)
+        function = seeded(function, placed.graph.position[node] - first_draw, here.shard_number, here.rank.device)
         return Opaque(function, lambda seed, /, *args, **kwargs: kernel(*args, **kwargs))
     if here.rule.opaque or function is not kernel:
         return Opaque(function, functools.partial(here.rule.shapes, here) if here.rule.shapes else kernel)

@@ -1,4 +1,4 @@
-"""Write a phase of the schedule as one rank's FX graph."""
+"""Write a piece of the schedule as one rank's FX graph."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 from torch import fx
 
 from autoparallel.graph.convert import Subgraph
-from autoparallel.graph.nodes import Node, map_args
+from autoparallel.graph.nodes import map_args
 from autoparallel.lower.calls import wrapped
+from autoparallel.lower.pieces import Piece
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seeding import is_random
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.local import Here, bind, laid_out_as
-from autoparallel.schedule.phases import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Phase, Step, Transfer
+from autoparallel.schedule.phases import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import local_shape
 from compat import ops
@@ -24,13 +25,12 @@ from compat import ops
 aten = torch.ops.aten
 
 
-def emit(phase: Phase, received: Sequence[Buffer], saved: Sequence[Buffer], placed: Placed, rank: MeshRank) -> Any:
-    """A GraphModule of `(seed, tensors)` that returns the sinks' tensors and the `saved` ones.
+def emit(piece: Piece, placed: Placed, rank: MeshRank) -> Any:
+    """A GraphModule of `(seed, tensors)` that returns a list of the piece's outputs.
 
-    `tensors` holds the `received` buffers and then the sources. The graph empties that list, and drops each tensor
-    after its last use.
+    `tensors` holds its inputs. The graph empties that list, and drops each tensor after its last use.
     """
-    return _Emitter(placed, rank).run(phase, received, saved)
+    return _Emitter(piece, placed, rank).run()
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -44,30 +44,27 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 class _Emitter:
-    origin: Node  # of the step that is being written
-
-    def __init__(self, placed: Placed, rank: MeshRank) -> None:
-        self.placed, self.rank = placed, rank
+    def __init__(self, piece: Piece, placed: Placed, rank: MeshRank) -> None:
+        self.piece, self.placed, self.rank = piece, placed, rank
         self.graph, self.root = fx.Graph(), torch.nn.Module()
         self.seed = self.graph.placeholder("seed")
         self.nodes: dict[Buffer, fx.Node] = {}
-        self.exchanges: dict[Transfer, Exchange] = {}
+        self.at = 0  # the position of the step that is being written
 
-    def run(self, phase: Phase, received: Sequence[Buffer], saved: Sequence[Buffer]) -> fx.GraphModule:
+    def run(self) -> fx.GraphModule:
         tensors = self.graph.placeholder("tensors")
-        for buffer in reversed([*received, *phase.sources.values()]):
+        for buffer in reversed(self.piece.inputs):
             self.nodes[buffer] = self.graph.call_method("pop", (tensors,))
-        for step in phase.steps:
-            self.origin = step.node
+        for at, step in enumerate(self.piece.steps):
+            self.at = at
             self._step(step, [self.nodes[buffer] for buffer in step.inputs])
-        sinks = [None if buffer is None else self.nodes[buffer] for buffer in phase.sinks.values()]
-        self.graph.output((sinks, [self.nodes[buffer] for buffer in saved]))
+        self.graph.output([self.nodes[buffer] for buffer in self.piece.outputs])
         return fx.GraphModule(self.root, self.graph)
 
     def _call(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> fx.Node:
         target = function if ops.is_operator(function) else _named(function, name)
         call = self.graph.create_node("call_function", target, tuple(args), kwargs, f"{name}_{len(self.nodes)}")
-        call.meta.update(module_path=self.origin.module, source=self.origin.source)
+        call.meta["step"] = self.at
         return call
 
     def _unpack(self, result: fx.Node, buffers: Sequence[Buffer], positions: Sequence[int]) -> None:
@@ -94,13 +91,11 @@ class _Emitter:
         else:
             transfer = step.transfer
             assert transfer is not None
+            exchange = Exchange(transfer, mesh, coords, self.rank.group(transfer.axes), self.rank.device.type == "cpu")
             if step.kind == START:
-                group, on_cpu = self.rank.groups[transfer.axis], self.rank.device.type == "cpu"
-                self.exchanges[transfer] = Exchange(transfer, mesh, coords, group, on_cpu)
-                self.nodes[out] = self._call(self.exchanges[transfer].start, transfer.kind, inputs)
+                self.nodes[out] = self._call(exchange.start, transfer.kind, inputs)
             else:
-                finished = self._call(self.exchanges[transfer].finish, "wait", inputs)
-                self._unpack(finished, step.outputs, range(len(step.outputs)))
+                self._unpack(self._call(exchange.finish, "wait", inputs), step.outputs, range(len(step.outputs)))
 
     def _compute(self, step: Step, inputs: list[fx.Node]) -> None:
         node, placed = step.node, self.placed
@@ -114,7 +109,7 @@ class _Emitter:
         tensors, scalars = iter(operands), iter(inputs[len(node.operands) :])
         args = map_args(node.args, lambda value: next(tensors if value.dtype else scalars))
         call = bind(node, here, {name: self._lifted(arg) for name, arg in args.items()})
-        function = wrapped(call.function, node, here, placed)
+        function = wrapped(call.function, node, here, placed, self.piece.first_draw)
         positional = (self.seed, *call.args) if is_random(node, here.rule) else call.args
         result = self._call(function, node.kind.rpartition("::")[2].strip("_"), positional, call.kwargs)
         if node.packed:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from compat.distributed import functional as collectives
+from compat.distributed.groups import data_group
+
+_FLATTENED: weakref.WeakKeyDictionary[Any, dict[Hashable, ProcessGroup]] = weakref.WeakKeyDictionary()
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:
@@ -17,7 +24,9 @@ def device_of(mesh: DeviceMesh) -> torch.device:
 
 
 class MeshRank:
-    def __init__(self, mesh: DeviceMesh) -> None:
+    """`meet` returns once every rank of the mesh has called it, and raises if one has failed."""
+
+    def __init__(self, mesh: DeviceMesh, meet: Callable[[], object]) -> None:
         coords = mesh.get_coordinate()
         if coords is None:
             raise ValueError("This rank is not part of the mesh.")
@@ -25,7 +34,20 @@ class MeshRank:
         self.groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
         if any(group.rank() != coord for group, coord in zip(self.groups, coords, strict=True)):
             raise ValueError(f"Ranks must ascend along every axis of the mesh, but they are {mesh.mesh.tolist()}.")
-        self.device = device_of(mesh)
+        self.device, self._grid, self._meet = device_of(mesh), mesh.mesh, meet
+        # A group orders its members by rank.
+        self.can_flatten = bool((self._grid.flatten().diff() > 0).all())
+
+    def group(self, axes: tuple[int, ...]) -> ProcessGroup:
+        """Every rank asks for the same ones in the same order."""
+        if len(axes) == 1:
+            return self.groups[axes[0]]
+        known, key = _FLATTENED.setdefault(dist.group.WORLD, {}), (str(self._grid.tolist()), axes, self.device.type)
+        if key not in known:
+            self._meet()
+            line = tuple(slice(None) if axis in axes else coord for axis, coord in enumerate(self.coords))
+            known[key] = data_group(self._grid[line].flatten().tolist(), self.groups, self.device, key)
+        return known[key]
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str, axis: int) -> torch.Tensor:
         return collectives.wait(collectives.all_reduce([tensor.contiguous()], self.groups[axis], reduction)[0])

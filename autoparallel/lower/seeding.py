@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from autoparallel.graph.kinds import ATTENTION
 from autoparallel.graph.nodes import Node
-from autoparallel.graph.restore_attention import ATTENTION
 from autoparallel.rules.rule import Rule
 from compat import ops
 
@@ -54,7 +54,7 @@ def seeded(function: Callable[..., Any], position: int, shard: int, device: torc
 
     def with_seed(seed: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         state = generator.get_state()
-        generator.manual_seed(mix(int(seed), position, shard))
+        generator.manual_seed(mix(int(seed) + position, shard))
         try:
             return function(*args, **kwargs)
         finally:

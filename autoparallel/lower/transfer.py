@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.distributed import ProcessGroup
 
 from autoparallel.schedule.phases import Step, Transfer
-from autoparallel.sharding.layout import Coords, Cut, Layout, MeshShape, Shape, Split, cut, local_shape, splits_of
+from autoparallel.sharding.layout import (
+    Coords,
+    Cut,
+    Layout,
+    MeshShape,
+    Shape,
+    cut,
+    joined_split,
+    local_shape,
+    splits_of,
+)
+from autoparallel.sharding.packing import packing_of
 from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, SLICE, Move
 from compat.distributed import functional as collectives
 
@@ -19,13 +31,22 @@ Tensor = torch.Tensor
 _PORTABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8)
 
 
-def _cut(shape: Shape, layout: Layout, others: Layout, axis: int, mesh: MeshShape, coords: Coords) -> Cut | None:
-    """Where `layout` cuts on `axis`, in a tensor that `others` has already split."""
-    split = layout[axis]
-    if not isinstance(split, Split):
+def _cut(
+    shape: Shape, layout: Layout, others: Layout, axes: Sequence[int], mesh: MeshShape, coords: Coords
+) -> Cut | None:
+    """Where `layout` cuts on `axes`, in a tensor that `others` has already split. They count as one more axis."""
+    split = joined_split(layout, axes, mesh)
+    if split is None:
         return None
-    applied = [(a, s) for a, s in splits_of(others) if (a, s) != (axis, split)]
-    return cut(shape, applied, axis, split, mesh, coords)
+    applied = [(a, s) for a, s in splits_of(others) if a not in axes or s != layout[a]]
+    ranks, place = _flattened(axes, mesh, coords)
+    return cut(shape, applied, len(mesh), split, (*mesh, ranks), (*coords, place))
+
+
+def _flattened(axes: Sequence[int], mesh: MeshShape, coords: Coords) -> tuple[int, int]:
+    """The size of the group of `axes`, and this rank's place in it."""
+    sizes = [mesh[axis] for axis in axes]
+    return math.prod(sizes), int(np.ravel_multi_index([coords[axis] for axis in axes], sizes))
 
 
 def take_piece(tensor: Tensor, where: Cut) -> Tensor:
@@ -36,10 +57,10 @@ def take_piece(tensor: Tensor, where: Cut) -> Tensor:
 
 def local_move(shape: Shape, move: Move, mesh: MeshShape, coords: Coords) -> Callable[[Tensor], Tensor]:
     if move.kind == SLICE:
-        where = _cut(shape, move.target, move.source, move.axis, mesh, coords)
+        where = _cut(shape, move.target, move.source, move.axes, mesh, coords)
         assert where is not None
         return lambda tensor: take_piece(tensor, where)
-    return torch.zeros_like if coords[move.axis] else torch.clone
+    return torch.zeros_like if coords[move.axes[0]] else torch.clone
 
 
 @dataclass(frozen=True)
@@ -86,8 +107,8 @@ def _item(step: Step, mesh: MeshShape, coords: Coords) -> _Item:
     move, shape = step.move, step.inputs[0].value.shape
     assert move is not None
     return _Item(
-        _cut(shape, move.target, move.source, move.axis, mesh, coords),
-        _cut(shape, move.source, move.target, move.axis, mesh, coords),
+        _cut(shape, move.target, move.source, move.axes, mesh, coords),
+        _cut(shape, move.source, move.target, move.axes, mesh, coords),
         local_shape(shape, move.target, mesh, coords),
     )
 
@@ -96,7 +117,8 @@ class Exchange:
     """One transfer on one rank: `start` sends, and `finish` waits and returns a tensor per move."""
 
     def __init__(self, transfer: Transfer, mesh: MeshShape, coords: Coords, group: ProcessGroup, on_cpu: bool) -> None:
-        self.kind, self.group, self.ranks = transfer.kind, group, mesh[transfer.axis]
+        self.kind, self.group = transfer.kind, group
+        self.ranks, self.place = _flattened(transfer.axes, mesh, coords)
         self.packets = [[_item(step, mesh, coords) for step in packet] for packet in transfer.packets]
         dtype = transfer.packets[0][0].outputs[0].dtype
         assert dtype is not None
@@ -104,11 +126,8 @@ class Exchange:
         # gloo rejects complex numbers and the rarer dtypes; what is not summed can travel as bytes.
         summed = self.kind in (REDUCE_SCATTER, ALL_REDUCE)
         self.wire = dtype if dtype in _PORTABLE else dtype.to_real() if summed else torch.uint8
-        # gloo's reduce-scatter is an all-reduce, which moves twice what an all-to-all does.
-        self.sums_locally = on_cpu and self.kind == REDUCE_SCATTER
-        # On gloo a gather is an all-to-all of copies. A packet that is taken apart anyway needs none for this rank.
-        self.keeps_own = [on_cpu and self.kind == ALL_GATHER and len(packet) > 1 for packet in self.packets]
-        self.place = coords[transfer.axis]
+        packings = [packing_of(p[0].move, mesh, len(p) > 1, on_cpu) for p in transfer.packets if p[0].move]
+        self.sums_locally, self.keeps_own = packings[0].sums_locally, [packing.keeps_own for packing in packings]
 
     def start(self, *tensors: Tensor) -> list[Tensor]:
         """What will arrive for each packet, and then this rank's own part of each one that it keeps."""

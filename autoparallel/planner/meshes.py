@@ -29,7 +29,7 @@ def join_axes(mesh: MeshShape, cluster: Cluster, asked: Collection[Codes], most_
     """
 
     def byte_seconds(axis: int) -> float:
-        return collective_cost(ALL_GATHER, axis, mesh, cluster)[1] * mesh[axis] / (mesh[axis] - 1)
+        return collective_cost(ALL_GATHER, (axis,), mesh, cluster)[1] * mesh[axis] / (mesh[axis] - 1)
 
     def unlikeness(axis: int) -> float:
         return round(abs(math.log(byte_seconds(axis) / byte_seconds(axis - 1))), 6)

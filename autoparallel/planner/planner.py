@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
+from autoparallel.cost.moves import pays_to_flatten
 from autoparallel.graph.nodes import Node
 from autoparallel.planner.infeasible import no_fit, share_out_of_reach
 from autoparallel.planner.meshes import join_axes
@@ -55,6 +56,8 @@ class Planner:
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
         self.ladder = build_ladder(workload, settings)
+        bucket = max(self.bucket_nbytes, workload.graph.parameter_nbytes / max(1, len(workload.segments.names)))
+        self.flattens = pays_to_flatten(min(bucket, workload.graph.parameter_nbytes), mesh, settings.cluster)
         usual, hurried = (join_axes(mesh, settings.cluster, constraints.placements, n) for n in (_MOST_FREE_AXES, 1))
         try:
             self._pose(usual, np.inf if usual == hurried else self.began + _POSING_SHARE * settings.time_limit)
@@ -73,7 +76,7 @@ class Planner:
         self.joined_axes, self.menus = joined_axes, workload.analysis.menus(mesh, joined_axes)
         masks = restrict(workload, self.menus, mesh, self.constraints, joined_axes)
         self.variables = Variables(workload, self.menus, masks, settings.tie_blocks)
-        self.pricing = Pricing(workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes)
+        self.pricing = Pricing(workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes, self.flattens)
         self.problem = self.pricing.problem(deadline)
 
     @property
@@ -102,6 +105,7 @@ class Planner:
             self.bucket_nbytes if prefetch else 0,
             self.settings.for_gpu,
             self.joined_axes,
+            self.flattens,
         )
 
     def candidate(self, solution: Solution, kept: Sequence[np.ndarray], prefetch: bool = True) -> Candidate:
@@ -164,6 +168,10 @@ class Planner:
                 self.styled[name] = found
             if found and found.simulation.step_time < best.simulation.step_time:
                 best = found
+        if self.flattens and not self.is_late:  # one long ring may still lose to several short ones
+            placed = replace(best.placed, flattens=False)
+            other = replace(best, placed=placed, simulation=self.simulator.run(placed, self.workload.bodies))
+            best = min(filter(self.fits, [best, other]), key=_step_time)
         return replace(best, solution=replace(best.solution, bound=bound))
 
     def _fit_from_leanest(self, search: Search) -> Candidate:

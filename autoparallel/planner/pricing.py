@@ -48,10 +48,11 @@ class Pricing:
         variables: Variables,
         ladder: Ladder,
         bucket_nbytes: int,
+        flattens: bool,
     ) -> None:
         self.workload, self.mesh, self.settings = workload, mesh, settings
         self.variables, self.ladder = variables, ladder
-        self.tables = MoveTables(mesh, settings.cluster)
+        self.tables = MoveTables(mesh, settings.cluster, flattens)
         self.seconds: dict[Menu, np.ndarray] = {}
         self.runs, self.kept = zip(*(needed_again(workload.graph, level) for level in ladder.levels), strict=True)
         self.cover = self._cover(bucket_nbytes)

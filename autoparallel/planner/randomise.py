@@ -42,6 +42,8 @@ def random_candidate(planner: Planner, seed: int) -> Candidate:
     drawn = rng.random(len(optional)) < rng.choice([0.2, 0.6, 0.95])
     recomputed = {*found.placed.recomputed, *(node for node, redo in zip(optional, drawn, strict=True) if redo)}
     placed = planner.place(found.solution.labels, recomputed, prefetch=bool(rng.random() < 0.7))
-    placed = replace(placed, bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5))
+    placed = replace(
+        placed, bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5), flattens=bool(rng.random() < 0.6)
+    )
     varied = replace(found, placed=placed, simulation=planner.simulator.run(placed, workload.bodies))
     return varied if planner.fits(varied) else found

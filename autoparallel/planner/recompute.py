@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autoparallel.graph.kinds import ATTENTIONS
 from autoparallel.graph.nodes import SHARE, Graph, Node
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.workload import Workload
@@ -29,7 +30,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
         if node.backward or node.is_boundary or node in graph.weights or not _is_repeatable(node, workload):
             continue
         depth = LIGHT_OPS
-        if "attention" in node.kind:
+        if node.kind in ATTENTIONS:
             depth = FULL
         elif is_heavy(node):
             matmuls[segment] += 1

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autoparallel.graph.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS
 from autoparallel.graph.nodes import Graph, Node
 from autoparallel.rules.choices import Menu, Part
 from autoparallel.rules.registry import is_heavy
@@ -63,13 +64,13 @@ def _word(op: KeyOp, menu: Menu, choice: int, axis: int, sharded: bool) -> str:
         return "FSDP" if sharded else "data-parallel"
     if op.parameter:
         return "sequence-parallel with FSDP" if sharded else "sequence-parallel"
-    return "head-parallel" if "attention" in op.node.kind else "tensor-parallel"
+    return "head-parallel" if op.node.kind in ATTENTIONS else "tensor-parallel"
 
 
 def _tensor_parallel_word(op: KeyOp, menu: Menu, step: Part, summed: bool) -> str:
     if not is_heavy(op.node):
         return "vocabulary-parallel" if summed and op.node.kind == "aten::embedding" else "feature-parallel"
     dims = menu.rule.operands[op.operand]
-    if len(dims) == 3 and "mm" in op.node.kind and step.factor in dims[0]:
+    if len(dims) == 3 and op.node.kind in MATRIX_PRODUCTS | GROUPED_PRODUCTS and step.factor in dims[0]:
         return "expert-parallel"
     return "row-parallel" if summed else "column-parallel"

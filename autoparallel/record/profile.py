@@ -12,7 +12,7 @@ from autoparallel.graph.nodes import SHARE, Node
 from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane
 from autoparallel.schedule.liveness import KINDS
 from autoparallel.schedule.phases import COMPUTE, Step, Transfer
-from autoparallel.schedule.simulate import Event, Simulation
+from autoparallel.schedule.simulate import Event, Flight, Simulation
 from autoparallel.sharding.route import ALL_GATHER
 
 _TIME_SLICES = 1200
@@ -51,17 +51,17 @@ class Profile:
 
         simulation = self.simulation
         for at, (step, seconds) in enumerate(zip(simulation.steps, simulation.seconds.tolist(), strict=True)):
+            flying = sum(flight.end - flight.start for flight in simulation.flights.get(at, ()))
             if step.transfer:
                 share_out(step.transfer, "waiting_seconds", seconds)
-                if at in simulation.flights:
-                    sent, arrived = simulation.flights[at]
-                    share_out(step.transfer, "collective_seconds", arrived - sent)
+                share_out(step.transfer, "collective_seconds", flying)
                 if step.transfer.kind == ALL_GATHER and at >= simulation.scheduled_forward:
                     for move in step.transfer.moves:
                         costs[self._module(move.node)]["regathers"] += move.inputs[0].is_weight
             elif seconds:
                 own = costs[self._module(step.node)]
                 own["compute_seconds"] += seconds
+                own["collective_seconds"] += flying
                 own["recomputations"] += self.scheduled_letters[at] == "r"
         pairs = simulation.short.standing_for.items()
         typical = {node.module: other.module for node, other in pairs if node.kind != SHARE}
@@ -71,31 +71,29 @@ class Profile:
         parameter = node.leader if node.kind == "parameter_gradient" else self.weights.get(node)
         return (parameter or node).module
 
-    def _transfers(self) -> dict[tuple[int, str], list[Event]]:
-        found = defaultdict(list)
-        for event in self.simulation.transfers:
-            assert event.step.transfer
-            found[event.step.transfer.axis, event.step.transfer.kind].append(event)
-        return dict(sorted(found.items()))
-
     def collectives(self, axis_names: Sequence[str]) -> list[Collective]:
+        found = defaultdict(list)
+        for flight in self.simulation.transfers:
+            found[flight.axes, flight.kind].append(flight)
         return [
             Collective(
                 kind=ACTIVITIES[_LETTERS[kind]],
-                axis=axis_names[axis],
-                calls=len(events),
-                nbytes=sum(move.moved_nbytes for e in events if e.step.transfer for move in e.step.transfer.moves),
-                seconds=round(float(sum(event.end - event.start for event in events)), 9),
+                axis=" + ".join(axis_names[axis] for axis in axes),
+                calls=len(flights),
+                nbytes=sum(flight.nbytes for flight in flights),
+                seconds=round(float(sum(flight.end - flight.start for flight in flights)), 9),
             )
-            for (axis, kind), events in self._transfers().items()
+            for (axes, kind), flights in sorted(found.items())
         ]
 
     def timeline(self, axis_names: Sequence[str]) -> list[Lane]:
-        lanes: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
+        lanes: dict[str, dict[str, list[Event | Flight]]] = defaultdict(lambda: defaultdict(list))
         for letter, event in zip(self.letters, self.simulation.events, strict=True):
             lanes["compute"][letter].append(event)
-        for (axis, kind), events in self._transfers().items():
-            lanes[f"{axis_names[axis]} collectives"][_LETTERS[kind]] = events
+        for axis, name in enumerate(axis_names):
+            for flight in self.simulation.transfers:
+                if axis in flight.axes:
+                    lanes[f"{name} collectives"][_LETTERS[flight.kind]].append(flight)
         return [Lane(name=name, samples=_letters(lane, self.simulation.step_time)) for name, lane in lanes.items()]
 
     def memory(self) -> dict[str, list[int]]:
@@ -108,7 +106,7 @@ class Profile:
         return dict(zip(KINDS, shares.tolist(), strict=True))
 
 
-def _letters(lane: Mapping[str, Sequence[Event]], step_time: float) -> str:
+def _letters(lane: Mapping[str, Sequence[Event | Flight]], step_time: float) -> str:
     """Each slice goes to the activity in it that is owed the most, so that short, regular events keep their share."""
     edges = np.linspace(0, step_time, _TIME_SLICES + 1)
     shares = {}

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, KERNELS
 from autoparallel.graph.nodes import Node, Value
-from autoparallel.graph.restore_attention import ATTENTION, ATTENTION_BACKWARD, KERNELS
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Rule, make
@@ -72,7 +72,7 @@ def attention_backward(node: Node) -> Rule:
 @rule(" ".join(f"{name} {name}_backward" for name in KERNELS), heavy=True)
 def named_kernel(node: Node) -> Rule:
     """For a model that calls one device's kernel itself. Each rank's random state goes straight to its backward."""
-    q, v, backward = node["query"], node["value"], node.kind.endswith("backward")
+    q, v, backward = node["query"], node["value"], node.kind not in KERNELS
     names = {"query": "q", "key": "k", "value": "v", "attn_bias": "mask", "attn_mask": "mask", "out": "out"}
     names |= {"grad_out": "grad", "grad_out_": "grad"}
 

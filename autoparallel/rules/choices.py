@@ -83,6 +83,12 @@ class Menu:
         return [share(layout, self.mesh) for layout in layouts]
 
     @cached_property
+    def exchanges(self) -> list[list[int]]:
+        """By choice, the axis of each all-reduce that the op runs between its own passes, in order."""
+        rule = self.rule
+        return [[axis for axis in sorted(s) if s[axis][0] in rule.synced] * rule.rounds for s in self.splits]
+
+    @cached_property
     def may_pend(self) -> list[bool]:
         return [any(PENDING in layout for layout in layouts) for layouts in self.result_layouts]
 

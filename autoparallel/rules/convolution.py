@@ -51,15 +51,14 @@ def convolution_backward(node: Node) -> Rule:
     return _convolution(node, node["grad_output"].numel, ["input", "weight", "bias"], passes, copies=[(2, "i")])
 
 
-def _spatial(names: str, spatial_dims: int) -> None:
+def _spatial(names: str, spatial_dims: int, needs_dense: bool = False) -> None:
     def build(node: Node) -> Rule:
         pattern = "..." + " _" * spatial_dims
 
         def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
             return {"input_size": list(here.result_shapes[0])} if "input_size" in args else {}
 
-        # On the CPU, pools over three dimensions refuse some strides and misread others.
-        local = contiguous_call(node.op) if "pool3d" in node.kind else None
+        local = contiguous_call(node.op) if needs_dense else None
         return make(node, [pattern] * len(node.operands), [pattern] * len(node.results), adapt=adapt, local=local)
 
     rule(" ".join(f"{name} {name}_backward" for name in names.split()))(build)
@@ -69,7 +68,8 @@ _spatial("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1
 _spatial("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d", 2)
 _spatial("upsample_nearest2d upsample_bilinear2d upsample_bicubic2d reflection_pad2d replication_pad2d", 2)
 _spatial("_upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa", 2)
-_spatial("max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d adaptive_max_pool3d", 3)
+# On the CPU, pools over three dimensions refuse some strides and misread others.
+_spatial("max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d adaptive_max_pool3d", 3, needs_dense=True)
 _spatial("upsample_nearest3d upsample_trilinear3d reflection_pad3d replication_pad3d _upsample_nearest_exact3d", 3)
 table("grid_sampler_2d", "n c _ _, n _ _ _ -> n c _ _")
 table("grid_sampler_2d_backward", "n c _ _, n c _ _, n _ _ _ -> n c _ _, n _ _ _")

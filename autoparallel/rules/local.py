@@ -35,7 +35,7 @@ class Here:
     def __init__(self, node: Node, menu: Menu, choice: int, rank: Rank) -> None:
         self.rank, self.rule, self.manual = rank, menu.rule, node.manual
         self.mesh: MeshShape = menu.mesh
-        self.splits = menu.splits[choice]
+        self.splits, self._synced_axes = menu.splits[choice], list(dict.fromkeys(menu.exchanges[choice]))
         self.is_repeated = not node.manual and any(
             step is None and ranks > 1 for step, ranks in zip(menu.choices[choice], self.mesh, strict=True)
         )
@@ -89,9 +89,8 @@ class Here:
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> torch.Tensor:
         """Combine `tensor` over the axes that split a `synced` factor."""
-        for axis, (factor, _) in sorted(self.splits.items()):
-            if factor in self.rule.synced:
-                tensor = self.rank.all_reduce(tensor, reduction, axis)
+        for axis in self._synced_axes:
+            tensor = self.rank.all_reduce(tensor, reduction, axis)
         return tensor
 
     @property

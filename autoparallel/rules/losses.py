@@ -16,7 +16,7 @@ from autoparallel.rules.rule import Rule, letters, make
 @rule("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
 def nll_loss(node: Node) -> Rule | None:
     """With the classes split, each rank ignores the targets that it does not hold."""
-    forward = node.kind.endswith("forward")
+    forward = "grad_output" not in node.args
     if node["self"].ndim < 2 or (forward and node["reduction"] == MEAN):
         return None
     tokens = letters(node["target"].ndim)

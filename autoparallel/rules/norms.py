@@ -133,6 +133,7 @@ def _batch_norm_rule(node: Node, across_ranks: Any, summed: tuple[int, ...] = ()
         [pattern(value) for value in node.operands],
         [pattern(value) for value in node.results],
         synced=batch if training else [],
+        rounds=1 if summed else 2,
         always_local=True,
         copies=[(at, label) for at in per_channel for label in batch],
         local=local,

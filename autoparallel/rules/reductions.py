@@ -123,13 +123,17 @@ def _softmax_backward_local(
 def softmax(node: Node) -> Rule:
     """Split along its own dimension, a softmax exchanges one or two numbers per row: logits are never gathered."""
     labels = letters(node.result.ndim)
-    compute = _softmax_backward_local if "backward" in node.kind else _softmax_local
-    log = "log" in node.kind
+    is_backward, log = (
+        "grad_output" in node.args,
+        node.kind in ("aten::_log_softmax", "aten::_log_softmax_backward_data"),
+    )
+    compute = _softmax_backward_local if is_backward else _softmax_local
     return make(
         node,
         [labels] * len(node.operands),
         [labels],
         synced=[labels[node["dim"]]] if labels else [],
         special=[labels[node["dim"]]] if labels else [],
+        rounds=1 if is_backward else 2,
         local=lambda here, **args: compute(here, **args, log=log),
     )

@@ -39,6 +39,7 @@ class Rule:
     # Factors that `local` combines across ranks by itself, and those whose offset it needs.
     synced: frozenset[str] = frozenset()
     indexed: frozenset[str] = frozenset()
+    rounds: int = 2  # how many times `local` combines the synced factors
     # Factors that are not worth splitting anywhere in the graph.
     avoid: frozenset[str] = frozenset()
     # `adapt(here, args)` returns the arguments that differ on a shard; the key "op" names another op to call.

@@ -169,7 +169,7 @@ def repeat(node: Node) -> Rule:
 
 @rule("unfold unfold_backward")
 def windows(node: Node) -> Rule:
-    backward = "backward" in node.kind
+    backward = node.kind == "aten::unfold_backward"
     flat = letters((node.result if backward else node.operands[0]).ndim)
     if flat:
         flat[node["dim" if backward else "dimension"]] = "_"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from autoparallel.graph.convert import Subgraph
+from autoparallel.graph.convert import embeds_function
 from autoparallel.graph.names import input_names, output_names
 from autoparallel.graph.nodes import Node
 from autoparallel.lower.seeding import is_random
@@ -179,8 +179,7 @@ class Programs:
 
     def get(self, placed: Placed, plan: Plan) -> Program:
         job, graph = self._job, placed.graph
-        # Two functions with the same code may embed other tensors.
-        is_opaque = any(isinstance(arg, Subgraph) for node in graph.nodes for arg in node.args.values())
+        is_opaque = any(map(embeds_function, graph.nodes))
         codes = tuple(placed.codes(node) for node in graph.nodes if node.is_boundary)
         key = object() if is_opaque else (graph.fingerprint, plan.digest(), codes, kernel_flags())
         if (program := self._known.get(key)) is None:

@@ -8,24 +8,28 @@ from typing import Any
 import torch
 from torch import fx
 
+from autoparallel.schedule.phases import Step
 from compat.compile.stages import Stage
 from compat.eager.autograd import is_profiling
 
 
 class LabelledStage(Stage):
-    def __init__(self, emitted: fx.GraphModule, is_backward: bool) -> None:
-        super().__init__(emitted.forward)
-        self._emitted, self._is_backward = emitted, is_backward
+    """It serves every copy of a piece, so each call says whose steps it runs."""
 
-    def run_eagerly(self, seed: torch.Tensor | None, values: list[Any]) -> Any:
-        profiled = _Profiled(self._emitted, " (backward)" * self._is_backward) if is_profiling() else None
+    def __init__(self, emitted: fx.GraphModule) -> None:
+        super().__init__(emitted.forward)
+        self._emitted = emitted
+
+    def run_eagerly(self, seed: torch.Tensor | None, values: list[Any], steps: list[Step], is_backward: bool) -> Any:
+        profiled = _Profiled(self._emitted, steps, " (backward)" * is_backward) if is_profiling() else None
         try:
-            return map(list, profiled.run(seed, values)) if profiled else self.function(seed, values)
+            return profiled.run(seed, values) if profiled else self.function(seed, values)
         except Exception as error:
             node = profiled.node if profiled else self._failed_node(error)
-            if node is not None and "module_path" in node.meta and error.args and isinstance(error.args[0], str):
-                where = f"{'the backward of ' * self._is_backward}{node.meta['module_path'] or 'the model'}"
-                source = f", at {node.meta['source']}" if node.meta["source"] else ""
+            if node is not None and "step" in node.meta and error.args and isinstance(error.args[0], str):
+                origin = steps[node.meta["step"]].node
+                where = f"{'the backward of ' * is_backward}{origin.module or 'the model'}"
+                source = f", at {origin.source}" if origin.source else ""
                 error.args = (f"{error.args[0]}\nIn {where}{source}", *error.args[1:])
             raise
         finally:
@@ -45,9 +49,9 @@ class LabelledStage(Stage):
 class _Profiled(fx.Interpreter):
     """Each run of ops from one module is a range with that module's path."""
 
-    def __init__(self, emitted: fx.GraphModule, suffix: str) -> None:
+    def __init__(self, emitted: fx.GraphModule, steps: list[Step], suffix: str) -> None:
         super().__init__(emitted)
-        self.extra_traceback, self._suffix = False, suffix
+        self.extra_traceback, self._steps, self._suffix = False, steps, suffix
         self.node: fx.Node | None = None
         self._path: str | None = None
         self._range: Any = None
@@ -60,5 +64,5 @@ class _Profiled(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         self.node = n
-        self.enter(n.meta.get("module_path", self._path))
+        self.enter(self._steps[n.meta["step"]].node.module if "step" in n.meta else self._path)
         return super().run_node(n)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,16 +13,15 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.nodes import Node, viewed
 from autoparallel.graph.tangents import expected_tangents
-from autoparallel.lower.emit import emit
 from autoparallel.lower.rank import MeshRank
 from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
-from autoparallel.runtime.labels import LabelledStage
 from autoparallel.runtime.room import explaining_exhaustion
+from autoparallel.runtime.routine import Compiled, Routine, Stages
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
-from compat.compile.stages import Compiler
+from compat.compile.stages import Compiler, Stage
 from compat.distributed.dtensors import shards_of
 from compat.eager.autocast import without_autocast
 from compat.eager.autograd import release_saved, spare_hooks
@@ -42,9 +42,13 @@ class Call(NamedTuple):
     copied: Container[Node]  # those that must not share their memory
     peers: Peers
 
+    @property
+    def compiled(self) -> Compiled | None:
+        return (lambda stage, seed, values: stage.run(self.compiler, seed, values)) if self.compiler else None
+
 
 class _Backward(NamedTuple):
-    stage: LabelledStage
+    routine: Routine
     tangents: list[Node]
     sinks: list[Node]
 
@@ -53,10 +57,12 @@ class Program:
     def __init__(
         self, placed: Placed, mesh: DeviceMesh, rank: MeshRank, output_dtype: torch.dtype | None, plan: Plan
     ) -> None:
+        placed = placed if rank.can_flatten else replace(placed, flattens=False)
         self.placed, self.rank, self.output_dtype, self.plan = placed, rank, output_dtype, plan
         self.schedule = Schedule(placed)
         forward, graph = self.schedule.forward, placed.graph
-        self.forward = LabelledStage(emit(forward, [], self.schedule.saved, placed, rank), is_backward=False)
+        self.stages = Stages(placed, rank)
+        self.forward = Routine(forward, [], self.schedule.saved, self.stages, is_backward=False)
         self.sources, self.sinks = list(forward.sources), list(forward.sinks)
         self.shardings = {
             node: Sharding((node.operands or node.values)[0].shape, placed.codes(node), mesh)
@@ -85,8 +91,8 @@ class Program:
         """The backward for the outputs that get a gradient."""
         if present not in self._backwards:
             phase = self.schedule.backward(present)
-            stage = LabelledStage(emit(phase, self.schedule.saved, [], self.placed, self.rank), is_backward=True)
-            self._backwards[present] = _Backward(stage, list(phase.sources), list(phase.sinks))
+            routine = Routine(phase, self.schedule.saved, [], self.stages, is_backward=True)
+            self._backwards[present] = _Backward(routine, list(phase.sources), list(phase.sinks))
         return self._backwards[present]
 
     def run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -102,9 +108,8 @@ class Program:
         for at in self.updated:  # it is overwritten before backward reads it
             shards[at] = shards[at].clone()
         if call.compiler:
-            results, saved = self.forward.run(call.compiler, call.seed, [shard.contiguous() for shard in shards])
-        else:
-            results, saved = self.forward.run_eagerly(call.seed, shards)
+            shards = [shard.contiguous() for shard in shards]
+        results, saved = self.forward.run(call.seed, shards, call.compiled)
         return [self.deliver(node, result, call) for node, result in zip(self.sinks, results, strict=True)], saved
 
     def deliver(self, node: Node, result: torch.Tensor, call: Call) -> torch.Tensor:
@@ -168,7 +173,7 @@ class _Run(torch.autograd.Function):
         pairs = zip(program.sinks, incoming, strict=True)
         given = {program.tangents[node]: tangent for node, tangent in pairs if tangent is not None}
         around.before_backward(given, program)
-        stage, tangents, sinks = program.backward(frozenset(given))
+        routine, tangents, sinks = program.backward(frozenset(given))
         for at in ctx.extras:
             values[at] = ctx.extras[at]
         if release_saved(ctx):
@@ -179,12 +184,8 @@ class _Run(torch.autograd.Function):
             else:
                 tangent = program.local_tangent(node, given[node])
                 values.append(tangent.contiguous() if call.compiler else tangent)
-        if not call.compiler:
-            results, _ = stage.run_eagerly(call.seed, values)
-        elif program.forward.met_inductor_backend:
-            results, _ = stage.run_freeing(call.seed, values)
-        else:
-            results, _ = stage.run(call.compiler, call.seed, values)
+        frees = call.compiler and program.stages.met_inductor_backend
+        results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled)
         gradients: list[torch.Tensor | None] = [None] * len(program.sources)
         observed = {}
         for node, result in zip(sinks, results, strict=True):

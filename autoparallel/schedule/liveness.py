@@ -10,8 +10,8 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.memory import optimizer_scratch_nbytes, workspace_nbytes
+from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node
-from autoparallel.graph.restore_attention import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Transfer
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging

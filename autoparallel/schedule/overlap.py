@@ -74,18 +74,22 @@ def _transfer(moves: list[Step]) -> tuple[Step, Step]:
     assert first.move is not None
     small = [step for step in moves if step.moved_nbytes < _PACKED_NBYTES or first.move.kind == ALL_TO_ALL]
     packets = [[step] for step in moves if step not in small] + ([small] if small else [])
-    transfer = Transfer(first.move.kind, first.move.axis, packets)
+    transfer = Transfer(first.move.kind, first.move.axes, packets)
     handle = Buffer(first.inputs[0].value, first.move.target, None, 0)
     inputs, outputs = ([getattr(step, side)[0] for step in transfer.moves] for side in ("inputs", "outputs"))
     start = Step(START, first.node, inputs, [handle], transfer=transfer, for_gradient=first.for_gradient)
     return start, Step(WAIT, first.node, [handle], outputs, transfer=transfer, for_gradient=first.for_gradient)
 
 
-def _bucket(step: Step) -> tuple[int, int, str]:
+def _bucket(step: Step) -> tuple[int, tuple[int, ...], str]:
     """Collectives with equal keys share a call. Lower keys go first, in the order that routes take."""
     assert step.move is not None
-    kind, axis = step.move.kind, step.move.axis
-    return _ORDER[kind], -axis if kind in REDUCTIONS else axis, str(step.outputs[0].dtype)
+    kind, axes = step.move.kind, step.move.axes
+    return (
+        _ORDER[kind],
+        tuple(-axis for axis in reversed(axes)) if kind in REDUCTIONS else axes,
+        str(step.outputs[0].dtype),
+    )
 
 
 def _stages(steps: list[Step]) -> list[list[Step]]:

@@ -53,10 +53,10 @@ class Step:
 
 @dataclass(eq=False, slots=True)
 class Transfer:
-    """One collective call on one axis. The moves in each packet travel as one flat tensor."""
+    """One collective call. The moves in each packet travel as one flat tensor."""
 
     kind: str
-    axis: int
+    axes: tuple[int, ...]
     packets: list[list[Step]]
 
     @property

@@ -13,6 +13,7 @@ from autoparallel.graph.nodes import Graph, Node, Value
 from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.sharding.layout import Layout, MeshShape
 from autoparallel.sharding.placements import Codes
+from autoparallel.sharding.route import Move, route
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class Placed:
             choices={node: self.choices[original] for node, original in pairs},
             recomputed={node for node, original in pairs if original in self.recomputed},
         )
+
+    def route(self, source: Layout, target: Layout) -> tuple[Move, ...]:
+        return route(source, target, self.mesh, self.flattens)
+
+    def exchanges(self, node: Node) -> list[int]:
+        return self.menus[node].exchanges[self.choices[node]]
 
     def operand_layout(self, node: Node, position: int) -> Layout:
         return self.menus[node].operand_layouts[position][self.choices[node]]

@@ -15,7 +15,7 @@ import numpy as np
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
 from autoparallel.cost.moves import collective_cost
-from autoparallel.cost.node_time import node_seconds
+from autoparallel.cost.node_time import own_seconds, statistics_nbytes
 from autoparallel.graph.bodies import Bodies, Repeat, Shortened
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.schedule.liveness import KINDS, Loop, memory_changes
@@ -23,6 +23,17 @@ from autoparallel.schedule.phases import COMPUTE, START, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging, staging_of
+from autoparallel.sharding.route import ALL_REDUCE
+
+
+class Flight(NamedTuple):
+    """One collective on the wire."""
+
+    kind: str
+    axes: tuple[int, ...]
+    nbytes: int
+    start: float
+    end: float
 
 
 class Event(NamedTuple):
@@ -39,7 +50,7 @@ class Simulation:
     steps: list[Step]
     scheduled_forward: int  # how many of them are forward's
     seconds: np.ndarray  # of each on the compute stream; a wait lasts as long as it blocks
-    flights: dict[int, tuple[float, float]]  # of each that starts a collective: from its own start to sending, arriving
+    flights: dict[int, list[Flight]]  # of each that starts any, timed from its own start
     order: np.ndarray
     memory: np.ndarray  # bytes by (kind, step in order); one more column is the optimizer's step
 
@@ -52,11 +63,11 @@ class Simulation:
         return list(map(Event, map(self.steps.__getitem__, self.order.tolist()), self._clock, self._clock[1:]))
 
     @cached_property
-    def transfers(self) -> list[Event]:
+    def transfers(self) -> list[Flight]:
         return [
-            Event(self.steps[at], began + self.flights[at][0], began + self.flights[at][1])
+            flight._replace(start=began + flight.start, end=began + flight.end)
             for at, began in zip(self.order.tolist(), self._clock, strict=False)
-            if at in self.flights
+            for flight in self.flights.get(at, ())
         ]
 
     @property
@@ -120,25 +131,35 @@ class Simulator:
         menu, choice = schedule.placed.menus[node], schedule.placed.choices[node]
         key = (menu, choice, *[value.stride for value in node.operands])
         if key not in self.known:
-            self.known[key] = node_seconds(node, menu, choice, cluster)
+            self.known[key] = own_seconds(node, menu, choice, cluster)
         return self.known[key]
 
     def _time(
         self, steps: list[Step], schedule: Schedule, staging: dict[Transfer, Staging]
-    ) -> tuple[np.ndarray, dict[int, tuple[float, float]]]:
-        cluster, mesh = self.cluster, schedule.placed.mesh
-        now, free, arrival = 0.0, [0.0] * len(mesh), {}
-        seconds, flights = [], {}
-        for at, step in enumerate(steps):
+    ) -> tuple[np.ndarray, dict[int, list[Flight]]]:
+        cluster, placed = self.cluster, schedule.placed
+        now, free, arrival = 0.0, [0.0] * len(placed.mesh), {}
+        seconds: list[float] = []
+        flights: dict[int, list[Flight]] = {}
+
+        def send(kind: str, axes: tuple[int, ...], nbytes: int) -> float:
+            latency, per_byte = collective_cost(kind, axes, placed.mesh, cluster)
+            start = max(now, *(free[axis] for axis in axes))
+            end = start + latency + nbytes * per_byte
+            flights.setdefault(len(seconds), []).append(Flight(kind, axes, nbytes, start - began, end - began))
+            for axis in axes:
+                free[axis] = end
+            return end
+
+        for step in steps:
             began, transfer = now, step.transfer
             if transfer is None:
                 now += self._seconds(step, schedule)
+                for axis in placed.exchanges(step.node) if step.kind == COMPUTE else ():
+                    now = send(ALL_REDUCE, (axis,), statistics_nbytes(step.node, placed.menus[step.node]))
             elif step.kind == START:
                 now += cluster.launch_seconds + staging[transfer].packing_seconds
-                latency, per_byte = collective_cost(transfer.kind, transfer.axis, mesh, cluster)
-                start = max(now, free[transfer.axis])
-                arrival[transfer] = free[transfer.axis] = start + latency + staging[transfer].wire * per_byte
-                flights[at] = start - began, arrival[transfer] - began
+                arrival[transfer] = send(transfer.kind, transfer.axes, staging[transfer].wire)
                 now = now if cluster.overlaps else arrival[transfer]
             else:
                 now = max(now, arrival[transfer]) + staging[transfer].unpacking_seconds

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
-from autoparallel.cost.moves import is_strided
 from autoparallel.schedule.phases import Buffer, Transfer
 from autoparallel.sharding.layout import MeshShape
-from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
+from autoparallel.sharding.packing import packing_of
 
 
 @dataclass
 class Staging:
-    """What a transfer does besides sending, as `transfer.Exchange` carries it out."""
+    """What a transfer does besides sending."""
 
     wire: int = 0
     packing_seconds: float = 0.0
@@ -25,33 +24,24 @@ class Staging:
 
 
 def staging_of(transfer: Transfer, mesh: MeshShape, cluster: Cluster) -> Staging:
-    staging, kind = Staging(), transfer.kind
-    repeated = kind == ALL_GATHER and not cluster.native_reduce_scatter  # gloo is given one copy for each rank
+    staging = Staging()
     for packet in transfer.packets:
         flat = len(packet) > 1
         staging.packing_seconds += flat * cluster.launch_seconds
         for step in packet:
             (source,), (target,) = step.inputs, step.outputs
-            assert source.dtype and target.dtype
+            assert source.dtype and target.dtype and step.move
+            packing = packing_of(step.move, mesh, flat, on_gloo=not cluster.native_reduce_scatter)
             sent = source.nbytes * target.dtype.itemsize // source.dtype.itemsize
             staging.wire += max(sent, target.nbytes)
-            packed = sent != source.nbytes or is_strided(target.layout, transfer.axis, mesh) or _is_permuted(source)
-            # An all-reduce works in place on a copy, which becomes its result.
-            copies = packed + (flat and not repeated) + (kind == ALL_REDUCE)
-            staging.packing_seconds += packed * cluster.launch_seconds + copies * copy_seconds(sent, cluster)
-            if not copies and not repeated:
+            packed = sent != source.nbytes or packing.reorders or _is_permuted(source)
+            copies = packed + (flat and not packing.repeats) + packing.in_place
+            repeated = packing.repeats * (target.nbytes - packing.keeps_own * sent)
+            staging.packing_seconds += packed * cluster.launch_seconds + copy_seconds(copies * sent + repeated, cluster)
+            staging.scratch += repeated + (sent if copies and not packing.in_place else 0)
+            if not copies and not packing.repeats:
                 staging.lent.append(source.root)
-            elif copies and kind != ALL_REDUCE:
-                staging.scratch += sent
-            if repeated:
-                staging.scratch += target.nbytes - flat * sent
-                staging.packing_seconds += copy_seconds(target.nbytes - flat * sent, cluster)
-            received = 0
-            if kind in (ALL_GATHER, ALL_TO_ALL) and (flat or is_strided(source.layout, transfer.axis, mesh)):
-                received = target.nbytes
-            elif kind == REDUCE_SCATTER and not cluster.native_reduce_scatter:
-                received = sent
-            if received:
+            if received := target.nbytes * packing.restores + sent * packing.sums_locally:
                 staging.scratch += received
                 staging.unpacking_seconds += cluster.launch_seconds + copy_seconds(received, cluster)
             else:

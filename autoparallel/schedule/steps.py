@@ -12,7 +12,7 @@ from autoparallel.graph.tangents import idle_nodes
 from autoparallel.schedule.phases import COMPUTE, COPY, MOVE, ZEROS, Buffer, Phase, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import Layout, local_shape
-from autoparallel.sharding.route import REDUCTIONS, before_agreeing, route
+from autoparallel.sharding.route import REDUCTIONS, before_agreeing
 
 
 class _Writer:
@@ -89,7 +89,7 @@ class _Writer:
         if start.layout == layout:
             return start
         if (start, layout) not in self.moved:
-            for move in route(start.layout, layout, self.placed.mesh):
+            for move in self.placed.route(start.layout, layout):
                 reached = self._buffer(value, move.target)
                 reached.is_weight = start.is_weight
                 self.phase.steps.append(Step(MOVE, user, [buffer], [reached], move))
@@ -111,9 +111,9 @@ class _Writer:
         stored, value = node.leader.result.dtype, buffer.value
         wire = self.placed.reduce_dtype if stored and stored.is_floating_point else None
         # Nothing else would bring a parameter's replicas together again, once their gradients differ by a rounding.
-        mesh = self.placed.mesh
-        middle = before_agreeing(buffer.layout, layout, mesh) if self.placed.replicas_drift else layout
-        for move in (*route(buffer.layout, middle, mesh), *route(middle, layout, mesh)):
+        placed = self.placed
+        middle = before_agreeing(buffer.layout, layout, placed.mesh) if placed.replicas_drift else layout
+        for move in (*placed.route(buffer.layout, middle), *placed.route(middle, layout)):
             reached = self._buffer(value, move.target, (move.kind in REDUCTIONS and wire) or buffer.dtype)
             self.phase.steps.append(Step(MOVE, node, [buffer], [reached], move, for_gradient=True))
             buffer = reached

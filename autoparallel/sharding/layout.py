@@ -55,6 +55,16 @@ def nest(dim: int, outer: int, size: int, axes: Iterable[int], mesh: MeshShape) 
     return splits
 
 
+def joined_split(layout: Layout, axes: Sequence[int], mesh: MeshShape) -> Split | None:
+    """The one split that those on `axes` amount to, if each chunks evenly what the one before it has left."""
+    first = layout[axes[0]]
+    if not isinstance(first, Split) or len(axes) == 1:
+        return first if isinstance(first, Split) else None
+    ranks = math.prod(mesh[axis] for axis in axes)
+    nested = nest(first.dim, first.outer, ranks, axes, mesh)
+    return Split(first.dim, first.outer, ranks) if all(layout[axis] == nested[axis] for axis in axes) else None
+
+
 def span(size: int, axes: Iterable[int], mesh: MeshShape, coords: Coords) -> tuple[int, int]:
     """The start and length of what a rank holds of `size` elements chunked over `axes` in turn."""
     start = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from autoparallel.sharding.layout import PENDING, Layout, MeshShape, Split, Spread
+from autoparallel.sharding.layout import PENDING, Layout, MeshShape, Split, Spread, joined_split
 
 SLICE, ZERO = "slice", "zero"
 ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL = "all_gather", "reduce_scatter", "all_reduce", "all_to_all"
@@ -14,22 +14,39 @@ REDUCTIONS = (REDUCE_SCATTER, ALL_REDUCE)
 
 
 class Move(NamedTuple):
-    """A change of layout on one mesh axis. ZERO turns a replica into a pending sum: all ranks but one drop it."""
+    """A change of layout on neighbouring axes. ZERO turns a replica into a pending sum: all ranks but one drop it."""
 
     kind: str
-    axis: int
+    axes: tuple[int, ...]
     source: Layout
     target: Layout
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def route(source: Layout, target: Layout, mesh: MeshShape) -> tuple[Move, ...]:
-    """Shrink first and grow last, so that every collective carries as little as it can."""
+def route(source: Layout, target: Layout, mesh: MeshShape, flattens: bool = False) -> tuple[Move, ...]:
+    """Shrink first and grow last, so that every collective carries as little as it can.
+
+    With `flattens`, collectives of one kind on several axes become one, on those axes' flattened group.
+    """
     if source == target:
         return ()
     kind, axis, spread = _next_move(source, target, mesh)
-    reached = (*source[:axis], spread, *source[axis + 1 :])
-    return (Move(kind, axis, source, reached), *route(reached, target, mesh))
+    first = Move(kind, (axis,), source, (*source[:axis], spread, *source[axis + 1 :]))
+    rest = route(first.target, target, mesh, flattens)
+    if flattens and rest and rest[0].kind == kind:
+        both = Move(kind, tuple(sorted((axis, *rest[0].axes))), source, rest[0].target)
+        if _is_one_collective(both, mesh):
+            return (both, *rest[1:])
+    return (first, *rest)
+
+
+def _is_one_collective(move: Move, mesh: MeshShape) -> bool:
+    first, last = move.axes[0], move.axes[-1]
+    if move.axes != tuple(axis for axis in range(first, last + 1) if mesh[axis] > 1):
+        return False
+    if move.kind in (ALL_GATHER, REDUCE_SCATTER):
+        return joined_split(move.source if move.kind == ALL_GATHER else move.target, move.axes, mesh) is not None
+    return move.kind == ALL_REDUCE
 
 
 def before_agreeing(source: Layout, target: Layout, mesh: MeshShape) -> Layout:

@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 def backend_of(group: Any, device_type: str) -> str:
     """The one that carries a device's tensors, in a group that may have several."""
-    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))[device_type]
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device_type, "")
 
 
 def timeout_of(groups: Sequence[Any], device_type: str) -> timedelta:
@@ -32,8 +32,16 @@ def _chosen_timeout(group: Any, device_type: str) -> timedelta | None:
     return None if timeout == c10d._get_default_timeout(dist.get_backend(group)) else timeout
 
 
-def own_group(ranks: Sequence[int], backend: str, timeout: timedelta, device: torch.device) -> Any:
-    """Of ascending `ranks`, made without the other ranks; create it once.
+def data_group(ranks: Sequence[int], like: Sequence[Any], device: torch.device, purpose: Any) -> Any:
+    """With the backend and the timeout of the groups `like`. The default group serves if it is one such."""
+    ours, default = ((backend_of(g[0], device.type), timeout_of(g, device.type)) for g in (like, [dist.group.WORLD]))
+    if len(ranks) == dist.get_world_size() and ours == default:
+        return dist.group.WORLD
+    return own_group(ranks, *ours, device, purpose)
+
+
+def own_group(ranks: Sequence[int], backend: str, timeout: timedelta, device: torch.device, purpose: Any = None) -> Any:
+    """Of ascending `ranks`, made without the other ranks; create it once for each purpose.
 
     `new_group(use_local_synchronization=True)` names a group after how many the process has made, so it hangs where
     the members have made different numbers.
@@ -41,7 +49,9 @@ def own_group(ranks: Sequence[int], backend: str, timeout: timedelta, device: to
     options: dict[str, Any] = {"timeout": timeout, "device_id": None if device.type == "cpu" else device}
     if len(ranks) == dist.get_world_size():
         return dist.new_group(backend=backend, **options)
-    name: Any = f"autoparallel_{hashlib.sha256(repr((list(ranks), backend, timeout)).encode()).hexdigest()[:16]}"
+    name: Any = (
+        f"autoparallel_{hashlib.sha256(repr((list(ranks), backend, timeout, purpose)).encode()).hexdigest()[:16]}"
+    )
     own, store, world = ranks.index(dist.get_rank()), c10d._get_default_store(), c10d._get_default_group()
     # From a default group that is bound to a device, NCCL would split the new one, which takes every rank.
     bound, world.bound_device_id = world.bound_device_id, None

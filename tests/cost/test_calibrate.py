@@ -62,7 +62,7 @@ def test_ranks_measure_their_links_and_agree(ranks, tmp_path):
     path = tmp_path / "here.toml"
     clusters = ranks.run(calibrate_on_rank, (4,), path)
     assert clusters == [resolve_cluster(path)] * 4
-    assert collective_cost(ALL_GATHER, 0, (4,), clusters[0]) == pytest.approx((1e-3, 1e-6), rel=1e-3)
+    assert collective_cost(ALL_GATHER, (0,), (4,), clusters[0]) == pytest.approx((1e-3, 1e-6), rel=1e-3)
     assert "inside a node are measured by an all-gather over 4 ranks" in path.read_text()
 
 

@@ -27,7 +27,7 @@ from tests.cost.paper import MB, PAPER, US
     ],
 )
 def test_a_ring_costs_its_hops_and_its_slowest_link(kind, mesh, axis, latency_us, us_per_mb):
-    latency, per_byte = collective_cost(kind, axis, mesh, PAPER)
+    latency, per_byte = collective_cost(kind, (axis,), mesh, PAPER)
     assert (latency / US, per_byte * MB / US) == pytest.approx((latency_us, us_per_mb))
 
 

@@ -11,7 +11,7 @@ from autoparallel.graph.nodes import Graph, Node
 from autoparallel.schedule.phases import COPY, MOVE, START, WAIT, Buffer, Phase, Step, Transfer
 from autoparallel.schedule.simulate import Simulator
 from autoparallel.sharding.layout import PENDING, Split
-from autoparallel.sharding.route import ALL_GATHER, REDUCE_SCATTER
+from autoparallel.sharding.route import ALL_GATHER, REDUCE_SCATTER, Move
 from tests.cost.paper import MB, PAPER, US
 
 ROWS, COLUMNS, WHOLE = (Split(0, 1, 4),), (Split(1, 1, 4),), (None,)
@@ -27,7 +27,8 @@ def work(result, *inputs):
 
 
 def exchange(kind, *pairs):
-    transfer = Transfer(kind, 0, [[Step(MOVE, NODE, [source], [target])] for source, target in pairs])
+    moves = [Step(MOVE, NODE, [a], [b], Move(kind, (0,), a.layout, b.layout)) for a, b in pairs]
+    transfer = Transfer(kind, (0,), [[move] for move in moves])
     sources, targets = map(list, zip(*pairs, strict=True))
     handle = buffer(0)
     start = Step(START, NODE, sources, [handle], transfer=transfer)

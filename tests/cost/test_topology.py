@@ -112,7 +112,7 @@ def test_the_network_is_read_from_the_kernel(tmp_path, monkeypatch, files, gigab
 
 
 def seconds_per_byte(cluster, mesh):
-    return [collective_cost("all_gather", axis, mesh, cluster)[1] for axis in range(len(mesh))]
+    return [collective_cost("all_gather", (axis,), mesh, cluster)[1] for axis in range(len(mesh))]
 
 
 def test_a_sub_mesh_across_nodes_costs_what_that_axis_of_the_whole_mesh_does():

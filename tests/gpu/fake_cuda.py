@@ -24,7 +24,7 @@ from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
 from autoparallel.sharding.layout import local_shape
 from compat import ops
-from compat.compile.stages import Opaque
+from compat.compile.opaque import Opaque
 from compat.distributed.groups import init_fake_group
 from compat.kernels import grouped
 from tests.gpu import stand_ins
@@ -125,8 +125,9 @@ def _step(runner, kernel, run, spy):
         forward, backward = program.schedule.forward, program.schedule.backward(present)
         seed = torch.empty((), dtype=torch.int64) if capture.is_random else None
         sources, tangents = (_blanks(phase.sources.values(), placed, rank) for phase in (forward, backward))
-        results, saved = run(program.forward, seed, sources, spy)
+        how = functools.partial(run, spy=spy)
+        results, saved = program.forward.run(seed, sources, how)
         _checked([*forward.sinks.values(), *program.schedule.saved], [*results, *saved], placed, rank)
-        gradients, _ = run(program.backward(present).stage, seed, [*saved, *tangents], spy)
+        gradients, _ = program.backward(present).routine.run(seed, [*saved, *tangents], how)
         _checked(backward.sinks.values(), gradients, placed, rank)
     return spy.names

@@ -224,5 +224,5 @@ def test_a_plan_under_autocast_is_priced_in_half_precision_and_reduces_gradients
         cast = plan(model, inputs, (8,))
     assert cast.step_time < plan(model, inputs, (8,)).step_time / 3
     best = planner_for(model, inputs, (8,), settings={"autocast": BFLOAT}).best()
-    moves = [move for event in best.simulation.transfers for move in event.step.transfer.moves]
+    moves = [move for step in best.simulation.steps if step.kind == "start" for move in step.transfer.moves]
     assert {move.outputs[0].dtype for move in moves if move.node.backward and "reduce" in move.move.kind} == {FLOAT}

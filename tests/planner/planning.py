@@ -23,13 +23,13 @@ def planner_for(model, sample, mesh, cluster="h100", settings=None, **constraint
 
 
 def collectives(candidate, backward):
-    """(kind, axis, bytes of the larger side) of each collective call in one phase."""
+    """(kind, first axis, bytes of the larger side) of each collective call in one phase."""
     simulation = candidate.simulation
     events = (
         simulation.events[simulation.forward_steps :] if backward else simulation.events[: simulation.forward_steps]
     )
     transfers = [event.step.transfer for event in events if event.step.kind == "start"]
-    return [(t.kind, t.axis, sum(move.moved_nbytes for move in t.moves)) for t in transfers]
+    return [(t.kind, t.axes[0], sum(move.moved_nbytes for move in t.moves)) for t in transfers]
 
 
 def stored(candidate):

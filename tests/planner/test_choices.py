@@ -25,7 +25,7 @@ PAPER = replace(
     node_hop_seconds=0.0,
     overlaps=False,
 )
-SECONDS_PER_BYTE = collective_cost("all_gather", 0, (4,), PAPER)[1] / 0.75
+SECONDS_PER_BYTE = collective_cost("all_gather", (0,), (4,), PAPER)[1] / 0.75
 
 
 def solve(tokens, width, hidden, mesh=(4,), **constraints):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES
-from autoparallel.graph.restore_attention import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.rules import custom, regions
 from autoparallel.rules.oracle import MESHES, check_rule, sample_node
 from autoparallel.rules.registry import BUILDERS, POINTWISE, builder_of, rule_of

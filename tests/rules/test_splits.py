@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from autoparallel import AutoParallel
-from autoparallel.graph.restore_attention import ATTENTION
+from autoparallel.graph.kinds import ATTENTION
 from autoparallel.rules.choices import choice_text
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.sharding.layout import Split

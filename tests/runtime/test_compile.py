@@ -10,7 +10,8 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from autoparallel import AutoParallel, autoparallel_backend
-from compat.compile.stages import Opaque, Stage
+from compat.compile.opaque import Opaque
+from compat.compile.stages import Stage
 from tests import models
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
 from tests.runtime.tools import parallel, seeded_step

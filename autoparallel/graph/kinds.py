@@ -1,0 +1,21 @@
+"""The families of ops that more than one stage treats alike."""
+
+from __future__ import annotations
+
+
+def _aten(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
+ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attention_backward"
+KERNELS = tuple(
+    f"aten::_scaled_dot_product_{name}"
+    for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+)
+ATTENTIONS = frozenset({ATTENTION, *KERNELS, "higher_order::flex_attention"})  # in forward
+GROUPED_PRODUCTS = frozenset({"aten::_grouped_mm", "transformers::grouped_mm_fallback"})
+MATRIX_PRODUCTS = _aten("mm bmm addmm baddbmm addbmm _grouped_mm")
+NORMS_WITH_STATISTICS = _aten(
+    "native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
+    "_native_batch_norm_legit_no_training"
+)

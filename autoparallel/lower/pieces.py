@@ -1,0 +1,72 @@
+"""Cut a phase into pieces, so that the copies of a block are emitted, and compiled, once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from autoparallel.graph.convert import embeds_function
+from autoparallel.lower.seeding import is_random
+from autoparallel.schedule.phases import COMPUTE, Buffer, Phase, Step
+from autoparallel.schedule.placed import Placed
+
+_LEAST_COPIES = 3
+
+
+class Piece(NamedTuple):
+    steps: list[Step]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    first_draw: int = 0  # the position of its first random node. The caller adds it to the seed.
+
+    @property
+    def computes(self) -> bool:
+        """Whether a compiler could gain anything on it."""
+        return any(not step.transfer and not (step.kind == COMPUTE and step.node.is_view) for step in self.steps)
+
+
+def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
+    """One piece, unless a block has several copies.
+
+    Then each run of one segment's steps is a piece. So is each start and each wait, since a collective may span many.
+    """
+    runs = [phase.steps] if phase.steps else []
+    if placed.segments.most_copies >= _LEAST_COPIES:
+        index = placed.segments.index
+        runs = [list(run) for _, run in itertools.groupby(phase.steps, lambda s: s if s.transfer else index[s.node])]
+    pieces, read_later = [], set(wanted)
+    for steps in reversed(runs):
+        made = dict.fromkeys(buffer for step in steps for buffer in step.outputs)
+        inputs = list(dict.fromkeys(buffer for step in steps for buffer in step.inputs if buffer not in made))
+        first_draw = next((placed.graph.position[step.node] for step in steps if _draws(step, placed)), 0)
+        pieces.append(Piece(steps, inputs, [buffer for buffer in made if buffer in read_later], first_draw))
+        read_later.update(inputs)
+    return pieces[::-1]
+
+
+def _draws(step: Step, placed: Placed) -> bool:
+    return step.kind == COMPUTE and is_random(step.node, placed.menus[step.node].rule)
+
+
+def likeness(piece: Piece, placed: Placed) -> Hashable:
+    """All that `emit` reads. Pieces for which it is equal run the same code."""
+    numbers = {buffer: at for at, buffer in enumerate(piece.inputs)}
+    rows: list[Hashable] = [*map(_form, piece.inputs)]
+    for step in piece.steps:
+        rows.append((step.kind, step.move, *map(numbers.__getitem__, step.inputs), *map(_form, step.outputs)))
+        numbers.update(zip(step.outputs, itertools.count(len(numbers))))
+        node = step.node
+        if step.transfer:
+            rows += [tuple((s.move, *map(_form, s.inputs + s.outputs)) for s in p) for p in step.transfer.packets]
+        elif step.kind == COMPUTE:
+            rows += placed.graph.signatures[node], placed.menus[node], placed.choices[node], node.backward
+            rows.append(tuple(value.stride for value in node.operands))
+            rows.append(placed.graph.position[node] - piece.first_draw if _draws(step, placed) else None)
+            if embeds_function(node):
+                rows.append(node)
+    return (*rows, *map(numbers.__getitem__, piece.outputs))
+
+
+def _form(buffer: Buffer) -> Hashable:
+    return buffer.value.shape, buffer.dtype, buffer.layout

@@ -1,0 +1,38 @@
+"""How objects and nested values cross a compiled graph, which holds only keys and tensors."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+KNOWN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def register(owner: Any) -> str:
+    """A graph can hold a key where it cannot hold an object. Processes share compiled graphs, so none share a key."""
+    key = uuid.uuid4().hex
+    KNOWN[key] = owner
+    return key
+
+
+class Hollow:
+    """A nested value without its tensors."""
+
+    def __init__(self, value: Any) -> None:
+        leaves, self._spec = pytree.tree_flatten(value)
+        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        supply = iter(tensors)
+        return pytree.tree_unflatten([next(supply) if leaf is Tensor else leaf for leaf in self._leaves], self._spec)
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value.wait() if hasattr(value, "trigger_wait") else value]  # type: ignore[attr-defined]
+    return [tensor for item in value for tensor in tensors_of(item)] if isinstance(value, list | tuple) else []
