@@ -10,7 +10,7 @@ import numpy as np
 
 from autoparallel.solve.eliminate import Elimination
 from autoparallel.solve.ilp import Outcome, solve_ilp
-from autoparallel.solve.messages import Messages
+from autoparallel.solve.messages import Beliefs, Messages
 from autoparallel.solve.problem import Field
 
 _SWEEPS_PER_ROUND = 5
@@ -41,10 +41,12 @@ def _survivors(messages: Messages, slack: float, scale: float) -> dict[int, np.n
     return {u: np.flatnonzero(costs <= max(limit, costs.min())) for u, costs in messages.reduced_costs().items()}
 
 
-def minimise(field: Field, tolerance: float, deadline: float, max_pairs: float) -> Outcome:
+def minimise(
+    field: Field, tolerance: float, deadline: float, max_pairs: float, beliefs: Beliefs | None = None
+) -> Outcome:
     """A labelling and a lower bound, within `tolerance` of each other unless the ILP would be too large or too late."""
     elimination = Elimination(field)
-    core, messages = elimination.core, Messages(elimination.core)
+    core, messages = elimination.core, Messages(elimination.core, beliefs)
     labels, value, bound = _pass_messages(messages, tolerance, deadline)
     outcome = Outcome(None, bound)
     if value - bound > (tolerance + _ROUNDING) * abs(value) and time.monotonic() < deadline:

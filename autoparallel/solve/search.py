@@ -9,6 +9,7 @@ from collections import defaultdict
 import numpy as np
 
 from autoparallel.solve.ilp import best_prices
+from autoparallel.solve.messages import Beliefs
 from autoparallel.solve.minimise import minimise, minimise_within
 from autoparallel.solve.problem import FORBIDDEN, Problem, Solution, at_rung
 
@@ -16,6 +17,7 @@ from autoparallel.solve.problem import FORBIDDEN, Problem, Solution, at_rung
 _MAX_PRICE = 200.0
 _MAX_EVALUATIONS = 60
 _MAX_ILPS = 3
+_FINER = 4  # each priced field is solved to this fraction of the tolerance
 _SMALL_ILP_PAIRS = 20_000
 _ROW_ILP_PAIRS = 3_000  # rows make the relaxation fractional, and the ILP far harder
 _LARGE_ILP_PAIRS = 200_000
@@ -31,6 +33,7 @@ class Search:
     def __init__(self, problem: Problem, tolerance: float, deadline: float) -> None:
         self.problem, self.tolerance, self.deadline = problem, tolerance, deadline
         self.rungs, self.ran_ilp = np.array(problem.rungs), False
+        self.beliefs: Beliefs = {}
         self.found: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
         self.minima: dict[tuple[float, ...], dict[float, float]] = defaultdict(dict)
         least = np.sum([rows.min(2) for rows in problem.usage], axis=0)
@@ -43,9 +46,8 @@ class Search:
     def _evaluate(self, rung: float, prices: np.ndarray) -> tuple[int, ...]:
         # Exactness is worth an ILP of any size; otherwise the bound that messages give will do.
         max_pairs = _SMALL_ILP_PAIRS if self.tolerance else math.inf
-        labels, bound, by_ilp = minimise(
-            self.problem.field(rung, prices), self.tolerance / 10, self.deadline, max_pairs
-        )
+        field, tolerance = self.problem.field(rung, prices), self.tolerance / _FINER
+        labels, bound, by_ilp = minimise(field, tolerance, self.deadline, max_pairs, self.beliefs)
         assert labels is not None
         self.ran_ilp |= by_ilp
         self.minima[tuple(prices)][rung] = bound
