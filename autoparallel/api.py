@@ -20,10 +20,11 @@ from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
 from autoparallel.lower.rank import MeshRank
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
+from autoparallel.planner.fastest import View, fastest, views_of
 from autoparallel.planner.matching import mismatch, read_plan, require_met, stored_layouts
 from autoparallel.planner.meshes import default_axis_names
 from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.randomise import random_candidate
+from autoparallel.planner.randomise import random_of
 from autoparallel.planner.restrictions import match_pin
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
@@ -46,6 +47,7 @@ from compat.capture import module_of
 from compat.eager.allocator import expand_segments
 from compat.eager.autocast import autocast_dtype
 from compat.eager.fakes import call_without_allocating
+from compat.patching import without_collecting
 
 ClusterLike = Cluster | str | os.PathLike[str]
 
@@ -91,7 +93,6 @@ class AutoParallel:
         )
         self._constraints = Constraints()
         self._captured: Workload | None = None
-        self._planner: Planner | None = None
         self._last_plan: Plan | None = None
 
     def __enter__(self) -> AutoParallel:
@@ -123,7 +124,6 @@ class AutoParallel:
         return cluster_of_seats(peers.gather(seat), self._shape)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._planner = None
         if error is None:
             self._peers.agree()
         else:
@@ -142,7 +142,6 @@ class AutoParallel:
 
     def _constrain(self, **changes: Any) -> None:
         self._constraints = replace(self._constraints, **changes)
-        self._planner = None
 
     def add_input_constraints(self, constraints: Sequence[Any]) -> None:
         """One tuple of placements per input leaf; None for a non-tensor, or for the default."""
@@ -168,27 +167,27 @@ class AutoParallel:
         earlier = {name: codes for name, codes in self._constraints.pins.items() if name != pattern}
         self._constrain(pins=earlier | {pattern: encode(placements, self._mesh.ndim, f"The pin {pattern!r}")})
 
-    def _plan(self, choose: Callable[[Planner], Candidate]) -> Plan:
-        workload = self._workload
+    def _plan(self, choose: Callable[[list[View], Settings, Constraints], tuple[Planner, Candidate]]) -> Plan:
+        workload, settings = self._workload, self._settings
 
+        @without_collecting()
         def solve() -> Plan:
-            self._planner = self._planner or Planner(workload, self._shape, self._settings, self._constraints)
-            names = self._mesh.mesh_dim_names or default_axis_names(self._shape)
-            return write_plan(self._planner, choose(self._planner), names)
+            chosen = choose(views_of(workload, self._shape, settings), settings, self._constraints)
+            return write_plan(*chosen, self._mesh.mesh_dim_names or default_axis_names(self._shape))
 
         self._last_plan = self._peers.from_first(solve)
         return self._last_plan
 
     def optimize_placement(self, verbose: bool = False) -> Plan:
         """The fastest plan found within the constraints. With `verbose`, the first rank prints it."""
-        best = self._plan(Planner.best)
+        best = self._plan(fastest)
         if verbose and self._peers.is_first:
             print(best)
         return best
 
     def random_placement(self, seed: int = 0) -> Plan:
         """A random plan within the constraints. It computes the same numbers as any other."""
-        return self._plan(lambda planner: random_candidate(planner, seed))
+        return self._plan(functools.partial(random_of, seed=seed))
 
     def apply_placement(self, sharding_placement: Plan | None = None) -> nn.Module:
         """A new parallel module under a plan: by default the last one made here, or else the best."""
@@ -199,7 +198,7 @@ class AutoParallel:
         with peers.together():
             if not isinstance(chosen, Plan):
                 raise TypeError(f"A plan must be a Plan, not {type(chosen).__name__}.")
-            difference = mismatch(chosen, workload, self._shape)
+            difference = mismatch(chosen, workload, self._shape, self._settings)
         peers.require_same({"the plan's digest": chosen.digest(), "its outputs' rows": chosen.delivered}, "plans")
         if not difference:
             return chosen

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from autoparallel.planner.fastest import View, fastest, views_of
 from autoparallel.planner.meshes import default_axis_names, mesh_shapes
-from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.request import check_mesh_shape
-from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
+from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.record.writing import write_plan
 from autoparallel.report.plan import Plan
@@ -39,27 +37,13 @@ def plan_offline(
         meshes = [check_mesh_shape(mesh_shape)]
     codes = {name: encode(placements, len(meshes[0]), f"The pin {name!r}") for name, placements in pins.items()}
     constraints = Constraints(pins=codes, budget_nbytes=budget_nbytes)
+    views: list[View] = []
     workload, depends_on_mesh = None, False
-    best: tuple[Planner, Candidate] | None = None
-    failures: list[InfeasibleError | TimeoutError] = []
-    remaining = settings.time_limit
-    for at, mesh in enumerate(meshes):
-        if best and remaining <= 0:
-            break
+    for mesh in meshes:
         if workload is None or depends_on_mesh:
             with mesh_scope(mesh, default_axis_names(mesh)) as scope:
                 workload = Workload.capture(model, args, kwargs, settings)
             depends_on_mesh = scope.used
-        began = time.monotonic()
-        try:
-            time_limit = max(remaining / (len(meshes) - at), 1e-3)
-            planner = Planner(workload, mesh, replace(settings, time_limit=time_limit), constraints)
-            found = planner.best()
-            if best is None or found.simulation.step_time < best[1].simulation.step_time:
-                best = planner, found
-        except (InfeasibleError, TimeoutError) as error:
-            failures.append(error)
-        remaining -= time.monotonic() - began
-    if best is None:
-        raise min(failures, key=lambda error: getattr(error, "smallest_nbytes", 0))  # a timeout first: it may fit
-    return write_plan(*best, default_axis_names(best[0].mesh))
+        views += [View(workload, mesh)] if isinstance(mesh_shape, int) else views_of(workload, mesh, settings)
+    planner, found = fastest(views, settings, constraints)
+    return write_plan(planner, found, default_axis_names(planner.sub_axes.mesh))

@@ -39,6 +39,7 @@ class Activations:
         self.placed = replace(
             read_plan(plan, self.workload, settings), flattens=plan.flattens and self.rank.can_flatten
         )
+        self.rank = self.rank.divided(self.placed.sub_axes)
 
     def _sources(self) -> dict[tuple[str, Any], torch.Tensor]:
         reference, joint = self.reference, self.workload.joint

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from autoparallel.sharding.sub_axes import SubAxes
 from compat.distributed import functional as collectives
 from compat.distributed.groups import data_group
 
-_FLATTENED: weakref.WeakKeyDictionary[Any, dict[Hashable, ProcessGroup]] = weakref.WeakKeyDictionary()
+_MADE: weakref.WeakKeyDictionary[Any, dict[Hashable, ProcessGroup]] = weakref.WeakKeyDictionary()
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:
@@ -34,15 +37,32 @@ class MeshRank:
         self.groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
         if any(group.rank() != coord for group, coord in zip(self.groups, coords, strict=True)):
             raise ValueError(f"Ranks must ascend along every axis of the mesh, but they are {mesh.mesh.tolist()}.")
-        self.device, self._grid, self._meet = device_of(mesh), mesh.mesh, meet
+        self.device, self._grid, self._meet = device_of(mesh), np.array(mesh.mesh.tolist()), meet
+        self._whole_axes: dict[tuple[int, ...], ProcessGroup] = {
+            (axis,): group for axis, group in enumerate(self.groups)
+        }
         # A group orders its members by rank.
-        self.can_flatten = bool((self._grid.flatten().diff() > 0).all())
+        self.can_flatten = bool((np.diff(self._grid.ravel()) > 0).all())
+
+    def divided(self, sub_axes: SubAxes) -> MeshRank:
+        """The same place among the sub-axes. Every rank calls this."""
+        if not sub_axes.divides:
+            return self
+        other = copy.copy(self)
+        other._grid = self._grid.reshape(sub_axes.shape)
+        other.coords = tuple(np.argwhere(other._grid == dist.get_rank())[0].tolist())
+        other._whole_axes = {
+            tuple(at for at, parent in enumerate(sub_axes.parents) if parent == axis): group
+            for axis, group in enumerate(self.groups)
+        }
+        other.groups = [other.group((axis,)) for axis in range(len(sub_axes.shape))]
+        return other
 
     def group(self, axes: tuple[int, ...]) -> ProcessGroup:
         """Every rank asks for the same ones in the same order."""
-        if len(axes) == 1:
-            return self.groups[axes[0]]
-        known, key = _FLATTENED.setdefault(dist.group.WORLD, {}), (str(self._grid.tolist()), axes, self.device.type)
+        if axes in self._whole_axes:
+            return self._whole_axes[axes]
+        known, key = _MADE.setdefault(dist.group.WORLD, {}), (str(self._grid.tolist()), axes, self.device.type)
         if key not in known:
             self._meet()
             line = tuple(slice(None) if axis in axes else coord for axis, coord in enumerate(self.coords))

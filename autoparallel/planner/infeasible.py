@@ -40,7 +40,7 @@ def no_fit(
     for item, codes in pinned(workload, constraints).items():
         if isinstance(item, Value) or item.kind == "parameter":
             value = item.result if isinstance(item, Node) else item
-            layout = layout_of(codes, value.shape, leanest.mesh)
+            layout = layout_of(leanest.sub_axes.spread(codes), value.shape, leanest.mesh)
             name = str(item.key) if isinstance(item, Node) else f"the output of {value.node.module}"
             held.append((local_nbytes(value, layout, leanest.mesh), name, codes))
     if held:

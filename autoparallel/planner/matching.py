@@ -12,14 +12,16 @@ from autoparallel.graph.names import family_of, input_names, output_names
 from autoparallel.graph.nodes import Node
 from autoparallel.planner.restrictions import holder_of, pinned, restrict
 from autoparallel.planner.rows import handed_layouts
-from autoparallel.planner.settings import Constraints, Settings
+from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.plans.data import TensorPlan
 from autoparallel.report.plan import Plan
+from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.rules.registry import is_heavy
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import Codes, spell
+from autoparallel.sharding.sub_axes import SubAxes
 from autoparallel.units import format_dtype, format_nbytes
 
 
@@ -81,7 +83,11 @@ def _difference(kind: str, planned: Mapping[str, TensorPlan], workload: Workload
     return ""
 
 
-def mismatch(plan: Plan, workload: Workload, mesh: MeshShape) -> str:
+def _menus(plan: Plan, workload: Workload) -> Mapping[Node, Menu]:
+    return workload.analysis.menus(SubAxes.of(plan.mesh_shape, plan.sub_axes).shape, plan.joined_axes)
+
+
+def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings) -> str:
     """Why the plan does not apply as it stands, or "" if it does. Raises if it is for another model or mesh."""
     if plan.mesh_shape != mesh:
         raise ValueError(f"The plan is for a mesh of shape {plan.mesh_shape}, but this mesh has shape {mesh}.")
@@ -89,12 +95,14 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape) -> str:
         raise ValueError(f"The plan is for another model: {difference}.")
     if difference := _difference("input", plan.inputs, workload) or _difference("output", plan.outputs, workload):
         return difference
+    if plan.sub_axes and settings.dynamic:
+        return "it divides an axis, which needs fixed sizes"
     is_same = plan.graph_digest == workload.graph.digest
     if not plan.ops:
         return "" if is_same else "the model now runs other ops"
     if others := set(plan.ops) ^ set(workload.names.values()):
         return f"the model now runs other ops, such as {min(others)!r}"
-    menus, texts = workload.analysis.menus(mesh, plan.joined_axes), dict(zip(plan.ops, plan.choices, strict=True))
+    menus, texts = _menus(plan, workload), dict(zip(plan.ops, plan.choices, strict=True))
     for node, name in () if is_same else workload.names.items():
         if texts[name] not in menus[node].by_text:
             return f"{name!r} can no longer be split as planned"
@@ -103,7 +111,7 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape) -> str:
 
 def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     """Of a plan with no `mismatch`. Raises ValueError if it is damaged."""
-    graph, menus = workload.graph, workload.analysis.menus(plan.mesh_shape, plan.joined_axes)
+    graph, menus = workload.graph, _menus(plan, workload)
     by_name = {name: node for node, name in workload.names.items()}
     nodes = [by_name[name] for name in plan.ops] or graph.nodes
     if len(nodes) != len(plan.choices):
@@ -117,7 +125,12 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     if len(redone) < len(set(plan.recomputed)) or any(node.backward or node.is_boundary for node in redone):
         raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
     lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu, plan.joined_axes)
-    placed = Placed(graph, workload.segments, plan.mesh_shape, menus, choices, redone, *lowering, plan.flattens)
+    sub_axes = SubAxes.of(plan.mesh_shape, plan.sub_axes)
+    placed = Placed(graph, workload.segments, sub_axes, menus, choices, redone, *lowering, plan.flattens)
+    for node in graph.nodes if sub_axes.divides else ():
+        codes = choice_codes(menus[node].choices[choices[node]], menus[node].rule) if node.is_boundary else ()
+        if codes and not sub_axes.admits(codes, shape_and_dtype(node)[0]):
+            raise ValueError(f"The plan is damaged: no DTensor can be laid out as its {workload.names[node]}.")
     for kind, planned in (("parameter", plan.parameters), ("input", plan.inputs), ("output", plan.outputs)):
         for name, node in boundary(workload, kind).items():
             if placed.codes(node) != planned[name].placements:
@@ -136,7 +149,7 @@ def require_met(plan: Plan, placed: Placed, workload: Workload, constraints: Con
 
     if constraints.budget_nbytes and plan.peak_memory > constraints.budget_nbytes:
         refuse(f"needs {format_nbytes(plan.peak_memory)}, more than the memory budget")
-    masks = restrict(workload, placed.menus, placed.mesh, constraints)
+    masks = restrict(workload, placed.menus, placed.sub_axes, constraints)
     for item, codes in pinned(workload, constraints).items():
         node = item if isinstance(item, Node) else holder_of(workload, item).node
         if not masks[node][placed.choices[node]]:
@@ -161,7 +174,10 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
     )
     texts = {twins[node]: placed.menus[node].texts[at] for node, at in placed.choices.items()}
     choices = {node: menus[node].by_text.get(text, -1) for node, text in texts.items()}
-    masks = restrict(workload, menus, placed.mesh, constraints)
+    try:
+        masks = restrict(workload, menus, placed.sub_axes, constraints)
+    except InfeasibleError:
+        return None
     if -1 in choices.values() or not all(mask[choices[node]] for node, mask in masks.items()):
         return None
     if any(a.checkpointed != b.checkpointed or choices[b] != choices[b.leader or b] for a, b in twins.items()):

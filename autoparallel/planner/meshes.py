@@ -1,15 +1,17 @@
-"""The mesh shapes worth trying for a number of devices, and the axes of a large mesh that act as one."""
+"""The mesh shapes worth trying for a number of devices, and the axes of a mesh that are divided or act as one."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.moves import collective_cost
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import Codes
 from autoparallel.sharding.route import ALL_GATHER
+from autoparallel.sharding.sub_axes import SubAxes
 
 
 def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
@@ -37,3 +39,26 @@ def join_axes(mesh: MeshShape, cluster: Cluster, asked: Collection[Codes], most_
     real = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
     joinable = [axis for axis in real if axis - 1 in real and all(codes[axis] == codes[axis - 1] for codes in asked)]
     return tuple(sorted(sorted(joinable, key=unlikeness)[: max(0, len(real) - most_free)]))
+
+
+def sub_axes_to_try(mesh: MeshShape, cluster: Cluster) -> tuple[tuple[int, ...], ...]:
+    """A mesh's only axis is divided where it leaves a node, or else near its square root. Empty if it is not."""
+    ranks = math.prod(mesh)
+    inner = math.gcd(ranks, cluster.devices_per_node)
+    if inner in (1, ranks):
+        inner = max(size for size in range(1, math.isqrt(ranks) + 1) if ranks % size == 0)
+    if inner == 1 or ranks not in mesh:
+        return ()
+    return tuple((ranks // inner, inner) if size > 1 else (1,) for size in mesh)
+
+
+def seen_by(sub_axes: SubAxes, cluster: Cluster) -> Cluster:
+    """With the ranks that share a node counted by sub-axis."""
+    if not cluster.neighbours:
+        return cluster
+    neighbours = [
+        min(ranks, max(1, together // math.prod(sizes[at + 1 :])))
+        for together, sizes in zip(cluster.neighbours, sub_axes.sizes, strict=True)
+        for at, ranks in enumerate(sizes)
+    ]
+    return replace(cluster, neighbours=tuple(neighbours))

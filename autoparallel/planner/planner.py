@@ -12,7 +12,7 @@ from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
 from autoparallel.cost.moves import pays_to_flatten
 from autoparallel.graph.nodes import Node
 from autoparallel.planner.infeasible import no_fit, share_out_of_reach
-from autoparallel.planner.meshes import join_axes
+from autoparallel.planner.meshes import join_axes, seen_by
 from autoparallel.planner.pricing import Pricing
 from autoparallel.planner.recompute import build_ladder
 from autoparallel.planner.restrictions import restrict
@@ -24,6 +24,7 @@ from autoparallel.planner.workload import Workload
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.simulate import Simulation, Simulator
 from autoparallel.sharding.layout import MeshShape
+from autoparallel.sharding.sub_axes import SubAxes
 from autoparallel.solve.problem import Solution
 from autoparallel.solve.search import Search
 from compat.patching import without_collecting
@@ -48,7 +49,16 @@ class Planner:
     """The problem of one workload on one mesh under one set of constraints."""
 
     @without_collecting()
-    def __init__(self, workload: Workload, mesh: MeshShape, settings: Settings, constraints: Constraints) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        mesh: MeshShape,
+        settings: Settings,
+        constraints: Constraints,
+        sub_axes: Sequence[Sequence[int]] = (),
+    ) -> None:
+        self.sub_axes = SubAxes.of(mesh, sub_axes)
+        mesh, settings = self.sub_axes.shape, replace(settings, cluster=seen_by(self.sub_axes, settings.cluster))
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
         self.began: float | None = time.monotonic()  # posing the problem counts towards the first solve's time
         self.deadline, self.ran_ilp = np.inf, False
@@ -58,7 +68,8 @@ class Planner:
         self.ladder = build_ladder(workload, settings)
         bucket = max(self.bucket_nbytes, workload.graph.parameter_nbytes / max(1, len(workload.segments.names)))
         self.flattens = pays_to_flatten(min(bucket, workload.graph.parameter_nbytes), mesh, settings.cluster)
-        usual, hurried = (join_axes(mesh, settings.cluster, constraints.placements, n) for n in (_MOST_FREE_AXES, 1))
+        asked = list(map(self.sub_axes.spread, constraints.placements))
+        usual, hurried = (join_axes(mesh, settings.cluster, asked, n) for n in (_MOST_FREE_AXES, 1))
         try:
             self._pose(usual, np.inf if usual == hurried else self.began + _POSING_SHARE * settings.time_limit)
         except TimeoutError:
@@ -74,7 +85,7 @@ class Planner:
     def _pose(self, joined_axes: tuple[int, ...], deadline: float) -> None:
         workload, mesh, settings = self.workload, self.mesh, self.settings
         self.joined_axes, self.menus = joined_axes, workload.analysis.menus(mesh, joined_axes)
-        masks = restrict(workload, self.menus, mesh, self.constraints, joined_axes)
+        masks = restrict(workload, self.menus, self.sub_axes, self.constraints, joined_axes)
         self.variables = Variables(workload, self.menus, masks, settings.tie_blocks)
         self.pricing = Pricing(workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes, self.flattens)
         self.problem = self.pricing.problem(deadline)
@@ -96,7 +107,7 @@ class Planner:
         return Placed(
             self.workload.graph,
             self.workload.segments,
-            self.mesh,
+            self.sub_axes,
             self.menus,
             choices,
             recomputed,
@@ -184,8 +195,7 @@ class Planner:
         if not fitting:
             if self.is_late and (search.least_usage[:, _MEMORY] <= self.budget).all(1).any():
                 raise TimeoutError(
-                    f"No plan that fits was found within time_limit={self.settings.time_limit:g} s, though there may "
-                    "be one. Give the planner more time."
+                    "No plan that fits was found within the time limit, though there may be one. Raise time_limit."
                 )
             leanest = min(options, key=lambda option: option.simulation.peak_memory)
             raise no_fit(self.workload, self.constraints, self.budget, leanest.placed, leanest.simulation)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from autoparallel.planner.fastest import View
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.recompute import recomputable
+from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
 from autoparallel.solve.problem import FORBIDDEN, Problem
 from autoparallel.solve.search import Search
 
@@ -24,6 +28,18 @@ def _scrambled(problem: Problem, rng: np.random.Generator) -> Problem:
         for pair, table in problem.pairs.items()
     }
     return replace(problem, unary=unary, pairs=pairs)
+
+
+def random_of(
+    views: Sequence[View], settings: Settings, constraints: Constraints, seed: int
+) -> tuple[Planner, Candidate]:
+    """Odd seeds divide the mesh's axis, if the constraints let them."""
+    for workload, mesh, sub_axes in views[1:] if seed % 2 else ():
+        with contextlib.suppress(InfeasibleError):
+            planner = Planner(workload, mesh, settings, constraints, sub_axes)
+            return planner, random_candidate(planner, seed)
+    planner = Planner(views[0].workload, views[0].mesh, settings, constraints)
+    return planner, random_candidate(planner, seed)
 
 
 def random_candidate(planner: Planner, seed: int) -> Candidate:

@@ -16,6 +16,7 @@ from autoparallel.report.text import suggestion
 from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.sharding.layout import MeshShape, layout_of
 from autoparallel.sharding.placements import Codes, by_batch, for_rank, spell
+from autoparallel.sharding.sub_axes import SubAxes
 
 # Shards this close to the smallest count as fully sharded, so that an odd vocabulary may still split by row.
 _UNEVEN_SLACK = 1.01
@@ -63,13 +64,13 @@ def pinned(workload: Workload, constraints: Constraints) -> dict[Node | Value, C
 def restrict(
     workload: Workload,
     menus: Mapping[Node, Menu],
-    mesh: MeshShape,
+    sub_axes: SubAxes,
     constraints: Constraints,
     joined_axes: Sequence[int] = (),
 ) -> dict[Node, np.ndarray]:
     """A mask over the menu of each node that may not choose freely."""
     asked = pinned(workload, constraints)
-    asked.update(handed_layouts(workload, mesh, constraints).fixed.items())
+    asked.update(handed_layouts(workload, sub_axes.mesh, constraints).fixed.items())
     masks: dict[Node, np.ndarray] = {}
     codes_of: dict[Menu, list[Codes]] = {}
     sensible: dict[Menu, np.ndarray] = {}
@@ -81,18 +82,20 @@ def restrict(
             codes_of[menu] = [choice_codes(choice, menu.rule) for choice in menu.choices]
         wanted = asked.get(node)
         if wanted is None and node.kind == "input":
-            wanted = by_batch(node.result.ndim, len(mesh))
+            wanted = by_batch(node.result.ndim, len(sub_axes.mesh))
         if wanted is not None:
-            masks[node] = np.array([codes == wanted for codes in codes_of[menu]])
+            masks[node] = np.array([codes == sub_axes.spread(wanted) for codes in codes_of[menu]])
+            if not sub_axes.admits(sub_axes.spread(wanted), _tensor_of(node).shape):
+                raise InfeasibleError(f"{node.name} is sharded unevenly, so its axis cannot be divided.")
             if not masks[node].any():
                 raise InfeasibleError(f"The size of {node.name} depends on data, so it cannot be {spell(wanted)}.")
         else:
             if menu not in sensible:
-                sensible[menu] = _sensible(node, menu, codes_of[menu], constraints, joined_axes)
+                sensible[menu] = _sensible(node, menu, codes_of[menu], constraints, sub_axes, joined_axes)
             masks[node] = sensible[menu]
     for value, codes in asked.items():
         if isinstance(value, Value):
-            node, mask = _pin_value(workload, value, codes, menus, mesh)
+            node, mask = _pin_value(workload, value, sub_axes.spread(codes), menus, sub_axes.shape)
             masks[node] = mask
     for node, name in workload.names.items() if constraints.kept else ():
         choice = menus[node].by_text.get(constraints.kept.get(name, ""))
@@ -101,19 +104,31 @@ def restrict(
     return masks
 
 
+def _tensor_of(node: Node) -> Value:
+    return (node.operands or node.values)[0]
+
+
 def _sensible(
-    node: Node, menu: Menu, all_codes: list[Codes], constraints: Constraints, joined_axes: Sequence[int]
+    node: Node,
+    menu: Menu,
+    all_codes: list[Codes],
+    constraints: Constraints,
+    sub_axes: SubAxes,
+    joined_axes: Sequence[int],
 ) -> np.ndarray:
     """Left to itself, a tensor is never a pending sum, and is sharded only where that makes it smaller."""
-    value = node.result if node.kind == "parameter" else node.operands[0]
+    value = _tensor_of(node)
     useful = [
         all(code == "R" or (code != "P" and ranks > 1 and value.shape[int(code[1:])] > 1) for code, ranks in pairs)
         for pairs in (zip(codes, menu.mesh, strict=True) for codes in all_codes)
     ]
     mask = np.array(useful) & [all(codes[axis] == codes[axis - 1] for axis in joined_axes) for codes in all_codes]
+    mask &= [sub_axes.admits(codes, value.shape) for codes in all_codes]
     if node.kind == "parameter" and constraints.parameter_share == (None, None):
         nbytes = np.array([local_nbytes(value, layout, menu.mesh) for layout in menu.result_layouts[0]])
-        mask &= nbytes <= nbytes[mask].min() * _UNEVEN_SLACK
+        mask &= nbytes <= nbytes[np.array(useful) if sub_axes.divides else mask].min() * _UNEVEN_SLACK
+        if not mask.any():
+            raise InfeasibleError(f"{node.name} is smallest when sharded unevenly, so its axis cannot be divided.")
     return mask
 
 

@@ -56,6 +56,7 @@ class PlanData:
     # Format 1 has none of these.
     ops: tuple[str, ...] = ()  # the name of each node that `choices` has an entry for
     solver: str = ""  # "ilp" if the integer program ran, and "reductions" if those left it nothing to decide
+    sub_axes: tuple[tuple[Positive, ...], ...] = ()  # of each axis, if one is divided. Choices are then by sub-axis.
     joined_axes: tuple[Count, ...] = ()  # each makes, in every op, the choice of the axis before it
     flattens: bool = False  # whether a move over several axes is one collective
 
@@ -67,4 +68,5 @@ class PlanData:
     def digest(self) -> str:
         """Equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
-        return hashlib.sha256((repr(decisions) + "flat" * self.flattens).encode()).hexdigest()[:12]
+        later = (self.sub_axes, self.flattens)
+        return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]

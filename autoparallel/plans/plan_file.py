@@ -11,6 +11,7 @@ import msgspec
 
 from autoparallel.files import write_atomically
 from autoparallel.plans.data import PlanData, Positive
+from autoparallel.sharding.sub_axes import SubAxes
 
 FORMAT, VERSION = "autoparallel-plan", 2
 
@@ -52,7 +53,10 @@ def load_plan(path: str | os.PathLike[str]) -> PlanData:
 def _checked(plan: PlanData) -> PlanData:
     if not plan.mesh_shape or len(plan.axis_names) != len(plan.mesh_shape):
         raise ValueError(f"the mesh {plan.mesh_shape} with axes {plan.axis_names} cannot exist")
-    if not set(plan.joined_axes) <= set(range(1, len(plan.mesh_shape))):
+    sub_axes = SubAxes.of(plan.mesh_shape, plan.sub_axes)
+    if sub_axes.mesh != plan.mesh_shape or not all(sub_axes.sizes):
+        raise ValueError(f"the sub-axes {plan.sub_axes} do not make up the mesh {plan.mesh_shape}")
+    if not set(plan.joined_axes) <= set(range(1, len(sub_axes.shape))):
         raise ValueError(f"the axes {plan.joined_axes} cannot be joined to the ones before them")
     if plan.ops and not len(plan.ops) == len(set(plan.ops)) == len(plan.choices):
         raise ValueError("it does not have one op for each choice")

@@ -26,6 +26,7 @@ _MAX_LISTED = 4
 class Alternatives:
     def __init__(self, planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> None:
         self.problem, self.bindings, self.axis_names = planner.problem, planner.variables.bindings, axis_names
+        self.sub_axes = planner.sub_axes
         self.labels, self.peaks = candidate.solution.labels, candidate.simulation.peaks
         self.rung = self.problem.rungs[candidate.solution.rung]
         self.neighbours: dict[int, list[int]] = defaultdict(list)
@@ -55,7 +56,9 @@ class Alternatives:
             stored = (
                 choice_codes(store.menu.choices[store.choices[labels[-1]]], store.menu.rule) if op.parameter else ()
             )
-            return describe(op, run.menu, run.choices[labels[0]], stored, self.axis_names), list(stored)
+            return describe(op, run.menu, run.choices[labels[0]], stored, self.axis_names), list(
+                stored and self.sub_axes.gathered(stored)
+            )
 
         def peak(labels: Sequence[int]) -> float:
             adapted = elimination.expand(dict(zip(asked, labels, strict=True)))

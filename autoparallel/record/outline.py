@@ -95,7 +95,13 @@ class Outline:
         return Decision(
             op=op.node.kind.rpartition("::")[2],
             weight=_weight_name(op),
-            layout=describe(op, placed.menus[op.node], placed.choices[op.node], stored, self.axis_names),
+            layout=describe(
+                op,
+                placed.menus[op.node],
+                placed.choices[op.node],
+                placed.sub_axes.spread(stored) if stored else (),
+                self.axis_names,
+            ),
             stored=list(stored),
             pinned=op.parameter in self.pinned,
             copies=self.copies[self.bindings[op.node].variable],

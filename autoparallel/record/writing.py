@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autoparallel.planner.fastest import fastest, views_of
 from autoparallel.planner.matching import boundary, delivered, kept_choices, shape_and_dtype
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
@@ -28,7 +30,7 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
     by_name = tensors("parameter")
     return Plan(
         model=type(workload.model).__name__,
-        mesh_shape=placed.mesh,
+        mesh_shape=placed.sub_axes.mesh,
         axis_names=tuple(axis_names),
         cluster=planner.settings.cluster.name,
         step_time=float(candidate.simulation.step_time),
@@ -43,10 +45,11 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
         recomputed=tuple(sorted(graph.position[node] for node in placed.recomputed)),
         prefetch=placed.prefetch,
         bucket_nbytes=placed.bucket_nbytes,
-        details=dict(write_details(planner, candidate, axis_names)),
-        delivered=delivered(workload, placed.mesh, planner.constraints),
+        details=dict(write_details(planner, candidate, placed.sub_axes.names(axis_names))),
+        delivered=delivered(workload, placed.sub_axes.mesh, planner.constraints),
         ops=tuple(workload.names.values()),
         solver="ilp" if planner.ran_ilp else "reductions",
+        sub_axes=placed.sub_axes.sizes if placed.sub_axes.divides else (),
         joined_axes=placed.joined_axes,
         flattens=placed.flattens,
     )
@@ -54,12 +57,10 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
 
 def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints: Constraints) -> Plan:
     """A plan for another graph of the same model. It keeps each choice that still has its op, if those can be kept."""
-    began, kept = time.monotonic(), kept_choices(plan, workload)
-    try:
-        planner = Planner(workload, plan.mesh_shape, settings, replace(constraints, kept=kept))
-        return write_plan(planner, planner.best(), plan.axis_names)
-    except InfeasibleError:
-        if not kept:
-            raise
+    began, views = time.monotonic(), views_of(workload, plan.mesh_shape, settings)
+    if (kept := kept_choices(plan, workload)) and (len(views) > 1 or not plan.sub_axes):
+        with contextlib.suppress(InfeasibleError):
+            planner = Planner(workload, plan.mesh_shape, settings, replace(constraints, kept=kept), plan.sub_axes)
+            return write_plan(planner, planner.best(), plan.axis_names)
     left = max(settings.time_limit - (time.monotonic() - began), 1e-3)
-    return solve_again(replace(plan, ops=()), workload, replace(settings, time_limit=left), constraints)
+    return write_plan(*fastest(views, replace(settings, time_limit=left), constraints), plan.axis_names)

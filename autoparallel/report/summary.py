@@ -11,6 +11,7 @@ from autoparallel.plans.details import Details
 from autoparallel.report import phrases
 from autoparallel.report.reading import Row, details_of
 from autoparallel.report.text import abridge, columns, printable
+from autoparallel.sharding.sub_axes import SubAxes
 from autoparallel.units import format_nbytes, format_seconds
 
 _MAX_LAYOUT_ROWS = 20
@@ -28,7 +29,7 @@ def summarise(plan: PlanData) -> str:
         f"of a budget of {format_nbytes(plan.memory_budget)}"
     )
     time = f"Predicted step: {format_seconds(plan.step_time)} forward and backward"
-    names, proof = plan.axis_names, _PROOFS.get(plan.solver, "")
+    names, proof = SubAxes.of(plan.mesh_shape, plan.sub_axes).names(plan.axis_names), _PROOFS.get(plan.solver, "")
     try:
         details = details_of(plan)
     except ValueError as error:
@@ -46,7 +47,12 @@ def summarise(plan: PlanData) -> str:
             *(f"  among those in which {names[axis]} does what {names[axis - 1]} does" for axis in plan.joined_axes),
             *(f"  plain {style['name']}: {phrases.versus(plan, style)}" for style in details["baselines"][:1]),
             "",
-            "Layout",
+            "Layout"
+            + "".join(
+                f", with {name} as {' x '.join(map(str, sizes))}"
+                for name, sizes in zip(plan.axis_names, plan.sub_axes, strict=False)
+                if len(sizes) > 1
+            ),
             *_layout(details),
             *_fallbacks(details),
         ]

@@ -57,6 +57,7 @@ class Program:
     def __init__(
         self, placed: Placed, mesh: DeviceMesh, rank: MeshRank, output_dtype: torch.dtype | None, plan: Plan
     ) -> None:
+        rank = rank.divided(placed.sub_axes)
         placed = placed if rank.can_flatten else replace(placed, flattens=False)
         self.placed, self.rank, self.output_dtype, self.plan = placed, rank, output_dtype, plan
         self.schedule = Schedule(placed)

@@ -14,13 +14,14 @@ from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.sharding.layout import Layout, MeshShape
 from autoparallel.sharding.placements import Codes
 from autoparallel.sharding.route import Move, route
+from autoparallel.sharding.sub_axes import SubAxes
 
 
 @dataclass(frozen=True)
 class Placed:
     graph: Graph
     segments: Segments
-    mesh: MeshShape
+    sub_axes: SubAxes
     menus: Mapping[Node, Menu]
     choices: Mapping[Node, int]
     recomputed: Set[Node]
@@ -30,6 +31,11 @@ class Placed:
     replicas_drift: bool = False  # whether two devices may round the same work differently
     joined_axes: tuple[int, ...] = ()  # that the menus were made with
     flattens: bool = False  # whether a move over several axes is one collective
+
+    @property
+    def mesh(self) -> MeshShape:
+        """As ops see it."""
+        return self.sub_axes.shape
 
     def shortened(self, short: Shortened) -> Placed:
         pairs = short.originals.items()
@@ -57,4 +63,4 @@ class Placed:
     def codes(self, node: Node) -> Codes:
         """The placements of a source or a sink."""
         menu = self.menus[node]
-        return choice_codes(menu.choices[self.choices[node]], menu.rule)
+        return self.sub_axes.gathered(choice_codes(menu.choices[self.choices[node]], menu.rule))

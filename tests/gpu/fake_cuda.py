@@ -121,6 +121,7 @@ def _step(runner, kernel, run, spy):
         torch.no_grad(),
     ):
         program = Program(placed, job.mesh, rank, None, job.plan)
+        rank = program.rank
         present = expected_tangents(placed.graph)
         forward, backward = program.schedule.forward, program.schedule.backward(present)
         seed = torch.empty((), dtype=torch.int64) if capture.is_random else None

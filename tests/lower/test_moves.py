@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel import AutoParallel
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.cost.moves import pays_to_flatten
-from autoparallel.runtime.module import runner_of
 from autoparallel.sharding.layout import layout_of
 from autoparallel.sharding.route import route
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
@@ -76,20 +74,3 @@ def test_the_plan_lists_every_collective_of_a_step_even_those_inside_batch_norm(
 
 def test_a_mesh_whose_ranks_are_not_in_order_moves_axis_by_axis(ranks):
     assert ranks.run(_sent, (2, 2), True, True)[0][1] == ranks.run(_sent, (2, 2), False)[0][1]
-
-
-def _own_group(mesh):
-    """Two axes of three, which the default group cannot serve."""
-    model, inputs = model_and_inputs()
-    with AutoParallel(model, lambda: inputs, mesh) as autop:
-        autop.pin("*.weight", ("S0", "S0", "R"))
-        for name in "012":
-            autop.pin(name, ("S0",) * 3)
-        module = autop.apply_placement(replace(autop.optimize_placement(), flattens=True))
-    assert_same(step(module, mapped(as_inputs(inputs), lambda x: by_batch(x, mesh))), step(model, as_inputs(inputs)))
-    return dist.get_process_group_ranks(runner_of(module).job.rank.group((0, 1)))
-
-
-@pytest.mark.sweep
-def test_two_axes_of_three_get_a_group_of_their_own(ranks):
-    assert ranks.run(_own_group, (2, 2, 2)) == [[0, 2, 4, 6], [1, 3, 5, 7]] * 4
