@@ -5,14 +5,16 @@ The ops that build a mask say at which few columns each row can change. It is th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import networkx as nx
 import torch
 from torch import Tensor
 
 from autoparallel.graph.evaluate import Evaluator, TooLargeError, call, is_elementwise, shrunk
-from autoparallel.graph.nodes import Node, Value, map_args
+from autoparallel.graph.nodes import Node, Value, dag_of, map_args
 from autoparallel.graph.rewrite import UNWRITTEN
 from compat import ops
 
@@ -33,8 +35,12 @@ def _is_followed(value: Value) -> bool:
 
 
 class MaskProver:
-    def __init__(self, constants: Mapping[str, Tensor]) -> None:
-        self._evaluate = Evaluator(constants)
+    def __init__(self, nodes: Sequence[Node], constants: Mapping[str, Tensor]) -> None:
+        steady: dict[Node, None] = {}
+        for node in nodes:
+            if all(value.node in steady for value in node.operands) and _is_steady(node):
+                steady[node] = None
+        self._steady, self._evaluate = dag_of(list(steady)), Evaluator(constants)  # what depends on no input
         self._verdicts: dict[tuple[Value, int, int], str | None] = {}
         self.evaluated: set[str] = set()
 
@@ -42,12 +48,12 @@ class MaskProver:
         """Say whether the mask is "causal", "open" (it hides nothing), or neither."""
         key = mask, queries, keys
         if key not in self._verdicts:
-            constants = _constants_behind(mask)
-            self.evaluated.update(constants or ())
-            try:
-                self._verdicts[key] = None if constants is None else self._classify(*key)
-            except TooLargeError:
-                self._verdicts[key] = None
+            self._verdicts[key] = None
+            if mask.node in self._steady:
+                behind = {mask.node, *nx.ancestors(self._steady, mask.node)}
+                self.evaluated.update(str(node.key) for node in behind if node.kind == "constant")
+                with contextlib.suppress(TooLargeError):
+                    self._verdicts[key] = self._classify(*key)
         return self._verdicts[key]
 
     def _classify(self, mask: Value, queries: int, keys: int) -> str | None:
@@ -140,16 +146,9 @@ class MaskProver:
         return self._as_sum(node["self"]) if node.is_view else None
 
 
-def _constants_behind(value: Value) -> set[str] | None:
-    """None if it depends on anything else."""
-    seen, waiting = set(), [value.node]
-    while waiting:
-        node = waiting.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        unsteady = node.kind in UNWRITTEN or ops.has_tag(node.op, "nondeterministic_seeded")
-        if node.kind != "constant" and (unsteady or node.scalars or not node.kind.startswith("aten::")):
-            return None
-        waiting += [operand.node for operand in node.operands]
-    return {str(node.key) for node in seen if node.kind == "constant"}
+def _is_steady(node: Node) -> bool:
+    """Whether its results follow from its operands alone."""
+    if node.kind == "constant":
+        return True
+    unsteady = node.kind in UNWRITTEN or ops.has_tag(node.op, "nondeterministic_seeded")
+    return node.kind.startswith("aten::") and not (unsteady or node.scalars)

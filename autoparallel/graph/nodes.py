@@ -202,6 +202,13 @@ def viewed(value: Value) -> Value:
     return value
 
 
+def dag_of(nodes: Sequence[Node]) -> nx.DiGraph:
+    dag: nx.DiGraph = nx.DiGraph()
+    dag.add_nodes_from(nodes)
+    dag.add_edges_from((value.node, node) for node in nodes for value in node.inputs)
+    return dag
+
+
 def without_dead(nodes: Sequence[Node]) -> list[Node]:
     live: set[Node] = set()
     for node in reversed(nodes):
@@ -236,10 +243,7 @@ class Graph:
 
     @cached_property
     def dag(self) -> nx.DiGraph:
-        dag: nx.DiGraph = nx.DiGraph()
-        dag.add_nodes_from(self.nodes)
-        dag.add_edges_from((value.node, node) for node in self.nodes for value in node.inputs)
-        return dag
+        return dag_of(self.nodes)
 
     @cached_property
     def trained(self) -> set[Node]:

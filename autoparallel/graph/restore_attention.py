@@ -15,7 +15,7 @@ _RESHAPES = ("aten::view", "aten::_unsafe_view", "aten::reshape")
 
 def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) -> set[str]:
     """Edits the nodes in place, and leaves dead what is no longer read. Returns the constants that it evaluated."""
-    users, prover = users_of(nodes), MaskProver(constants)
+    users, prover = users_of(nodes), MaskProver(nodes, constants)
     for forward in nodes:
         if forward.kind != ATTENTION and forward.kind not in KERNELS:
             continue

@@ -83,6 +83,10 @@ def _difference(kind: str, planned: Mapping[str, TensorPlan], workload: Workload
     return ""
 
 
+def _listed(plan: Plan) -> dict[str, Mapping[str, TensorPlan]]:
+    return {"parameter": plan.parameters, "input": plan.inputs, "output": plan.outputs}
+
+
 def _menus(plan: Plan, workload: Workload) -> Mapping[Node, Menu]:
     return workload.analysis.menus(SubAxes.of(plan.mesh_shape, plan.sub_axes).shape, plan.joined_axes)
 
@@ -91,10 +95,12 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings
     """Why the plan does not apply as it stands, or "" if it does. Raises if it is for another model or mesh."""
     if plan.mesh_shape != mesh:
         raise ValueError(f"The plan is for a mesh of shape {plan.mesh_shape}, but this mesh has shape {mesh}.")
-    if difference := _difference("parameter", plan.parameters, workload):
-        raise ValueError(f"The plan is for another model: {difference}.")
-    if difference := _difference("input", plan.inputs, workload) or _difference("output", plan.outputs, workload):
-        return difference
+    shapes = {name: shape_and_dtype(node)[0] for name, node in boundary(workload, "parameter").items()}
+    if shapes != {name: tensor.shape for name, tensor in plan.parameters.items()}:
+        raise ValueError(f"The plan is for another model: {_difference('parameter', plan.parameters, workload)}.")
+    for kind, planned in _listed(plan).items():
+        if difference := _difference(kind, planned, workload):
+            return difference
     if plan.sub_axes and settings.dynamic:
         return "it divides an axis, which needs fixed sizes"
     is_same = plan.graph_digest == workload.graph.digest
@@ -131,7 +137,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
         codes = choice_codes(menus[node].choices[choices[node]], menus[node].rule) if node.is_boundary else ()
         if codes and not sub_axes.admits(codes, shape_and_dtype(node)[0]):
             raise ValueError(f"The plan is damaged: no DTensor can be laid out as its {workload.names[node]}.")
-    for kind, planned in (("parameter", plan.parameters), ("input", plan.inputs), ("output", plan.outputs)):
+    for kind, planned in _listed(plan).items():
         for name, node in boundary(workload, kind).items():
             if placed.codes(node) != planned[name].placements:
                 raise ValueError(

@@ -29,6 +29,7 @@ def drawn(model, inputs, mesh):
 
 def applied(model, inputs, mesh, stored, **options):
     """The plan that runs, and the warnings about it. The module equals the model, and has the stored layouts."""
+    model.zero_grad()
     with warnings.catch_warnings(record=True, action="always") as caught:
         module = auto_parallel(model, mesh, inputs, plan=stored, **options)
     inputs, stored = as_inputs(inputs), stored if isinstance(stored, Plan) else Plan.load(stored)
@@ -71,6 +72,7 @@ def _other_code(mesh):
     model[1] = nn.Sequential(nn.Tanh(), nn.SiLU())
     adapted, (warning,) = applied(model, inputs, mesh, stored)
     assert "runs other ops" in warning
+    assert "here it is float64" in applied(model.double(), (inputs[0].detach().double(),), mesh, stored)[1][0]
     assert products(adapted) == products(stored) != {}
 
 
