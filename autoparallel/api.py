@@ -191,7 +191,7 @@ class AutoParallel:
 
     def apply_placement(self, sharding_placement: Plan | None = None) -> nn.Module:
         """A new parallel module under a plan: by default the last one made here, or else the best."""
-        return self._apply(sharding_placement or self._last_plan or self.optimize_placement(), Constraints())
+        return self._module_under(sharding_placement or self._last_plan or self.optimize_placement(), Constraints())
 
     def _adapted(self, chosen: Plan) -> Plan:
         workload, peers = self._workload, self._peers
@@ -216,7 +216,7 @@ class AutoParallel:
         )
         return adapted
 
-    def _apply(self, given: Plan, required: Constraints) -> nn.Module:
+    def _module_under(self, given: Plan, required: Constraints) -> nn.Module:
         workload, peers, settings, chosen = self._workload, self._peers, self._settings, self._adapted(given)
         held = {name: workload.joint.constants[name] for name in workload.joint.python.constants}
         with peers.together():
@@ -276,7 +276,7 @@ def auto_parallel(
             autop.pin(pattern, placements)
         if plan is None:
             return autop.apply_placement()
-        return autop._apply(Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan, autop._constraints)
+        return autop._module_under(Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan, autop._constraints)
 
 
 def plan(

@@ -170,6 +170,10 @@ class Planner:
         self.restart()
         search = Search(self.problem, self.settings.tolerance, self.deadline)
         best = self.fit(search, self.everything) or self._fit_from_leanest(search)
+        if self.flattens and not self.is_late:  # one long ring may still lose to several short ones
+            placed = replace(best.placed, flattens=False)
+            other = replace(best, placed=placed, simulation=self.simulator.run(placed, self.workload.bodies))
+            best = min(filter(self.fits, [best, other]), key=_step_time)
         bound, self.ran_ilp = best.solution.bound, search.ran_ilp
         for name in self.styles:
             if self.is_late:
@@ -179,10 +183,6 @@ class Planner:
                 self.styled[name] = found
             if found and found.simulation.step_time < best.simulation.step_time:
                 best = found
-        if self.flattens and not self.is_late:  # one long ring may still lose to several short ones
-            placed = replace(best.placed, flattens=False)
-            other = replace(best, placed=placed, simulation=self.simulator.run(placed, self.workload.bodies))
-            best = min(filter(self.fits, [best, other]), key=_step_time)
         return replace(best, solution=replace(best.solution, bound=bound))
 
     def _fit_from_leanest(self, search: Search) -> Candidate:

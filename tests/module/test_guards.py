@@ -84,7 +84,7 @@ def submodules_swapped(t):
     m = t.module(Net())
     m.head = nn.Identity()
     yield t.step(m)
-    m.head = nn.Sequential(nn.Linear(WIDTH, 3), nn.BatchNorm1d(3))
+    m.head = nn.Sequential(nn.Linear(WIDTH, 3), nn.BatchNorm1d(3), nn.Softplus())
     optimizer = torch.optim.SGD(m.parameters(), 0.1)
     for _ in range(2):
         yield t.step(m, lambda: 0) | {"grad head.0.bias": None} | dict(m.named_buffers())
