@@ -6,11 +6,12 @@ Two segments have one body only if their ops, arguments, strides and wiring are 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from autoparallel.graph.blocks import Segments
-from autoparallel.graph.nodes import Graph, Node, Value, map_args
+from autoparallel.graph.nodes import Graph, Node, Value
 
 _LONGEST_PERIOD = 12
 _MARGIN = 2  # the periods kept on each side of the one that stands for the rest, so that its neighbours are typical
@@ -35,7 +36,17 @@ class Shortened:
     repeats: tuple[Repeat, ...]
     originals: dict[Node, Node]  # of its nodes
     counts: dict[Node, int]  # how many nodes of the whole graph each one stands for
-    standing_for: dict[Node, Node]  # for each node of the whole graph
+    members: Sequence[Sequence[Node]] = ()  # of the whole graph's segments
+
+    @cached_property
+    def standing_for(self) -> dict[Node, Node]:
+        """For each node of the whole graph."""
+        found = {node: clone for clone, node in self.originals.items()}
+        for repeat in self.repeats:
+            for segment in repeat.left_out:
+                typical = self.members[repeat.start + (segment - repeat.start) % repeat.period]
+                found.update(zip(self.members[segment], [found[node] for node in typical], strict=True))
+        return found
 
 
 class Bodies:
@@ -63,11 +74,11 @@ class Bodies:
                     wiring[own + distance].append(node)  # a segment that is read from afar is like no other
         return list(map(tuple, wiring))
 
-    def repeats(self, trait: Callable[[Node], Hashable] | None = None) -> tuple[Repeat, ...]:
+    def repeats(self, *traits: Callable[[Node], Hashable]) -> tuple[Repeat, ...]:
         """The longest stretches in which the bodies, and their nodes' traits, come round again and again."""
         numbers: dict[Hashable, int] = {}
-        traits = [tuple(map(trait, nodes)) if trait else () for nodes in self.members]
-        kinds = [numbers.setdefault(pair, len(numbers)) for pair in zip(self.of_segment, traits, strict=True)]
+        seen = [tuple(tuple(map(trait, nodes)) for trait in traits) for nodes in self.members]
+        kinds = [numbers.setdefault(pair, len(numbers)) for pair in zip(self.of_segment, seen, strict=True)]
         found, at = [], 0
         while at < len(kinds):
             options = (_repeat_from(kinds, at, period) for period in range(1, _LONGEST_PERIOD + 1))
@@ -93,7 +104,7 @@ class Bodies:
 
     def _shorten(self, repeats: tuple[Repeat, ...]) -> Shortened:
         index, counts = self._segments.index, self.counts(repeats)
-        clones = {node: replace(node) for node in counts} if repeats else dict(zip(counts, counts, strict=True))
+        clones = {node: node.copy() for node in counts} if repeats else dict(zip(counts, counts, strict=True))
         gaps = {segment: repeat for repeat in repeats for segment in repeat.left_out}
 
         def across(reader: Node, value: Value) -> Value:
@@ -104,18 +115,13 @@ class Bodies:
             return clones[node].results[value.index] or value
 
         for node, clone in clones.items() if repeats else ():
-            clone.results = [value and replace(value, node=clone) for value in node.results]
             clone.leader = node.leader and clones.get(node.leader)
-        for node, clone in clones.items() if repeats else ():
-            clone.set_args(map_args(node.args, lambda value: across(node, value)))  # noqa: B023
-        standing_for = dict(clones)
-        for segment, repeat in gaps.items():
-            typical = self.members[repeat.start + (segment - repeat.start) % repeat.period]
-            standing_for.update(zip(self.members[segment], map(clones.__getitem__, typical), strict=True))
-        graph = Graph(list(clones.values()), {}) if repeats else self._graph
+            clone.substitute({value: across(node, value) for value in node.inputs})
+        signatures = {clone: self._graph.signatures[node] for node, clone in clones.items()}
+        graph = Graph(list(clones.values()), {}, signatures=signatures) if repeats else self._graph
         segments = Segments(self._segments.names, {clone: index[node] for node, clone in clones.items()}, {})
         originals = {clone: node for node, clone in clones.items()}
-        return Shortened(graph, segments, repeats, originals, {clones[n]: counts[n] for n in counts}, standing_for)
+        return Shortened(graph, segments, repeats, originals, {clones[n]: counts[n] for n in counts}, self.members)
 
 
 def _repeat_from(kinds: Sequence[int], at: int, period: int) -> Repeat:

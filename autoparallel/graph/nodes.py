@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -93,7 +94,8 @@ class Node:
     scalars: list[Value] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.set_args(self.args)
+        if not self.operands:
+            self.set_args(self.args)
 
     def set_args(self, args: dict[str, Any]) -> None:
         self.args, self.operands, self.operand_names, self.scalars = args, [], [], []
@@ -113,6 +115,12 @@ class Node:
         value = Value(self, tuple(shape), dtype, stride)
         self.results.append(value)
         return value
+
+    def copy(self) -> Node:
+        """With results of its own, and the same inputs."""
+        other = Node(*_FIELDS(self))
+        other.results = [v and Value(other, v.shape, v.dtype, v.stride, v.ragged, v.offset) for v in self.results]
+        return other
 
     def sibling(self, suffix: str, kind: str, op: Any, args: dict[str, Any], is_view: bool = False) -> Node:
         """A new node from the same place in the model."""
@@ -160,6 +168,9 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.name} = {self.signature}"
+
+
+_FIELDS = operator.attrgetter(*(each.name for each in fields(Node)))
 
 
 def is_inexact(dtype: torch.dtype | None) -> bool:
@@ -225,14 +236,18 @@ class Graph:
     """
 
     def __init__(
-        self, nodes: Sequence[Node], module_outputs: Mapping[str, Sequence[Value]], evaluated: Collection[str] = ()
+        self,
+        nodes: Sequence[Node],
+        module_outputs: Mapping[str, Sequence[Value]],
+        evaluated: Collection[str] = (),
+        signatures: Mapping[Node, str] | None = None,
     ) -> None:
         self.nodes, self.evaluated = list(nodes), evaluated
         self.users = users_of(nodes)
         self.module_outputs = {
             path: [value for value in values if value in self.users] for path, values in module_outputs.items()
         }
-        self.signatures = {node: node.signature for node in nodes}
+        self.signatures = signatures or {node: node.signature for node in nodes}
         self.position = {node: position for position, node in enumerate(nodes)}
         self._by_kind: dict[str, list[Node]] = {}
         for node in nodes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from autoparallel.graph.nodes import SHARE, Node, Value, users_of
 from autoparallel.graph.restore_attention import is_kernel_state
@@ -19,8 +18,8 @@ def redo_views_in_backward(nodes: list[Node]) -> list[Node]:
         if value in twins or view.backward or not view.is_view:
             return
         copy_view(view.operands[0])
-        twin = replace(view, name=f"{view.name}.again", backward=True, checkpointed=False)
-        twin.results = [replace(result, node=twin) for result in view.values]
+        twin = view.copy()
+        twin.name, twin.backward, twin.checkpointed = f"{view.name}.again", True, False
         twin.substitute(twins)
         twins.update(zip(view.values, twin.values, strict=True))
         rewritten.append(twin)

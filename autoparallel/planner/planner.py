@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
@@ -66,8 +67,8 @@ class Planner:
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
         self.ladder = build_ladder(workload, settings)
-        bucket = max(self.bucket_nbytes, workload.graph.parameter_nbytes / max(1, len(workload.segments.names)))
-        self.flattens = pays_to_flatten(min(bucket, workload.graph.parameter_nbytes), mesh, settings.cluster)
+        weights = [node.result.nbytes for node in workload.graph.of_kind("parameter")]
+        self.flattens = pays_to_flatten(statistics.median(weights or [0]), mesh, settings.cluster)
         asked = list(map(self.sub_axes.spread, constraints.placements))
         usual, hurried = (join_axes(mesh, settings.cluster, asked, n) for n in (_MOST_FREE_AXES, 1))
         try:

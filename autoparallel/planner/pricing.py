@@ -11,7 +11,7 @@ import numpy as np
 from autoparallel.cost.moves import MoveTables
 from autoparallel.cost.node_time import node_seconds
 from autoparallel.graph.nodes import Node
-from autoparallel.planner.recompute import Ladder, needed_again
+from autoparallel.planner.recompute import Ladder
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.usage import usage_rows
 from autoparallel.planner.variables import Binding, Variables
@@ -54,7 +54,7 @@ class Pricing:
         self.variables, self.ladder = variables, ladder
         self.tables = MoveTables(mesh, settings.cluster, flattens)
         self.seconds: dict[Menu, np.ndarray] = {}
-        self.runs, self.kept = zip(*(needed_again(workload.graph, level) for level in ladder.levels), strict=True)
+        self.runs, self.kept = zip(*ladder.needs, strict=True)
         self.cover = self._cover(bucket_nbytes)
 
     def by_choice(self, node: Node) -> np.ndarray:

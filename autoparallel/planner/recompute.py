@@ -69,6 +69,7 @@ class Ladder:
     """Between two levels the segments climb one by one, the earliest first, since their values wait longest."""
 
     levels: list[set[Node]]
+    needs: list[tuple[set[Node], set[Node]]]  # at each level, what `needed_again` gives
     rungs: list[float]
     steps: list[tuple[int, int]]  # per rung: the level, and how many segments are already on the next
 
@@ -84,10 +85,12 @@ def build_ladder(workload: Workload, settings: Settings) -> Ladder:
     weights = weights if settings.reshard_after_forward else set()
     wanted = range(FULL + 1) if settings.recompute == "auto" else [_DEPTHS[settings.recompute]]
     by_depth = [{node for node, needs in depths.items() if needs <= depth} for depth in wanted]
-    levels, kept = [by_depth[0]], [_kept_nbytes(workload, by_depth[0])]
+    levels, needs = [by_depth[0]], [needed_again(workload.graph, by_depth[0])]
+    kept = [_kept_nbytes(workload, needs[0][1])]
     rungs, steps = [0.0], [(0, 0)]
     for redone in by_depth:
-        kept_now = _kept_nbytes(workload, redone | weights)
+        needed = needed_again(workload.graph, redone | weights)
+        kept_now = _kept_nbytes(workload, needed[1])
         freed = np.maximum(kept[-1] - kept_now, 0)
         if not freed.any():
             continue
@@ -99,12 +102,13 @@ def build_ladder(workload: Workload, settings: Settings) -> Ladder:
         steps.append((len(levels), 0))
         levels.append(redone | weights)
         kept.append(kept_now)
-    return Ladder(levels, rungs, steps)
+        needs.append(needed)
+    return Ladder(levels, needs, rungs, steps)
 
 
-def _kept_nbytes(workload: Workload, redone: Set[Node]) -> np.ndarray:
+def _kept_nbytes(workload: Workload, kept: Set[Node]) -> np.ndarray:
     by_segment = np.zeros(len(workload.segments.names))
-    for node in needed_again(workload.graph, redone)[1]:
+    for node in kept:
         if not node.is_boundary:
             by_segment[workload.segments.index[node]] += sum(value.nbytes for value in node.values)
     return by_segment

@@ -103,7 +103,7 @@ class Simulator:
         self.known: dict[Hashable, float] = {}
 
     def run(self, placed: Placed, bodies: Bodies) -> Simulation:
-        repeats = bodies.repeats(lambda node: (placed.menus[node], placed.choices[node], node in placed.recomputed))
+        repeats = bodies.repeats(placed.menus.__getitem__, placed.choices.__getitem__, placed.recomputed.__contains__)
         for short in map(bodies.shortened, (repeats, ())):
             if found := self.play(Schedule(placed.shortened(short)), short):
                 return found

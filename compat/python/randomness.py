@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import os
 import random
 import sys
@@ -18,6 +19,7 @@ from compat.patching import setting
 from compat.python.code import is_trusted, package_of_frame
 
 _FIRST_MARK = 0x5EED_0000_0000
+_ATTENTION = "autoparallel::attention"  # whose fifth argument is its dropout
 _active: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)
 
 
@@ -76,12 +78,16 @@ class Draws:
         return call
 
 
+@functools.cache
+def _may_draw(op: Any) -> bool:
+    is_op = isinstance(op, torch._ops.OpOverload)
+    return is_op and (torch.Tag.nondeterministic_seeded in op.tags or op.name() == _ATTENTION)
+
+
 def note_op(op: Any, args: Any) -> None:
     """Each tracer reports its ops here."""
     draws = _active.get()
-    if draws is None or not isinstance(op, torch._ops.OpOverload):
-        return
-    if torch.Tag.nondeterministic_seeded in op.tags or (op.name() == "autoparallel::attention" and args[4]):
+    if draws is not None and _may_draw(op) and (op.name() != _ATTENTION or args[4]):
         draws.check(drawing=True)
         draws.advance()
 

@@ -42,7 +42,7 @@ def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer_states=0
         backward=lambda present: backward or Phase(),
         saved=saved,
     )
-    return Simulator(cluster, optimizer_states).play(schedule, Shortened(Graph([], {}), None, (), {}, {}, {}))
+    return Simulator(cluster, optimizer_states).play(schedule, Shortened(Graph([], {}), None, (), {}, {}))
 
 
 def megabytes_by_step(simulation):

@@ -185,10 +185,14 @@ class Recorder(TorchDispatchMode):
             owner = base.tensor if base and isinstance(base.tensor, FakeTensor) else data
             if owner is not data or layout.offset:
                 data.set_(owner.untyped_storage(), layout.offset, layout.shape, layout.stride)
-            tensor = FakeTensor(self._fake_mode, data, layout.device)
             if layout not in self._samples:
                 self._samples[layout] = FakeTensor(self._fake_mode, data, layout.device)
-        node.meta["val"] = self._samples[layout]
+            sample = node.meta["val"] = self._samples[layout]
+            # As the constructor does, whose checks would take a fifth of the trace.
+            tensor = Tensor._make_subclass(
+                FakeTensor, data, dispatch_device=True, device_for_backend_keys=layout.device
+            )
+            vars(tensor).update(vars(sample))
         memory = base.memory if base else _Memory(tensor, in_backward())
         tracked = self._tracked[id(tensor)] = _Tracked(tensor, node, layout, memory, memory.writes)
         return tracked
