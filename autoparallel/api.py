@@ -199,7 +199,8 @@ class AutoParallel:
             if not isinstance(chosen, Plan):
                 raise TypeError(f"A plan must be a Plan, not {type(chosen).__name__}.")
             difference = mismatch(chosen, workload, self._shape, self._settings)
-        peers.require_same({"the plan's digest": chosen.digest(), "its outputs' rows": chosen.delivered}, "plans")
+        facts = {"the plan's digest": chosen.digest(), "its outputs' rows": chosen.delivered, "its misfit": difference}
+        peers.require_same(facts, "plans")
         if not difference:
             return chosen
         stored, own = stored_layouts(chosen, workload), self._constraints

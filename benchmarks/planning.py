@@ -137,7 +137,6 @@ def quality() -> None:
         ours = Planner(workload, mesh, SETTINGS, Constraints()).best().simulation.step_time
         for mode in ("none", "selective", "full"):
             planner = Planner(workload, mesh, replace(SETTINGS, recompute=mode), Constraints())
-            planner.restart()
             found = [planner.in_style(style) for style in styles]
             cells = [f"{each.simulation.step_time / ours:.3f}" if each else "does not fit" for each in found]
             print_row(size, mesh, f"{ours:.3f}", mode, *cells)

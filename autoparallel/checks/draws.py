@@ -51,7 +51,7 @@ def quieten_program(program: torch.export.ExportedProgram) -> list[str]:
     """An exported program has no modes, so its dropout rates are set to zero. Returns the names of those nodes."""
     names = []
     for node in program.graph.nodes:
-        rate = "p" if "dropout" in str(node.target) else "dropout_p"
+        rate = "p" if ops.takes_argument(node.target, "train") else "dropout_p"
         named = ops.name_arguments(node.target, node.args, node.kwargs) if ops.takes_argument(node.target, rate) else {}
         if named.get(rate):
             node.args, node.kwargs = ops.call_arguments(node.target, named | {rate: 0.0})

@@ -26,7 +26,8 @@ def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[Vi
     """The mesh as it is, and divided. Other sizes may shard unevenly, and the model's own collectives name axes."""
     sub_axes = sub_axes_to_try(mesh, settings.cluster)
     is_fixed = settings.dynamic or any(rule.fixed for rule in workload.analysis.rules.values())
-    return [View(workload, mesh), *[View(workload, mesh, sub_axes)] * (bool(sub_axes) and not is_fixed)]
+    whole = View(workload, mesh)
+    return [whole, whole._replace(sub_axes=sub_axes)] if sub_axes and not is_fixed else [whole]
 
 
 def fastest(views: Sequence[View], settings: Settings, constraints: Constraints) -> tuple[Planner, Candidate]:
@@ -43,9 +44,8 @@ def fastest(views: Sequence[View], settings: Settings, constraints: Constraints)
         except (InfeasibleError, TimeoutError) as error:
             failures.append(error)
             continue
-        if best is None or found.simulation.step_time < best[1].simulation.step_time * (
-            _CLEARLY_FASTER if sub_axes else 1
-        ):
+        margin = _CLEARLY_FASTER if sub_axes else 1
+        if best is None or found.simulation.step_time < margin * best[1].simulation.step_time:
             best = planner, found
     if best is None:
         raise min(failures, key=lambda error: getattr(error, "smallest_nbytes", 0))  # a timeout first: it may fit

@@ -16,6 +16,10 @@ from autoparallel.solve.problem import Problem
 from autoparallel.units import format_nbytes
 
 
+def out_of_time() -> TimeoutError:
+    return TimeoutError("No plan that fits was found within the time limit, though there may be one. Raise time_limit.")
+
+
 def share_out_of_reach(workload: Workload, problem: Problem, constraints: Constraints) -> InfeasibleError:
     low, high = constraints.parameter_share or (None, None)
     total = workload.graph.parameter_nbytes or 1

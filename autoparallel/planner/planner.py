@@ -12,7 +12,7 @@ import numpy as np
 from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
 from autoparallel.cost.moves import pays_to_flatten
 from autoparallel.graph.nodes import Node
-from autoparallel.planner.infeasible import no_fit, share_out_of_reach
+from autoparallel.planner.infeasible import no_fit, out_of_time, share_out_of_reach
 from autoparallel.planner.meshes import join_axes, seen_by
 from autoparallel.planner.pricing import Pricing
 from autoparallel.planner.recompute import build_ladder
@@ -47,7 +47,7 @@ class Candidate:
 
 
 class Planner:
-    """The problem of one workload on one mesh under one set of constraints."""
+    """The problem of one workload on one mesh under one set of constraints. Its time runs from when it is made."""
 
     @without_collecting()
     def __init__(
@@ -61,8 +61,8 @@ class Planner:
         self.sub_axes = SubAxes.of(mesh, sub_axes)
         mesh, settings = self.sub_axes.shape, replace(settings, cluster=seen_by(self.sub_axes, settings.cluster))
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
-        self.began: float | None = time.monotonic()  # posing the problem counts towards the first solve's time
-        self.deadline, self.ran_ilp = np.inf, False
+        began = time.monotonic()
+        self.deadline, self.ran_ilp = began + _SOLVING_SHARE * settings.time_limit, False
         self.budget = constraints.budget_nbytes or default_budget(settings.cluster, mesh, settings.expandable_segments)
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
@@ -72,7 +72,7 @@ class Planner:
         asked = list(map(self.sub_axes.spread, constraints.placements))
         usual, hurried = (join_axes(mesh, settings.cluster, asked, n) for n in (_MOST_FREE_AXES, 1))
         try:
-            self._pose(usual, np.inf if usual == hurried else self.began + _POSING_SHARE * settings.time_limit)
+            self._pose(usual, np.inf if usual == hurried else began + _POSING_SHARE * settings.time_limit)
         except TimeoutError:
             self._pose(hurried, np.inf)
         states, steps_optimizer = OPTIMIZER_STATES[settings.optimizer], settings.optimizer is not None
@@ -80,7 +80,7 @@ class Planner:
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
         self.styles = {} if constraints.kept else dict(standard_styles(workload, mesh))
-        self.styled: dict[str, Candidate | None] = {}  # the last solve's plan in each standard style
+        self.styled: dict[str, Candidate | None] = {}  # the best plan in each standard style
         self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation]] = {}
 
     def _pose(self, joined_axes: tuple[int, ...], deadline: float) -> None:
@@ -158,17 +158,8 @@ class Planner:
         kept = labels_in_style(self.variables, self.styles[name])
         return self.fit(Search(self.problem.restricted(kept), self.settings.tolerance, self.deadline), kept)
 
-    def restart(self) -> None:
-        """Each solve gets the whole time limit, and does not depend on the ones before it."""
-        self.deadline = (self.began or time.monotonic()) + _SOLVING_SHARE * self.settings.time_limit
-        self.began, self.ran_ilp = None, False
-        self.unmodelled = np.zeros(2)
-        self._simulated.clear()
-        self.styled = {}
-
     @without_collecting()
     def best(self) -> Candidate:
-        self.restart()
         search = Search(self.problem, self.settings.tolerance, self.deadline)
         best = self.fit(search, self.everything) or self._fit_from_leanest(search)
         if self.flattens and not self.is_late:  # one long ring may still lose to several short ones
@@ -189,15 +180,13 @@ class Planner:
     def _fit_from_leanest(self, search: Search) -> Candidate:
         """Where the rows' guess at temporaries leaves nothing, the simulator judges the leanest plans."""
         if search.solve(self.limits(np.inf)) is None:
-            raise share_out_of_reach(self.workload, self.problem, self.constraints)
+            raise out_of_time() if self.is_late else share_out_of_reach(self.workload, self.problem, self.constraints)
         solutions = search.lean(np.array([1.0, 0.5, 0.0, 0.0]), self.limits(np.inf))
         options = [self.candidate(solution, self.everything, prefetch=False) for solution in solutions]
         fitting = [option for option in options if self.fits(option)]
         if not fitting:
             if self.is_late and (search.least_usage[:, _MEMORY] <= self.budget).all(1).any():
-                raise TimeoutError(
-                    "No plan that fits was found within the time limit, though there may be one. Raise time_limit."
-                )
+                raise out_of_time()
             leanest = min(options, key=lambda option: option.simulation.peak_memory)
             raise no_fit(self.workload, self.constraints, self.budget, leanest.placed, leanest.simulation)
         best = min(fitting, key=_step_time)

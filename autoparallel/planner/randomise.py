@@ -43,7 +43,6 @@ def random_of(
 
 
 def random_candidate(planner: Planner, seed: int) -> Candidate:
-    planner.restart()
     rng = np.random.default_rng(seed)
     search = Search(_scrambled(planner.problem, rng), _TOLERANCE, planner.deadline)
     found = planner.fit(search, planner.everything)

@@ -59,7 +59,7 @@ def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints:
     """A plan for another graph of the same model. It keeps each choice that still has its op, if those can be kept."""
     began, views = time.monotonic(), views_of(workload, plan.mesh_shape, settings)
     if (kept := kept_choices(plan, workload)) and (len(views) > 1 or not plan.sub_axes):
-        with contextlib.suppress(InfeasibleError):
+        with contextlib.suppress(InfeasibleError, TimeoutError):
             planner = Planner(workload, plan.mesh_shape, settings, replace(constraints, kept=kept), plan.sub_axes)
             return write_plan(planner, planner.best(), plan.axis_names)
     left = max(settings.time_limit - (time.monotonic() - began), 1e-3)

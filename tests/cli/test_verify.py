@@ -1,9 +1,11 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from autoparallel import AutoParallel
 from autoparallel.checks.parallel import check_plans
 from autoparallel.checks.reference import Reference
 from autoparallel.checks.step import relative_error
@@ -32,6 +34,15 @@ def test_a_wrong_rule_in_backward_is_blamed_and_not_the_gradients_that_it_spoils
     assert not verdict.passed
     assert "is middle: in backward, cli_tests::centre" in str(verdict)
     assert "gives other numbers when it is split" in str(verdict)
+
+
+def _blamed_on_sub_axes(mesh):
+    with mock.patch.object(AutoParallel, "optimize_placement", lambda autop: autop.random_placement(1)):
+        return check_plans(mesh, Target("tests.cli.targets:other_when_traced").load, {}, 0)
+
+
+def test_a_difference_is_located_under_a_plan_on_sub_axes(ranks):
+    assert "is middle: its captured graph" in str(ranks.run(_blamed_on_sub_axes, (4,))[0])
 
 
 def test_a_rule_is_tried_on_the_splits_that_no_plan_took(ranks):

@@ -7,13 +7,16 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 
 from autoparallel import AutoParallel
+from autoparallel.checks.launch import on_local_ranks
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.cost.moves import pays_to_flatten
+from autoparallel.runtime.module import runner_of
 from autoparallel.sharding.layout import layout_of
 from autoparallel.sharding.route import route
-from tests.parity import as_inputs, assert_same, by_batch, mapped, step
+from tests.parity import as_inputs, assert_same, by_batch, mapped, placed, step
 
 
 @pytest.mark.parametrize(
@@ -74,3 +77,23 @@ def test_the_plan_lists_every_collective_of_a_step_even_those_inside_batch_norm(
 
 def test_a_mesh_whose_ranks_are_not_in_order_moves_axis_by_axis(ranks):
     assert ranks.run(_sent, (2, 2), True, True)[0][1] == ranks.run(_sent, (2, 2), False)[0][1]
+
+
+def _on_two_of_three_axes(mesh):
+    model, inputs = model_and_inputs()
+    with AutoParallel(model, lambda: inputs, mesh) as autop:
+        autop.add_input_constraints([("S0", "S0", "S0")])
+        autop.pin("0.weight", ("S0", "S0", "R"))
+        autop.pin("2.weight", ("R", "S1", "S1"))
+        for name in "012":
+            autop.pin(name, ("S0",) * 3)
+        module = autop.apply_placement(replace(autop.optimize_placement(), flattens=True))
+    given = mapped(as_inputs(inputs), lambda x: placed(x, mesh, [Shard(0)] * 3))
+    assert_same(step(module, given), step(model, as_inputs(inputs)))
+    program = next(iter(runner_of(module).captures.first.wirings.values())).program
+    return {each.transfer.axes for each in program.schedule.forward.steps if each.transfer}
+
+
+@pytest.mark.sweep
+def test_a_flattened_group_of_some_of_the_ranks_carries_the_right_numbers():
+    assert {(0, 1), (1, 2)} <= on_local_ranks(_on_two_of_three_axes, (2, 2, 2), ())

@@ -33,7 +33,7 @@ def within(planner, **constraints):
 
 
 def test_a_tighter_budget_recomputes_more_and_is_never_exceeded(roomy):
-    free = roomy.best()
+    free = within(roomy).best()
     assert not free.placed.recomputed
     times = [free.simulation.step_time]
     for share in (0.8, 0.55, 0.35):

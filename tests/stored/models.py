@@ -1,4 +1,4 @@
-"""The models of the stored plans and of the stored checkpoint, which commit 0ccf486 wrote."""
+"""The models of the stored plans and of the stored checkpoint. Commit 0ccf486 wrote those of format 1."""
 
 import torch
 from torch import nn

@@ -16,8 +16,8 @@ HERE = Path(__file__).parent
 pytestmark = pytest.mark.quick
 
 
-def _applies(mesh, kind):
-    plan, (model, inputs) = Plan.load(HERE / f"{kind.__name__.lower()}.json"), build(kind)
+def _applies(mesh, name, kind):
+    plan, (model, inputs) = Plan.load(HERE / f"{name}.json"), build(kind)
     with AutoParallel(model, lambda: inputs, mesh) as autop, warnings.catch_warnings(action="ignore"):
         module = autop.apply_placement(plan)
     given = mapped(as_inputs(inputs), lambda ids: by_batch(ids, mesh))
@@ -29,9 +29,11 @@ def _applies(mesh, kind):
     )
 
 
-@pytest.mark.parametrize("kind", [Classifier, Storing])
-def test_a_plan_applies_with_its_layouts(ranks, kind):
-    ranks.run(_applies, (2,), kind)
+@pytest.mark.parametrize(
+    ("name", "kind", "size"), [("classifier", Classifier, 2), ("storing", Storing, 2), ("classifier-v2", Classifier, 4)]
+)
+def test_a_plan_applies_with_its_layouts(ranks, name, kind, size):
+    ranks.run(_applies, (size,), name, kind)
 
 
 def _resumes(mesh):
