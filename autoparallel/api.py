@@ -21,6 +21,7 @@ from autoparallel.lower.rank import MeshRank
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
 from autoparallel.planner.fastest import View, fastest, views_of
+from autoparallel.planner.fills import Fills
 from autoparallel.planner.matching import mismatch, read_plan, require_met, stored_layouts
 from autoparallel.planner.meshes import default_axis_names
 from autoparallel.planner.planner import Candidate, Planner
@@ -56,7 +57,10 @@ class AutoParallel:
     """Captures `model` on entry, collects constraints, and makes plans and parallel modules. Every rank runs it alike.
 
     `input_fn` returns sample inputs with global shapes: a tensor, a tuple, or `ForwardInputs`.
+    `pad` has a fill value for each input in which the ranks' sizes may differ.
     """
+
+    _like_ddp = False
 
     def __init__(
         self,
@@ -73,10 +77,11 @@ class AutoParallel:
         optimizer: str | None = "adam",
         recompute: str = "auto",
         time_limit: float = 60,
+        pad: Mapping[str | int, float] | None = None,
     ) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"mesh must be a DeviceMesh, not {mesh!r}. To plan without one, use autoparallel.plan.")
-        self._model, self._input_fn, self._mesh = model, input_fn, mesh
+        self._model, self._input_fn, self._mesh, self._pad = model, input_fn, mesh, pad
         self._shape = request.check_mesh_shape(mesh.shape)
         cluster = cost_model if cluster is None and cost_model != "nccl" else cluster
         self._cluster = None if cluster is None else resolve_cluster(cluster)
@@ -109,10 +114,12 @@ class AutoParallel:
             args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
             with mesh_scope(self._shape, self._mesh.mesh_dim_names):
                 self._captured = workload = Workload.capture(model, args, kwargs, self._settings)
+            self._fills = None if self._pad is None else Fills(self._pad, model, workload.joint)
             leaves = workload.joint.flatten_inputs(args, kwargs)
             self._mode = Mode(True, self._settings.autocast, torch.get_default_dtype())
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
         require_same_model(workload, self._peers)
+        self._peers.require_same({"pad": self._pad}, "arguments")
         return self
 
     def _find_cluster(self) -> Cluster:
@@ -227,7 +234,7 @@ class AutoParallel:
             check_room(chosen, self._rank.device)
             for name in (name for name, tensor in held.items() if tensor.is_meta and not peers.is_fake):
                 raise meta_constant(name)
-        job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity())
+        job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity(), self._fills, self._like_ddp)
         model = distribute_model(workload.model, held.values(), job)
         captures = functools.partial(Captures, mode=self._mode, workload=workload, placed=placed)
         return parallel_module(Runner(model, job, captures))
@@ -249,6 +256,7 @@ def auto_parallel(
     plan: Plan | str | os.PathLike[str] | None = None,
     memory_budget: int | str | None = None,
     pins: Mapping[str, Sequence[Any]] | None = None,
+    pad: Mapping[str | int, float] | None = None,
 ) -> nn.Module:
     """Capture, plan and apply in one call. A DTensor among `sample_inputs` carries its placements.
 
@@ -266,6 +274,7 @@ def auto_parallel(
         optimizer=optimizer,
         recompute=recompute,
         time_limit=time_limit,
+        pad=pad,
     ) as autop:
         if out_shardings is not None:
             autop.add_output_constraints(request.flatten_placements(out_shardings, autop._workload.joint.output_tree))

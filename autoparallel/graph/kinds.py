@@ -15,6 +15,7 @@ KERNELS = tuple(
 ATTENTIONS = frozenset({ATTENTION, *KERNELS, "higher_order::flex_attention"})  # in forward
 GROUPED_PRODUCTS = frozenset({"aten::_grouped_mm", "transformers::grouped_mm_fallback"})
 MATRIX_PRODUCTS = _aten("mm bmm addmm baddbmm addbmm _grouped_mm")
+AVERAGES = _aten("mean var std var_mean std_mean median nanmedian")
 NORMS_WITH_STATISTICS = _aten(
     "native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training"

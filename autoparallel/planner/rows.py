@@ -18,8 +18,8 @@ from autoparallel.sharding.placements import Codes, by_batch
 _DEFERRED_NBYTES = 64 << 20
 
 
-class _Rows(NamedTuple):
-    """Dimension `dim`, seen as (outer, size, rest), has an input's split dimension as its `size`."""
+class Stretch(NamedTuple):
+    """Dimension `dim`, seen as (outer, size, rest), has a dimension of an input as its `size`."""
 
     dim: int
     outer: int
@@ -56,7 +56,7 @@ def handed_layouts(workload: Workload, mesh: MeshShape, constraints: Constraints
     return handed
 
 
-def _code(sink: Node, found: Mapping[Value, _Rows], ranks: int) -> str:
+def _code(sink: Node, found: Mapping[Value, Stretch], ranks: int) -> str:
     (value,) = sink.operands
     rows = found.get(value)
     if rows is None and sink.backward:  # a gradient may start from a scalar, and is then laid out like its tensor
@@ -66,31 +66,43 @@ def _code(sink: Node, found: Mapping[Value, _Rows], ranks: int) -> str:
     return f"S{rows.dim}"
 
 
-def _follow(workload: Workload, inputs: Mapping[Value, Codes], axis: int, backward: bool) -> dict[Value, _Rows]:
+def _follow(workload: Workload, inputs: Mapping[Value, Codes], axis: int, backward: bool) -> dict[Value, Stretch]:
     dims = {value: int(codes[axis][1:]) for value, codes in inputs.items() if codes[axis][0] == "S"}
-    found = {value: _Rows(dim, 1, value.shape[dim]) for value, dim in dims.items()}
+    found = {value: Stretch(dim, 1, value.shape[dim]) for value, dim in dims.items()}
     for node in workload.graph.nodes if found else ():
         if node.backward and not backward:
             break
         rule = workload.analysis.rules[node]
         given = [(at, found[value]) for at, value in enumerate(node.operands) if value in found]
         for value in node.values if given else ():
-            if rows := next(filter(None, (_through(rule, at, rows, value) for at, rows in given)), None):
+            if rows := next(filter(None, (through(rule, at, rows, value) for at, rows in given)), None):
                 found[value] = rows
     return found
 
 
-def _through(rule: Rule, operand: int, rows: _Rows, result: Value) -> _Rows | None:
-    outer, factor = rows.outer, None
+def _factor_of(rule: Rule, operand: int, rows: Stretch) -> tuple[str | None, int]:
+    """The factor in which a stretch starts, and its `outer` within that."""
+    outer = rows.outer
     for name in rule.operands[operand][rows.dim]:
         if outer < rule.sizes[name]:
-            factor = name
-            break
+            return name, outer
         outer //= max(rule.sizes[name], 1)
+    return None, outer
+
+
+def moved(rule: Rule, operand: int, rows: Stretch, result: Value) -> Stretch | None:
+    """Where the rule says that a stretch of an operand lies in a result."""
+    factor, outer = _factor_of(rule, operand, rows)
     for dim, factors in enumerate(rule.results[result.index]):
         if factor in factors:
             before = math.prod(rule.sizes[name] for name in factors[: factors.index(factor)])
-            return _Rows(dim, before * outer, rows.size)
-    # The rule cannot say where a dimension goes that it never splits. One of the same size and place is taken for it.
+            return Stretch(dim, before * outer, rows.size)
+    return None
+
+
+def through(rule: Rule, operand: int, rows: Stretch, result: Value) -> Stretch | None:
+    """The rule cannot say where a dimension goes that it never splits. One of the same size and place is taken."""
+    factor, _ = _factor_of(rule, operand, rows)
     unknown = factor is None or factor in rule.whole
-    return rows if unknown and rows.outer == 1 and result.shape[rows.dim : rows.dim + 1] == (rows.size,) else None
+    stays = unknown and rows.outer == 1 and result.shape[rows.dim : rows.dim + 1] == (rows.size,)
+    return moved(rule, operand, rows, result) or (rows if stays else None)

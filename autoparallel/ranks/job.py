@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel.lower.rank import MeshRank
+from autoparallel.planner.fills import Fills
 from autoparallel.planner.settings import Settings
 from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.shards import Sharding
@@ -23,6 +24,14 @@ class Job:
     rank: MeshRank
     peers: Peers
     identity: int  # the same on every rank
+    fills: Fills | None = None
+    # For code that was written for DDP: the ranks' losses are averaged and not summed, and no rows are padded.
+    like_ddp: bool = False
+
+    @property
+    def resizes(self) -> bool:
+        """Whether a call may have other sizes than the sample."""
+        return self.settings.dynamic or self.fills is not None
 
     @property
     def replicated(self) -> Codes:

@@ -6,7 +6,7 @@ import enum
 import hashlib
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -106,13 +106,14 @@ class Peers:
         """A number that every rank gives to one new module, and to no other."""
         return self.from_first(lambda: stable_hash(next(_IDENTITIES)))
 
-    def table(self, counts: Sequence[int]) -> list[list[int]]:
-        """Every rank's counts, in the mesh's order. Only for right after a meeting, when no rank can have failed."""
-        if self._meeting is None:
-            return [list(counts)] * len(self.ranks)
-        rows = np.zeros((len(self.ranks), len(counts)), dtype=np.int64)
-        rows[self.ranks.index(dist.get_rank())] = counts
-        return self._meeting.largest(rows).tolist()
+    def shapes(self, own: Mapping[str, tuple[int, ...]]) -> list[dict[str, tuple[int, ...]]]:
+        """Every rank's, in the mesh's order. Only for right after a meeting, when no rank can have failed."""
+        if self._meeting is None or not any(own.values()):
+            return [dict(own)] * len(self.ranks)
+        table = np.zeros((len(self.ranks), sum(map(len, own.values()))), dtype=np.int64)
+        table[self.ranks.index(dist.get_rank())] = [size for shape in own.values() for size in shape]
+        rows = map(iter, self._meeting.largest(table).tolist())
+        return [{name: tuple(itertools.islice(row, len(shape))) for name, shape in own.items()} for row in rows]
 
     def fail(self, error: BaseException, wait: bool = False) -> None:
         """Make the other ranks raise at their next meeting. Only wait where they are sure to come to one."""

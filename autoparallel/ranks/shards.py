@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -46,6 +47,10 @@ class Sharding:
     @cached_property
     def piece(self) -> tuple[slice, ...]:
         return piece_of(self.shape, self.codes, tuple(self.mesh.shape), tuple(self.mesh.get_coordinate() or ()))
+
+    @property
+    def pieces(self) -> int:
+        return math.prod(ranks for ranks, code in zip(self.mesh.shape, self.codes, strict=True) if code[0] == "S")
 
     @cached_property
     def local_shape(self) -> Shape:

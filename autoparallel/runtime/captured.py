@@ -16,6 +16,7 @@ from autoparallel.graph.names import input_names, output_names
 from autoparallel.graph.nodes import Node
 from autoparallel.lower.seeding import is_random
 from autoparallel.planner.matching import resize
+from autoparallel.planner.reach import Reach
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.shards import Sharding
@@ -23,6 +24,7 @@ from autoparallel.report.plan import Plan
 from autoparallel.runtime.inputs import Expected
 from autoparallel.runtime.outputs import Delivery
 from autoparallel.runtime.program import Program
+from autoparallel.runtime.trimming import Trimmer
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import Shape
 from autoparallel.sharding.placements import Codes
@@ -48,6 +50,7 @@ class Wiring(NamedTuple):
     delivery: Delivery
     positions: list[int]
     input_dtypes: list[tuple[int, torch.dtype | None]]
+    trimmer: Trimmer | None
 
 
 class Match(NamedTuple):
@@ -154,13 +157,17 @@ class Capture:
             self.wirings.move_to_end(key)
         return self.wirings.get(key)
 
-    def bind(self, shapes: Shapes, placed: Placed, programs: Programs) -> Wiring:
+    def bind(self, shapes: Shapes, placed: Placed, programs: Programs, job: Job) -> Wiring:
         joint, program = self.joint, programs.get(placed, self.plan)
         keys = [*self.state, *(("input", at) for at in range(len(shapes))), *(("constant", n) for n in joint.constants)]
         numbers: dict[Any, int] = {key: at for at, key in enumerate(keys)}
         positions = [numbers[node.kind, node.key] for node in program.sources]
         dtypes = [(at, node.result.dtype) for at, node in enumerate(program.sources) if node.kind == "input"]
-        wiring = Wiring(program, Delivery(joint, program, self._delivered, self.output_name), positions, dtypes)
+        delivery, trimmer = Delivery(joint, program, self._delivered, self.output_name), None
+        if fills := job.fills:
+            reach = Reach(placed, {at for at, each in self.inputs.items() if fills.has(each.name)})
+            trimmer = Trimmer(reach, self.inputs, delivery.shardings, job)
+        wiring = Wiring(program, delivery, positions, dtypes, trimmer)
         self.wirings[shapes, kernel_flags()] = wiring
         if len(self.wirings) > _MAX_WIRINGS:
             self.wirings.popitem(last=False)

@@ -71,13 +71,13 @@ class Captures:
         found = None
         for capture in self._recent:
             if match := capture.match(self.watch(capture), mode, args, kwargs):
-                if not self._job.settings.dynamic or shapes_of(match.leaves) in capture.seen:
+                if not self._job.resizes or shapes_of(match.leaves) in capture.seen:
                     return match
                 found = found or match
         return found
 
     def note_use(self, match: Match) -> None:
-        if self._job.settings.dynamic:
+        if self._job.resizes:
             match.capture.seen.add(shapes_of(match.leaves))
         if self.latest is not match.capture:
             self._recent.remove(match.capture)
@@ -123,7 +123,9 @@ class Captures:
         with self._job.peers.together():
             capture = Capture(self._count + 1, mode, workload, placed, plan, later, self._job)
             sizes = {at: each.sharding.shape for at, each in capture.inputs.items()}
-            capture.bind(tuple(map(sizes.get, range(len(workload.joint.input_leaves)))), placed, self.programs)
+            capture.bind(
+                tuple(map(sizes.get, range(len(workload.joint.input_leaves)))), placed, self.programs, self._job
+            )
         self._count += 1
         self._recent = [capture, *self._recent[: _MAX_CAPTURES - 1]]
         return capture

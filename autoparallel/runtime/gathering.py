@@ -46,6 +46,7 @@ class Gatherer:
             any(each.placements[axis] != "R" for each in job.plan.inputs.values()) for axis in range(job.mesh.ndim)
         ]
         copies = math.prod(ranks for ranks, split in zip(job.mesh.shape, splits, strict=True) if is_whole or not split)
+        copies = job.mesh.size() if job.like_ddp else copies
         return _Gathered.apply(parameter, [whole], job, number, copies) if trains else whole
 
     def _ask(self, number: int, trains: bool) -> Any:

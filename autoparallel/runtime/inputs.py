@@ -17,7 +17,7 @@ from autoparallel.sharding.layout import MeshShape, Shape
 from autoparallel.sharding.placements import Codes, pieces_along, spell
 from compat.distributed.dtensors import shards_of
 
-_DYNAMIC_HINT = " Plan with dynamic=True to vary sizes."
+_DYNAMIC_HINT = " Plan with dynamic=True, or with pad, to vary sizes."
 
 
 class Expected(NamedTuple):
@@ -94,7 +94,7 @@ def place_inputs(tensors: Mapping[str, torch.Tensor], planned: Mapping[str, Expe
     """
     with job.peers.together():
         for name in tensors.keys() & planned.keys():
-            check_input(tensors[name], planned[name], job.rank.device, job.settings.dynamic)
+            check_input(tensors[name], planned[name], job.rank.device, job.resizes)
         given = {name: Sharding.of(tensor) for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
     by_rank = job.peers.gather(
         {name: tuple(local.shape) for name, local in zip(tensors, shards_of(tensors.values()), strict=True)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import graphlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from autoparallel.graph.nodes import HANDED, Node
 from autoparallel.ranks.peers import Peers, Purpose, stable_hash
 from autoparallel.ranks.shards import Sharding
 from autoparallel.runtime.program import Program
+from autoparallel.runtime.trimming import Trim
 from autoparallel.schedule.phases import Phase
 from autoparallel.sharding.placements import Codes
 from compat import JointGraph, Slot
@@ -58,6 +60,11 @@ class Delivery:
         self._names = {at: name_of(node) for at, node in outputs.items()}
         wanted = {at: delivered[name] for at, name in self._names.items() if name in delivered}
         self._later = {at: rows for at, rows in wanted.items() if rows != codes[_output(at)]}
+        # As a caller with local tensors gets them.
+        self.shardings = {
+            at: replace(shardings[node], codes=self._later.get(at, codes[_output(at)])) for at, node in outputs.items()
+        }
+        self.splits = {outputs[at]: each.pieces for at, each in self.shardings.items() if each.pieces > 1}
         same = relations.same.items()
         self._same = {at: slot for at, slot in same if slot.role != "parameter" and codes[slot] == codes[_output(at)]}
         self._partners: dict[Slot, set[Slot]] = defaultdict(set)
@@ -84,13 +91,19 @@ class Delivery:
         return found
 
     def finish(
-        self, results: Mapping[int, Tensor], sources: list[Tensor], as_dtensors: bool, peers: Peers
+        self,
+        results: Mapping[int, Tensor],
+        sources: list[Tensor],
+        trims: Mapping[int, Trim],
+        as_dtensors: bool,
+        peers: Peers,
     ) -> dict[int, Tensor]:
         """`results` are by output index, and `sources` are the caller's and the model's own tensors."""
 
         def tensor_in(slot: Slot, outputs: Mapping[int, Tensor]) -> Tensor:
             return outputs[int(slot.index or 0)] if slot.role == "output" else sources[self._sources[slot]]
 
+        results = {at: x if at in self._later or at not in trims else trims[at].cut(x) for at, x in results.items()}
         done: dict[int, Tensor] = {}
         for at in self._order:
             tensor = results[at]
@@ -103,7 +116,7 @@ class Delivery:
                 watchers = [(self._names[each], gradient_watcher(done[each])) for each in earlier]
                 tensor = _Through.apply(tensor, watchers, peers, *[done[each] for each in earlier])
             if at in self._later and not as_dtensors:
-                tensor = _Later.apply(tensor, self._later[at], peers, at)
+                tensor = _Later.apply(tensor, self._later[at], trims.get(at, Trim()), peers, at)
             elif is_locked:
                 tensor = _locked(tensor)
             if at in self._relations.retained and tensor.requires_grad:
@@ -174,17 +187,19 @@ class _Later(torch.autograd.Function):
     """This rank's rows of a DTensor that is laid out otherwise. They are fetched when they are first used."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, codes: Codes, peers: Peers, index: int) -> Tensor:
+    def forward(ctx: Any, tensor: DTensor, codes: Codes, trim: Trim, peers: Peers, index: int) -> Tensor:
         ctx.set_materialize_grads(False)
+        ctx.trim = trim
         ctx.rows = rows = Sharding(tuple(tensor.shape), codes, tensor.device_mesh)
         held: Any = tensor.detach()
 
         def fetch() -> Tensor:
             peers.agree((), Purpose.OUTPUT, stable_hash(index, rows.shape))
-            return wait(shards_of([held.redistribute(rows.mesh, rows.placements)])[0].detach())
+            return trim.cut(wait(shards_of([held.redistribute(rows.mesh, rows.placements)])[0].detach()))
 
-        return Deferred(rows.local_shape, shards_of([held])[0], fetch)
+        return Deferred(trim.shape(rows.local_shape), shards_of([held])[0], fetch)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, ...]:
-        return None if gradient is None else ctx.rows.wrap(gradient), None, None, None
+        whole = None if gradient is None else ctx.rows.wrap(ctx.trim.restore(gradient, ctx.rows.local_shape))
+        return whole, None, None, None, None

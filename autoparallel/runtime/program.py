@@ -41,6 +41,7 @@ class Call(NamedTuple):
     wrapped: Container[Node]  # the sinks that become DTensors
     copied: Container[Node]  # those that must not share their memory
     peers: Peers
+    averaged: Mapping[Node, int]  # the outputs whose gradient is divided, and by what
 
     @property
     def compiled(self) -> Compiled | None:
@@ -184,6 +185,7 @@ class _Run(torch.autograd.Function):
                 values.append(torch.zeros(ctx.shapes[node.leader], dtype=node.result.dtype, device=program.rank.device))
             else:
                 tangent = program.local_tangent(node, given[node])
+                tangent = tangent / call.averaged[node.leader] if node.leader in call.averaged else tangent
                 values.append(tangent.contiguous() if call.compiler else tangent)
         frees = call.compiler and program.stages.met_inductor_backend
         results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled)

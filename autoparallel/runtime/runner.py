@@ -22,8 +22,8 @@ from autoparallel.runtime.captured import Capture, Match, Mode, Shapes, Wiring, 
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.inputs import check_input, check_updates, meta_constant, whole_shapes
+from autoparallel.runtime.padding import Padded, Padder
 from autoparallel.runtime.program import Call
-from autoparallel.sharding.layout import Shape
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
 from compat.compile.stages import Compiler
@@ -47,25 +47,33 @@ class Runner:
         self.initialiser = Initialiser(self.state, job.rank, job.peers)
         self.eager = Eager(self.state, self.initialiser, job)
         self.captures = captures(self.state, job)
+        self._padder = job.fills and Padder(job, job.fills, self.captures.first.joint)
         self.copies = itertools.count()
         self._calls: Counter[int] = Counter()  # by capture
         self._backwards: Counter[Any] = Counter()
         self._checked: tuple[object, list[Tensor]] = None, []  # a capture's `stored`, and the shards that it found
 
     def call(self, compiler: Compiler | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        peers = self.job.peers
         mode = Mode(torch.is_grad_enabled(), autocast_dtype(self.state.device.type), torch.get_default_dtype())
         with without_autocast():  # its casts are in the graph
-            with peers.telling():
-                match = self._vetted(self.captures.find(mode, args, kwargs))
-            agreed = self._meet(match)
-            if agreed is None:
-                match = self.captures.settle(mode, args, kwargs)
-                with peers.telling():
-                    match = self._vetted(match)
-                agreed = self._meet(match)
-                assert agreed is not None
-            return self._run(agreed, compiler)
+            while True:
+                padded = self._padder(args, kwargs) if self._padder else Padded(args, kwargs)
+                agreed = self._agree(mode, padded.args, padded.kwargs)
+                trimmer = agreed.wiring.trimmer
+                if not (self._padder and trimmer and self._padder.learns(trimmer.sensitive, padded)):
+                    return self._run(agreed, compiler, padded)
+
+    def _agree(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Agreed:
+        with self.job.peers.telling():
+            match = self._vetted(self.captures.find(mode, args, kwargs))
+        if agreed := self._meet(match):
+            return agreed
+        match = self.captures.settle(mode, args, kwargs)
+        with self.job.peers.telling():
+            match = self._vetted(match)
+        agreed = self._meet(match)
+        assert agreed is not None
+        return agreed
 
     def _vetted(self, match: Match | None) -> Match | None:
         """None if the parameters are not stored as the capture has them."""
@@ -81,7 +89,7 @@ class Runner:
                 return None
             self._checked = capture.stored, shards
         for at, expected in capture.inputs.items():
-            check_input(leaves[at], expected, state.device, self.job.settings.dynamic)
+            check_input(leaves[at], expected, state.device, self.job.resizes)
         if capture.updated_inputs:
             check_updates(capture.updated_inputs, leaves, input_names(capture.joint))
         for name, at in capture.joint.python.constants.items():
@@ -132,9 +140,9 @@ class Runner:
         if unfilled:
             self.initialiser.complete()
         whole = {each.name: each.sharding.shape for each in local.values()}
-        if job.settings.dynamic and local:
+        if job.resizes and local:
             codes = {each.name: each.sharding.codes for each in local.values()}
-            whole = whole_shapes([held] if same_sizes else self._shapes_by_rank(held), codes, job.mesh.shape)
+            whole = whole_shapes([held] if same_sizes else peers.shapes(held), codes, job.mesh.shape)
         for at, each in local.items():
             shapes[at] = whole[each.name]
         if not same_values or self._calls[capture.serial] < FIRST_CALLS:
@@ -153,21 +161,21 @@ class Runner:
         # A copy from pageable memory is safe without waiting for the device.
         return whole.to(device, non_blocking=device.type != "cpu" and not whole.is_pinned()).contiguous()
 
-    def _shapes_by_rank(self, held: dict[str, Shape]) -> list[dict[str, Shape]]:
-        rows = map(iter, self.job.peers.table([size for shape in held.values() for size in shape]))
-        return [{name: tuple(itertools.islice(row, len(shape))) for name, shape in held.items()} for row in rows]
-
     def _resize(self, match: Match, shapes: Shapes, constants: dict[str, Tensor]) -> Wiring | None:
         capture = match.capture
         evaluate = capture.joint.sizes(list(map(sample_of, match.leaves, shapes)))
         if evaluate is None:
             return None
         with self.job.peers.together():
-            return capture.bind(shapes, capture.resized(self.state.model, evaluate, constants), self.captures.programs)
+            placed = capture.resized(self.state.model, evaluate, constants)
+            return capture.bind(shapes, placed, self.captures.programs, self.job)
 
-    def _run(self, agreed: _Agreed, compiler: Compiler | None) -> Any:
-        match, (program, delivery, positions, input_dtypes), constants, seed = agreed
+    def _run(self, agreed: _Agreed, compiler: Compiler | None, padded: Padded) -> Any:
+        match, (program, delivery, positions, input_dtypes, trimmer), constants, seed = agreed
         capture, leaves, live = match
+        for name in {capture.inputs[at].name for at in capture.updated_inputs} & {name for name, _ in padded.sizes}:
+            raise ValueError(f"Forward changes its input {name} in place, so it cannot be padded. Clone it in forward.")
+        trims = trimmer.trims(padded) if trimmer and padded.sizes else {}
         self.captures.note_use(match)
         self._calls[capture.serial] += 1
         given = [*live[: len(capture.state)], *leaves, *constants.values()]
@@ -178,7 +186,14 @@ class Runner:
                 tensors[at] = tensors[at].to(dtype)
         as_dtensors, peers = any(isinstance(leaf, DTensor) for leaf in leaves), self.job.peers
         drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
-        call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers)
+        call = Call(
+            drawn,
+            compiler,
+            delivery.wrapped[as_dtensors],
+            delivery.copied,
+            peers,
+            delivery.splits if self.job.like_ddp else {},
+        )
         effects = Effects(
             match, self._calls[capture.serial], self._backwards, self.captures.watch(capture), self.eager, self.job
         )
@@ -188,7 +203,8 @@ class Runner:
                 shards_of([targets[program.positions[node.leader]]])[0].detach().copy_(result)
             else:
                 results[int(node.key or 0)] = result
-        outputs = delivery.finish(results, targets, as_dtensors, peers)
+        sources = [padded.originals.get(id(target), target) for target in targets]
+        outputs = delivery.finish(results, sources, trims, as_dtensors, peers)
         effects.after_forward(outputs)
         joint = capture.joint
         return joint.output_tree.unflatten(outputs.get(at, leaf) for at, leaf in enumerate(joint.output_leaves))
