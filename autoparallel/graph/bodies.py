@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from autoparallel.graph.blocks import Segments
-from autoparallel.graph.nodes import Graph, Node, Value
+from autoparallel.graph.nodes import Graph, Node, Value, in_order
 
 _LONGEST_PERIOD = 12
 _MARGIN = 2  # the periods kept on each side of the one that stands for the rest, so that its neighbours are typical
@@ -118,7 +118,7 @@ class Bodies:
             clone.leader = node.leader and clones.get(node.leader)
             clone.substitute({value: across(node, value) for value in node.inputs})
         signatures = {clone: self._graph.signatures[node] for node, clone in clones.items()}
-        graph = Graph(list(clones.values()), {}, signatures=signatures) if repeats else self._graph
+        graph = Graph(in_order(clones.values()), {}, signatures=signatures) if repeats else self._graph
         segments = Segments(self._segments.names, {clone: index[node] for node, clone in clones.items()}, {})
         originals = {clone: node for node, clone in clones.items()}
         return Shortened(graph, segments, repeats, originals, {clones[n]: counts[n] for n in counts}, self.members)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from typing import Any
@@ -218,6 +218,21 @@ def dag_of(nodes: Sequence[Node]) -> nx.DiGraph:
     dag.add_nodes_from(nodes)
     dag.add_edges_from((value.node, node) for node in nodes for value in node.inputs)
     return dag
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """`nodes` in their order, each just after those of its inputs that have not come yet."""
+    placed: dict[Node, None] = {}
+
+    def place(node: Node) -> None:
+        for value in node.inputs:
+            if value.node not in placed:
+                place(value.node)
+        placed[node] = None
+
+    for node in nodes:
+        place(node)
+    return list(placed)
 
 
 def without_dead(nodes: Sequence[Node]) -> list[Node]:

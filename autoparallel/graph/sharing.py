@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from autoparallel.graph.nodes import SHARE, Node, Value, users_of
+from autoparallel.graph.nodes import SHARE, Node, Value, in_order, users_of
 from autoparallel.graph.restore_attention import is_kernel_state
 
 
@@ -54,19 +54,10 @@ def add_shares(nodes: list[Node], is_heavy: Callable[[Node], bool]) -> list[Node
 def sink_weights(nodes: list[Node]) -> list[Node]:
     """Move the sources, with their casts and shares, down to their first use."""
     floating: set[Node] = set()
-    placed: dict[Node, None] = {}
-
-    def place(node: Node) -> None:
-        for value in node.inputs:
-            if value.node not in placed:
-                place(value.node)
-        placed[node] = None
-
     for node in nodes:
         follows_source = node.kind == SHARE or node.is_parameter_cast
         if node.kind == "parameter" or (follows_source and node.operands[0].node in floating):
             floating.add(node)
-        else:
-            place(node)
+    placed = dict.fromkeys(in_order(node for node in nodes if node not in floating))
     unused = [node for node in nodes if node not in placed]
     return sorted([*unused, *placed], key=lambda node: node.backward)

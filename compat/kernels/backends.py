@@ -20,8 +20,8 @@ _BACKENDS = {
     "math": (SDPBackend.MATH, torch.backends.cuda.math_sdp_enabled),
 }
 _NAMES = {backend.value: name for name, (backend, _) in _BACKENDS.items()}
-# It starts with a backend that no model asks for, so that any order that one sets differs from it.
-_UNSET_ORDER = [4, 0, 3, 2, 1]
+# It starts with plain arithmetic, so that any order that a model sets differs from it.
+_UNSET_ORDER = [0, 3, 2, 1, 4]
 
 
 def _enabled() -> list[str]:
@@ -53,7 +53,7 @@ def hearing_requests() -> Iterator[None]:
 def requested_backends() -> str:
     """Such as "flash math", or "cudnn > flash" where their order is set too. Empty if nothing is asked for."""
     enabled, order = _enabled(), torch._C._get_sdp_priority_order()
-    if order != _UNSET_ORDER:
+    if [number for number in order if number in _NAMES] != _UNSET_ORDER[:-1]:
         return " > ".join(_NAMES[number] for number in order if _NAMES.get(number) in enabled)
     return "" if len(enabled) == len(_BACKENDS) else " ".join(enabled)
 

@@ -63,8 +63,17 @@ def is_atom(value: Any) -> bool:
     return isinstance(value, _SINGLETONS + _VALUES)
 
 
-def is_patchable(cls: type) -> bool:
+def _is_mutable(cls: type) -> bool:
     return cls.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE
+
+
+def _is_patchable(cls: type) -> bool:
+    """A class that pybind11 has made is mutable only through its own metaclass."""
+    try:
+        type.__delattr__(cls, "no such attribute")
+    except (TypeError, AttributeError) as error:
+        return isinstance(error, AttributeError)
+    return True
 
 
 def _nowhere(value: Any) -> bool:
@@ -217,7 +226,7 @@ class Paths:
         if not isinstance(value, tuple | frozenset):
             self.holders.append(holder := holder or Container(read, contents, value))
             read.distinct = True
-        if type(value) not in WATCHABLE and is_patchable(type(value)) and hasattr(value, "__dict__"):
+        if type(value) not in WATCHABLE and _is_mutable(type(value)) and hasattr(value, "__dict__"):
             self.open_instance(read, value)
         if isinstance(value, set | frozenset) or (len(items) > _FEW and all(map(is_atom, items))):
             contents.access, contents.key = g.CALL, entries
@@ -347,9 +356,9 @@ class Paths:
                 self._classes[cls] = None
                 for user, attributes in list(self._type_users):
                     self._follow_class_data(user, attributes, cls)
-        if is_patchable(instance.cls):
+        if _is_patchable(instance.cls):
             self._on_instance(instance.cls)
-        if not is_patchable(instance.cls) or "__getattribute__" in instance.attributes:
+        if not _is_patchable(instance.cls) or "__getattribute__" in instance.attributes:
             read.implied += self.all_attributes(instance)
         return instance
 
@@ -401,11 +410,11 @@ def _own_names(attributes: dict[str, Any]) -> list[str]:
 
 
 def _bases(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if is_patchable(base)]
+    return [base for base in cls.__mro__ if _is_mutable(base)]
 
 
 def _has_attributes(kind: type) -> bool:
-    slots = is_patchable(kind) and any("__slots__" in vars(base) for base in kind.__mro__)
+    slots = _is_mutable(kind) and any("__slots__" in vars(base) for base in kind.__mro__)
     return slots or bool(kind.__dictoffset__) or issubclass(kind, threading.local)
 
 

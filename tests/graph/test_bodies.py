@@ -44,6 +44,21 @@ def llama():
         return models.llama(16, 2048, num_hidden_layers=20, hidden_size=2048, intermediate_size=4096, use_cache=False)
 
 
+def opt():
+    """Each block's backward takes a view of the block before it."""
+    with torch.device("meta"):
+        return models.causal_lm(
+            "opt",
+            16,
+            2048,
+            num_hidden_layers=20,
+            hidden_size=2048,
+            word_embed_proj_dim=2048,
+            num_attention_heads=16,
+            use_cache=False,
+        )
+
+
 @pytest.mark.parametrize(
     ("scales", "skips", "periods"),
     [
@@ -60,7 +75,9 @@ def test_only_blocks_that_run_the_same_ops_repeat(scales, skips, periods):
 
 
 @pytest.mark.parametrize(
-    "build", [llama, lambda: stack([1.5] * 20), lambda: stack([1.5, 2.5] * 10)], ids=["llama", "equal", "alternating"]
+    "build",
+    [llama, opt, lambda: stack([1.5] * 20), lambda: stack([1.5, 2.5] * 10)],
+    ids=["llama", "opt", "equal", "alternating"],
 )
 def test_the_shortened_graph_predicts_what_the_whole_does(build, monkeypatch):
     planner = planner_for(*build(), (2, 4), parameter_share=(None, None))

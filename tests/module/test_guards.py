@@ -38,6 +38,20 @@ def an_attribute(t):
     yield t.step(m)
 
 
+@story.quick
+def an_object_of_an_extensions_class(t):
+    class Options(torch.distributed.ReduceOp):
+        gain = 1.0
+
+    options = Options(torch.distributed.ReduceOp.SUM)
+    m = t.module(Net(lambda self, x: self.first(x) * options.gain))
+    yield t.step(m)
+    Options.gain = 3.0
+    yield t.step(m)
+    options.gain = 2.0
+    yield t.step(m)
+
+
 @story
 def attributes_at_any_depth(t):
     class Deep(Net):
