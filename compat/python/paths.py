@@ -385,7 +385,9 @@ class Paths:
             return []
         names = _own_names(instance.vars.before)
         listed = Read(instance.read.name, instance.vars.read, g.CALL, _own_names).expecting(g.CONTENT, names)
-        return [*(read for name in names for read in self.attribute(instance, name)[1]), listed]
+        own_classes = (base for base in _bases(instance.cls) if not is_trusted(package_of(base)))
+        shared = [name for base in own_classes for name in vars(base) if not name.startswith("__")]
+        return [*(read for name in (*names, *shared) for read in self.attribute(instance, name)[1]), listed]
 
     def _in_class(self, cls: type, name: str) -> list[Read]:
         """Every definition, since one may call the next."""
