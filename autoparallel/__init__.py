@@ -62,8 +62,8 @@ preflight.prepare_process()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "collectives":
-        return importlib.import_module("autoparallel.collectives")
+    if name in ("collectives", "huggingface"):
+        return importlib.import_module(f"autoparallel.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     preflight.require_environment()

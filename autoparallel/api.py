@@ -37,6 +37,7 @@ from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
 from autoparallel.runtime.captured import Mode
 from autoparallel.runtime.captures import Captures
+from autoparallel.runtime.hosts import satisfy_fabric
 from autoparallel.runtime.inputs import meta_constant
 from autoparallel.runtime.module import parallel_module
 from autoparallel.runtime.room import check_room
@@ -237,7 +238,9 @@ class AutoParallel:
         job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity(), self._fills, self._like_ddp)
         model = distribute_model(workload.model, held.values(), job)
         captures = functools.partial(Captures, mode=self._mode, workload=workload, placed=placed)
-        return parallel_module(Runner(model, job, captures))
+        module = parallel_module(Runner(model, job, captures))
+        satisfy_fabric(workload.model, model)
+        return module
 
 
 def auto_parallel(

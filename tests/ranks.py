@@ -14,7 +14,7 @@ WORLD = 4
 _MESHES = {}
 
 
-def _serve(rank, store, pipe, device_type):
+def _serve(rank, store, pipe, device_type, world):
     if sys.platform == "linux":  # with fewer cores than ranks, gloo's thread spins if it may preempt the rank it serves
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
@@ -25,11 +25,14 @@ def _serve(rank, store, pipe, device_type):
     gc.freeze()  # or every collection walks all of torch
     torch.set_num_threads(1)
     if device_type == "cuda":
-        take_card(rank, WORLD)
+        take_card(rank, world)
         torch.backends.cudnn.allow_tf32 = False
     _MESHES["device_type"] = device_type
+    if world != WORLD:  # as torchrun would have them
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
     backend = "nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=WORLD)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world)
     while True:
         try:
             function, shape, args, kwargs = pipe.recv()
@@ -60,18 +63,18 @@ def forking_context():
 
 
 class Ranks:
-    """Four processes with a process group. They start on first use, and again after a failure."""
+    """Processes with a process group. They start on first use, and again after a failure."""
 
-    def __init__(self, device_type="cpu"):
-        self.device_type = device_type
+    def __init__(self, device_type="cpu", world=WORLD):
+        self.device_type, self.world = device_type, world
         self.workers = []
 
     def _start(self):
         context = forking_context()
         self.folder = tempfile.TemporaryDirectory()
-        for rank in range(WORLD):
+        for rank in range(self.world):
             ours, theirs = context.Pipe()
-            args = (rank, f"{self.folder.name}/store", theirs, self.device_type)
+            args = (rank, f"{self.folder.name}/store", theirs, self.device_type, self.world)
             process = context.Process(target=_serve, args=args)
             process.start()
             theirs.close()
@@ -86,7 +89,7 @@ class Ranks:
         try:
             for pipe in pipes:
                 pipe.send((function, tuple(mesh_shape), args, kwargs))
-            while len(results) < WORLD:
+            while len(results) < self.world:
                 ready = wait([pipe for pipe in pipes if pipe not in results], deadline - time.monotonic())
                 assert ready, f"the ranks hung for {timeout} s"
                 for pipe in ready:

@@ -9,6 +9,7 @@ import autoparallel
 from tests.paths import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = "fine-tuning.md"  # tests/huggingface runs those
 # What a page's snippets take for granted.
 PRELUDES = {
     "training.md": """
@@ -38,7 +39,9 @@ def run_page(mesh, page, folder):
     return len(snippets(page))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets(page) and page.name != RECIPES], ids=lambda page: page.name
+)
 def test_snippets_run_on_four_ranks(ranks, page, tmp_path):
     assert min(ranks.run(run_page, (2, 2), page, tmp_path)) > 0
 

@@ -17,7 +17,7 @@ from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seeding import is_random
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.local import Here, bind, laid_out_as
-from autoparallel.schedule.phases import COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
+from autoparallel.schedule.phases import ADD, COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import local_shape
 from compat import ops
@@ -85,6 +85,8 @@ class _Emitter:
             shape = local_shape(out.value.shape, out.layout, mesh, coords)
             options: dict[str, Any] = {"dtype": out.dtype, "device": self.rank.device}
             self.nodes[out] = self._call(aten.zeros.default, "zeros", [list(shape)], options)
+        elif step.kind == ADD:
+            self.nodes[out] = self._call(aten.add.Tensor, "accumulate", inputs)
         elif step.kind == COPY:
             options = {"dtype": out.dtype, "memory_format": torch.contiguous_format}
             self.nodes[out] = self._call(aten._to_copy.default, "copy", inputs, options)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,9 +15,12 @@ from autoparallel.graph.nodes import Node
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.peers import Purpose, stable_hash
 from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
+from autoparallel.runtime.accumulation import reduce_pending
 from autoparallel.runtime.captured import Match
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.program import Program
+from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
+from compat.distributed.dtensors import shards_of
 from compat.python.effects import replay
 from compat.python.follower import Aftermath, changed_since_forward
 from compat.python.watch import Watch
@@ -27,10 +31,19 @@ _ADVICE = (
 )
 
 
+@dataclass
+class Backwards:
+    """Of one module."""
+
+    counts: Counter[Any] = field(default_factory=Counter)  # how often each kind has run
+    wait: bool = False  # inside `no_sync`
+    have_waited: bool = False  # whether a gradient may be a pending sum
+
+
 class Effects(NamedTuple):
     match: Match
     number: int  # of this call, among its capture's
-    backwards: Counter[Any]  # how often each has run
+    backwards: Backwards
     watch: Watch
     eager: Eager
     job: Job
@@ -44,7 +57,26 @@ class Effects(NamedTuple):
                     "forward, which has missed that change. Write the hook with tensor operations alone."
                 )
 
-    def before_backward(self, tangents: Mapping[Node, Tensor], program: Program) -> None:
+    def before_backward(
+        self, tangents: Mapping[Node, Tensor], program: Program, leaves: Callable[[], Mapping[Node, Tensor]]
+    ) -> tuple[Carrying, dict[Node, Tensor]]:
+        """Also the earlier gradients that this backward takes up. They are no longer in `.grad`."""
+        backwards = self.backwards
+        if not (backwards.wait or backwards.have_waited):
+            self._meet(tangents, program, ())
+            return NOTHING_CARRIED, {}
+        found, reached = leaves(), program.backward(frozenset(tangents)).reached
+        carrying = program.accumulation.carrying(found, reached, backwards.wait)
+        self._meet(tangents, program, [backwards.wait, *(sorted(node.name for node in each) for each in carrying)])
+        earlier = {}
+        for node in carrying.resumed:
+            leaf: Any = found[node.leader or node]
+            (earlier[node],), leaf.grad = shards_of([leaf.grad]), None
+        reduce_pending([x for x in self.match.live[: len(self.match.capture.state)] if x.requires_grad and x.is_leaf])
+        backwards.have_waited = bool(carrying.held)
+        return carrying, earlier
+
+    def _meet(self, tangents: Mapping[Node, Tensor], program: Program, carried: Sequence[Any]) -> None:
         (capture, _, live), job = self.match, self.job
         with job.peers.telling():
             for name in changed_since_forward(capture.joint.python, live):
@@ -56,11 +88,11 @@ class Effects(NamedTuple):
             if has_replicas(codes[node], job.mesh.shape) and not isinstance(tangent, DTensor)
         ]
         kind, digest = (capture.serial, *(node.key for node in tangents)), quick_digest(replicated)
-        subject = stable_hash(job.identity, self.number, kind)
+        subject = stable_hash(job.identity, self.number, kind, carried)
         highest, lowest = job.peers.agree([digest, -digest], Purpose.BACKWARD, subject)
-        if highest != -lowest or self.backwards[kind] < FIRST_CALLS:
+        if highest != -lowest or self.backwards.counts[kind] < FIRST_CALLS:
             require_alike(replicated, job, _ADVICE)
-        self.backwards[kind] += 1
+        self.backwards.counts[kind] += 1
 
     def after_backward(self, observed: Mapping[int, Tensor | None]) -> None:
         self._replay(self.match.capture.joint.python.backward, observed)

@@ -51,6 +51,9 @@ class Captures:
             self.first.guards, self.first.also = relaxed, Watch(guards, workload.model)
             self._watches.clear()
 
+    def __len__(self) -> int:
+        return len(self._recent)
+
     @property
     def latest(self) -> Capture:
         return self._recent[0]

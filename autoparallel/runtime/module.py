@@ -15,13 +15,16 @@ from torch import nn
 
 from autoparallel.ranks.blanks import blank_
 from autoparallel.ranks.peers import stable_hash
+from autoparallel.runtime.adapters import is_peft, merging
 from autoparallel.runtime.runner import Runner
 from autoparallel.state.copying import copy_model, dress
 from autoparallel.state.entries import State
+from autoparallel.storage.pretrained import save_pretrained
 from compat.compile.stages import Compiler, untraced
 from compat.eager.autograd import Trappings
 from compat.eager.facade import Facade, facade_class
 from compat.eager.modules import uncompiled
+from compat.patching import setting
 from compat.python.hooks import has_hooks
 
 
@@ -63,6 +66,18 @@ class ParallelModule(Facade):
         state.reread()
         state.allocate(e for e in state.entries if recurse or any("." not in name for name in e.names))
         return self
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A backward in this block leaves its reductions to the next one outside it, if the budget has room."""
+        with setting(self._runner.backwards, "wait", True):
+            yield
+
+    def _wrapped_in_ddp(self) -> NoReturn:
+        raise TypeError(
+            "A parallel module reduces its own gradients, and cannot be wrapped in DistributedDataParallel. Use "
+            "autoparallel.huggingface.Trainer, or the recipes for accelerate, Fabric and TRL in docs/fine-tuning.md."
+        )
 
     def init_weights(self, *args: Any, **kwargs: Any) -> None:
         """Run the original's `init_weights` as on one device, and `reset_parameters` for what that leaves out."""
@@ -106,14 +121,14 @@ def _generate(runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _save_pretrained(runner: Runner, /, *args: Any, **kwargs: Any) -> None:
-    """The first rank writes the whole weights."""
-    model: Any = runner.state.model
-    runner.state.refresh()
-    weights = runner.state.gathered(runner.job.peers.is_first)
-    given = {"state_dict": weights} if kwargs.get("state_dict") is None else {}
-    with runner.job.peers.together():
-        if runner.job.peers.is_first:
-            model.save_pretrained(*args, **kwargs | given)
+    save_pretrained(runner.state, *args, **kwargs)
+
+
+def _merged(name: str, runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+    """One of peft's methods. The model that `merge_and_unload` leaves is a parallel module too."""
+    with merging(runner.state):
+        result = getattr(runner.state.model, name)(*args, **kwargs)
+    return parallel_module(runner.for_part(result)) if isinstance(result, nn.Module) else result
 
 
 def _as_method(function: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,6 +143,8 @@ def _class_for(base: Any) -> Any:
         members["generate"] = _as_method(_generate, own["generate"])
     if isinstance(own["save_pretrained"], types.FunctionType) and _takes(own["save_pretrained"], "state_dict"):
         members["save_pretrained"] = _as_method(_save_pretrained, own["save_pretrained"])
+    for name in ("merge_adapter", "unmerge_adapter", "merge_and_unload", "unload") if is_peft(base) else ():
+        members[name] = _as_method(functools.partial(_merged, name), _merged)
     return facade_class(ParallelModule, base, untraced(_forward), ("_runner",), **members)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,20 +18,24 @@ from autoparallel.lower.rank import MeshRank
 from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
+from autoparallel.runtime.accumulation import Accumulation
 from autoparallel.runtime.room import explaining_exhaustion
 from autoparallel.runtime.routine import Compiled, Routine, Stages
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
+from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
 from compat.compile.stages import Compiler, Stage
 from compat.distributed.dtensors import shards_of
 from compat.eager.autocast import without_autocast
-from compat.eager.autograd import release_saved, spare_hooks
+from compat.eager.autograd import accumulating_leaves, release_saved, spare_hooks
 
 
 class Around(Protocol):
     """What a backward does besides its arithmetic."""
 
-    def before_backward(self, tangents: Mapping[Node, torch.Tensor], program: Program) -> None: ...
+    def before_backward(
+        self, tangents: Mapping[Node, torch.Tensor], program: Program, leaves: Callable[[], Mapping[Node, torch.Tensor]]
+    ) -> tuple[Carrying, dict[Node, torch.Tensor]]: ...
 
     def after_backward(self, observed: Mapping[int, torch.Tensor | None]) -> None: ...
 
@@ -50,8 +55,9 @@ class Call(NamedTuple):
 
 class _Backward(NamedTuple):
     routine: Routine
-    tangents: list[Node]
+    sources: list[Node]
     sinks: list[Node]
+    reached: list[Node]  # the sinks that get a gradient
 
 
 class Program:
@@ -85,17 +91,22 @@ class Program:
             if node.kind == "output" and buffer and (buffer.root in saved or viewed(node.operands[0]) in needed)
         ]
         self._reads_data = not all(value.is_static for value in graph.users)
-        self._backwards: dict[frozenset[Node], _Backward] = {}
+        self._backwards: dict[tuple[frozenset[Node], Carrying], _Backward] = {}
         if self.tangents:
             self.backward(expected_tangents(graph))
 
-    def backward(self, present: frozenset[Node]) -> _Backward:
+    @cached_property
+    def accumulation(self) -> Accumulation:
+        return Accumulation(self.placed, self.shardings, self.plan)
+
+    def backward(self, present: frozenset[Node], carrying: Carrying = NOTHING_CARRIED) -> _Backward:
         """The backward for the outputs that get a gradient."""
-        if present not in self._backwards:
-            phase = self.schedule.backward(present)
+        if (present, carrying) not in self._backwards:
+            phase = self.schedule.backward(present, carrying)
             routine = Routine(phase, self.schedule.saved, [], self.stages, is_backward=True)
-            self._backwards[present] = _Backward(routine, list(phase.sources), list(phase.sinks))
-        return self._backwards[present]
+            reached = [node for node, buffer in phase.sinks.items() if buffer]
+            self._backwards[present, carrying] = _Backward(routine, list(phase.sources), list(phase.sinks), reached)
+        return self._backwards[present, carrying]
 
     def run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """`tensors` holds one per source. Returns one per sink: an output, or this rank's shard of an update."""
@@ -174,14 +185,16 @@ class _Run(torch.autograd.Function):
         call, around = ctx.call, ctx.around
         pairs = zip(program.sinks, incoming, strict=True)
         given = {program.tangents[node]: tangent for node, tangent in pairs if tangent is not None}
-        around.before_backward(given, program)
-        routine, tangents, sinks = program.backward(frozenset(given))
+        carrying, earlier = around.before_backward(given, program, lambda: accumulating_leaves(ctx, program.sources))
+        routine, sources, sinks, _ = program.backward(frozenset(given), carrying)
         for at in ctx.extras:
             values[at] = ctx.extras[at]
         if release_saved(ctx):
             ctx.extras, ctx.around = {}, None
-        for node in tangents:
-            if node not in given:
+        for node in sources:
+            if node in earlier:
+                values.append(earlier.pop(node))
+            elif node not in given:
                 values.append(torch.zeros(ctx.shapes[node.leader], dtype=node.result.dtype, device=program.rank.device))
             else:
                 tangent = program.local_tangent(node, given[node])
@@ -196,7 +209,8 @@ class _Run(torch.autograd.Function):
                 observed[node.key] = result if result is None else program.deliver(node, result.clone(), call)
             elif result is not None:
                 at = program.positions[node.leader]
-                gradients[at] = result if at in ctx.plain else program.shardings[node].wrap(result)
+                sharding = program.accumulation.pending[node] if node in carrying.held else program.shardings[node]
+                gradients[at] = result if at in ctx.plain else sharding.wrap(result)
         around.after_backward(observed)
         return gradients
 

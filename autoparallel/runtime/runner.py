@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +15,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.names import input_names
+from autoparallel.planner.matching import read_plan, stored_layouts
+from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.peers import Purpose
 from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
 from autoparallel.ranks.sameness import different_ways
-from autoparallel.runtime.around import Effects
+from autoparallel.record.writing import solve_again
+from autoparallel.rules.scope import mesh_scope
+from autoparallel.runtime.around import Backwards, Effects
 from autoparallel.runtime.captured import Capture, Match, Mode, Shapes, Wiring, sample_of, shapes_of
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.eager import Eager
@@ -50,8 +56,22 @@ class Runner:
         self._padder = job.fills and Padder(job, job.fills, self.captures.first.joint)
         self.copies = itertools.count()
         self._calls: Counter[int] = Counter()  # by capture
-        self._backwards: Counter[Any] = Counter()
+        self.backwards = Backwards()
         self._checked: tuple[object, list[Tensor]] = None, []  # a capture's `stored`, and the shards that it found
+
+    def for_part(self, part: nn.Module) -> Runner:
+        """Of a submodule that takes the same arguments, and keeps its shards. Every rank calls this."""
+        job, first = self.job, self.captures.first
+        shapes = {at: each.sharding.shape for at, each in first.inputs.items()}
+        samples = [sample_of(leaf, shapes.get(at)) for at, leaf in enumerate(first.joint.input_leaves)]
+        with job.peers.together(), mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names):
+            args, kwargs = first.joint.input_tree.unflatten(samples)
+            workload = Workload.capture(part, args, kwargs, job.settings)
+        constraints = replace(stored_layouts(job.plan, workload), parameters=State(part, job).storage())
+        plan = job.peers.from_first(lambda: solve_again(job.plan, workload, job.settings, constraints))
+        placed = read_plan(plan, workload, job.settings)
+        captures = functools.partial(Captures, mode=first.mode, workload=workload, placed=placed)
+        return Runner(part, replace(job, plan=plan, identity=job.peers.new_identity()), captures)
 
     def call(self, compiler: Compiler | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         mode = Mode(torch.is_grad_enabled(), autocast_dtype(self.state.device.type), torch.get_default_dtype())
@@ -195,7 +215,7 @@ class Runner:
             delivery.splits if self.job.like_ddp else {},
         )
         effects = Effects(
-            match, self._calls[capture.serial], self._backwards, self.captures.watch(capture), self.eager, self.job
+            match, self._calls[capture.serial], self.backwards, self.captures.watch(capture), self.eager, self.job
         )
         results = {}
         for node, result in zip(program.sinks, program.run(call, effects, tensors), strict=True):

@@ -18,9 +18,10 @@ from torch.optim import Optimizer
 
 from autoparallel.ranks.shards import Sharding
 from autoparallel.runtime.module import current_state
-from autoparallel.saving.folders import publish, start_draft, whole_checkpoints
-from autoparallel.saving.weights import listed, match_shapes
+from autoparallel.saving.weights import match_shapes
 from autoparallel.state.entries import State
+from autoparallel.storage.folders import publish, start_draft, whole_checkpoints
+from autoparallel.storage.stored import listed
 
 _MANIFEST, _FORMAT, _VERSION = "autoparallel.pt", "autoparallel-checkpoint", 1
 

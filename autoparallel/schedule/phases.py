@@ -10,7 +10,7 @@ from autoparallel.graph.nodes import Node, Value
 from autoparallel.sharding.layout import Layout
 from autoparallel.sharding.route import LOCAL_MOVES, Move
 
-COMPUTE, MOVE, ZEROS, COPY, START, WAIT = "compute", "move", "zeros", "copy", "start", "wait"
+COMPUTE, MOVE, ZEROS, COPY, ADD, START, WAIT = "compute", "move", "zeros", "copy", "add", "start", "wait"
 
 
 @dataclass(eq=False, slots=True)

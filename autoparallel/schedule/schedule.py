@@ -6,7 +6,7 @@ from autoparallel.graph.nodes import Node
 from autoparallel.schedule.overlap import arrange
 from autoparallel.schedule.phases import Phase
 from autoparallel.schedule.placed import Placed
-from autoparallel.schedule.steps import Steps, drop_unread
+from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying, Steps, drop_unread
 
 
 class Schedule:
@@ -21,5 +21,6 @@ class Schedule:
         drop_unread(self._steps.forward, self.saved)
         self.forward = arrange(self._steps.forward, placed)
 
-    def backward(self, present: frozenset[Node]) -> Phase:
-        return arrange(self._complete if present == self._tangents else self._steps.backward(present), self.placed)
+    def backward(self, present: frozenset[Node], carrying: Carrying = NOTHING_CARRIED) -> Phase:
+        is_complete = present == self._tangents and carrying == NOTHING_CARRIED
+        return arrange(self._complete if is_complete else self._steps.backward(present, carrying), self.placed)

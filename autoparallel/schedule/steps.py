@@ -4,20 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES, Node, Value
 from autoparallel.graph.tangents import idle_nodes
-from autoparallel.schedule.phases import COMPUTE, COPY, MOVE, ZEROS, Buffer, Phase, Step
+from autoparallel.schedule.phases import ADD, COMPUTE, COPY, MOVE, ZEROS, Buffer, Phase, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import Layout, local_shape
 from autoparallel.sharding.route import REDUCTIONS, before_agreeing
 
 
+class Carrying(NamedTuple):
+    """Parameters' gradients that are `held` as pending sums, and those that are `resumed` from an earlier such sum."""
+
+    held: frozenset[Node] = frozenset()
+    resumed: frozenset[Node] = frozenset()
+
+
+NOTHING_CARRIED = Carrying()
+
+
 class _Writer:
-    def __init__(self, placed: Placed, forward: _Writer | None = None, idle: Collection[Node] = ()) -> None:
-        self.placed, self.forward, self.idle = placed, forward, idle
+    def __init__(
+        self,
+        placed: Placed,
+        forward: _Writer | None = None,
+        idle: Collection[Node] = (),
+        carrying: Carrying = NOTHING_CARRIED,
+    ) -> None:
+        self.placed, self.forward, self.idle, self.carrying = placed, forward, idle, carrying
         self.phase = Phase()
         self.made: dict[Value, Buffer] = {}
         self.moved: dict[tuple[Buffer, Layout], Buffer] = {}
@@ -110,9 +127,16 @@ class _Writer:
         assert node.leader is not None
         stored, value = node.leader.result.dtype, buffer.value
         wire = self.placed.reduce_dtype if stored and stored.is_floating_point else None
+        if node in self.carrying.resumed:
+            earlier, total = (self._buffer(value, buffer.layout, stored) for _ in range(2))
+            self.phase.sources[node] = earlier
+            self.phase.steps.append(Step(ADD, node, [earlier, buffer], [total], for_gradient=True))
+            buffer = total
         # Nothing else would bring a parameter's replicas together again, once their gradients differ by a rounding.
         placed = self.placed
         middle = before_agreeing(buffer.layout, layout, placed.mesh) if placed.replicas_drift else layout
+        if node in self.carrying.held:
+            middle = layout = buffer.layout
         for move in (*placed.route(buffer.layout, middle), *placed.route(middle, layout)):
             reached = self._buffer(value, move.target, (move.kind in REDUCTIONS and wire) or buffer.dtype)
             self.phase.steps.append(Step(MOVE, node, [buffer], [reached], move, for_gradient=True))
@@ -141,8 +165,8 @@ class Steps:
         self._forward = _Writer(placed)
         self.forward = self._forward.write()
 
-    def backward(self, present: Collection[Node]) -> Phase:
-        phase = _Writer(self.placed, self._forward, idle_nodes(self.placed.graph, present)).write()
+    def backward(self, present: Collection[Node], carrying: Carrying = NOTHING_CARRIED) -> Phase:
+        phase = _Writer(self.placed, self._forward, idle_nodes(self.placed.graph, present), carrying).write()
         drop_unread(phase, [])
         return phase
 

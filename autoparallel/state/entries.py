@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -142,15 +142,17 @@ class State:
             if entry.name in blanks:
                 raise RuntimeError(f"{entry.name} has no values yet. Call init_weights or load a checkpoint first.")
 
-    def gathered(self, keeps: bool) -> dict[str, Any]:
-        """The state dict with whole tensors on the CPU, if this rank `keeps` it. Every rank calls this."""
+    def gathered(self, keeps: bool, names: Set[str] | None = None) -> dict[str, Any]:
+        """The state dict, or `names` of it, whole and on the CPU, if this rank `keeps` it. Every rank calls this."""
         result = self.model.state_dict()
+        if names is not None:
+            result = {name: value for name, value in result.items() if name in names}
         with self.job.peers.together():
             self.require_values()
-        for entry in self.saved_entries():
-            whole = whole_of(entry.shard, entry.sharding, self.job.rank)
-            if keeps:
-                result.update(dict.fromkeys(result.keys() & entry.names, whole.cpu()))
+        for entry in self.entries:
+            if wanted := result.keys() & entry.names:
+                whole = whole_of(entry.shard, entry.sharding, self.job.rank)
+                result.update(dict.fromkeys(wanted, whole.cpu() if keeps else None))
         return result if keeps else {}
 
     def tie(self) -> None:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import dis
 import functools
+import inspect
 import sys
 import traceback
+import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from compat.trees import tensors_in
+
+T = TypeVar("T")
 
 
 def release_saved(ctx: Any) -> bool:
@@ -39,9 +45,20 @@ def gradient_watcher(tensor: Tensor) -> Callable[[], bool]:
 
     def is_watched() -> bool:
         alive = held()
-        return bool(hooks) or (alive is not None and (alive.retains_grad or _is_asked_for(alive)))
+        is_hooked = any(map(_reads_gradient, (hooks or {}).values()))
+        return is_hooked or (alive is not None and (alive.retains_grad or _is_asked_for(alive)))
 
     return is_watched
+
+
+def _reads_gradient(hook: Any) -> bool:
+    """One that only notes that backward has begun, as Fabric's does, never names its argument."""
+    function = hook.func if type(hook) is functools.partial else hook
+    if type(function) is not types.FunctionType or hasattr(function, "__wrapped__"):
+        return True
+    name = next(iter(inspect.signature(hook).parameters), None)
+    named = (each.argval if type(each.argval) is tuple else (each.argval,) for each in dis.get_instructions(function))
+    return any(name in names or "locals" in names for names in named)
 
 
 def _is_asked_for(tensor: Tensor) -> bool:
@@ -68,6 +85,18 @@ class Trappings:
             tensor._backward_hooks = self.hooks
         if self.later_hooks is not None:
             tensor._post_accumulate_grad_hooks = self.later_hooks
+
+
+def accumulating_leaves(ctx: Any, names: Sequence[T]) -> dict[T, Tensor]:
+    """Of a function's inputs, those whose gradient this backward only adds to `.grad`, with no hook to see it."""
+    found = {}
+    for name, (node, _) in zip(names, ctx.next_functions, strict=True):
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and not (leaf._backward_hooks or leaf._post_accumulate_grad_hooks):
+            with contextlib.suppress(RuntimeError):  # under `torch.autograd.grad`
+                if torch._C._will_engine_execute_node(node):
+                    found[name] = leaf
+    return found
 
 
 def spare_hooks(ctx: Any, gradients: Sequence[Tensor | None]) -> None:

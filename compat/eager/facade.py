@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -38,6 +39,15 @@ class Facade(nn.Module):
     def _converting(self) -> Iterator[None]:
         """`to`, `to_empty` and their like run inside this, also those of an enclosing module."""
         yield
+
+    def _wrapped_in_ddp(self) -> None:
+        """DistributedDataParallel calls this before it does anything to the module."""
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> Any:
+        if sys._getframe(1).f_code is nn.parallel.DistributedDataParallel.__init__.__code__:
+            self._wrapped_in_ddp()
+        raise AttributeError
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         with self._converting():

@@ -30,6 +30,8 @@ class PartCall:
 
 
 def intercept_parts(model: nn.Module, through: Callable[..., Any]) -> None:
+    if isinstance(vars(model).get("_compiled_call_impl"), PartCall):  # it was a part of another model
+        del vars(model)["_compiled_call_impl"]
     for module in list(model.modules())[1:]:
         present = vars(module).get("_compiled_call_impl")
         if present is None or (isinstance(present, PartCall) and present._through() != through):

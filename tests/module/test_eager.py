@@ -96,17 +96,6 @@ def test_generate_with_another_prompt_and_length_on_each_rank(ranks):
     ranks.run(_generates, (2,))
 
 
-def _saves(mesh, folder):
-    torch.manual_seed(0)
-    model, inputs = models.gpt2(n_layer=1)
-    auto_parallel(model, mesh, inputs, parameter_memory_budget=(None, None)).save_pretrained(folder)
-    torch.testing.assert_close(type(model).from_pretrained(folder).state_dict(), model.state_dict())
-
-
-def test_save_pretrained_writes_whole_weights(ranks, tmp_path):
-    ranks.run(_saves, (2,), tmp_path)
-
-
 def _branches(mesh):
     torch.manual_seed(0)
     model = Net()

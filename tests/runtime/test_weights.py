@@ -1,12 +1,18 @@
 """Whole weights into shards, and back."""
 
+import warnings
+import weakref
+from unittest import mock
+
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from autoparallel import full_state_dict, load_safetensors
-from tests import models
+from autoparallel.ranks.shards import whole_of
+from autoparallel.storage import pretrained, stored
+from tests import models, zoo
 from tests.parity import assert_same, by_batch, mapped, step
 from tests.runtime.tools import parallel
 
@@ -68,3 +74,78 @@ def test_one_file_loads_and_a_wrong_one_changes_nothing(ranks, tmp_path):
     save_file({"0.bias": torch.tensor([5.0, 6.0]).bfloat16()}, tmp_path / "part.safetensors")
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "wide.safetensors").read_bytes()[:-4])
     ranks.run(_one_file, (3,), tmp_path)
+
+
+def _both_ways(mesh, name, folder):
+    torch.manual_seed(0)
+    (model, inputs), (other, _) = zoo.build(name), zoo.build(name)
+    if not mesh.get_rank():
+        model.save_pretrained(folder / "stock", max_shard_size="20KB")
+    module = parallel(other, inputs, mesh, seed=0)
+    load_safetensors(module, folder / "stock")
+    assert_same(full_state_dict(module, every_rank=True), model.state_dict(), tolerance=0)
+    module.save_pretrained(folder / "ours")
+    module.save_pretrained(folder / "ours", max_shard_size="20KB")
+    assert len(list((folder / "ours").glob("*.safetensors"))) > 1 and not (folder / "ours/model.safetensors").exists()
+    ours, stock = (
+        {k: v for file in (folder / each).glob("*.safetensors") for k, v in load_file(file).items()}
+        for each in ("ours", "stock")
+    )
+    torch.testing.assert_close(ours, stock, atol=0, rtol=0)
+    assert_same(type(model).from_pretrained(folder / "ours").state_dict(), model.state_dict(), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.sweep] * (name not in ("mixtral", "gpt_neox", "gpt2")))
+        for name in zoo.MODELS
+        if name not in ("transformer", "unet")
+    ],
+)
+def test_pretrained_files_load_and_are_written_as_transformers_does(ranks, name, tmp_path):
+    ranks.run(_both_ways, (3,), name, tmp_path)
+
+
+def _file_by_file(mesh, folder):
+    torch.manual_seed(0)
+    model, inputs = zoo.build("mixtral")
+    module, wholes, held = parallel(model, inputs, mesh), [], []
+
+    def gathering(*args):
+        held.append(sum(each().nbytes() for each in wholes if each()))
+        whole = whole_of(*args)
+        wholes.append(weakref.ref(whole.untyped_storage()))
+        return whole
+
+    with mock.patch.object(pretrained, "whole_of", gathering):
+        module.save_pretrained(folder, max_shard_size=50_000)
+    assert max(held) <= 50_000 + max(p.nbytes for p in model.parameters()) < sum(p.nbytes for p in model.parameters())
+    read = []
+    with mock.patch.object(
+        stored, "_read", lambda file, name, piece: read.append(x := file.get_slice(name)[piece]) or x
+    ):
+        load_safetensors(module, folder)
+    assert sum(each.numel() for each in read) == sum(p.to_local().numel() for p in module.parameters())
+
+
+def test_saving_holds_one_file_and_loading_reads_only_a_ranks_shards(ranks, tmp_path):
+    ranks.run(_file_by_file, (2,), tmp_path)
+
+
+def _from_the_hub(mesh):
+    import transformers
+
+    name, ids = "distilbert/distilgpt2", torch.zeros(2, 4, dtype=torch.int64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    with torch.device("meta"):
+        empty = transformers.AutoModelForCausalLM.from_config(model.config)
+    module = parallel(empty, (ids,), mesh)
+    with warnings.catch_warnings(action="error"):
+        load_safetensors(module, name)
+    assert_same(full_state_dict(module, every_rank=True), model.state_dict(), tolerance=0)
+
+
+@pytest.mark.sweep
+def test_a_name_on_the_hub_loads(ranks):
+    ranks.run(_from_the_hub, (2,))

@@ -1,0 +1,104 @@
+"""Tensors in safetensors files, of which only the pieces that are asked for are read."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Piece = tuple[slice, ...]
+_HUB_NAME = re.compile(r"([\w][\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`torch.stack` and `torch.cat` take these, and give another."""
+
+    shape: tuple[int, ...]
+    read: Callable[[Piece], Tensor]
+
+    def whole(self) -> Tensor:
+        return self.read(tuple(slice(0, size) for size in self.shape))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Stored:
+        if func not in (torch.stack, torch.cat):
+            return NotImplemented
+        parts, dim = args[0], args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
+        shape = tuple(func([torch.empty(part.shape, device="meta") for part in parts], dim).shape)
+        return Stored(shape, functools.partial(_stacked if func is torch.stack else _joined, parts, dim % len(shape)))
+
+
+def _stacked(parts: Sequence[Stored], dim: int, piece: Piece) -> Tensor:
+    return torch.stack([part.read(piece[:dim] + piece[dim + 1 :]) for part in parts[piece[dim]]], dim)
+
+
+def _joined(parts: Sequence[Stored], dim: int, piece: Piece) -> Tensor:
+    found, offset = [], 0
+    for part in parts:
+        own = slice(max(piece[dim].start - offset, 0), min(piece[dim].stop - offset, part.shape[dim]))
+        if own.start < own.stop:
+            found.append(part.read((*piece[:dim], own, *piece[dim + 1 :])))
+        offset += part.shape[dim]
+    return torch.cat(found, dim)
+
+
+def listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def open_all(source: str | os.PathLike[str], stack: ExitStack) -> dict[str, Stored]:
+    """Of a file, an index, a folder with either, or a model on the Hugging Face hub."""
+    try:
+        from safetensors import SafetensorError, safe_open
+    except ImportError:
+        raise ImportError("load_safetensors needs the safetensors package: pip install safetensors") from None
+    is_remote = isinstance(source, str) and not os.path.exists(source) and _HUB_NAME.fullmatch(source)
+    stored = {}
+    for each in _files(_download(str(source)) if is_remote else Path(source)):
+        try:
+            file = stack.enter_context(safe_open(each, framework="pt"))
+        except SafetensorError as error:
+            raise ValueError(f"{each} is not a whole safetensors file: {error}") from None
+        for name in file.keys():  # noqa: SIM118
+            stored[name] = Stored(tuple(file.get_slice(name).get_shape()), functools.partial(_read, file, name))
+    return stored
+
+
+def _read(file: Any, name: str, piece: Piece) -> Tensor:
+    return file.get_slice(name)[piece] if piece else file.get_tensor(name)
+
+
+def _download(name: str) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise FileNotFoundError(f"{name} is no file. For a model on the hub: pip install huggingface_hub") from None
+    try:
+        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", "model.safetensors.index.json"]))
+    except Exception as error:  # the hub's client has errors of many kinds
+        raise FileNotFoundError(f"{name} is no file or folder, and the hub does not give it: {error}") from error
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        found = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
+        if len(found) != 1:
+            names = listed([each.name for each in found]) or "neither"
+            raise FileNotFoundError(f"{path} must hold one safetensors file or one index, but has {names}.")
+        (path,) = found
+    if path.suffix != ".json":
+        return [path]
+    try:
+        return [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{path} is not a safetensors index: it needs a weight_map from names to files.") from None
