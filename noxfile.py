@@ -162,6 +162,7 @@ GPU_PARTS = {
         on_four_ranks("train_gpt2.py --compile"),
         on_four_ranks("train_llama.py --mesh 2 2 --steps 20 --compile"),
     ],
+    "trainer": [on_four_ranks("finetune.py --steps 4 --out build/finetune")],
     "eager": ["benchmarks/step.py gpu --rounds 3 --eager-only"],
     "compiled": ["benchmarks/step.py gpu --rounds 3 --compiled-only"],
 }
@@ -178,7 +179,7 @@ def gpu(session: nox.Session, part: str) -> None:
     ):
         session.error("This session needs a GPU, and torch finds none.")
     for command in GPU_PARTS[part]:
-        model = ["--model", *session.posargs] if session.posargs and "gpt2" in command else []
+        model = ["--model", *session.posargs] if session.posargs and re.search("gpt2|finetune", command) else []
         printed = session.run(sys.executable, *command.split(), *model, env=environment, silent="gpt2" in command)
         if "gpt2" in command:
             print(printed)

@@ -97,15 +97,14 @@ def dealt(accelerator: Accelerator, loader: DataLoader[Any], *_: Any, **__: Any)
     )
 
 
-def gather_rows(accelerator: Accelerator, count: int, value: Any) -> Any:
-    """The first `count` rows of each rank's tensors, joined. The ranks' counts may differ."""
-    counts = accelerator.gather(torch.tensor([count], device=accelerator.device)).tolist()
+def gather_rows(accelerator: Accelerator, batch_size: int, count: int, value: Any) -> Any:
+    """Each rank's tensors, joined, though they differ in rows. A loss comes `batch_size` times, for `count` rows."""
 
     def gather(tensor: Tensor) -> Tensor:
-        own = torch.atleast_1d(tensor)[:count]
+        own = tensor[:count] if tensor.shape == (batch_size,) else torch.atleast_1d(tensor)
+        counts = accelerator.gather(torch.tensor([len(own)], device=accelerator.device)).tolist()
         padded = torch.cat([own, own.new_zeros(max(counts) - len(own), *own.shape[1:])])
-        return torch.cat(
-            [part[:n] for part, n in zip(accelerator.gather(padded).chunk(len(counts)), counts, strict=True)]
-        )
+        parts = accelerator.gather(padded).tensor_split(len(counts))
+        return torch.cat([part[:rows] for part, rows in zip(parts, counts, strict=True)])
 
     return recursively_apply(gather, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from autoparallel.planner.request import ForwardInputs
+from compat.patching import setting
 from compat.trees import map_tensors
 
 _BATCHES_READ = 64
@@ -28,15 +30,21 @@ class _Called(BaseException):
 
 
 @contextlib.contextmanager
-def keeping_generators() -> Iterator[None]:
-    """Reading the data ahead must not change what training draws."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def reading_ahead(trainer: Any) -> Iterator[None]:
+    """Training must then get the data, and draw the numbers, that it would have."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(setting(trainer, "data_collator", copy.copy(trainer.data_collator)))
+        if isinstance(trainer.train_dataset, IterableDataset):
+            try:
+                stack.enter_context(setting(trainer, "train_dataset", copy.deepcopy(trainer.train_dataset)))
+            except TypeError as error:
+                raise ValueError(
+                    f"autoparallel's Trainer reads ahead, so it cannot honour a stream that cannot be copied: {error}."
+                ) from error
+        yield
 
 
 def largest_batch(loader: DataLoader[Any]) -> Mapping[str, Any]:
@@ -93,7 +101,8 @@ def fills(model: nn.Module, sample: ForwardInputs) -> dict[str | int, float]:
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     token = max(getattr(config, "pad_token_id", None) or 0, 0)
     known = dict.fromkeys(_TOKENS, token) | _FILLS
-    given = {name: x for name, x in sample.kwargs.items() if torch.is_tensor(x)}
+    given = {name: x for name, x in sample.kwargs.items() if name in known and torch.is_tensor(x)}
+    # A float label cannot be ignored, and a float mask of scores hides nothing by a zero.
     return {
-        name: fill for name, fill in known.items() if name in given and not (fill and given[name].is_floating_point())
+        name: known[name] for name, x in given.items() if not (x.is_floating_point() and (known[name] or x.ndim > 2))
     }

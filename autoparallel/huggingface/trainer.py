@@ -84,7 +84,7 @@ class Trainer(transformers.Trainer):
             runner_of(model)
             raise ValueError("autoparallel's Trainer makes the parallel module itself. Give it the original model.")
         model.train(is_training)
-        with sampling.keeping_generators():
+        with sampling.reading_ahead(self):
             batch = self._prepare_inputs(sampling.largest_batch(loader()))
             count = self.get_batch_samples(iter([batch]), 1, self.args.device)[1]
             call = sampling.call_made_by(lambda: self.compute_loss(model, batch, num_items_in_batch=count), model)
@@ -139,7 +139,8 @@ class Trainer(transformers.Trainer):
         if self._is_parallel:
             trains = self.train_dataset is not None
             self._parallelize(self.get_train_dataloader if trains else lambda: dataloader, trains)
-            self.gather_function = lambda value: batches.gather_rows(self.accelerator, self._rows, value)
+            gather = functools.partial(batches.gather_rows, self.accelerator, self.args.eval_batch_size)
+            self.gather_function = lambda value: gather(self._rows, value)
         return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def _prepare_inputs(self, inputs: Any) -> Any:

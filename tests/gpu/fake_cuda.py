@@ -22,6 +22,7 @@ from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower import seeding
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
+from autoparallel.schedule.steps import Carrying
 from autoparallel.sharding.layout import local_shape
 from compat import ops
 from compat.compile.opaque import Opaque
@@ -99,17 +100,17 @@ def _eager(stage, seed, values, spy):
         return stage.function(seed, values)
 
 
-def rehearse(build, args, kernel, seeds, compiled=False, **options):
+def rehearse(build, args, kernel, seeds, compiled=False, carries=False, **options):
     """Returns the names of the ops in each plan's step. A seed of None is the best plan."""
     torch.manual_seed(0)
     model, inputs = build(*args)
     with AutoParallel(model, lambda: inputs, _mesh(), cluster="h100", **options) as autop:
         plans = [autop.optimize_placement() if seed is None else autop.random_placement(seed) for seed in seeds]
         modules = [autop.apply_placement(plan) for plan in plans]
-    return [_step(runner_of(module), kernel, _compiled if compiled else _eager, Calls()) for module in modules]
+    return [_step(runner_of(module), kernel, _compiled if compiled else _eager, Calls(), carries) for module in modules]
 
 
-def _step(runner, kernel, run, spy):
+def _step(runner, kernel, run, spy, carries):
     job, capture = runner.job, runner.captures.first
     placed, rank = capture.placed, copy.copy(job.rank)
     rank.device = CUDA
@@ -131,4 +132,11 @@ def _step(runner, kernel, run, spy):
         _checked([*forward.sinks.values(), *program.schedule.saved], [*results, *saved], placed, rank)
         gradients, _ = program.backward(present).routine.run(seed, [*saved, *tangents], how)
         _checked(backward.sinks.values(), gradients, placed, rank)
+        if carries:  # as under no_sync
+            pending = frozenset(program.accumulation.pending)
+            carrying = Carrying(pending, pending)
+            backward = program.schedule.backward(present, carrying)
+            given = [*saved, *_blanks(backward.sources.values(), placed, rank)]
+            gradients, _ = program.backward(present, carrying).routine.run(seed, given, how)
+            _checked(backward.sinks.values(), gradients, placed, rank)
     return spy.names

@@ -1,12 +1,13 @@
 """The tests for real GPUs, on four NCCL ranks that may share one card. Those that can also run on CPU ranks do."""
 
+import contextlib
 import copy
 import warnings
 
 import pytest
 import torch
 
-from autoparallel import AutoParallel, autoparallel_backend, load_checkpoint, save_checkpoint
+from autoparallel import AutoParallel, ForwardInputs, autoparallel_backend, load_checkpoint, save_checkpoint
 from autoparallel.checks.mesh import examine_mesh
 from autoparallel.cli import main
 from autoparallel.lower.rank import device_of
@@ -14,9 +15,10 @@ from tests import models, zoo
 from tests.gpu.test_autocast import Diffusion
 from tests.models import BF16
 from tests.module import test_eager, test_effects, test_guards
-from tests.module.telling import tell
+from tests.module.telling import gradients, tell
 from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, step, whole
 from tests.rules.test_splits import densely, flex
+from tests.runtime import test_padding
 from tests.runtime.tools import parallel, seeded_step
 
 
@@ -149,3 +151,23 @@ def test_verify_runs_on_gpus():
 )
 def test_the_python_around_the_graph(cuda_ranks, story, local):
     cuda_ranks.run(tell, (2, 2), story, local)
+
+
+def _padded_and_accumulated(mesh):
+    torch.manual_seed(0)
+    model, generator, device = zoo.build("llama")[0], torch.Generator().manual_seed(0), mesh.device_type
+    module = parallel(model, ForwardInputs((), test_padding.batch(6, 24, generator)), mesh, pad=test_padding.PAD)
+    model.to(device)
+    for context, sizes in zip((module.no_sync, contextlib.nullcontext), test_padding.STEPS, strict=True):
+        batches = [{k: x.to(device) for k, x in test_padding.batch(*size, generator).items()} for size in sizes[:2]]
+        own = batches[mesh.get_local_rank()]
+        with context():
+            output = module(**own)
+            output.loss.backward()
+        assert output.logits.shape[:2] == own["labels"].shape
+        model(**test_padding.joined(batches)).loss.backward()
+    assert_same(gradients(module), gradients(model))
+
+
+def test_padded_batches_accumulate_under_no_sync(pool):
+    pool.run(_padded_and_accumulated, (2,))

@@ -3,9 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from autoparallel.runtime.trimming import Trim
 from tests import models, zoo
-from tests.gpu.fake_cuda import rehearse
+from tests.gpu.fake_cuda import CUDA, rehearse
 from tests.gpu.stand_ins import KERNELS
 from tests.models import BF16
 
@@ -61,3 +63,20 @@ def fills():
 def test_filling_from_a_tensor_does_not_wait_for_the_host(fake_cuda):
     for names in fake_cuda(rehearse, fills, (), "flash", [None, 0]):
         assert "aten::where" in names
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_backward_adds_to_pending_gradients_and_leaves_them_pending(fake_cuda, compiled):
+    plain, carried = (fake_cuda(rehearse, models.mlp, (), "flash", [0, 1], compiled, each) for each in (False, True))
+    assert "aten::add" in set.union(*carried) - set.union(*plain)
+
+
+def _trimmed():
+    with FakeTensorMode():
+        trim = Trim({1: torch.arange(3)})
+        cut = trim.cut(torch.empty(2, 5, device=CUDA))
+        return [(tuple(x.shape), x.device) for x in (cut, trim.restore(cut, (2, 5)))]
+
+
+def test_outputs_are_cut_back_on_the_device(fake_cuda):
+    assert fake_cuda(_trimmed) == [((2, 3), CUDA), ((2, 5), CUDA)]

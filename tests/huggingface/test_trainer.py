@@ -18,8 +18,14 @@ from tests.paths import ROOT
 
 
 class Stream(torch.utils.data.IterableDataset):
+    """It goes on where it stopped."""
+
+    def __init__(self):
+        self.left = rows(13)
+
     def __iter__(self):
-        return iter(rows(13))
+        while self.left:
+            yield self.left.pop()
 
 
 def accuracy(prediction):
