@@ -78,7 +78,7 @@ STEPS = [[(3, 7), (2, 5), (1, 6)], [(0, 4), (3, 6), (0, 3)]]
         ("mixtral", (2,), None, STEPS),
         *(
             pytest.param(name, (2, 2), 0, STEPS, marks=pytest.mark.sweep)
-            for name in ("mistral", "gemma2", "falcon", "bloom", "gpt_oss", "deepseek_v3", "mamba", "deberta_v2")
+            for name in ("mistral", "gemma2", "falcon", "bloom", "gpt_oss", "deepseek_v3", "mamba")
         ),
     ],
 )

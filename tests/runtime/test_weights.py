@@ -80,12 +80,12 @@ def _both_ways(mesh, name, folder):
     torch.manual_seed(0)
     (model, inputs), (other, _) = zoo.build(name), zoo.build(name)
     if not mesh.get_rank():
-        model.save_pretrained(folder / "stock", max_shard_size="20KB")
+        model.save_pretrained(folder / "stock", max_shard_size="5KB")
     module = parallel(other, inputs, mesh, seed=0)
     load_safetensors(module, folder / "stock")
     assert_same(full_state_dict(module, every_rank=True), model.state_dict(), tolerance=0)
     module.save_pretrained(folder / "ours")
-    module.save_pretrained(folder / "ours", max_shard_size="20KB")
+    module.save_pretrained(folder / "ours", max_shard_size="5KB")
     assert len(list((folder / "ours").glob("*.safetensors"))) > 1 and not (folder / "ours/model.safetensors").exists()
     ours, stock = (
         {k: v for file in (folder / each).glob("*.safetensors") for k, v in load_file(file).items()}
