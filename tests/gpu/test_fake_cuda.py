@@ -25,7 +25,7 @@ def test_attention_with_dropout_is_fused(fake_cuda, kernel):
     ("name", "kernel", "compiled"),
     [
         ("llama", "cudnn", True),
-        ("mixtral", "efficient", False),
+        pytest.param("mixtral", "efficient", False, marks=pytest.mark.sweep),
         pytest.param("llama", "cudnn", False, marks=pytest.mark.sweep),
         pytest.param("mixtral", "efficient", True, marks=pytest.mark.sweep),
     ],
@@ -65,7 +65,7 @@ def test_filling_from_a_tensor_does_not_wait_for_the_host(fake_cuda):
         assert "aten::where" in names
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_a_backward_adds_to_pending_gradients_and_leaves_them_pending(fake_cuda, compiled):
     plain, carried = (fake_cuda(rehearse, models.mlp, (), "flash", [0, 1], compiled, each) for each in (False, True))
     assert "aten::add" in set.union(*carried) - set.union(*plain)

@@ -79,6 +79,7 @@ def test_bf16_follows_the_stock_trainer(launched, tmp_path):
     assert_same_history(logs, expected, 2e-2)
 
 
+@pytest.mark.quick
 def test_either_trainer_resumes_from_the_others_checkpoint(launched, tmp_path):
     job = {
         "optim": "adamw_torch_fused",

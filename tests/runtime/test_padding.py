@@ -73,9 +73,9 @@ STEPS = [[(3, 7), (2, 5), (1, 6)], [(0, 4), (3, 6), (0, 3)]]
     [
         pytest.param("llama", (2,), None, STEPS, marks=pytest.mark.quick),
         ("gpt2", (2, 2), 1, [[(5, 9), (2, 27)]]),
-        ("bert", (3,), None, STEPS),
+        pytest.param("bert", (3,), None, STEPS, marks=pytest.mark.sweep),
         ("t5", (2,), None, STEPS),
-        ("mixtral", (2,), None, STEPS),
+        pytest.param("mixtral", (2,), None, STEPS, marks=pytest.mark.sweep),
         *(
             pytest.param(name, (2, 2), 0, STEPS, marks=pytest.mark.sweep)
             for name in ("mistral", "gemma2", "falcon", "bloom", "gpt_oss", "deepseek_v3", "mamba")
