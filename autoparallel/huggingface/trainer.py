@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +43,6 @@ class Trainer(transformers.Trainer):
     args: Any
     _original: Original | None = None
     _rows = 0  # of this rank's last batch in evaluation
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for other in cls.__mro__[cls.__mro__.index(Trainer) + 1 : cls.__mro__.index(transformers.Trainer)]:
-            if "compute_loss" in vars(other):
-                raise TypeError(f"{other.__name__} must come before autoparallel's Trainer in {cls.__name__}'s bases.")
 
     @property
     def _is_parallel(self) -> bool:
@@ -97,6 +91,7 @@ class Trainer(transformers.Trainer):
                 _LikeDDP(model, lambda: sample, mesh, optimizer=optimizer, pad=pad) as autop,
             ):
                 module = autop.apply_placement()
+        module.register_forward_hook(functools.partial(_as_a_share, self.args.world_size), with_kwargs=True)
         self.model = self.model_wrapped = self.callback_handler.model = module.train(was_training)
         if self.optimizer is not None:
             optimizers.point_at(self.optimizer, model, module)
@@ -126,14 +121,6 @@ class Trainer(transformers.Trainer):
         if self._is_parallel:
             optimizers.require_elementwise(getattr(optimizer, "optimizer", optimizer))
         return optimizer
-
-    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """A loss that the model returns is that of the whole batch, and must not be scaled as one rank's part."""
-        is_outside = self.compute_loss_func is not None or (self.label_smoother is not None and "labels" in inputs)
-        with setting(
-            self.args, "average_tokens_across_devices", is_outside and self.args.average_tokens_across_devices
-        ):
-            return super().compute_loss(model, inputs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_parallel:
@@ -207,6 +194,17 @@ class Trainer(transformers.Trainer):
     def _load_best_model(self) -> None:
         with self._loading():
             super()._load_best_model()
+
+
+def _as_a_share(ranks: int, module: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Any) -> Any:
+    """Given the count of all ranks' labels, a model under DDP returns only its rank's part of the loss."""
+    if kwargs.get("num_items_in_batch") is None:
+        return output
+    if isinstance(output, dict) and "loss" in output:
+        output["loss"] = output["loss"] / ranks
+    elif isinstance(output, tuple | list) and torch.is_tensor(output[0]) and not output[0].ndim:
+        return output[0] / ranks, *output[1:]
+    return output
 
 
 def _unwrapped(prepare: Callable[..., nn.Module], model: nn.Module, *_: Any, **__: Any) -> nn.Module:

@@ -83,12 +83,3 @@ def test_sft_equals_trls_in_one_process(launched, tmp_path):
     for name, load in (("model.safetensors", load_file), ("optimizer.pt", lambda file: torch.load(file)["state"])):
         ours, stock = (load(tmp_path / each / "checkpoint-4" / name) for each in ("ours", "stock"))
         torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-3)
-
-
-def test_trls_trainer_must_come_first():
-    import trl
-
-    from autoparallel.huggingface import Trainer
-
-    with pytest.raises(TypeError, match="SFTTrainer must come before"):
-        type("Wrong", (Trainer, trl.SFTTrainer), {})
