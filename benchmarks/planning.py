@@ -3,7 +3,7 @@
 Unless a case says otherwise: sequence 8,192, two sequences per GPU, bf16 compute, fp32 parameters with Adam. Times are
 CPU seconds, in units of the faster of two `torch.export.export(strict=False)` calls on Llama-3-8B in the same run.
 
-python benchmarks/planning.py [speed] [unreduced] [quality]
+python benchmarks/planning.py [speed] [unreduced] [quality] [masks]
 """
 
 from __future__ import annotations
@@ -142,9 +142,25 @@ def quality() -> None:
             print_row(size, mesh, f"{ours:.3f}", mode, *cells)
 
 
+def masks() -> None:
+    """One sequence of 32k tokens for each of 64 GPUs, over the same job with no mask."""
+    model, unmasked = llama("8B"), tokens(64, 1 << 15).kwargs
+    print_header("mask", "predicted step s", "ratio", "predicted peak GiB", "ratio", "both ratios with no budget")
+    plain = None
+    for extra in ((), ("attention_mask",), ("position_ids",)):
+        inputs = autoparallel.ForwardInputs((), {**unmasked, **{name: unmasked["labels"].clone() for name in extra}})
+        plan = autoparallel.plan(model, inputs, (8, 8), "h100", BF16)
+        roomy = autoparallel.plan(model, inputs, (8, 8), "h100", BF16, "1TiB")
+        plain = plain or (plan, roomy)
+        times = f"{plan.step_time:.3f}", f"{plan.step_time / plain[0].step_time:.3f}"
+        peaks = f"{plan.peak_memory / 2**30:.1f}", f"{plan.peak_memory / plain[0].peak_memory:.3f}"
+        ratios = f"{roomy.step_time / plain[1].step_time:.3f}, {roomy.peak_memory / plain[1].peak_memory:.3f}"
+        print_row(extra[0] if extra else "none", *times, *peaks, ratios)
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    for part in chosen_parts(__doc__, speed, unreduced, quality):
+    for part in chosen_parts(__doc__, speed, unreduced, quality, masks):
         part()
 
 

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from autoparallel.checks.step import relative_error
+from autoparallel.masks.attend import MaskedAttention
+from autoparallel.masks.formula import Flag
+from autoparallel.masks.tiles import Pace, Scores
 from compat import kernels
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -83,6 +86,36 @@ def _attention(kernel: str, case: _Case, dtype: torch.dtype, device: torch.devic
 def check_attention(kernel: str, device: torch.device) -> int:
     """Returns how many cases the kernel takes on this device. Raises ValueError if it gets one wrong."""
     return sum(_attention(kernel, case, dtype, device) for case, dtype in itertools.product(_CASES, _TOLERANCES))
+
+
+def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> bool:
+    """One row is padded on the left, one on the right, and one is wholly hidden."""
+    length, positions = 104, torch.arange(104, device=device)
+    q, k, v, grad = _normal(dtype, device, *((3, heads, length, length) for heads in (4, 2, 2, 4)))
+    v = torch.eye(length, dtype=dtype, device=device).expand_as(v) if p else v
+    shown = torch.stack([positions >= 21, positions < 53, positions < 0])[:, None, None]
+    seen, only = shown & (positions <= positions[:, None]), "flash" if kernel == "cpu" else kernel
+    plain, biased = (
+        kernels.choose_attention(q, k, v, mask, p, False, device=device, backends=only) for mask in (None, seen)
+    )
+    if plain != kernel:
+        return False
+    masked, scores = MaskedAttention(Flag(0), True, p, None), Scores(3, 4, length, length, Pace(16, 0.1, 0, 0))
+    out, state = masked.forward(q, k, v, [shown], biased, plain, scores)
+    gradients = masked.backward(grad, q, k, v, [shown], out, state)
+
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in leaves)
+    weights = (q @ k.mT / length**0.5).masked_fill(~seen, -1e30).softmax(-1) * seen
+    whole = (weights * (out != 0) / (1 - p) if p else weights) @ v
+    expected = [whole, *torch.autograd.grad(whole, leaves, grad.double())]
+    _compare(f"a padded batch in tiles, with dropout {p}", [out, *gradients[:3]], expected)
+    return True
+
+
+def check_tiles(kernel: str, device: torch.device) -> int:
+    """As `check_attention`, for the kernel as a part of attention under a mask."""
+    return sum(_tiles(kernel, dtype, p, device) for dtype, p in itertools.product(_TOLERANCES, (0.0, 0.25)))
 
 
 def check_rms_norm(device: torch.device) -> int:

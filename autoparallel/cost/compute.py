@@ -9,6 +9,7 @@ import math
 
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
+from autoparallel.cost.masked import Masked, masked_seconds
 from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS
 from autoparallel.graph.nodes import SHARE, Node, Value
 from autoparallel.rules.choices import Menu
@@ -53,7 +54,9 @@ def compute_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> fl
         del shapes[node.operand_names.index(_LOOKUPS[name])]
     nbytes = sum(_touched_nbytes(value, shape) for value, shape in shapes)
     if node.kind in (ATTENTION, ATTENTION_BACKWARD):
-        return kernels.attention_seconds(_attention(node, menu.work[choice]), nbytes, cluster)
+        if "formula" in node.args:
+            return masked_seconds(Masked.of(node, [shape for _, shape in shapes], cluster), cluster)
+        return kernels.attention_seconds(kernels.Attention.of(node, menu.work[choice]), nbytes, cluster)
     if menu.rule.flops:
         outputs = max(1, math.prod(shapes[len(node.operands)][1]))
         depth = menu.rule.flops * menu.work[choice] / (2 * outputs)
@@ -67,20 +70,6 @@ def _touched_nbytes(value: Value, shape: Shape) -> int:
     if value.stride and 0 in value.stride:
         shape = tuple(size for size, stride in zip(shape, value.stride, strict=True) if stride)
     return math.prod(shape) * value.itemsize
-
-
-def _attention(node: Node, work: float) -> kernels.Attention:
-    q, v = node["q"], node["v"]
-    return kernels.Attention(
-        queries=math.prod(q.shape[:3]) * work,
-        keys=v.shape[2],
-        width=(q.shape[3] + v.shape[3]) / 2,
-        itemsize=q.itemsize,
-        causal=node["is_causal"],
-        backward=node.kind == ATTENTION_BACKWARD,
-        masked=node["mask"] is not None,
-        dropout=node["dropout_p"] > 0,
-    )
 
 
 def _alignment(node: Node) -> int:

@@ -6,6 +6,9 @@ import math
 from typing import NamedTuple
 
 from autoparallel.cost.cluster import Cluster
+from autoparallel.graph.kinds import ATTENTION_BACKWARD
+from autoparallel.graph.nodes import Node
+from autoparallel.masks.tiles import BIASED_SPEED
 from autoparallel.rules.attention import BACKWARD_PASSES
 
 # Starting a tile and writing it out costs as much as this many more steps along the summed dimension.
@@ -21,7 +24,6 @@ _QUERY_KEYS = 300
 _SOFTMAX_WIDTH, _DROPOUT_WIDTH = 48, 64
 _REFERENCE_WIDTH = 128  # the width at which `Cluster.attention_efficiency` holds
 _BACKWARD_SPEED = 0.86
-_MASKED_SPEED = 0.35  # a dense mask rules out the flash kernels
 
 
 class Pass(NamedTuple):
@@ -74,6 +76,20 @@ class Attention(NamedTuple):
     masked: bool = False
     dropout: bool = False
 
+    @staticmethod
+    def of(node: Node, work: float = 1.0) -> Attention:
+        q, v = node["q"], node["v"]
+        return Attention(
+            queries=math.prod(q.shape[:3]) * work,
+            keys=v.shape[2],
+            width=(q.shape[3] + v.shape[3]) / 2,
+            itemsize=q.itemsize,
+            causal=node["is_causal"],
+            backward=node.kind == ATTENTION_BACKWARD,
+            masked=node["mask"] is not None,
+            dropout=node["dropout_p"] > 0,
+        )
+
 
 def attention_seconds(call: Attention, nbytes: float, cluster: Cluster) -> float:
     scores = call.queries * (call.keys / (1 + call.causal) + _QUERY_KEYS)
@@ -83,5 +99,5 @@ def attention_seconds(call: Attention, nbytes: float, cluster: Cluster) -> float
     if call.backward:
         rate *= _BACKWARD_SPEED / BACKWARD_PASSES
     if call.masked and cluster.tensor_cores and call.itemsize <= 2:
-        rate *= _MASKED_SPEED
+        rate *= BIASED_SPEED
     return cluster.launch_seconds + math.hypot(flops / rate, stream_seconds(nbytes, cluster))

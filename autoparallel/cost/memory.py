@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from autoparallel.cost.cluster import GIB, Cluster
+from autoparallel.cost.masked import Masked
 from autoparallel.graph.kinds import ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node, Value
 from autoparallel.sharding.layout import Layout, MeshShape, local_shape
@@ -44,6 +45,7 @@ def workspace_nbytes(node: Node, shapes: Sequence[Sequence[int]], cluster: Clust
     (*heads, queries, width), keys, itemsize = named["q"], named["k"][2], node["q"].itemsize
     backward, scores = node.kind == ATTENTION_BACKWARD, math.prod(heads) * queries * keys
     bias = math.prod(named["mask"]) * itemsize if "mask" in named else 0
+    bias += Masked.of(node, shapes, cluster).workspace_nbytes() if "formula" in node.args else 0
     if not _is_fused(node.leader or node, cluster) or (backward and node["mask_grad"] and not cluster.is_gpu):
         return bias + (5 if backward else 3) * scores * max(itemsize, 4)
     if not (backward and cluster.is_gpu):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-def _aten(names: str) -> frozenset[str]:
+def aten_names(names: str) -> frozenset[str]:
     return frozenset(f"aten::{name}" for name in names.split())
 
 
@@ -14,9 +14,9 @@ KERNELS = tuple(
 )
 ATTENTIONS = frozenset({ATTENTION, *KERNELS, "higher_order::flex_attention"})  # in forward
 GROUPED_PRODUCTS = frozenset({"aten::_grouped_mm", "transformers::grouped_mm_fallback"})
-MATRIX_PRODUCTS = _aten("mm bmm addmm baddbmm addbmm _grouped_mm")
-AVERAGES = _aten("mean var std var_mean std_mean median nanmedian")
-NORMS_WITH_STATISTICS = _aten(
+MATRIX_PRODUCTS = aten_names("mm bmm addmm baddbmm addbmm _grouped_mm")
+AVERAGES = aten_names("mean var std var_mean std_mean median nanmedian")
+NORMS_WITH_STATISTICS = aten_names(
     "native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training"
 )

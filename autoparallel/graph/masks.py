@@ -49,12 +49,35 @@ class MaskProver:
         key = mask, queries, keys
         if key not in self._verdicts:
             self._verdicts[key] = None
-            if mask.node in self._steady:
-                behind = {mask.node, *nx.ancestors(self._steady, mask.node)}
-                self.evaluated.update(str(node.key) for node in behind if node.kind == "constant")
+            if self._consult(mask):
                 with contextlib.suppress(TooLargeError):
                     self._verdicts[key] = self._classify(*key)
         return self._verdicts[key]
+
+    def uniform(self, value: Value) -> Any:
+        """The one number that it holds in every call, or None."""
+        known = None if _is_followed(value) else self._known(value)
+        return known.item() if known is not None and known.numel() == 1 else None
+
+    def first_position(self, vector: Value, dim: int) -> int | None:
+        """Its first element, if it always counts up from there along `dim` alone."""
+        known = self._known(vector)
+        if known is None or not known.numel() == known.shape[dim] > 1 or known.long().abs().max() > _LARGEST_POSITION:
+            return None
+        return int(known.flatten()[0]) if (known.long().flatten().diff() == 1).all() else None
+
+    def _known(self, value: Value) -> Tensor | None:
+        with contextlib.suppress(TooLargeError):
+            return shrunk(self._evaluate(value)) if self._consult(value) else None
+        return None
+
+    def _consult(self, value: Value) -> bool:
+        """Whether it depends on no input. Its constants then count as evaluated."""
+        if value.node not in self._steady:
+            return False
+        behind = {value.node, *nx.ancestors(self._steady, value.node)}
+        self.evaluated.update(str(node.key) for node in behind if node.kind == "constant")
+        return True
 
     def _classify(self, mask: Value, queries: int, keys: int) -> str | None:
         causal, is_open = queries == keys, True

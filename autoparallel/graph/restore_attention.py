@@ -1,4 +1,4 @@
-"""Give attention back what tracing took from it: `is_causal` and grouped queries."""
+"""Give attention back what tracing took from it: `is_causal`, the structure of its mask, and grouped queries."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Mapping
 
 import torch
 
+from autoparallel.graph.formulas import FormulaReader
 from autoparallel.graph.kinds import ATTENTION, KERNELS
 from autoparallel.graph.masks import MaskProver
 from autoparallel.graph.nodes import Node, Value, users_of
+from autoparallel.masks.formula import CAUSAL, TRUE, all_of, terms_of
 
 _RESHAPES = ("aten::view", "aten::_unsafe_view", "aten::reshape")
 
@@ -16,6 +18,7 @@ _RESHAPES = ("aten::view", "aten::_unsafe_view", "aten::reshape")
 def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) -> set[str]:
     """Edits the nodes in place, and leaves dead what is no longer read. Returns the constants that it evaluated."""
     users, prover = users_of(nodes), MaskProver(nodes, constants)
+    reader = FormulaReader(prover)
     for forward in nodes:
         if forward.kind != ATTENTION and forward.kind not in KERNELS:
             continue
@@ -23,10 +26,11 @@ def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) 
         for node in backward:
             node.leader = forward
         if forward.kind == ATTENTION:
-            changes = _mask_changes(forward, prover) | _head_changes(forward, backward, users)
+            changes = _mask_changes(forward, backward, prover, reader) | _head_changes(forward, backward, users)
             for node in (forward, *backward):
                 node.set_args(node.args | changes)
             forward.args["mask_grad"] = any(node["mask_grad"] for node in backward)  # not every kernel gives one
+    nodes[:] = [each for node in nodes for each in (node, *reader.views.get(node, ()))]
     return prover.evaluated
 
 
@@ -36,11 +40,19 @@ def is_kernel_state(value: Value) -> bool:
     return (kind == ATTENTION and value.index == 1) or (kind in KERNELS and value.index > 1)
 
 
-def _mask_changes(node: Node, prover: MaskProver) -> dict[str, object]:
-    if node["mask"] is None or node["is_causal"] or any(operand.ragged for operand in node.operands):
+def _mask_changes(node: Node, backward: list[Node], prover: MaskProver, reader: FormulaReader) -> dict[str, object]:
+    mask, queries, keys = node["mask"], node["q"].shape[2], node["k"].shape[2]
+    if mask is None or node["is_causal"] or any(operand.ragged for operand in node.operands):
         return {}
-    verdict = prover.classify(node["mask"], node["q"].shape[2], node["k"].shape[2])
-    return {"mask": None, "is_causal": verdict == "causal"} if verdict else {}
+    if verdict := prover.classify(mask, queries, keys):
+        return {"mask": None, "is_causal": verdict == "causal"}
+    if min(queries, keys) < 2 or any(each["mask_grad"] for each in backward) or not (found := reader.read(mask)):
+        return {}
+    terms, vectors = terms_of(found[0]), found[1]
+    is_causal = CAUSAL in terms and queries == keys
+    formula = all_of(*(term for term in terms if not (is_causal and term == CAUSAL)))
+    structure = {} if formula == TRUE else {"formula": formula, "vectors": vectors}
+    return {"mask": None, "is_causal": is_causal, **structure}
 
 
 def _head_changes(forward: Node, backward: list[Node], users: Mapping[Value, list[Node]]) -> dict[str, object]:

@@ -20,7 +20,7 @@ from compat.compile.opaque import Opaque
 
 def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed, first_draw: int) -> Callable[..., Any]:
     """A random node's function takes the call's seed first. Compiled and eager steps draw the same numbers."""
-    function = kernel
+    function, on_blanks = kernel, _on_blanks(kernel, here)
     # Replicas that differ by a rounding in forward could go on to pick different experts. Backward decides nothing.
     if placed.replicas_drift and here.is_repeated and not node.backward and _is_unordered(node):
         function = kernels.in_fixed_order(function)
@@ -28,10 +28,16 @@ def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed, 
         if node.kind != ATTENTION and not here.rule.foreign:
             function = _on_packed(function)
         function = seeded(function, placed.graph.position[node] - first_draw, here.shard_number, here.rank.device)
-        return Opaque(function, lambda seed, /, *args, **kwargs: kernel(*args, **kwargs))
+        return Opaque(function, lambda seed, /, *args, **kwargs: on_blanks(*args, **kwargs))
     if here.rule.opaque or function is not kernel:
-        return Opaque(function, functools.partial(here.rule.shapes, here) if here.rule.shapes else kernel)
+        return Opaque(function, on_blanks)
     return kernel
+
+
+def _on_blanks(kernel: Callable[..., Any], here: Here) -> Callable[..., Any]:
+    if here.rule.shapes:
+        return functools.partial(here.rule.shapes, here)
+    return functools.partial(kernel, is_blank=True) if here.rule.takes_blanks and not here.is_empty else kernel
 
 
 def _is_unordered(node: Node) -> bool:

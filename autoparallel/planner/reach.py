@@ -82,7 +82,8 @@ def _effect(node: Node, rule: Rule, at: int, stretch: Stretch) -> str:
     if kind in AVERAGES or args.get("reduction") == MEAN:
         return "" if moved(rule, at, stretch, node.result) else "averages over it"
     if kind == ATTENTION and node.operand_names[at] == "k" and stretch.dim == 2:
-        return "attends to all of it" if args["mask"] is None and not args["is_causal"] else ""
+        is_masked = args["mask"] is not None or args["is_causal"] or "formula" in args
+        return "" if is_masked else "attends to all of it"
     start = args.get({"aten::select": "index", "aten::slice": "start"}.get(kind, ""))
     if (kind == "aten::flip" or (type(start) is int and start < 0)) and _along(node, at, stretch):
         return _FROM_THE_END

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, KERNELS
 from autoparallel.graph.nodes import Node, Value
+from autoparallel.masks.attend import MaskedAttention
+from autoparallel.masks.formula import TRUE, bounds_of
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule
 from autoparallel.rules.rule import Rule, make
@@ -19,6 +22,7 @@ _PATTERNS = {
     "k": "b h t d",
     "v": "b h t e",
     "mask": "b (h g) s t",
+    "vectors": "b (h g) s t",
     "out": "b (h g) s e",
     "grad": "b (h g) s e",
     "lse": "b (h g) s",
@@ -32,6 +36,9 @@ def flops_of(q: Value, v: Value, is_causal: bool) -> float:
 
 def _attention(node: Node, results: list[str], adapt: Any, passes: float) -> Rule:
     heads, key_heads = node["q"].shape[1], node["k"].shape[1]
+    is_causal = node["is_causal"] or any(
+        bound.relation == "le" and not bound.offset for bound in bounds_of(node.args.get("formula", TRUE))
+    )
     return make(
         node,
         _PATTERNS,
@@ -41,8 +48,17 @@ def _attention(node: Node, results: list[str], adapt: Any, passes: float) -> Rul
         avoid="de",
         adapt=adapt,
         opaque=True,
-        flops=flops_of(node["q"], node["v"], node["is_causal"]) * passes,
+        takes_blanks="formula" in node.args,
+        flops=flops_of(node["q"], node["v"], is_causal) * passes,
     )
+
+
+def _masked(node: Node) -> MaskedAttention:
+    return MaskedAttention(node["formula"], node["is_causal"], node["dropout_p"], node["scale"])
+
+
+def _picked(args: Mapping[str, Any], names: str) -> dict[str, Any]:
+    return {name: args[name] for name in names.split()}
 
 
 @rule(ATTENTION, heavy=True)
@@ -53,6 +69,10 @@ def attention(node: Node) -> Rule:
         if any(value.ragged for value in node.operands):
             return {"op": kernels.attention, **args}
         q, k, v, *masks = here.blank_operands()
+        if "formula" in args:
+            masked = _masked(node)
+            chosen = masked.choose(q, k, v, masks, here.rank.device, args.get("backends") or "")
+            return {"op": functools.partial(masked.forward, **chosen), **_picked(args, "q k v vectors")}
         mask = masks[0] if masks else None
         choosing = {name: args[name] for name in ("mask_grad", "backends") if name in args}
         kernel = kernels.choose_attention(
@@ -66,7 +86,13 @@ def attention(node: Node) -> Rule:
 @rule(ATTENTION_BACKWARD, heavy=True)
 def attention_backward(node: Node) -> Rule:
     results = [*(_PATTERNS[name] for name in "qkv"), _PATTERNS["mask"] if node["mask_grad"] else "_"]
-    return _attention(node, results, lambda here, args: {"op": kernels.attention_backward, **args}, BACKWARD_PASSES)
+
+    def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
+        if "formula" in args:
+            return {"op": _masked(node).backward, **_picked(args, "grad q k v vectors out lse")}
+        return {"op": kernels.attention_backward, **args}
+
+    return _attention(node, results, adapt, BACKWARD_PASSES)
 
 
 @rule(" ".join(f"{name} {name}_backward" for name in KERNELS), heavy=True)

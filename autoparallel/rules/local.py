@@ -55,6 +55,10 @@ class Here:
     def is_split(self, factor: str) -> bool:
         return any(name == factor for name, _ in self.splits.values())
 
+    @property
+    def is_empty(self) -> bool:
+        return any(self.size(factor) == 0 for factor, _ in self.splits.values())
+
     def size(self, factor: str) -> int:
         splits = [(axis, split) for axis, (name, split) in self.splits.items() if name == factor]
         return extent(self.rule.sizes[factor], splits, self.mesh, self.rank.coords)
@@ -111,7 +115,7 @@ def bind(node: Node, here: Here, args: dict[str, Any]) -> KernelCall:
     """`args` are the node's, with each value replaced by what stands for its shard."""
     rule, op = here.rule, node.op
     split = {factor for factor, _ in here.splits.values()}
-    if any(here.size(factor) == 0 for factor in split):
+    if here.is_empty:
         return KernelCall(functools.partial(zeros_for, node, here), (), {})
     if "device" in args or (not node.operands and ops.takes_argument(op, "device")):
         args["device"] = here.rank.device

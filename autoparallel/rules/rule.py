@@ -58,6 +58,7 @@ class Rule:
     opaque: bool = False
     # `shapes(here, *args)` gives tensors like its results, where it cannot itself run on tensors that hold no data.
     shapes: Callable[..., Any] | None = None
+    takes_blanks: bool = False  # or it can, when it is called with `is_blank=True`
 
     def __str__(self) -> str:
         def tensor(dims: Dims) -> str:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -36,3 +37,14 @@ def tensors_of(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value.wait() if hasattr(value, "trigger_wait") else value]  # type: ignore[attr-defined]
     return [tensor for item in value for tensor in tensors_of(item)] if isinstance(value, list | tuple) else []
+
+
+def packed_away(contents: Any, device: torch.device) -> Tensor:
+    """A tensor that stands for an object whose make-up depends on data. The object lives as long as its memory."""
+    ticket = torch.empty(1, dtype=torch.uint8, device=device)
+    ticket.untyped_storage().contents = contents  # type: ignore[attr-defined]
+    return ticket
+
+
+def unpacked(ticket: Tensor, *default: Any) -> Any:
+    return getattr(ticket.untyped_storage(), "contents", *default)

@@ -1,14 +1,15 @@
 """What a rank runs for the ops whose kernel depends on the device or on torch's version."""
 
 from compat.kernels.alignment import packed
-from compat.kernels.backends import choose_attention, kernel_flags
+from compat.kernels.backends import FUSED, choose_attention, kernel_flags
 from compat.kernels.flex_attention import flex_attention_backward, flex_options
 from compat.kernels.grouped import grouped_mm_kernel
 from compat.kernels.ordered import in_fixed_order
 from compat.kernels.rms_norm import rms_norm, rms_norm_backward
-from compat.kernels.sdpa import attention, attention_backward, call_named_kernel
+from compat.kernels.sdpa import attention, attention_backward, call_named_kernel, logsumexp_in
 
 __all__ = [
+    "FUSED",
     "attention",
     "attention_backward",
     "call_named_kernel",
@@ -18,6 +19,7 @@ __all__ = [
     "grouped_mm_kernel",
     "in_fixed_order",
     "kernel_flags",
+    "logsumexp_in",
     "packed",
     "rms_norm",
     "rms_norm_backward",

@@ -69,6 +69,7 @@ def choose_attention(
     device: torch.device,
     mask_grad: bool = False,
     backends: str = "",
+    without: str = "",
 ) -> str:
     """One of `FUSED`, "cpu" or "math". Only the tensors' shapes and dtypes count.
 
@@ -78,7 +79,9 @@ def choose_attention(
     ask = _ASKERS.get(device.type)
     tiers = [tier.split() for tier in backends.split(">")] if backends else [_enabled()]
     for allowed in (*tiers, _BACKENDS):
-        if fused := ask and ask(_Request(q, k, v, mask, dropout_p, is_causal, mask_grad, device), allowed):
+        if fused := ask and ask(
+            _Request(q, k, v, mask, dropout_p, is_causal, mask_grad, device), {*allowed} - {without}
+        ):
             return fused
         if "math" in allowed:
             break

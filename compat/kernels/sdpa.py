@@ -97,11 +97,13 @@ def attention(
     is_causal: bool,
     scale: float | None,
     kernel: str | None = None,
+    is_part: bool = False,
     **choosing: Any,
 ) -> tuple[Tensor, tuple[Any, ...]]:
     """The output, and what `attention_backward` takes as `lse`: the kernel's name and its own state.
 
-    Without `kernel` it is chosen now, with `choosing` as the options of `choose_attention`.
+    Without `kernel` it is chosen now, with `choosing` as the options of `choose_attention`. The state of a part of
+    the keys always has a logsumexp, which the caller may replace with that of all keys.
     """
     kernel = kernel or choose_attention(q, k, v, mask, dropout_p, is_causal, device=q.device, **choosing)
     width, scale = v.shape[3], _scale(q, scale)
@@ -122,9 +124,11 @@ def attention(
             q, k, v, bias, True, dropout_p, is_causal, scale=scale
         )
     else:
-        weights, state = _weights(q, k, bias, is_causal, scale), [None]
+        scores = _scores(q, k, bias, is_causal, scale)
+        weights, state = aten._safe_softmax(scores, -1), [scores.logsumexp(-1) if is_part else None, None]
+        del scores
         if dropout_p:
-            weights, state[0] = aten.native_dropout(weights, dropout_p, True)
+            weights, state[1] = aten.native_dropout(weights, dropout_p, True)
         out = (weights @ v.to(weights.dtype)).to(q.dtype)
     out = out if out.shape[3] == width else out[..., :width]
     return _without_blind_queries(kernel, mask, out), (kernel, *state)
@@ -145,7 +149,7 @@ def attention_backward(
 ) -> tuple[Tensor, ...]:
     kernel, *state = lse
     if kernel == "cpu" and mask_grad:
-        kernel = "math"
+        kernel, state = "math", [None, None]
     given, scale = (q, k, v), _scale(q, scale)
     q, k, v = _operands(kernel, q, k, v)
     grad = _without_blind_queries(kernel, mask, grad)
@@ -168,9 +172,14 @@ def attention_backward(
             grad, q, k, v, bias, out, *state, dropout_p, [True, True, True, mask_grad], is_causal, scale=scale
         )
     else:
-        gradients = _math_backward(grad, q, k, v, bias, state[0] if dropout_p else None, dropout_p, is_causal, scale)
+        gradients = _math_backward(grad, q, k, v, bias, out, state[0], state[1], dropout_p, is_causal, scale)
     grad_mask = gradients[3].sum_to_size(mask.shape).to(mask.dtype) if mask_grad and mask is not None else None
     return *map(_gradient_of, given, gradients), q.new_zeros(0) if grad_mask is None else grad_mask
+
+
+def logsumexp_in(state: tuple[Any, ...], queries: int) -> Tensor:
+    """A view of it, as (batch, heads, queries). Some kernels pad it, or give it one more dimension."""
+    return state[1].flatten(2)[..., :queries]
 
 
 def call_named_kernel(op: Any, args: Mapping[str, Any]) -> Any:
@@ -193,14 +202,14 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return q.shape[3] ** -0.5 if scale is None else scale
 
 
-def _weights(q: Tensor, k: Tensor, bias: Tensor | None, is_causal: bool, scale: float) -> Tensor:
+def _scores(q: Tensor, k: Tensor, bias: Tensor | None, is_causal: bool, scale: float) -> Tensor:
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = (q.to(wide) * scale) @ k.to(wide).mT
     if bias is not None:
         scores += bias
     if is_causal:
         scores.masked_fill_(torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu_(1), -math.inf)
-    return aten._safe_softmax(scores, -1)
+    return scores
 
 
 def _math_backward(
@@ -209,16 +218,22 @@ def _math_backward(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
     kept: Tensor | None,
     dropout_p: float,
     is_causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    weights = _weights(q, k, bias, is_causal, scale)
+    weights = _scores(q, k, bias, is_causal, scale)
+    weights = aten._safe_softmax(weights, -1) if lse is None else weights.sub_(lse.unsqueeze(3)).exp_()
     grad, q, k, v = (tensor.to(weights.dtype) for tensor in (grad, q, k, v))
     grad_weights, dropped = grad @ v.mT, weights
     if kept is not None:
         gain = kept.to(weights.dtype) * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
         grad_weights, dropped = grad_weights * gain, weights * gain
-    grad_scores = aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+    if lse is None:
+        grad_scores = aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+    else:
+        grad_scores = grad_weights.sub_((grad * out).sum(3, keepdim=True)).mul_(weights)
     return grad_scores @ k * scale, grad_scores.mT @ q * scale, dropped.mT @ grad, grad_scores

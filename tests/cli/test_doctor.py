@@ -40,7 +40,16 @@ def test_under_torchrun_it_tries_the_jobs_kernels_collectives_and_step():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run([*launch, "doctor", "--no-compile"], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    parts = ["torch", "cluster", "attention cpu", "RMSNorm", "grouped matmul", "collectives dp", "collectives tp"]
+    parts = [
+        "torch",
+        "cluster",
+        "attention cpu",
+        "masks cpu",
+        "RMSNorm",
+        "grouped matmul",
+        "collectives dp",
+        "collectives tp",
+    ]
     assert re.findall(r"^ok +(.*?)  ", run.stdout, re.MULTILINE) == [*parts, "bf16 step eager"]
     assert run.stdout.endswith("This cluster works.\n")
 

@@ -31,6 +31,14 @@ def test_each_kernel_takes_shards_that_lie_in_any_way(kernel, cases):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize(("kernel", "cases"), [("flash", 4), ("efficient", 6), ("cudnn", 4), ("math", 6)])
+def test_each_kernel_serves_as_a_tile(kernel, cases):
+    with cuda_kernels("flash" if kernel == "math" else kernel) as calls:
+        assert checks.check_tiles(kernel, CPU) == cases
+    assert kernel == "math" or calls[kernel] == calls[f"{kernel}_backward"] > cases
+
+
+@pytest.mark.quick
 def test_idle_experts_get_a_zero_gradient():
     with cuda_kernels("flash") as calls:
         assert 3 * checks.check_grouped_mm(CPU) == calls["grouped_mm"]
@@ -62,12 +70,12 @@ def _follows_one_process(mesh, name, kernel, seeds, dtype):
     ("name", "kernel", "dtype", "seeds"),
     [
         pytest.param("llama", "efficient", torch.bfloat16, range(1), marks=pytest.mark.quick),
-        ("llama", "cudnn", torch.bfloat16, range(3, 5)),
+        ("mistral", "cudnn", torch.bfloat16, range(3, 5)),
         ("mixtral", "efficient", torch.float32, range(2)),
         *(
             pytest.param(name, kernel, torch.bfloat16, range(20 if name == "llama" else 4), marks=pytest.mark.sweep)
             for name in ("llama", "gpt2", "mistral", "phi3", "falcon")
-            for kernel in KERNELS[1:]
+            for kernel in (KERNELS[1:] if name == "mistral" else ["efficient"])  # cuDNN takes no bias of the keys alone
         ),
         *(
             pytest.param(name, "efficient", torch.float32, range(4), marks=pytest.mark.sweep)

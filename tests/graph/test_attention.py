@@ -18,10 +18,14 @@ def attention_nodes(model, inputs):
     return nodes
 
 
+def verdict_of(node):
+    return "kept" if node["mask"] is not None or "formula" in node.args else "causal" if node["is_causal"] else "open"
+
+
 @pytest.mark.quick
 def test_llama_attends_causally_to_unrepeated_keys():
     for node in attention_nodes(*models.llama(num_hidden_layers=1)):
-        assert (node["mask"], node["is_causal"]) == (None, True)
+        assert verdict_of(node) == "causal"
         assert (node["q"].shape[1], node["k"].shape[1], node["v"].shape[1]) == (4, 2, 2)
 
 
@@ -53,7 +57,7 @@ def test_only_a_mask_that_is_proved_causal_or_open_is_dropped(name):
     mask, verdict = MASKS[name]
     inputs = torch.randn(2, 2, 6, 4, requires_grad=True), ones()
     for node in attention_nodes(lambda q, given: F.scaled_dot_product_attention(q, q, q, mask(given)), inputs):
-        assert (node["mask"] is not None, node["is_causal"]) == (verdict == "kept", verdict == "causal")
+        assert verdict_of(node) == verdict
 
 
 @pytest.mark.parametrize(
@@ -95,13 +99,13 @@ def test_a_mask_of_a_million_tokens_is_judged_exactly(name):
         return F.scaled_dot_product_attention(q, q, q, mask(length, *positions(length)))
 
     for node in attention_nodes(attend, (torch.empty(1, 1, length, 4, device="meta", requires_grad=True),)):
-        assert (node["mask"] is not None, node["is_causal"]) == (verdict == "kept", verdict == "causal")
+        assert verdict_of(node) == verdict
 
 
 def test_llama_is_causal_on_many_rows_of_a_million_tokens():
     model, _ = models.llama(num_hidden_layers=1)
     for node in attention_nodes(model, (torch.empty(512, 1 << 20, dtype=torch.long, device="meta"),)):
-        assert (node["mask"], node["is_causal"]) == (None, True)
+        assert verdict_of(node) == "causal"
 
 
 def random_mask(rng, depth=2):
@@ -132,6 +136,6 @@ def test_the_proof_agrees_with_the_whole_mask():
         expected = bool(whole.all()), torch.equal(whole, torch.ones_like(whole).tril())
         attend = lambda q: F.scaled_dot_product_attention(q, q, q, random_mask(random.Random(seed)))  # noqa: B023, E731
         node, _ = attention_nodes(attend, (q,))
-        assert (node["mask"] is None, node["is_causal"]) == (any(expected), expected[1]), seed
+        assert (verdict_of(node) == "open", verdict_of(node) == "causal") == expected, seed
         verdicts.add(expected)
     assert len(verdicts) == 3

@@ -31,7 +31,7 @@ def test_attention_backward_drops_what_forward_dropped():
     q, k, v, grad = torch.randn(4, 2, 2, 5, 8, generator=torch.Generator().manual_seed(0))
     leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
     out, state = kernels.attention(q, k, v, None, 0.5, True, None)
-    assert not state[1].all()
+    assert not state[-1].all()
     with torch.no_grad():
         actual = kernels.attention_backward(grad, q, k, v, None, out, state, 0.5, True, None, False)
     torch.testing.assert_close(actual[:3], torch.autograd.grad(out, leaves, grad))
