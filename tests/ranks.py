@@ -14,7 +14,7 @@ WORLD = 4
 _MESHES = {}
 
 
-def _serve(rank, store, pipe, device_type, world):
+def _serve(rank, store, pipe, device_type, world, like_torchrun):
     if sys.platform == "linux":  # with fewer cores than ranks, gloo's thread spins if it may preempt the rank it serves
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
@@ -28,7 +28,7 @@ def _serve(rank, store, pipe, device_type, world):
         take_card(rank, world)
         torch.backends.cudnn.allow_tf32 = False
     _MESHES["device_type"] = device_type
-    if world != WORLD:  # as torchrun would have them
+    if like_torchrun:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
     backend = "nccl" if device_type == "cuda" else "gloo"
@@ -65,8 +65,8 @@ def forking_context():
 class Ranks:
     """Processes with a process group. They start on first use, and again after a failure."""
 
-    def __init__(self, device_type="cpu", world=WORLD):
-        self.device_type, self.world = device_type, world
+    def __init__(self, device_type="cpu", world=WORLD, like_torchrun=False):
+        self.device_type, self.world, self.like_torchrun = device_type, world, like_torchrun
         self.workers = []
 
     def _start(self):
@@ -74,7 +74,7 @@ class Ranks:
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.world):
             ours, theirs = context.Pipe()
-            args = (rank, f"{self.folder.name}/store", theirs, self.device_type, self.world)
+            args = (rank, f"{self.folder.name}/store", theirs, self.device_type, self.world, self.like_torchrun)
             process = context.Process(target=_serve, args=args)
             process.start()
             theirs.close()

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from autoparallel.ranks.shards import whole_of
 from autoparallel.runtime.module import current_state
 from compat.python.hooks import versions
 
@@ -47,7 +46,7 @@ class Original:
         state, tensors = current_state(self._module), self._tensors()
         for entry in state.entries:
             if entry.name in tensors and not tensors[entry.name].is_meta:
-                tensors[entry.name].copy_(whole_of(entry.shard, entry.sharding, state.job.rank))
+                tensors[entry.name].copy_(state.whole(entry))
         self._seen = self._look()
 
     @torch.no_grad()

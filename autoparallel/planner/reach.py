@@ -59,10 +59,10 @@ class Reach:
         for at, operand in enumerate(node.operands):
             for mark in self._marks.get(operand, ()):
                 if not mark.is_lost and (effect := _effect(node, rule, at, mark.stretch)):
-                    where = f"{node.module or 'the model'} ({node.source})"
-                    self.sensitive.setdefault(mark.dim, f"{node.kind} in {where} {effect}")
-                    if effect == _FROM_THE_END:
-                        self.refused[mark.dim] = f"{node.kind} in {where} {effect}"
+                    reason = f"{node.kind} in {node.module or 'the model'} ({node.source}) {effect}"
+                    self.sensitive.setdefault(mark.dim, reason)
+                    if effect is _FROM_THE_END:
+                        self.refused[mark.dim] = reason
                 for value in node.values:
                     if value.is_static and (carried := _carried(node, rule, at, mark, value)):
                         self._marks.setdefault(value, set()).add(carried)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoparallel.ranks.shards import whole_of
 from autoparallel.state.entries import State
 from compat.eager.modules import place_of
 
@@ -41,7 +40,7 @@ def _on_whole(state: State, layer: nn.Module, method: Callable[..., Any], /, *ar
     own = [(place_of(layer, name), entries[id(x)], x) for name, x in layer.named_parameters() if id(x) in entries]
     with torch.no_grad():
         for (table, key), entry, sharded in own:
-            table[key] = nn.Parameter(whole_of(entry.shard, entry.sharding, state.job.rank), sharded.requires_grad)
+            table[key] = nn.Parameter(state.whole(entry), sharded.requires_grad)
         try:
             return method(*args, **kwargs)
         finally:

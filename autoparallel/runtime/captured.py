@@ -107,6 +107,13 @@ class Capture:
         self._output_names, self._input_names = output_names(joint), names
         self.wirings: OrderedDict[Hashable, Wiring] = OrderedDict()
         self.seen: set[Shapes] = set()  # as this rank has passed them
+        self.kinds = hash(tuple(node.kind for node in graph.nodes))  # equal at most other sizes
+        self.counted: dict[int, str] = {}  # by the inputs' dimension, where the model computes with its size
+
+    def samples(self) -> list[Any]:
+        """Its leaves, with the tensors whole and on `meta`."""
+        shapes = {at: each.sharding.shape for at, each in self.inputs.items()}
+        return [sample_of(leaf, shapes.get(at)) for at, leaf in enumerate(self.joint.input_leaves)]
 
     def match(self, watch: Watch, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match | None:
         if mode != self.mode:
@@ -157,8 +164,8 @@ class Capture:
             self.wirings.move_to_end(key)
         return self.wirings.get(key)
 
-    def bind(self, shapes: Shapes, placed: Placed, programs: Programs, job: Job) -> Wiring:
-        joint, program = self.joint, programs.get(placed, self.plan)
+    def bind(self, shapes: Shapes, placed: Placed, programs: Programs) -> Wiring:
+        joint, job, program = self.joint, programs.job, programs.get(placed, self.plan)
         keys = [*self.state, *(("input", at) for at in range(len(shapes))), *(("constant", n) for n in joint.constants)]
         numbers: dict[Any, int] = {key: at for at, key in enumerate(keys)}
         positions = [numbers[node.kind, node.key] for node in program.sources]
@@ -181,11 +188,11 @@ class Programs:
     """Captures that compute the same under the same plan share one program, and what was compiled for it."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self.job = job
         self._known: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
 
     def get(self, placed: Placed, plan: Plan) -> Program:
-        job, graph = self._job, placed.graph
+        job, graph = self.job, placed.graph
         is_opaque = any(map(embeds_function, graph.nodes))
         codes = tuple(placed.codes(node) for node in graph.nodes if node.is_boundary)
         key = object() if is_opaque else (graph.fingerprint, plan.digest(), codes, kernel_flags())

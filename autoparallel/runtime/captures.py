@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.names import argument_names, input_names
+from autoparallel.planner.counting import counted_size
 from autoparallel.planner.matching import delivered, read_plan, reuse, stored_layouts
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
@@ -122,13 +124,32 @@ class Captures:
                 raise RuntimeError("Something that forward uses changes each time that it is read.")
         return Match(capture, capture.joint.flatten_inputs(args, kwargs), live)
 
+    def counted(self, capture: Capture, padded: Collection[tuple[str, int]]) -> dict[int, str]:
+        """Of these inputs' dimensions, those whose size the model computes with, and where. Another size shows it."""
+        for dim in {dim for _, dim in padded} - capture.counted.keys():
+            like = (each for each in self._recent if dim in each.counted and each.kinds == capture.kinds)
+            capture.counted[dim] = other.counted[dim] if (other := next(like, None)) else self._probe(capture, dim)
+        return {dim: where for dim, where in capture.counted.items() if where}
+
+    def _probe(self, capture: Capture, dim: int) -> str:
+        job, joint, samples = self._job, capture.joint, capture.samples()
+        for at, each in capture.inputs.items():
+            shape = list(each.sharding.shape)
+            if job.fills and job.fills.has(each.name) and dim < len(shape):
+                shape[dim] += -1 if shape[dim] > 2 else 1
+                samples[at] = sample_of(samples[at], tuple(shape))
+        with mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names), warnings.catch_warnings(action="ignore"):
+            try:
+                other = self._trace(capture.mode, joint.input_tree, samples, frozenset())
+            except CaptureError:  # it takes only some sizes
+                return ""
+        return counted_size((capture.placed.graph, other.graph), (joint, other.joint))
+
     def _add(self, mode: Mode, workload: Workload, placed: Placed, plan: Plan, later: Mapping[str, Codes]) -> Capture:
         with self._job.peers.together():
             capture = Capture(self._count + 1, mode, workload, placed, plan, later, self._job)
             sizes = {at: each.sharding.shape for at, each in capture.inputs.items()}
-            capture.bind(
-                tuple(map(sizes.get, range(len(workload.joint.input_leaves)))), placed, self.programs, self._job
-            )
+            capture.bind(tuple(map(sizes.get, range(len(workload.joint.input_leaves)))), placed, self.programs)
         self._count += 1
         self._recent = [capture, *self._recent[: _MAX_CAPTURES - 1]]
         return capture

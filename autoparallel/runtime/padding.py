@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from autoparallel.sharding.placements import axes_of
 from compat import JointGraph
 from compat.trees import flatten
 
+T = TypeVar("T")
 # Shares of the sample's lengths.
 _LADDER = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 13 / 16, 7 / 8, 15 / 16, 1)
 _LENGTH_UNIT = 8  # tensor cores like it
@@ -69,34 +70,38 @@ class Padder:
 
     def _sizes(self, local: Mapping[str, Tensor], given: Mapping[str, Sequence[Shape]]) -> dict[tuple[str, int], int]:
         """The local size that each padded dimension gets."""
-        plan, mesh = self._job.plan, self._job.plan.mesh_shape
+        planned = self._job.plan.inputs
         needs = {(name, dim): each for name in local for dim, each in enumerate(zip(*given[name], strict=True))}
         unnamed = {(dim, each): name for (name, dim), each in needs.items() if not self._fills.has(name)}
         named = {key: each for key, each in needs.items() if self._fills.has(key[0])}
         sizes: dict[tuple[str, int], int] = {}
-        tops = {}
+        tops = {}  # the sample's sizes in the dimensions that climb the ladder
         for (name, dim), each in named.items():
-            if name not in plan.inputs or len(plan.inputs[name].shape) != local[name].ndim:
+            if name not in planned or len(planned[name].shape) != local[name].ndim:
                 continue
-            axes, top = axes_of(plan.inputs[name].placements, dim), plan.inputs[name].shape[dim]
-            other = unnamed.get((dim, each))
+            other, top = unnamed.get((dim, each)), planned[name].shape[dim]
             reason = self.exact.get(dim) or (other and f"pad has no value for {other}")
-            if axes and (reason or dim):
-                self._require_chunks(name, dim, axes, each, reason or "only rows are padded where the ranks split them")
-            elif axes:
-                sizes[name, dim] = _at_least(max(each), -(-top // math.prod(mesh[axis] for axis in axes)))
+            if axes_of(planned[name].placements, dim):
+                sizes |= self._split_size(name, dim, each, reason)
             elif other and len(set(each)) > 1:
                 raise ValueError(f"The ranks' {other} differ in size, as their {name} do. Give pad a value for it.")
             elif reason or (max(each) == top and (top == 1 or local[name].is_floating_point())):  # such as features
                 sizes[name, dim] = max(each)
             else:
                 tops[name, dim] = top
-        fits = (r for r in _LADDER if all(_rung(top, r) >= min(max(named[key]), top) for key, top in tops.items()))
-        share = next(fits)
-        sizes |= {key: _at_least(max(named[key]), _rung(top, share)) for key, top in tops.items()}
+        sizes |= _on_one_rung(tops, {key: max(named[key]) for key in tops})
         alike = {(dim, named[name, dim]): size for (name, dim), size in sizes.items()}
-        unplanned = {key: alike.get((key[1], each)) for key, each in named.items() if key[0] not in plan.inputs}
+        unplanned = {key: alike.get((key[1], each)) for key, each in named.items() if key[0] not in planned}
         return sizes | {key: size or max(named[key]) for key, size in unplanned.items() if size or key[1]}
+
+    def _split_size(self, name: str, dim: int, sizes: Sequence[int], reason: str | None) -> dict[tuple[str, int], int]:
+        """Of a dimension that the ranks split. Empty if there is a `reason` not to pad it."""
+        planned, mesh = self._job.plan.inputs[name], self._job.plan.mesh_shape
+        axes = axes_of(planned.placements, dim)
+        if reason or dim:
+            self._require_chunks(name, dim, axes, sizes, reason or "only rows are padded where the ranks split them")
+            return {}
+        return {(name, dim): _at_least(max(sizes), -(-planned.shape[dim] // math.prod(mesh[axis] for axis in axes)))}
 
     def _require_chunks(self, name: str, dim: int, axes: list[int], sizes: Sequence[int], reason: str) -> None:
         mesh = self._job.plan.mesh_shape
@@ -121,6 +126,11 @@ class Padder:
         news = sensitive.keys() - self.exact.keys()
         self.exact.update({dim: sensitive[dim] for dim in news})
         return any(dim in news for _, dim in padded.sizes)
+
+
+def _on_one_rung(tops: Mapping[T, int], needs: Mapping[T, int]) -> dict[T, int]:
+    share = next(r for r in _LADDER if all(_rung(top, r) >= min(needs[key], top) for key, top in tops.items()))
+    return {key: _at_least(needs[key], _rung(top, share)) for key, top in tops.items()}
 
 
 def _rung(top: int, share: float) -> int:

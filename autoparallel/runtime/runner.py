@@ -62,10 +62,8 @@ class Runner:
     def for_part(self, part: nn.Module) -> Runner:
         """Of a submodule that takes the same arguments, and keeps its shards. Every rank calls this."""
         job, first = self.job, self.captures.first
-        shapes = {at: each.sharding.shape for at, each in first.inputs.items()}
-        samples = [sample_of(leaf, shapes.get(at)) for at, leaf in enumerate(first.joint.input_leaves)]
         with job.peers.together(), mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names):
-            args, kwargs = first.joint.input_tree.unflatten(samples)
+            args, kwargs = first.joint.input_tree.unflatten(first.samples())
             workload = Workload.capture(part, args, kwargs, job.settings)
         constraints = replace(stored_layouts(job.plan, workload), parameters=State(part, job).storage())
         plan = job.peers.from_first(lambda: solve_again(job.plan, workload, job.settings, constraints))
@@ -79,9 +77,15 @@ class Runner:
             while True:
                 padded = self._padder(args, kwargs) if self._padder else Padded(args, kwargs)
                 agreed = self._agree(mode, padded.args, padded.kwargs)
-                trimmer = agreed.wiring.trimmer
-                if not (self._padder and trimmer and self._padder.learns(trimmer.sensitive, padded)):
+                if not self._has_too_much(agreed, padded):
                     return self._run(agreed, compiler, padded)
+
+    def _has_too_much(self, agreed: _Agreed, padded: Padded) -> bool:
+        """Whether the amount of padding turns out to matter, so that the call must be padded again."""
+        if not (self._padder and agreed.wiring.trimmer):
+            return False
+        counted = self.captures.counted(agreed.match.capture, padded.sizes)
+        return self._padder.learns(counted | agreed.wiring.trimmer.sensitive, padded)
 
     def _agree(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Agreed:
         with self.job.peers.telling():
@@ -188,7 +192,7 @@ class Runner:
             return None
         with self.job.peers.together():
             placed = capture.resized(self.state.model, evaluate, constants)
-            return capture.bind(shapes, placed, self.captures.programs, self.job)
+            return capture.bind(shapes, placed, self.captures.programs)
 
     def _run(self, agreed: _Agreed, compiler: Compiler | None, padded: Padded) -> Any:
         match, (program, delivery, positions, input_dtypes, trimmer), constants, seed = agreed
@@ -223,7 +227,7 @@ class Runner:
                 shards_of([targets[program.positions[node.leader]]])[0].detach().copy_(result)
             else:
                 results[int(node.key or 0)] = result
-        sources = [padded.originals.get(id(target), target) for target in targets]
+        sources = [padded.originals.get(id(target), target) for target in targets] if padded.sizes else targets
         outputs = delivery.finish(results, sources, trims, as_dtensors, peers)
         effects.after_forward(outputs)
         joint = capture.joint

@@ -46,7 +46,8 @@ class Trimmer:
     def __init__(self, reach: Reach, inputs: Mapping[int, Expected], outputs: Mapping[int, Sharding], job: Job) -> None:
         self.sensitive, self._refused = dict(reach.sensitive), reach.refused
         self._inputs, self._outputs, self._coords = inputs, outputs, job.rank.coords
-        self._places = list(itertools.product(*map(range, job.mesh.shape)))
+        self._mesh = job.plan.mesh_shape
+        self._places = list(itertools.product(*map(range, self._mesh)))
         self._marks = {int(node.key or 0): marks for node, marks in reach.outputs.items() if marks}
         for at, marks in self._marks.items():
             for mark in marks:
@@ -84,7 +85,7 @@ class Trimmer:
         name, axes, size = self._inputs[mark.leaf].name, self._split_of(mark), mark.stretch.size
         if (name, mark.dim) not in padded.sizes:
             return np.ones(size, dtype=bool)
-        real, mesh = np.zeros(size, dtype=bool), [ranks + 1 for ranks in self._places[-1]]
+        real, mesh = np.zeros(size, dtype=bool), self._mesh
         length = size // math.prod(mesh[axis] for axis in axes)
         for rank in sharers:
             start = 0

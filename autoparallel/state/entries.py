@@ -151,9 +151,13 @@ class State:
             self.require_values()
         for entry in self.entries:
             if wanted := result.keys() & entry.names:
-                whole = whole_of(entry.shard, entry.sharding, self.job.rank)
+                whole = self.whole(entry)
                 result.update(dict.fromkeys(wanted, whole.cpu() if keeps else None))
         return result if keeps else {}
+
+    def whole(self, entry: Entry) -> torch.Tensor:
+        """Every rank calls this, and gets it."""
+        return whole_of(entry.shard, entry.sharding, self.job.rank)
 
     def tie(self) -> None:
         """Torch unties what it converts or assigns name by name."""

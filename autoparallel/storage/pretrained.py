@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from autoparallel.files import write_atomically
-from autoparallel.ranks.shards import whole_of
 from autoparallel.state.entries import Entry, State
 from autoparallel.storage.conversions import is_from
 
@@ -88,7 +87,7 @@ def _save_by_file(state: State, options: inspect.BoundArguments) -> None:
     with peers.together():
         writer = _Writer(model, folder, entries, options.arguments) if peers.is_first else None
     for name, entry in entries.items():
-        whole = whole_of(entry.shard, entry.sharding, state.job.rank)
+        whole = state.whole(entry)
         with peers.together():
             if writer:
                 writer.add(name, whole.cpu())

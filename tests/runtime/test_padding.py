@@ -165,6 +165,13 @@ def _sensitive(mesh):
         torch.testing.assert_close(module(x.chunk(2)[own]), model(x))
         with pytest.raises(ValueError, match=r"Dimension 0 of args\[0\] cannot be padded: aten::\w+ in .* over it"):
             module(x.split([1, 2])[own])
+    for model, module in (
+        built(lambda self, x: (self.first(x) * x).sum() / len(x) / x.shape[1] ** 0.5),
+        built(lambda self, x: (self.first(x) * x).sum() * torch.tensor(1 / x.numel())),
+    ):
+        torch.testing.assert_close(module(x.chunk(2)[own]), model(x))
+        with pytest.raises(ValueError, match=r"Dimension 0 of args\[0\] cannot be padded: .* computes with its size"):
+            module(x.split([1, 2])[own])
     model, module = built(lambda self, x: self.first(x)[:, -1])
     torch.testing.assert_close(module(x[own:][:1]), model(x[own:][:1]))
     with pytest.raises(ValueError, match="counts from its end"):

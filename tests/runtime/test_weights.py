@@ -98,7 +98,7 @@ def _both_ways(mesh, name, folder):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.sweep] * (name not in ("mixtral", "gpt_neox")))
+        pytest.param(name, marks=[pytest.mark.sweep] * (name not in ("mixtral", "gpt_neox", "gpt2")))
         for name in zoo.MODELS
         if name not in ("transformer", "unet")
     ],
