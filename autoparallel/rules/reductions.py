@@ -99,13 +99,18 @@ def along_one_dimension(node: Node) -> Rule:
 
 
 def _softmax_local(here: Here, self: torch.Tensor, dim: int, half_to_float: bool, log: bool) -> torch.Tensor:
-    shifted = self.to(torch.promote_types(self.dtype, torch.float32))
-    shifted = shifted - here.all_reduce(shifted.amax(dim, keepdim=True), "max")
-    if log:
-        shifted -= here.all_reduce(shifted.exp().sum(dim, keepdim=True)).log()
+    wide = self.to(torch.promote_types(self.dtype, torch.float32))
+    own_top = wide.amax(dim, keepdim=True)
+    top = here.all_reduce(own_top, "max")
+    if log:  # the fused kernel's result is moved in place, so no second tensor of the logits' size is made
+        is_hidden = own_top.isneginf()
+        result = wide.log_softmax(dim).masked_fill_(is_hidden, -math.inf)
+        own = (own_top - top - result.amax(dim, keepdim=True)).masked_fill_(is_hidden, -math.inf)
+        result += own - here.all_reduce(own.exp()).log()
     else:
-        shifted /= here.all_reduce(shifted.exp_().sum(dim, keepdim=True))
-    return shifted if half_to_float else shifted.to(self.dtype)
+        result = (wide - top).exp_()
+        result /= here.all_reduce(result.sum(dim, keepdim=True))
+    return result if half_to_float else result.to(self.dtype)
 
 
 def _softmax_backward_local(

@@ -148,6 +148,7 @@ def along_a_dimension():
     for function in (torch.cumprod, torch.cummax, torch.cummin, torch.logcumsumexp):
         yield function(plain(4, 5), 0)
     yield real(4, 5).topk(2, 0), plain(4, 6).masked_fill(torch.arange(6) < 3, -torch.inf).softmax(1)
+    yield (plain(4, 6) * 30 + 1e3).masked_fill(torch.arange(6) < 3, -torch.inf).log_softmax(1)
 
 
 @case
