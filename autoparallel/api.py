@@ -20,7 +20,7 @@ from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
 from autoparallel.lower.rank import MeshRank
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
-from autoparallel.planner.fastest import View, fastest, views_of
+from autoparallel.planner.fastest import View, fastest, views_of, with_timings
 from autoparallel.planner.fills import Fills
 from autoparallel.planner.matching import mismatch, read_plan, require_met, stored_layouts
 from autoparallel.planner.meshes import default_axis_names
@@ -58,7 +58,8 @@ class AutoParallel:
     """Captures `model` on entry, collects constraints, and makes plans and parallel modules. Every rank runs it alike.
 
     `input_fn` returns sample inputs with global shapes: a tensor, a tuple, or `ForwardInputs`.
-    `pad` has a fill value for each input in which the ranks' sizes may differ.
+    `pad` has a fill value for each input in which the ranks' sizes may differ. `microbatches` splits the step over
+    time, `roles` holds the mesh's axes to the usual layouts, and `outputs` names the only outputs to compute.
     """
 
     _like_ddp = False
@@ -79,6 +80,10 @@ class AutoParallel:
         recompute: str = "auto",
         time_limit: float = 60,
         pad: Mapping[str | int, float] | None = None,
+        microbatches: int | str = 1,
+        microbatch_statistics: bool = False,
+        roles: Sequence[str | None] | None = None,
+        outputs: Sequence[str | int] | None = None,
     ) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"mesh must be a DeviceMesh, not {mesh!r}. To plan without one, use autoparallel.plan.")
@@ -96,6 +101,7 @@ class AutoParallel:
             dynamic=dynamic,
             device_type=mesh.device_type,
             **request.precision(mp_policy),
+            **request.timing(microbatches, roles, outputs, microbatch_statistics, self._shape),
         )
         self._constraints = Constraints()
         self._captured: Workload | None = None
@@ -120,7 +126,7 @@ class AutoParallel:
             self._mode = Mode(True, self._settings.autocast, torch.get_default_dtype())
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
         require_same_model(workload, self._peers)
-        self._peers.require_same({"pad": self._pad}, "arguments")
+        self._peers.require_same({"pad": self._pad, "outputs": self._settings.outputs}, "arguments")
         return self
 
     def _find_cluster(self) -> Cluster:
@@ -181,14 +187,16 @@ class AutoParallel:
         @without_collecting()
         def solve() -> Plan:
             chosen = choose(views_of(workload, self._shape, settings), settings, self._constraints)
-            return write_plan(*chosen, self._mesh.mesh_dim_names or default_axis_names(self._shape))
+            return write_plan(
+                *chosen, self._mesh.mesh_dim_names or default_axis_names(self._shape, chosen[0].stage_axis)
+            )
 
         self._last_plan = self._peers.from_first(solve)
         return self._last_plan
 
     def optimize_placement(self, verbose: bool = False) -> Plan:
         """The fastest plan found within the constraints. With `verbose`, the first rank prints it."""
-        best = self._plan(fastest)
+        best = self._plan(lambda views, *rest: fastest(with_timings(views, *rest), *rest))
         if verbose and self._peers.is_first:
             print(best)
         return best
@@ -199,7 +207,7 @@ class AutoParallel:
 
     def apply_placement(self, sharding_placement: Plan | None = None) -> nn.Module:
         """A new parallel module under a plan: by default the last one made here, or else the best."""
-        return self._module_under(sharding_placement or self._last_plan or self.optimize_placement(), Constraints())
+        return self._module_under(sharding_placement or self._last_plan or self.optimize_placement(), None)
 
     def _adapted(self, chosen: Plan) -> Plan:
         workload, peers = self._workload, self._peers
@@ -225,13 +233,13 @@ class AutoParallel:
         )
         return adapted
 
-    def _module_under(self, given: Plan, required: Constraints) -> nn.Module:
+    def _module_under(self, given: Plan, required: Constraints | None) -> nn.Module:
         workload, peers, settings, chosen = self._workload, self._peers, self._settings, self._adapted(given)
         held = {name: workload.joint.constants[name] for name in workload.joint.python.constants}
         with peers.together():
             placed = read_plan(chosen, workload, settings)
-            if required != Constraints():
-                require_met(chosen, placed, workload, required)
+            if required is not None:
+                require_met(chosen, placed, workload, settings, required)
             check_room(chosen, self._rank.device)
             for name in (name for name, tensor in held.items() if tensor.is_meta and not peers.is_fake):
                 raise meta_constant(name)
@@ -260,6 +268,10 @@ def auto_parallel(
     memory_budget: int | str | None = None,
     pins: Mapping[str, Sequence[Any]] | None = None,
     pad: Mapping[str | int, float] | None = None,
+    microbatches: int | str = 1,
+    microbatch_statistics: bool = False,
+    roles: Sequence[str | None] | None = None,
+    outputs: Sequence[str | int] | None = None,
 ) -> nn.Module:
     """Capture, plan and apply in one call. A DTensor among `sample_inputs` carries its placements.
 
@@ -278,6 +290,10 @@ def auto_parallel(
         recompute=recompute,
         time_limit=time_limit,
         pad=pad,
+        microbatches=microbatches,
+        microbatch_statistics=microbatch_statistics,
+        roles=roles,
+        outputs=outputs,
     ) as autop:
         if out_shardings is not None:
             autop.add_output_constraints(request.flatten_placements(out_shardings, autop._workload.joint.output_tree))
@@ -303,9 +319,16 @@ def plan(
     pins: Mapping[str, Sequence[Any]] | None = None,
     recompute: str = "auto",
     time_limit: float = 60,
+    *,
+    microbatches: int | str = 1,
+    microbatch_statistics: bool = False,
+    roles: Sequence[str | None] | None = None,
+    outputs: Sequence[str | int] | None = None,
 ) -> Plan:
     """Plan for any cluster, with no process group and no GPU. A plain count of devices searches the mesh shapes too."""
     settings = Settings(resolve_cluster(cluster), optimizer, recompute, time_limit, **request.precision(mp_policy))
+    shape = None if isinstance(mesh_shape, int) else request.check_mesh_shape(mesh_shape)
+    settings = replace(settings, **request.timing(microbatches, roles, outputs, microbatch_statistics, shape))
     settings = replace(settings, autocast=autocast_dtype(*["cuda"] * settings.for_gpu, "cpu"))
     budget = None if memory_budget is None else parse_nbytes(memory_budget)
     inputs = call_without_allocating(sample_inputs) if callable(sample_inputs) else sample_inputs

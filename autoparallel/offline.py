@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from autoparallel.planner.fastest import View, fastest, views_of
-from autoparallel.planner.meshes import default_axis_names, mesh_shapes
+from autoparallel.planner.fastest import View, fastest, views_of, with_timings
+from autoparallel.planner.meshes import deeper_shapes, default_axis_names, mesh_shapes
 from autoparallel.planner.request import check_mesh_shape
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
@@ -45,5 +45,9 @@ def plan_offline(
                 workload = Workload.capture(model, args, kwargs, settings)
             depends_on_mesh = scope.used
         views += [View(workload, mesh)] if isinstance(mesh_shape, int) else views_of(workload, mesh, settings)
-    planner, found = fastest(views, settings, constraints)
-    return write_plan(planner, found, default_axis_names(planner.sub_axes.mesh))
+    deeper = None
+    if isinstance(mesh_shape, int):
+        shapes = [] if depends_on_mesh else deeper_shapes(mesh_shape, settings.cluster)
+        deeper = [mesh for mesh in shapes if not pins or len(mesh) == len(meshes[0])]
+    planner, found = fastest(with_timings(views, settings, constraints, deeper), settings, constraints)
+    return write_plan(planner, found, default_axis_names(planner.sub_axes.mesh, planner.stage_axis))

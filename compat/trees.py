@@ -74,6 +74,22 @@ class Tree:
             raise ValueError(f"Expected {len(self.paths)} leaves, got {len(leaves)}.")
         return self._build(iter(leaves))
 
+    def selects(self, wanted: Any, at: int) -> bool:
+        """Whether `wanted` is the name, the key or the position of a child."""
+        is_place = type(wanted) is int and not (self.kind == "mapping" and wanted in self.keys)
+        return wanted in (at, at - len(self.keys)) if is_place else wanted == self.keys[at]
+
+    def narrowed(self, leaves: list[Any], wanted: Iterable[Any]) -> tuple[list[Any], Tree]:
+        """With None for each child that `wanted` does not select."""
+        if not self.keys:
+            return leaves, self
+        supply, kept, children = iter(leaves), list[Any](), []
+        for at, child in enumerate(self.children):
+            own, stays = [next(supply) for _ in child.paths], any(self.selects(each, at) for each in wanted)
+            kept += own if stays else [None]
+            children.append(child if stays else Tree("constant"))
+        return kept, dataclasses.replace(self, children=tuple(children))
+
     def match(self, value: Any, name: str, leaves: list[Any]) -> None:
         """Append `value`'s leaves in this tree's order. Raise ValueError if its structure or a constant differs."""
         if self.kind == "tensor":

@@ -65,11 +65,24 @@ class Draw(random.Random):
         self.sources.append(("layer", len(self.layers)))
         self.layers.append(module)
 
-    def program(self):
+    def keeps_rows(self, function, arguments, value, rows):
+        """Whether the last of `rows` samples is untouched by a change in the first."""
+        if not value.ndim or len(value) % rows:
+            return False
+        changed = [x.clone() if pool == "value" else x for (pool, _), x in zip(self.sources, arguments, strict=True)]
+        for (pool, _), x in zip(self.sources, changed, strict=True):
+            if pool == "value":
+                x[: len(x) // rows] += torch.randn(x[: len(x) // rows].shape, dtype=x.dtype)
+        with torch.no_grad():
+            return torch.equal(*(y[len(y) // rows :] for y in (value, function(*changed))))
+
+    def program(self, rows=None):
+        """With `rows`, the inputs have that many, and most steps treat them apart."""
         program, count = Program(), self.randint(3, 8)
         self.weights, self.layers = program.weights, program.layers
         shapes = [[self.size() for _ in range(self.randint(2, 4))] for _ in range(self.choice([1, 1, 2]))]
         shapes = [shape if math.prod(shape) < MAX_NUMEL / 4 else shape[:2] for shape in shapes]
+        shapes = [[rows or shape[0], *shape[1:]] for shape in shapes]
         inputs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
         self.values, unread = list(inputs), set()
         while len(program.steps) < count:
@@ -82,6 +95,12 @@ class Draw(random.Random):
                 arguments = [pools[pool][at] for pool, at in self.sources]
                 with torch.no_grad():
                     value = function(*arguments)
+                if (
+                    rows
+                    and not self.keeps_rows(function, arguments, value, rows)
+                    and not (value.ndim and self.flip(0.03))
+                ):
+                    continue
                 if 0 < value.numel() <= MAX_NUMEL and value.ndim <= 5 and value.abs().max() < 1e3:
                     unread -= {at for pool, at in self.sources if pool == "value"}
                     unread.add(len(self.values))
@@ -92,9 +111,9 @@ class Draw(random.Random):
         return program, tuple(tensor.requires_grad_(self.flip(0.8)) for tensor in inputs)
 
 
-def build(seed):
+def build(seed, rows=None):
     torch.manual_seed(seed)
-    return Draw(seed).program()
+    return Draw(seed).program(rows)
 
 
 def maker(*ranks):

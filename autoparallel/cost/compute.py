@@ -10,7 +10,7 @@ import math
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.masked import Masked, masked_seconds
-from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS
+from autoparallel.graph.kinds import ACCUMULATORS, ADD_PART, ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS, TAKE_PART
 from autoparallel.graph.nodes import SHARE, Node, Value
 from autoparallel.rules.choices import Menu
 from autoparallel.sharding.layout import Shape, local_shape
@@ -50,6 +50,10 @@ def compute_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> fl
     shapes = [(v, local_shape(v.shape, layouts[choice], menu.mesh)) for v, layouts in tensors if v and v.dtype]
     if not shapes:
         return cluster.launch_seconds
+    if node.kind in (TAKE_PART, *ACCUMULATORS):
+        value, shape = min(shapes, key=lambda pair: math.prod(pair[1]))
+        traffic = value.itemsize + node.result.itemsize * (1 + (node.kind == ADD_PART))
+        return cluster.launch_seconds + kernels.stream_seconds(math.prod(shape) * traffic, cluster)
     if name in _LOOKUPS:
         del shapes[node.operand_names.index(_LOOKUPS[name])]
     nbytes = sum(_touched_nbytes(value, shape) for value, shape in shapes)

@@ -54,6 +54,14 @@ def collective_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: 
     return cluster.collective_seconds + rounds * (ranks - 1) * hop, rounds * (ranks - 1) / ranks / bandwidth
 
 
+def send_cost(axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
+    """The same for a send to another rank on `axis`, over the slowest of its links."""
+    bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds
+    if _sharing_a_node(axis, mesh, cluster):
+        bandwidth, hop = min(bandwidth, cluster.network_bandwidth * NETWORK_EFFICIENCY), cluster.network_hop_seconds
+    return cluster.collective_seconds + hop, 1 / bandwidth
+
+
 class MoveCost(NamedTuple):
     """Terms of a move's time. The last two are per byte of the whole tensor."""
 
@@ -88,8 +96,10 @@ def pays_to_flatten(nbytes: float, mesh: MeshShape, cluster: Cluster) -> bool:
 class MoveTables:
     """The summed `MoveCost` of the route between each pair of layouts, and whether it reduces."""
 
-    def __init__(self, mesh: MeshShape, cluster: Cluster, flattens: bool = False) -> None:
-        self.mesh, self.cluster, self.flattens = mesh, cluster, flattens
+    def __init__(
+        self, mesh: MeshShape, cluster: Cluster, flattens: bool = False, stage_axis: int | None = None
+    ) -> None:
+        self.mesh, self.cluster, self.flattens, self.stage_axis = mesh, cluster, flattens, stage_axis
         self.routes: dict[tuple[Layout, Layout], tuple[float, ...]] = {}
         self.tables: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], bool], np.ndarray] = {}
 
@@ -98,7 +108,7 @@ class MoveTables:
         if known is None:
             known = (0.0,) * 5
             if source != target:
-                move = route(source, target, self.mesh, self.flattens)[0]
+                move = route(source, target, self.mesh, self.flattens, self.stage_axis)[0]
                 cost = (*move_cost(move, self.mesh, self.cluster), move.kind in REDUCTIONS)
                 known = tuple(map(float.__add__, self._route(move.target, target), map(float, cost)))
             self.routes[source, target] = known

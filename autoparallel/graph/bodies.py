@@ -64,7 +64,8 @@ class Bodies:
         for node in graph.nodes:
             own = index[node]
             row = wiring[own]
-            row += graph.signatures[node], node.backward, node.checkpointed, *[value.stride for value in node.values]
+            row += graph.signatures[node], node.backward, node.checkpointed, node.time
+            row += [value.stride for value in node.values]
             for value in node.inputs:
                 distance = index[value.node] - own
                 if abs(distance) <= 1:

@@ -8,6 +8,9 @@ def aten_names(names: str) -> frozenset[str]:
 
 
 ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attention_backward"
+# A microbatch's rows of a value, their place in the whole value, and the sum of a value over the microbatches.
+TAKE_PART, PUT_PART, ADD_PART = "autoparallel::take_part", "autoparallel::put_part", "autoparallel::add_part"
+ACCUMULATORS = (PUT_PART, ADD_PART)
 KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")

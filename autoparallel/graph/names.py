@@ -33,7 +33,9 @@ def node_names(graph: Graph, joint: JointGraph) -> list[str]:
     seen: Counter[str] = Counter()
     for node in graph.nodes:
         if node.kind == SHARE:
-            names[node] = f"{names[node.operands[0].node]} share {node.operands[0].index}"
+            family = f"{names[node.operands[0].node]} share {node.operands[0].index}"
+            names[node] = family + " again" * seen[family]  # the prologue and the loop may each have one
+            seen[family] += 1
         elif node.is_boundary:
             leaves: dict[Any, str] = outputs if node.kind in ("output", "tangent") else inputs
             names[node] = (

@@ -22,6 +22,8 @@ HANDED = frozenset({"output", "observed_gradient"})
 SINKS = HANDED | {"buffer_update", "input_update", "parameter_gradient", "input_gradient"}
 # The identity. It gives a value one layout that all its consumers start from, so that a move is paid for once.
 SHARE = "share"
+# When a node runs. In a step that is not split over time, all are the loop's.
+BEFORE, LOOP, AFTER = -1, 0, 1
 _SEQUENCES = (list, tuple)
 
 
@@ -88,6 +90,7 @@ class Node:
     is_view: bool = False
     manual: bool = False  # inside `local_map`: each rank has values of its own
     stored: bool = False  # an output, or its tangent, that forward kept and did not return
+    time: int = LOOP
     leader: Node | None = None  # the node whose choice of split this one must repeat
     operands: list[Value] = field(default_factory=list)
     operand_names: list[str] = field(default_factory=list)
@@ -110,6 +113,11 @@ class Node:
     def substitute(self, replacements: Mapping[Value, Value]) -> None:
         if replacements and not replacements.keys().isdisjoint(self.inputs):
             self.set_args(map_args(self.args, lambda value: replacements.get(value, value)))
+
+    def replace_inputs(self, operands: Sequence[Value], scalars: Sequence[Value]) -> None:
+        """By position, so that a value that it reads twice may become two."""
+        tensors, numbers = iter(operands), iter(scalars)
+        self.set_args(map_args(self.args, lambda value: next(numbers if value.dtype is None else tensors)))
 
     def add_result(self, shape: Sequence[int], dtype: torch.dtype | None, stride: Shape | None = None) -> Value:
         value = Value(self, tuple(shape), dtype, stride)
@@ -175,6 +183,12 @@ _FIELDS = operator.attrgetter(*(each.name for each in fields(Node)))
 
 def is_inexact(dtype: torch.dtype | None) -> bool:
     return dtype is not None and (dtype.is_floating_point or dtype.is_complex)
+
+
+def is_plain_sum(node: Node) -> bool:
+    if node.kind != "aten::add" or len(node.operands) != 2 or node.args.get("alpha", 1) != 1:
+        return False
+    return all((value.shape, value.dtype) == (node.result.shape, node.result.dtype) for value in node.operands)
 
 
 def _values_in(arg: Any) -> Iterator[Value]:

@@ -12,12 +12,14 @@ from torch import fx
 from autoparallel.graph.convert import Subgraph
 from autoparallel.graph.nodes import map_args
 from autoparallel.lower.calls import wrapped
+from autoparallel.lower.handover import HandingOver
 from autoparallel.lower.pieces import Piece
 from autoparallel.lower.rank import MeshRank
+from autoparallel.lower.seams import Accumulator
 from autoparallel.lower.seeding import is_random
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.local import Here, bind, laid_out_as
-from autoparallel.schedule.phases import ADD, COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
+from autoparallel.schedule.phases import ACCUMULATE, ADD, COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import local_shape
 from compat import ops
@@ -75,6 +77,9 @@ class _Emitter:
             )
 
     def _step(self, step: Step, inputs: list[fx.Node]) -> None:
+        if step.handover:
+            handed = self._call(HandingOver(step.handover, self.placed, self.rank).run, "hand_over", inputs)
+            return self._unpack(handed, step.outputs, range(len(step.outputs)))
         mesh, coords, out = self.placed.mesh, self.rank.coords, step.outputs[0]
         if step.kind == COMPUTE:
             self._compute(step, inputs)
@@ -87,6 +92,8 @@ class _Emitter:
             self.nodes[out] = self._call(aten.zeros.default, "zeros", [list(shape)], options)
         elif step.kind == ADD:
             self.nodes[out] = self._call(aten.add.Tensor, "accumulate", inputs)
+        elif step.kind == ACCUMULATE:
+            self.nodes[out] = self._call(Accumulator.add, "add_part", inputs)
         elif step.kind == COPY:
             options = {"dtype": out.dtype, "memory_format": torch.contiguous_format}
             self.nodes[out] = self._call(aten._to_copy.default, "copy", inputs, options)

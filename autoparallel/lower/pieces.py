@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autoparallel.graph.convert import embeds_function
 from autoparallel.lower.seeding import is_random
-from autoparallel.schedule.phases import COMPUTE, Buffer, Phase, Step
+from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, Buffer, Phase, Step
 from autoparallel.schedule.placed import Placed
 
 _LEAST_COPIES = 3
@@ -23,18 +23,23 @@ class Piece(NamedTuple):
     @property
     def computes(self) -> bool:
         """Whether a compiler could gain anything on it."""
-        return any(not step.transfer and not (step.kind == COMPUTE and step.node.is_view) for step in self.steps)
+        works = (step for step in self.steps if not (step.transfer or step.kind == ACCUMULATE))
+        return any(not (step.kind == COMPUTE and step.node.is_view) for step in works)
 
 
 def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
-    """One piece, unless a block has several copies.
+    """One piece, unless a block has several copies or the step has microbatches.
 
     Then each run of one segment's steps is a piece. So is each start and each wait, since a collective may span many.
     """
     runs = [phase.steps] if phase.steps else []
-    if placed.segments.most_copies >= _LEAST_COPIES:
-        index = placed.segments.index
-        runs = [list(run) for _, run in itertools.groupby(phase.steps, lambda s: s if s.transfer else index[s.node])]
+    if placed.segments.most_copies >= _LEAST_COPIES or placed.timing:
+
+        def run_of(step: Step) -> Hashable:
+            is_alone = step.transfer or step.handover
+            return step if is_alone else ACCUMULATE if step.kind == ACCUMULATE else placed.segments.index[step.node]
+
+        runs = [list(run) for _, run in itertools.groupby(phase.steps, run_of)]
     pieces, read_later = [], set(wanted)
     for steps in reversed(runs):
         made = dict.fromkeys(buffer for step in steps for buffer in step.outputs)
@@ -57,7 +62,9 @@ def likeness(piece: Piece, placed: Placed) -> Hashable:
         rows.append((step.kind, step.move, *map(numbers.__getitem__, step.inputs), *map(_form, step.outputs)))
         numbers.update(zip(step.outputs, itertools.count(len(numbers))))
         node = step.node
-        if step.transfer:
+        if step.handover:
+            rows.append(step)
+        elif step.transfer:
             rows += [tuple((s.move, *map(_form, s.inputs + s.outputs)) for s in p) for p in step.transfer.packets]
         elif step.kind == COMPUTE:
             rows += placed.graph.signatures[node], placed.menus[node], placed.choices[node], node.backward

@@ -64,7 +64,7 @@ def local_move(shape: Shape, move: Move, mesh: MeshShape, coords: Coords) -> Cal
 
 
 @dataclass(frozen=True)
-class _Item:
+class Item:
     """One tensor in a packet. It is cut up before it is sent, or put together after it arrives, or both."""
 
     scatter: Cut | None
@@ -103,10 +103,10 @@ def _padded(tensor: Tensor, length: int) -> Tensor:
     return tensor if held == length else F.pad(tensor, (0, 0, 0, length - held))
 
 
-def _item(step: Step, mesh: MeshShape, coords: Coords) -> _Item:
+def item_of(step: Step, mesh: MeshShape, coords: Coords) -> Item:
     move, shape = step.move, step.inputs[0].value.shape
     assert move is not None
-    return _Item(
+    return Item(
         _cut(shape, move.target, move.source, move.axes, mesh, coords),
         _cut(shape, move.source, move.target, move.axes, mesh, coords),
         local_shape(shape, move.target, mesh, coords),
@@ -119,7 +119,7 @@ class Exchange:
     def __init__(self, transfer: Transfer, mesh: MeshShape, coords: Coords, group: ProcessGroup, on_cpu: bool) -> None:
         self.kind, self.group = transfer.kind, group
         self.ranks, self.place = _flattened(transfer.axes, mesh, coords)
-        self.packets = [[_item(step, mesh, coords) for step in packet] for packet in transfer.packets]
+        self.packets = [[item_of(step, mesh, coords) for step in packet] for packet in transfer.packets]
         dtype = transfer.packets[0][0].outputs[0].dtype
         assert dtype is not None
         self.dtype = dtype

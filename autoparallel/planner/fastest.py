@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,41 +11,69 @@ from typing import NamedTuple
 from autoparallel.planner.meshes import sub_axes_to_try
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
+from autoparallel.planner.timings import Timings, Way
 from autoparallel.planner.workload import Workload
 from autoparallel.sharding.layout import MeshShape
 
 _CLEARLY_FASTER = 0.995  # sub-axes take groups of their own, so they must gain more than the solver's tolerance
+_MOST_WAYS, _SOLVED_WAYS = 4, 2  # of splitting over time: to try, and to find a plan in
+_MOST_SHARES = 4  # of the time that is left
 
 
 class View(NamedTuple):
     workload: Workload
     mesh: MeshShape
     sub_axes: tuple[tuple[int, ...], ...] = ()
+    way: Way | None = None
+
+    def planner(self, settings: Settings, constraints: Constraints) -> Planner:
+        if self.way is None:
+            return Planner(self.workload, self.mesh, settings, constraints, self.sub_axes)
+        return Planner(self.workload.looped(self.way.loop), self.mesh, settings, constraints, (), self.way.order)
 
 
 def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[View]:
     """The mesh as it is, and divided. Other sizes may shard unevenly, and the model's own collectives name axes."""
     sub_axes = sub_axes_to_try(mesh, settings.cluster)
-    is_fixed = settings.dynamic or any(rule.fixed for rule in workload.analysis.rules.values())
+    is_fixed = settings.dynamic or workload.has_regions or any(settings.roles)
     whole = View(workload, mesh)
     return [whole, whole._replace(sub_axes=sub_axes)] if sub_axes and not is_fixed else [whole]
+
+
+def with_timings(
+    views: Sequence[View], settings: Settings, constraints: Constraints, deeper: Sequence[MeshShape] | None = None
+) -> list[View]:
+    """Those in one piece, if that is allowed, and then the most promising ways over time. `deeper` are more meshes."""
+    workload = views[0].workload
+    timings = Timings(workload, settings, constraints)
+    meshes = [*dict.fromkeys(view.mesh for view in views if view.workload is workload), *(deeper or ())]
+    ways = timings.ranked(meshes, deeper is not None)[:_MOST_WAYS]
+    looped = [View(workload, way.mesh, (), way) for way in ways]
+    if not timings.is_optional:
+        return looped
+    is_hopeless = bool(ways) and ways[0].guessed_seconds < math.inf and not any(map(timings.may_fit_whole, meshes))
+    return [*looped, *views] if is_hopeless else [*views, *looped]
 
 
 def fastest(views: Sequence[View], settings: Settings, constraints: Constraints) -> tuple[Planner, Candidate]:
     deadline = time.monotonic() + settings.time_limit
     best: tuple[Planner, Candidate] | None = None
     failures: list[InfeasibleError | TimeoutError] = []
-    for at, (workload, mesh, sub_axes) in enumerate(views):
-        seconds = (deadline - time.monotonic()) / (len(views) - at)
-        if best and seconds <= 0:
+    solved = 0
+    for at, view in enumerate(views):
+        seconds = (deadline - time.monotonic()) / min(len(views) - at, _MOST_SHARES)
+        if best and (seconds <= 0 or (views[0].way and not view.way)):
             break
+        if best and view.way and (solved == _SOLVED_WAYS or view.way.guessed_seconds > best[1].simulation.step_time):
+            continue
         try:
-            planner = Planner(workload, mesh, replace(settings, time_limit=max(seconds, 1e-6)), constraints, sub_axes)
+            planner = view.planner(replace(settings, time_limit=max(seconds, 1e-6)), constraints)
             found = planner.best()
         except (InfeasibleError, TimeoutError) as error:
             failures.append(error)
             continue
-        margin = _CLEARLY_FASTER if sub_axes else 1
+        solved += bool(view.way)
+        margin = _CLEARLY_FASTER if view.sub_axes or view.way else 1
         if best is None or found.simulation.step_time < margin * best[1].simulation.step_time:
             best = planner, found
     if best is None:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from autoparallel.cost.memory import local_nbytes
+from autoparallel.graph.names import output_names
 from autoparallel.graph.nodes import Node, Value
+from autoparallel.microbatches.loop import NoMicrobatchesError, batch_rows
+from autoparallel.microbatches.one_loss import loss_tangent
+from autoparallel.pipeline.play import LoopSimulation
 from autoparallel.planner.restrictions import pinned
-from autoparallel.planner.settings import Constraints, InfeasibleError
+from autoparallel.planner.settings import AUTO, Constraints, InfeasibleError, Settings
 from autoparallel.planner.usage import MOST_STORED
 from autoparallel.planner.workload import Workload
 from autoparallel.schedule.placed import Placed
@@ -32,7 +38,12 @@ def share_out_of_reach(workload: Workload, problem: Problem, constraints: Constr
 
 
 def no_fit(
-    workload: Workload, constraints: Constraints, budget: int, leanest: Placed, simulation: Simulation
+    workload: Workload,
+    settings: Settings,
+    constraints: Constraints,
+    budget: int,
+    leanest: Placed,
+    simulation: Simulation | LoopSimulation,
 ) -> InfeasibleError:
     kind, nbytes = max(simulation.peak_by_kind.items(), key=lambda item: item[1])
     message = (
@@ -49,7 +60,32 @@ def no_fit(
             held.append((local_nbytes(value, layout, leanest.mesh), name, codes))
     if held:
         nbytes, name, codes = max(held)
-        message += f" The largest pinned item is {name} ({format_nbytes(nbytes)}), pinned to {spell(codes)}. Unpin it,"
-    return InfeasibleError(
-        f"{message} {'add' if held else 'Add'} devices, or shrink the batch.", simulation.peak_memory
+        message += f" The largest pinned item is {name} ({format_nbytes(nbytes)}), pinned to {spell(codes)}. Unpin it."
+    remedies = _remedies(workload, settings, budget, leanest, simulation.peak_by_kind)
+    return InfeasibleError(f"{message} {remedies[:1].upper()}{remedies[1:]}", simulation.peak_memory)
+
+
+def _remedies(workload: Workload, settings: Settings, budget: int, leanest: Placed, peak: dict[str, int]) -> str:
+    """Those that could free as much as is missing."""
+    state, excess = sum(peak[kind] for kind in ("parameters", "optimizer", "gradients")), sum(peak.values()) - budget
+    if state > budget:
+        return f"add devices: the parameters, their gradients and the optimizer alone take {format_nbytes(state)}."
+    sinks, whole, found = workload.graph.of_kind("output"), workload.whole, []
+    returned = sum(local_nbytes(node.operands[0], leanest.operand_layout(node, 0), leanest.mesh) for node in sinks)
+    if (
+        settings.outputs is None
+        and returned > excess / 2
+        and (tangent := loss_tangent(whole.graph, output_names(whole.joint)))
+    ):
+        tree = whole.joint.output_tree
+        keys = [key for key, child in zip(tree.keys, tree.children, strict=True) for _ in child.paths]
+        found += [f"compute only the loss, with outputs=({key!r},)" for key in keys[int(tangent.key or 0) :][:1]]
+    rows = batch_rows(whole.graph)
+    if settings.microbatches != AUTO and rows > (workload.loop.count if workload.loop else 1):
+        with contextlib.suppress(NoMicrobatchesError):
+            whole.require_loss()
+            whole.proof(rows, settings.microbatch_statistics)
+            found.append('split the batch, with microbatches="auto"')
+    return (
+        f"{'; '.join([*found, 'add devices'])}; or shrink the batch." if found else "add devices, or shrink the batch."
     )

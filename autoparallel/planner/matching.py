@@ -8,21 +8,38 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from autoparallel.cost.memory import local_nbytes
+from autoparallel.graph.kinds import ACCUMULATORS, TAKE_PART
 from autoparallel.graph.names import family_of, input_names, output_names
-from autoparallel.graph.nodes import Node
+from autoparallel.graph.nodes import LOOP, Node
+from autoparallel.microbatches.loop import Loop
+from autoparallel.planner.recompute import may_run_again
 from autoparallel.planner.restrictions import holder_of, pinned, restrict
 from autoparallel.planner.rows import handed_layouts
-from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
+from autoparallel.planner.settings import AUTO, Constraints, InfeasibleError, Settings
+from autoparallel.planner.timings import Way
 from autoparallel.planner.workload import Workload
 from autoparallel.plans.data import TensorPlan
 from autoparallel.report.plan import Plan
 from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.rules.registry import is_heavy
-from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.placed import Order, Placed, Timing
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import Codes, spell
 from autoparallel.sharding.sub_axes import SubAxes
 from autoparallel.units import format_dtype, format_nbytes
+
+
+def way_of(plan: Plan) -> Way | None:
+    if (loop := plan.loop) is None:
+        return None
+    stages = 1 if loop.stage_axis is None else plan.mesh_shape[loop.stage_axis]
+    order = Order((len(loop.cuts) + 1) // stages, loop.lead, loop.defers)
+    return Way(plan.mesh_shape, Loop(plan.microbatches, loop.stage_axis, loop.row_ranks, loop.estimates), order)
+
+
+def as_planned(plan: Plan, workload: Workload) -> Workload:
+    """Split over time as the plan is."""
+    return workload.looped(way.loop) if (way := way_of(plan)) else workload.whole
 
 
 def boundary(workload: Workload, kind: str) -> dict[str, Node]:
@@ -59,6 +76,7 @@ def shape_and_dtype(node: Node) -> tuple[tuple[int, ...], str]:
 
 def kept_choices(plan: Plan, workload: Workload) -> dict[str, str]:
     """Where a module now runs more or fewer light ops of one kind, their ordinals no longer tell them apart."""
+    workload = as_planned(plan, workload)
     before, now = (Counter(map(family_of, names)) for names in (plan.ops, workload.names.values()))
     planned = dict(zip(plan.ops, plan.choices, strict=False))
     return {
@@ -103,6 +121,7 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings
             return difference
     if plan.sub_axes and settings.dynamic:
         return "it divides an axis, which needs fixed sizes"
+    workload = as_planned(plan, workload)
     is_same = plan.graph_digest == workload.graph.digest
     if not plan.ops:
         return "" if is_same else "the model now runs other ops"
@@ -117,6 +136,7 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings
 
 def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     """Of a plan with no `mismatch`. Raises ValueError if it is damaged."""
+    workload = as_planned(plan, workload)
     graph, menus = workload.graph, _menus(plan, workload)
     by_name = {name: node for node, name in workload.names.items()}
     nodes = [by_name[name] for name in plan.ops] or graph.nodes
@@ -128,11 +148,14 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
         if choice < 0 or (node.leader and choice != choices[node.leader]):
             raise ValueError(f"The plan is damaged: {texts[node]!r} is no choice for {node.kind}.")
     redone = {nodes[at] for at in plan.recomputed if 0 <= at < len(nodes)}
-    if len(redone) < len(set(plan.recomputed)) or any(node.backward or node.is_boundary for node in redone):
+    if len(redone) < len(set(plan.recomputed)) or not all(map(may_run_again, redone)):
         raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
     lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu, plan.joined_axes)
     sub_axes = SubAxes.of(plan.mesh_shape, plan.sub_axes)
     placed = Placed(graph, workload.segments, sub_axes, menus, choices, redone, *lowering, plan.flattens)
+    if plan.loop and (way := way_of(plan)):
+        cuts = sorted(graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts)
+        placed = _timed(placed, workload, way.order, cuts)
     for node in graph.nodes if sub_axes.divides else ():
         codes = choice_codes(menus[node].choices[choices[node]], menus[node].rule) if node.is_boundary else ()
         if codes and not sub_axes.admits(codes, shape_and_dtype(node)[0]):
@@ -147,12 +170,38 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     return placed
 
 
-def require_met(plan: Plan, placed: Placed, workload: Workload, constraints: Constraints) -> None:
+def _timed(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
+    """With its timing. Smaller microbatches make the same choices where they can, and share its two ends."""
+    assert workload.loop is not None
+    timing = Timing(workload.parts, workload.whole.one_loss.loss, workload.loop.stage_axis, order, tuple(cuts))
+    smaller = {}
+    for size, other in workload.smaller().items():
+        menus, choices = dict(other.analysis.menus(placed.mesh, placed.joined_axes)), dict[Node, int]()
+        twins = dict(zip(placed.graph.nodes, other.graph.nodes, strict=True))
+        for old, node in twins.items():
+            menu, at = placed.menus[old], placed.choices[old]
+            if node.time != LOOP or node.kind in (TAKE_PART, *ACCUMULATORS):
+                menus[node], choices[node] = Menu(menus[node].rule, menu.choices, menu.mesh), at
+            else:
+                choices[node] = (
+                    choices[node.leader] if node.leader else _nearest(menu.texts[at].split(), menus[node].by_text)
+                )
+        fields: dict[str, Any] = {"graph": other.graph, "segments": other.segments, "menus": menus, "choices": choices}
+        smaller[size] = replace(placed, **fields, recomputed={twins[node] for node in placed.recomputed}, timing=timing)
+    return replace(placed, timing=replace(timing, smaller=smaller))
+
+
+def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settings, constraints: Constraints) -> None:
     """A plan that is given is not solved, so it must already be what the same call asks for."""
 
     def refuse(what: str) -> NoReturn:
         raise ValueError(f"The plan {what}. Leave out either the plan or that constraint.")
 
+    workload = as_planned(plan, workload)
+    if settings.microbatches not in (1, AUTO, plan.microbatches):
+        refuse(f"has {plan.microbatches} microbatches")
+    if any(asked not in (None, role) for asked, role in zip(settings.roles, plan.roles, strict=False)):
+        refuse(f"gives its axes the roles {plan.roles}")
     if constraints.budget_nbytes and plan.peak_memory > constraints.budget_nbytes:
         refuse(f"needs {format_nbytes(plan.peak_memory)}, more than the memory budget")
     masks = restrict(workload, placed.menus, placed.sub_axes, constraints)
@@ -189,7 +238,8 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
     if any(a.checkpointed != b.checkpointed or choices[b] != choices[b.leader or b] for a, b in twins.items()):
         return None
     redone = {twins[node] for node in placed.recomputed}
-    return replace(placed, graph=graph, segments=workload.segments, menus=menus, choices=choices, recomputed=redone)
+    found = replace(placed, graph=graph, segments=workload.segments, menus=menus, choices=choices, recomputed=redone)
+    return _timed(found, workload, placed.timing.order, placed.timing.cuts) if placed.timing else found
 
 
 def resize(placed: Placed, workload: Workload) -> Placed:
@@ -201,10 +251,18 @@ def resize(placed: Placed, workload: Workload) -> Placed:
     for node in workload.graph.nodes:
         inherited = texts.get(node.name) or next((texts.get(v.node.name) for v in node.operands), None) or []
         choices[node] = choices[node.leader] if node.leader else _nearest(inherited, menus[node].by_text)
-    recomputed = {node for node in workload.graph.nodes if node.name in redone}
-    return replace(
-        placed, graph=workload.graph, segments=workload.segments, menus=menus, choices=choices, recomputed=recomputed
+    graph, recomputed = (
+        workload.graph,
+        {node for node in workload.graph.nodes if node.name in redone and may_run_again(node)},
     )
+    found = replace(
+        placed, graph=graph, segments=workload.segments, menus=menus, choices=choices, recomputed=recomputed
+    )
+    if not placed.timing:
+        return found
+    positions = {node.name: at for node, at in graph.position.items()}
+    later = ((positions[n.name] for n in placed.graph.nodes[cut:] if n.name in positions) for cut in placed.timing.cuts)
+    return _timed(found, workload, placed.timing.order, sorted(next(each, len(graph.nodes)) for each in later))
 
 
 def _nearest(steps: Sequence[str], by_text: Mapping[str, int]) -> int:

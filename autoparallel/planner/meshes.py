@@ -13,6 +13,8 @@ from autoparallel.sharding.placements import Codes
 from autoparallel.sharding.route import ALL_GATHER
 from autoparallel.sharding.sub_axes import SubAxes
 
+_MOST_STAGES = 64
+
 
 def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
     """One axis, and two axes of which the second lies inside a node. Widest second axis first."""
@@ -20,7 +22,17 @@ def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
     return [(devices,), *((devices // size, size) for size in inner if devices % size == 0 and size < devices)]
 
 
-def default_axis_names(mesh: MeshShape) -> tuple[str, ...]:
+def deeper_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
+    """With a first axis for the stages of a pipeline."""
+    depths = [depth for depth in range(2, min(devices, _MOST_STAGES + 1)) if devices % depth == 0]
+    found = [(depth, *mesh) for depth in depths for mesh in mesh_shapes(devices // depth, cluster)]
+    return [mesh for mesh in found if mesh not in mesh_shapes(devices, cluster)]
+
+
+def default_axis_names(mesh: MeshShape, stage_axis: int | None = None) -> tuple[str, ...]:
+    if stage_axis is not None:
+        others = default_axis_names(mesh[1:]) if len(mesh) > 1 else ()
+        return (*others[:stage_axis], "pp", *others[stage_axis:])
     return {1: ("dp",), 2: ("dp", "tp")}.get(len(mesh), tuple(f"axis{axis}" for axis in range(len(mesh))))
 
 

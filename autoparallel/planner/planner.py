@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
 from autoparallel.cost.moves import pays_to_flatten
 from autoparallel.graph.nodes import Node
+from autoparallel.pipeline.play import LoopSimulation, play
+from autoparallel.planner.cuts import Cutter
 from autoparallel.planner.infeasible import no_fit, out_of_time, share_out_of_reach
 from autoparallel.planner.meshes import join_axes, seen_by
 from autoparallel.planner.pricing import Pricing
 from autoparallel.planner.recompute import build_ladder
 from autoparallel.planner.restrictions import restrict
+from autoparallel.planner.roles import PIPELINE, hold_to_roles
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.styles import labels_in_style, standard_styles
 from autoparallel.planner.usage import EARLY, LATE
 from autoparallel.planner.variables import Variables
 from autoparallel.planner.workload import Workload
-from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.placed import Order, Placed, Timing
 from autoparallel.schedule.simulate import Simulation, Simulator
-from autoparallel.sharding.layout import MeshShape
+from autoparallel.sharding.layout import MeshShape, within_stage
 from autoparallel.sharding.sub_axes import SubAxes
 from autoparallel.solve.problem import Solution
 from autoparallel.solve.search import Search
@@ -42,7 +46,7 @@ _POSING_SHARE, _SOLVING_SHARE = 0.4, 0.8
 @dataclass(frozen=True)
 class Candidate:
     placed: Placed
-    simulation: Simulation
+    simulation: Simulation | LoopSimulation
     solution: Solution  # with labels of the whole problem, and the bound over all of it
 
 
@@ -57,7 +61,9 @@ class Planner:
         settings: Settings,
         constraints: Constraints,
         sub_axes: Sequence[Sequence[int]] = (),
+        order: Order = Order(),  # noqa: B008
     ) -> None:
+        self.order, self.stage_axis = order, workload.loop.stage_axis if workload.loop else None
         self.sub_axes = SubAxes.of(mesh, sub_axes)
         mesh, settings = self.sub_axes.shape, replace(settings, cluster=seen_by(self.sub_axes, settings.cluster))
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
@@ -67,10 +73,11 @@ class Planner:
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
         self.ladder = build_ladder(workload, settings)
+        inner = within_stage(mesh, self.stage_axis)
         weights = [node.result.nbytes for node in workload.graph.of_kind("parameter")]
-        self.flattens = pays_to_flatten(statistics.median(weights or [0]), mesh, settings.cluster)
+        self.flattens = pays_to_flatten(statistics.median(weights or [0]), inner, settings.cluster)
         asked = list(map(self.sub_axes.spread, constraints.placements))
-        usual, hurried = (join_axes(mesh, settings.cluster, asked, n) for n in (_MOST_FREE_AXES, 1))
+        usual, hurried = (join_axes(inner, settings.cluster, asked, n) for n in (_MOST_FREE_AXES, 1))
         try:
             self._pose(usual, np.inf if usual == hurried else began + _POSING_SHARE * settings.time_limit)
         except TimeoutError:
@@ -79,16 +86,22 @@ class Planner:
         self.simulator = Simulator(settings.cluster, states, steps_optimizer, settings.keeps_outputs)
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
-        self.styles = {} if constraints.kept else dict(standard_styles(workload, mesh))
+        is_free = not (constraints.kept or workload.loop or any(settings.roles))
+        self.styles = dict(standard_styles(workload, mesh)) if is_free else {}
         self.styled: dict[str, Candidate | None] = {}  # the best plan in each standard style
-        self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation]] = {}
+        self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation | LoopSimulation]] = {}
 
     def _pose(self, joined_axes: tuple[int, ...], deadline: float) -> None:
         workload, mesh, settings = self.workload, self.mesh, self.settings
         self.joined_axes, self.menus = joined_axes, workload.analysis.menus(mesh, joined_axes)
         masks = restrict(workload, self.menus, self.sub_axes, self.constraints, joined_axes)
+        roles = settings.roles or (None,) * len(mesh)
+        roles = tuple(PIPELINE if axis == self.stage_axis else role for axis, role in enumerate(roles))
+        hold_to_roles(workload.graph, self.menus, roles, masks)
         self.variables = Variables(workload, self.menus, masks, settings.tie_blocks)
-        self.pricing = Pricing(workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes, self.flattens)
+        self.pricing = Pricing(
+            workload, mesh, settings, self.variables, self.ladder, self.bucket_nbytes, self.flattens, self.order
+        )
         self.problem = self.pricing.problem(deadline)
 
     @property
@@ -118,14 +131,34 @@ class Planner:
             self.settings.for_gpu,
             self.joined_axes,
             self.flattens,
+            self._timing(choices, recomputed),
         )
+
+    def _timing(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Timing | None:
+        workload, pricing = self.workload, self.pricing
+        if not workload.loop:
+            return None
+
+        def seconds(node: Node) -> float:
+            return float(pricing.by_choice(node)[choices[node]]) * (1 + (node in recomputed))
+
+        chunks = pricing.stages * self.order.rounds
+        cuts = self.cutter.cuts(chunks, seconds) if chunks > 1 else ()
+        return Timing(workload.parts, workload.whole.one_loss.loss, self.stage_axis, self.order, cuts)
+
+    @cached_property
+    def cutter(self) -> Cutter:
+        return Cutter(self.workload)
+
+    def simulate(self, placed: Placed) -> Simulation | LoopSimulation:
+        return play(placed, self.simulator) if placed.timing else self.simulator.run(placed, self.workload.bodies)
 
     def candidate(self, solution: Solution, kept: Sequence[np.ndarray], prefetch: bool = True) -> Candidate:
         labels = tuple(int(among[label]) for among, label in zip(kept, solution.labels, strict=True))
         key = (labels, solution.rung, prefetch)
         if key not in self._simulated:
             placed = self.place(labels, self.ladder.recomputed(solution.rung, self.workload), prefetch)
-            self._simulated[key] = placed, self.simulator.run(placed, self.workload.bodies)
+            self._simulated[key] = placed, self.simulate(placed)
         return Candidate(*self._simulated[key], replace(solution, labels=labels))
 
     def fits(self, candidate: Candidate) -> bool:
@@ -162,9 +195,11 @@ class Planner:
     def best(self) -> Candidate:
         search = Search(self.problem, self.settings.tolerance, self.deadline)
         best = self.fit(search, self.everything) or self._fit_from_leanest(search)
-        if self.flattens and not self.is_late:  # one long ring may still lose to several short ones
+        if self.flattens and not (
+            self.is_late or self.workload.loop
+        ):  # one long ring may still lose to several short ones
             placed = replace(best.placed, flattens=False)
-            other = replace(best, placed=placed, simulation=self.simulator.run(placed, self.workload.bodies))
+            other = replace(best, placed=placed, simulation=self.simulate(placed))
             best = min(filter(self.fits, [best, other]), key=_step_time)
         bound, self.ran_ilp = best.solution.bound, search.ran_ilp
         for name in self.styles:
@@ -188,7 +223,9 @@ class Planner:
             if self.is_late and (search.least_usage[:, _MEMORY] <= self.budget).all(1).any():
                 raise out_of_time()
             leanest = min(options, key=lambda option: option.simulation.peak_memory)
-            raise no_fit(self.workload, self.constraints, self.budget, leanest.placed, leanest.simulation)
+            raise no_fit(
+                self.workload, self.settings, self.constraints, self.budget, leanest.placed, leanest.simulation
+            )
         best = min(fitting, key=_step_time)
         overlapped = self.candidate(best.solution, self.everything)
         if not self.fits(overlapped):

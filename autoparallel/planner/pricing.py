@@ -10,13 +10,15 @@ import numpy as np
 
 from autoparallel.cost.moves import MoveTables
 from autoparallel.cost.node_time import node_seconds
-from autoparallel.graph.nodes import Node
+from autoparallel.graph.kinds import ADD_PART, TAKE_PART
+from autoparallel.graph.nodes import BEFORE, LOOP, Node
 from autoparallel.planner.recompute import Ladder
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.usage import usage_rows
 from autoparallel.planner.variables import Binding, Variables
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Menu
+from autoparallel.schedule.placed import Order
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.solve.problem import FORBIDDEN, Problem
 
@@ -49,10 +51,17 @@ class Pricing:
         ladder: Ladder,
         bucket_nbytes: int,
         flattens: bool,
+        order: Order,
     ) -> None:
         self.workload, self.mesh, self.settings = workload, mesh, settings
         self.variables, self.ladder = variables, ladder
-        self.tables = MoveTables(mesh, settings.cluster, flattens)
+        stage_axis = workload.loop.stage_axis if workload.loop else None
+        self.tables = MoveTables(mesh, settings.cluster, flattens, stage_axis)
+        self.stages = stages = 1 if stage_axis is None else mesh[stage_axis]
+        count, chunks = len(workload.parts.ranges) if workload.loop else 1, stages * order.rounds
+        # How often the average stage runs a node, or waits as long in a bubble.
+        self.often = {True: (count + (stages - 1) / order.rounds) / stages, False: 1 / stages}
+        self.flying = min(count * order.rounds, 1 + order.lead * (stages - 1) + chunks - stages) / chunks
         self.seconds: dict[Menu, np.ndarray] = {}
         self.runs, self.kept = zip(*ladder.needs, strict=True)
         self.cover = self._cover(bucket_nbytes)
@@ -81,23 +90,29 @@ class Pricing:
             cover |= {node: (count, per_element * node.result.numel) for node in parameters}
         return cover
 
+    def _gradient_sink(self, node: Node) -> Node | None:
+        """If the node is the sink of a parameter's gradient, or accumulates for one."""
+        readers = self.workload.graph.users[node.result] if node.kind == ADD_PART else [node]
+        return readers[0] if readers[0].kind == "parameter_gradient" else None
+
     def edge(self, node: Node, position: int) -> _Edge:
         workload, bindings = self.workload, self.variables.bindings
         value = node.operands[position]
         edge = _Edge(bindings[value.node], value.index, bindings[node], position, value.nbytes)
         wire = self.settings.reduce_dtype
-        if node.kind == "parameter_gradient" and node.leader:
-            count, seconds = self.cover[node.leader]
+        if sink := self._gradient_sink(node):
+            assert sink.leader is not None
+            count, seconds = self.cover[sink.leader]
             # Backward takes twice as long as forward, and may have to gather the weight again.
             nbytes = value.numel * wire.itemsize if wire else value.nbytes
-            agreeing = self.settings.for_gpu
-            return edge._replace(nbytes=nbytes, bucketed_with=count, hidden_seconds=1.5 * seconds, agreeing=agreeing)
+            agreeing, hidden = self.settings.for_gpu and sink is node, 1.5 * seconds * (node.time == LOOP)
+            return edge._replace(nbytes=nbytes, bucketed_with=count, hidden_seconds=hidden, agreeing=agreeing)
         if value.node in workload.graph.weights:
             parameter = workload.graph.weights[value.node]
             count, seconds = self.cover[parameter]
             # The same compute cannot hide two moves, so only the one from the stored layout gets it.
-            is_stored = parameter in (value.node, value.node.leader)
-            return edge._replace(bucketed_with=count, hidden_seconds=seconds * is_stored)
+            is_stored = parameter in (value.node, value.node.leader) or value.node.time == BEFORE
+            return edge._replace(bucketed_with=count, hidden_seconds=seconds * (is_stored and node.time == LOOP))
         # Under autocast a gradient is widened last, and is reduced in that dtype unless the policy names another.
         if value in workload.gradients and value.itemsize < (wire.itemsize if wire else workload.gradients[value]):
             return edge._replace(may_reduce=False)
@@ -124,7 +139,8 @@ class Pricing:
         """At each level."""
         if node in self.workload.idle:
             return (_IDLE_WEIGHT,) * len(self.runs)
-        return tuple([1.0 + (node in run) for run in self.runs])
+        often = self.often[node.time == LOOP and node.kind != TAKE_PART]
+        return tuple([often * (1.0 + (node in run)) for run in self.runs])
 
     def problem(self, deadline: float) -> Problem:
         """Raises TimeoutError once `time.monotonic()` has passed the deadline."""
@@ -152,5 +168,5 @@ class Pricing:
             else:
                 key, table = ((u, v), table) if u < v else ((v, u), table.transpose(0, 2, 1))
                 pairs[key] = pairs[key] + table if key in pairs else table
-        usage = usage_rows(self.workload, self.variables, self.kept, self.settings)
+        usage = usage_rows(self.workload, self.variables, self.kept, self.settings, self.stages, self.flying)
         return Problem(unary, pairs, usage, self.ladder.rungs)

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from autoparallel.planner.fastest import View
+from autoparallel.microbatches.loop import NoMicrobatchesError
+from autoparallel.planner.fastest import View, fastest, with_timings
 from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.recompute import recomputable
-from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
+from autoparallel.planner.recompute import may_run_again, recomputable
+from autoparallel.planner.settings import AUTO, Constraints, InfeasibleError, Settings
+from autoparallel.planner.timings import Timings
 from autoparallel.solve.problem import FORBIDDEN, Problem
 from autoparallel.solve.search import Search
 
@@ -34,11 +36,20 @@ def random_of(
     views: Sequence[View], settings: Settings, constraints: Constraints, seed: int
 ) -> tuple[Planner, Candidate]:
     """Odd seeds divide the mesh's axis, if the constraints let them."""
-    for workload, mesh, sub_axes in views[1:] if seed % 2 else ():
-        with contextlib.suppress(InfeasibleError):
-            planner = Planner(workload, mesh, settings, constraints, sub_axes)
+    workload, mesh, *_ = views[0]
+    timings = Timings(workload, settings, constraints)
+    if way := timings.drawn(mesh, np.random.default_rng([seed, 1])):
+        with contextlib.suppress(*[InfeasibleError] * (settings.microbatches == AUTO)):
+            planner = View(workload, mesh, (), way).planner(settings, constraints)
             return planner, random_candidate(planner, seed)
-    planner = Planner(views[0].workload, views[0].mesh, settings, constraints)
+    if settings.microbatches == AUTO and (way or constraints.budget_nbytes):  # a draw need not fit
+        planner, _ = fastest(with_timings(views, settings, constraints), settings, constraints)
+        return planner, random_candidate(planner, seed)
+    for view in views[1:] if seed % 2 else ():
+        with contextlib.suppress(InfeasibleError):
+            planner = view.planner(settings, constraints)
+            return planner, random_candidate(planner, seed)
+    planner = views[0].planner(settings, constraints)
     return planner, random_candidate(planner, seed)
 
 
@@ -53,12 +64,18 @@ def random_candidate(planner: Planner, seed: int) -> Candidate:
     workload, settings = planner.workload, planner.settings
     optional = list(recomputable(workload)) if settings.recompute == "auto" else []
     if settings.reshard_after_forward:
-        optional += [node for node in workload.graph.weights if not node.backward and not node.is_boundary]
+        optional += [node for node in workload.graph.weights if may_run_again(node)]
     drawn = rng.random(len(optional)) < rng.choice([0.2, 0.6, 0.95])
     recomputed = {*found.placed.recomputed, *(node for node, redo in zip(optional, drawn, strict=True) if redo)}
     placed = planner.place(found.solution.labels, recomputed, prefetch=bool(rng.random() < 0.7))
     placed = replace(
         placed, bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5), flattens=bool(rng.random() < 0.6)
     )
-    varied = replace(found, placed=placed, simulation=planner.simulator.run(placed, workload.bodies))
+    if placed.timing and planner.cutter.places:
+        cuts = sorted(map(int, rng.choice(planner.cutter.places, len(placed.timing.cuts))))
+        placed = replace(placed, timing=replace(placed.timing, cuts=tuple(cuts)))
+    try:
+        varied = replace(found, placed=placed, simulation=planner.simulate(placed))
+    except NoMicrobatchesError:  # backward would send a size that depends on data over one of those cuts
+        return found
     return varied if planner.fits(varied) else found

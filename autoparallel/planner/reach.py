@@ -8,9 +8,9 @@ from typing import NamedTuple
 from autoparallel.graph.kinds import ATTENTION, AVERAGES, NORMS_WITH_STATISTICS
 from autoparallel.graph.nodes import Node, Value
 from autoparallel.graph.rewrite import MEAN
-from autoparallel.planner.rows import Stretch, moved, through
+from autoparallel.planner.workload import Workload
 from autoparallel.rules.rule import Rule
-from autoparallel.schedule.placed import Placed
+from autoparallel.rules.stretches import Stretch, moved, through
 
 _FROM_THE_END = "counts from its end"
 
@@ -27,12 +27,12 @@ class Mark(NamedTuple):
 class Reach:
     """`sensitive` says, by dimension of the inputs, why more padding there would give other results."""
 
-    def __init__(self, placed: Placed, padded: Container[int]) -> None:
+    def __init__(self, workload: Workload, padded: Container[int]) -> None:
         self.sensitive: dict[int, str] = {}
         self.refused: dict[int, str] = {}  # any padding at all would
         self._marks: dict[Value, set[Mark]] = {}
         self.outputs: dict[Node, list[Mark]] = {}
-        for node in placed.graph.nodes:
+        for node in workload.graph.nodes:
             if node.kind == "input" and node.key in padded:
                 sizes = enumerate(node.result.shape)
                 self._marks[node.result] = {Mark(int(node.key or 0), d, Stretch(d, 1, n)) for d, n in sizes if n > 1}
@@ -41,7 +41,7 @@ class Reach:
             elif node.kind == "observed_gradient":
                 self.sensitive |= {m.dim: "a hook looks at gradients" for ms in self._marks.values() for m in ms}
             elif not node.backward:
-                self._follow(node, placed.menus[node].rule)
+                self._follow(node, workload.analysis.rules[node])
 
     def _at_output(self, node: Node) -> Iterator[Mark]:
         (value,) = node.operands

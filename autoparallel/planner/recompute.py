@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoparallel.graph.kinds import ATTENTIONS
-from autoparallel.graph.nodes import SHARE, Graph, Node
+from autoparallel.graph.kinds import ACCUMULATORS, ATTENTIONS, TAKE_PART
+from autoparallel.graph.nodes import LOOP, SHARE, Graph, Node
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.registry import is_heavy
@@ -17,6 +17,10 @@ from autoparallel.rules.registry import is_heavy
 # Each depth also recomputes all that the ones before it do.
 NOTHING, LIGHT_OPS, SELECTIVE, MATMULS, FULL = range(5)
 _DEPTHS = {"none": NOTHING, "selective": SELECTIVE, "full": FULL}
+
+
+def may_run_again(node: Node) -> bool:
+    return node.time == LOOP and not (node.backward or node.is_boundary or node.kind in (TAKE_PART, *ACCUMULATORS))
 
 
 def recomputable(workload: Workload) -> dict[Node, int]:
@@ -27,7 +31,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
     depths: dict[Node, int] = {}
     for node in graph.nodes:
         segment = segments.index[node]
-        if node.backward or node.is_boundary or node in graph.weights or not _is_repeatable(node, workload):
+        if not may_run_again(node) or node in graph.weights or not _is_repeatable(node, workload):
             continue
         depth = LIGHT_OPS
         if node.kind in ATTENTIONS:
@@ -37,7 +41,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
             depth = MATMULS if matmuls[segment] % 2 else SELECTIVE
         elif node.kind == SHARE and is_heavy(node.operands[0].node):
             depth = depths.get(node.operands[0].node, FULL + 1)
-        readers = [user for value in node.values for user in graph.users[value] if not user.backward]
+        readers = [u for value in node.values for u in graph.users[value] if not (u.backward or u.kind in ACCUMULATORS)]
         if any(segments.index[user] != segment and not user.is_boundary for user in readers):
             continue
         if node.checkpointed and all(user.checkpointed for user in readers):
@@ -59,7 +63,7 @@ def needed_again(graph: Graph, redone: Set[Node]) -> tuple[set[Node], set[Node]]
     for node in reversed(graph.nodes):
         if node.backward or node in run:
             for value in node.inputs:
-                if not value.node.backward:
+                if not value.node.backward and node.time == value.node.time == LOOP:
                     (run if value.node in redone else kept).add(value.node)
     return run, kept
 
@@ -81,7 +85,7 @@ class Ladder:
 
 def build_ladder(workload: Workload, settings: Settings) -> Ladder:
     depths = recomputable(workload)
-    weights = {node for node in workload.graph.weights if not node.backward and node.kind != "parameter"}
+    weights = {node for node in workload.graph.weights if may_run_again(node)}
     weights = weights if settings.reshard_after_forward else set()
     wanted = range(FULL + 1) if settings.recompute == "auto" else [_DEPTHS[settings.recompute]]
     by_depth = [{node for node, needs in depths.items() if needs <= depth} for depth in wanted]
@@ -104,6 +108,13 @@ def build_ladder(workload: Workload, settings: Settings) -> Ladder:
         kept.append(kept_now)
         needs.append(needed)
     return Ladder(levels, needs, rungs, steps)
+
+
+def kept_nbytes_range(workload: Workload) -> tuple[float, float]:
+    """Of all activations, when everything is recomputed and when nothing is."""
+    weights = set(workload.graph.weights)
+    least, most = (needed_again(workload.graph, redone)[1] - weights for redone in (set(recomputable(workload)), set()))
+    return float(_kept_nbytes(workload, least).sum()), float(_kept_nbytes(workload, most).sum())
 
 
 def _kept_nbytes(workload: Workload, kept: Set[Node]) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ import torch
 from torch.distributed.tensor import Placement
 
 from autoparallel.graph.names import input_names, output_names
+from autoparallel.planner.roles import PIPELINE, ROLES
+from autoparallel.planner.settings import AUTO
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import Codes, encode, for_rank
 from compat import JointGraph
@@ -44,6 +47,34 @@ def precision(mp_policy: Any) -> dict[str, Any]:
         raise TypeError(f"mp_policy must be a torch.distributed.fsdp.MixedPrecisionPolicy, not {mp_policy!r}.")
     dtypes = {name: getattr(mp_policy, name, None) for name in ("param_dtype", "reduce_dtype", "output_dtype")}
     return dtypes | {"cast_inputs": getattr(mp_policy, "cast_forward_inputs", True)}
+
+
+def timing(microbatches: Any, roles: Any, outputs: Any, statistics: Any, mesh: MeshShape | None) -> dict[str, Any]:
+    """The settings that these keywords stand for. `mesh` is None where the shape is searched."""
+    if microbatches != AUTO:
+        if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral) or microbatches < 1:
+            raise ValueError(f'microbatches must be a positive whole number or "auto", not {microbatches!r}.')
+        microbatches = int(microbatches)
+    roles = () if roles is None else tuple(roles) if isinstance(roles, list | tuple) else (roles,)
+    for role in (role for role in roles if role is not None and role not in ROLES):
+        raise ValueError(f"Unknown role {role!r}; choose from {', '.join(ROLES)}, or None.")
+    if roles and len(roles) != len(mesh or ()):
+        shape = f"the mesh {mesh} has {len(mesh)}" if mesh else "the mesh's shape is not given"
+        raise ValueError(f"roles has {len(roles)} entries, one for each axis, but {shape}.")
+    if roles.count(PIPELINE) > 1:
+        raise ValueError('Only one axis can have the role "pipeline".')
+    if outputs is not None:
+        outputs = tuple(outputs) if isinstance(outputs, list | tuple | set | frozenset) else (outputs,)
+        if not outputs:
+            raise ValueError("outputs must name at least one output, or be None for all.")
+    return {"microbatches": microbatches, "roles": roles, "outputs": outputs, "microbatch_statistics": bool(statistics)}
+
+
+def require_outputs(outputs: Sequence[Any], tree: Tree) -> None:
+    for wanted in outputs:
+        if not any(tree.selects(wanted, at) for at in range(len(tree.keys))) and (tree.keys or wanted != 0):
+            has = f"has {list(tree.keys)}" if tree.keys else "is a single value"
+            raise ValueError(f"outputs names {wanted!r}, but the model's output {has}.")
 
 
 def check_mesh_shape(shape: Sequence[int]) -> MeshShape:

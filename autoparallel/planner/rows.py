@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,20 +9,12 @@ from autoparallel.cost.memory import local_nbytes
 from autoparallel.graph.nodes import HANDED, Node, Value, is_inexact
 from autoparallel.planner.settings import Constraints
 from autoparallel.planner.workload import Workload
-from autoparallel.rules.rule import Rule
+from autoparallel.rules.stretches import Stretch, through
 from autoparallel.sharding.layout import MeshShape, layout_of
 from autoparallel.sharding.placements import Codes, by_batch
 
 # Beside a loss, a larger output is rarely read, and gathering it in every step would cost more than the layer did.
 _DEFERRED_NBYTES = 64 << 20
-
-
-class Stretch(NamedTuple):
-    """Dimension `dim`, seen as (outer, size, rest), has a dimension of an input as its `size`."""
-
-    dim: int
-    outer: int
-    size: int
 
 
 class Handed(NamedTuple):
@@ -34,6 +25,10 @@ class Handed(NamedTuple):
 
 
 def handed_layouts(workload: Workload, mesh: MeshShape, constraints: Constraints) -> Handed:
+    if workload.loop:
+        own = {(node.kind, node.key): node for kind in HANDED for node in workload.graph.of_kind(kind)}
+        found = handed_layouts(workload.whole, mesh, constraints)
+        return Handed(*({own[node.kind, node.key]: codes for node, codes in each.items()} for each in found))
     graph, python = workload.graph, workload.joint.python
     inputs = {
         node.result: constraints.inputs.get(int(node.key or 0)) or by_batch(node.result.ndim, len(mesh))
@@ -78,31 +73,3 @@ def _follow(workload: Workload, inputs: Mapping[Value, Codes], axis: int, backwa
             if rows := next(filter(None, (through(rule, at, rows, value) for at, rows in given)), None):
                 found[value] = rows
     return found
-
-
-def _factor_of(rule: Rule, operand: int, rows: Stretch) -> tuple[str | None, int]:
-    """The factor in which a stretch starts, and its `outer` within that."""
-    outer = rows.outer
-    for name in rule.operands[operand][rows.dim]:
-        if outer < rule.sizes[name]:
-            return name, outer
-        outer //= max(rule.sizes[name], 1)
-    return None, outer
-
-
-def moved(rule: Rule, operand: int, rows: Stretch, result: Value) -> Stretch | None:
-    """Where the rule says that a stretch of an operand lies in a result."""
-    factor, outer = _factor_of(rule, operand, rows)
-    for dim, factors in enumerate(rule.results[result.index]):
-        if factor in factors:
-            before = math.prod(rule.sizes[name] for name in factors[: factors.index(factor)])
-            return Stretch(dim, before * outer, rows.size)
-    return None
-
-
-def through(rule: Rule, operand: int, rows: Stretch, result: Value) -> Stretch | None:
-    """The rule cannot say where a dimension goes that it never splits. One of the same size and place is taken."""
-    factor, _ = _factor_of(rule, operand, rows)
-    unknown = factor is None or factor in rule.whole
-    stays = unknown and rows.outer == 1 and result.shape[rows.dim : rows.dim + 1] == (rows.size,)
-    return moved(rule, operand, rows, result) or (rows if stays else None)

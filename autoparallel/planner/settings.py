@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.memory import OPTIMIZER_STATES
 from autoparallel.sharding.placements import Codes
 
+AUTO = "auto"
 RECOMPUTE_MODES = ("auto", "none", "selective", "full")
 
 
@@ -32,6 +34,10 @@ class Settings:
     autocast: torch.dtype | None = None  # that the module is called under
     expandable_segments: bool = True
     keeps_outputs: bool = True  # whether the caller holds a step's outputs until it has the next step's
+    microbatches: int | str = 1
+    microbatch_statistics: bool = False
+    roles: tuple[str | None, ...] = ()
+    outputs: tuple[Any, ...] | None = None
 
     @property
     def for_gpu(self) -> bool:

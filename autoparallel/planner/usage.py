@@ -8,7 +8,8 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, local_nbytes
-from autoparallel.graph.nodes import SHARE, Node, Value, viewed
+from autoparallel.graph.kinds import ACCUMULATORS, ADD_PART
+from autoparallel.graph.nodes import BEFORE, LOOP, SHARE, Graph, Node, Value, viewed
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.variables import Binding, Variables
 from autoparallel.planner.workload import Workload
@@ -19,9 +20,12 @@ _LIVE_TEMPORARIES = 2
 
 
 def usage_rows(
-    workload: Workload, variables: Variables, kept: Sequence[Set[Node]], settings: Settings
+    workload: Workload, variables: Variables, kept: Sequence[Set[Node]], settings: Settings, stages: int, flying: float
 ) -> list[np.ndarray]:
-    """Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects."""
+    """Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects.
+
+    A stage has its share of what lasts through the loop, and the activations of `flying` microbatches in a whole model.
+    """
     graph, levels = workload.graph, len(kept)
     copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((levels, 4)))
     examples: dict[tuple[Binding, int], Value] = {}
@@ -39,8 +43,11 @@ def usage_rows(
             held(node.result)[:] += (states, states + trained + scratch, 1, -1)
         elif node.kind in ("buffer", "constant", "input"):
             held(node.result)[:, : LATE + 1] += 1
+        elif node.kind in ACCUMULATORS or _enters_loop(node, graph):
+            for value in node.values:
+                held(value)[:, EARLY] += 1 / stages
         elif not node.backward:
-            keeps = [node in level for level in kept]
+            keeps = [flying * (node in level) for level in kept]
             for value in node.values if any(keeps) else ():
                 held(value)[:, EARLY] += keeps
     returned = _returned(workload) if settings.keeps_outputs else set()
@@ -61,6 +68,10 @@ def usage_rows(
     return usage
 
 
+def _enters_loop(node: Node, graph: Graph) -> bool:
+    return node.time == BEFORE and any(user.time == LOOP for value in node.values for user in graph.users[value])
+
+
 def _returned(workload: Workload) -> set[Value]:
     """The values whose memory the outputs hold."""
     values = (viewed(sink.operands[0]) for sink in workload.graph.of_kind("output"))
@@ -75,6 +86,7 @@ def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
         for node in workload.graph.nodes
         if workload.segments.index[node] == last and node not in kept and node not in workload.graph.weights
         if not (node.is_view or node.is_boundary or node.kind == SHARE or node in workload.idle)
+        if node.time == LOOP and node.kind not in ACCUMULATORS
         for value in node.values
         if value not in workload.gradients
     ]
@@ -88,6 +100,8 @@ def _in_flight(workload: Workload) -> list[Value]:
     for node in graph.of_kind("parameter"):
         nbytes[index[node]] += node.result.nbytes
     heaviest = max(nbytes, key=nbytes.__getitem__, default=None)
-    gathered = [n.result for n, source in graph.weights.items() if n.kind == SHARE and index[source] == heaviest]
+    shares = [(node, source) for node, source in graph.weights.items() if node.kind == SHARE and node.time == LOOP]
+    gathered = [node.result for node, source in shares if index[source] == heaviest]
     sinks = [node for node in graph.of_kind("parameter_gradient") if node.leader and index[node.leader] == heaviest]
-    return gathered + [node.operands[0] for node in sinks]
+    values = [node.operands[0] for node in sinks]
+    return gathered + [value.node.operands[0] if value.node.kind == ADD_PART else value for value in values]

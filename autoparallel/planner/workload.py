@@ -12,9 +12,14 @@ import torch
 from autoparallel.graph.blocks import find_segments
 from autoparallel.graph.bodies import Bodies
 from autoparallel.graph.build import build_graph
-from autoparallel.graph.names import node_names
-from autoparallel.graph.nodes import Node, Value
+from autoparallel.graph.names import node_names, output_names
+from autoparallel.graph.nodes import Graph, Node, Value
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
+from autoparallel.microbatches.build import looped_graph
+from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, batch_rows
+from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
+from autoparallel.microbatches.proof import Proof
+from autoparallel.planner.request import require_outputs
 from autoparallel.planner.settings import Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
@@ -26,7 +31,14 @@ from compat.python.guards import Guards
 
 
 class Workload:
-    """`evaluate` fixes the sizes of a dynamic capture; by default they are the sample's."""
+    """`evaluate` fixes the sizes of a dynamic capture; by default they are the sample's.
+
+    One that `looped` returns has the graph of a microbatch, and `whole` is the one that it was made from.
+    """
+
+    loop: Loop | None = None
+    parts: Parts
+    _whole: Workload
 
     @without_collecting()
     def __init__(self, model: torch.nn.Module, joint: JointGraph, evaluate: Callable[[Any], Any] | None = None) -> None:
@@ -35,10 +47,68 @@ class Workload:
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
-            self.graph = build_graph(joint, dtypes, evaluate, has_rule, is_heavy)
-        self.segments = find_segments(self.graph, is_heavy)
-        self.bodies = Bodies(self.graph, self.segments)
-        self.analysis = Analysis(self.graph, self.bodies.shortened(self.bodies.repeats()))
+            self._analyse(build_graph(joint, dtypes, evaluate, has_rule, is_heavy))
+
+    def _analyse(self, graph: Graph) -> None:
+        self.graph, self.segments = graph, find_segments(graph, is_heavy)
+        self.bodies = Bodies(graph, self.segments)
+        stage_axis = self.loop.stage_axis if self.loop else None
+        self.analysis = Analysis(graph, self.bodies.shortened(self.bodies.repeats()), stage_axis)
+        self._proofs: dict[tuple[int | None, bool], Proof] = {}
+        self._last_looped: Workload | None = None
+
+    @property
+    def whole(self) -> Workload:
+        return self._whole if self.loop else self
+
+    @cached_property
+    def one_loss(self) -> OneLoss:
+        return with_one_loss(self.graph, self.analysis.rules, loss_tangent(self.graph, output_names(self.joint)))
+
+    @property
+    def has_regions(self) -> bool:
+        """Whether the model names the mesh's axes itself."""
+        return any(rule.fixed for rule in self.analysis.rules.values())
+
+    def require_loss(self) -> None:
+        if self.graph.of_kind("tangent") and self.one_loss.loss is None:
+            raise NoMicrobatchesError(
+                "With microbatches or a pipeline, the model must return its loss, as one scalar that requires grad."
+            )
+
+    def proof(self, rows: int | None, estimates: bool) -> Proof:
+        """For a batch of `rows`, or for a single microbatch. Statistics are estimated only if they must be."""
+        if (rows, estimates) not in self._proofs:
+            try:
+                found = Proof(self.one_loss.nodes, self.one_loss.rules, rows, False)
+            except NoMicrobatchesError:
+                if not estimates:
+                    raise
+                found = Proof(self.one_loss.nodes, self.one_loss.rules, rows, True)
+            self._proofs[rows, estimates] = found
+        return self._proofs[rows, estimates]
+
+    @without_collecting()
+    def looped(self, loop: Loop) -> Workload:
+        whole = self.whole
+        if not (whole._last_looped and whole._last_looped.loop == loop):
+            if loop.stage_axis is not None and whole.has_regions:
+                raise NoMicrobatchesError("A model with hand-sharded regions or constraints cannot be a pipeline.")
+            whole._last_looped = whole._for_microbatch(loop, 0)
+        return whole._last_looped
+
+    def smaller(self) -> dict[int, Workload]:
+        """By their rows, for the microbatches that have fewer than this one's."""
+        sizes = self.parts.sizes
+        return {sizes[-1]: self.whole._for_microbatch(self.loop, -1)} if self.loop and sizes[-1] < sizes[0] else {}
+
+    def _for_microbatch(self, loop: Loop, at: int) -> Workload:
+        other = object.__new__(Workload)
+        other.model, other.joint, other.loop, other._whole = self.model, self.joint, loop, self
+        other.parts = parts = loop.parts(batch_rows(self.graph))
+        proof = self.proof(parts.rows if len(parts.ranges) > 1 else None, loop.estimates)
+        other._analyse(looped_graph(self.one_loss, proof, loop, parts, parts.sizes[at], self.graph.evaluated))
+        return other
 
     @staticmethod
     def capture(
@@ -61,7 +131,9 @@ class Workload:
             for_gpu=settings.for_gpu,
             replays=True,
             varying=varying,
+            outputs=settings.outputs,
         )
+        require_outputs(settings.outputs or (), joint.output_tree)
         workload = Workload(model, joint)
         for kind, (node, *_) in workload.analysis.fallbacks().items():
             warnings.warn(
@@ -82,7 +154,7 @@ class Workload:
     @cached_property
     def idle(self) -> set[Node]:
         """The part of backward that training is not expected to run."""
-        return idle_nodes(self.graph, expected_tangents(self.graph))
+        return set() if self.loop else idle_nodes(self.graph, expected_tangents(self.graph))
 
     @cached_property
     def gradients(self) -> dict[Value, int]:

@@ -28,6 +28,18 @@ class TensorPlan:
     placements: Codes
 
 
+@dataclass(frozen=True)
+class LoopPlan:
+    """How the microbatches are dealt, and how they go through a pipeline."""
+
+    row_ranks: Positive = 1  # that the inputs' rows are split over
+    estimates: bool = False  # whether statistics may be those of a microbatch
+    stage_axis: Count | None = None
+    cuts: tuple[Count, ...] = ()  # the op at which each chunk but the first begins. Chunks go round the stages.
+    lead: Positive = 1
+    defers: bool = False
+
+
 @dataclass(frozen=True, repr=False)
 class PlanData:
     """`step_time` is the predicted seconds of forward and backward, and `peak_memory` the predicted bytes on one rank.
@@ -59,6 +71,9 @@ class PlanData:
     sub_axes: tuple[tuple[Positive, ...], ...] = ()  # of each axis, if one is divided. Choices are then by sub-axis.
     joined_axes: tuple[Count, ...] = ()  # each makes, in every op, the choice of the axis before it
     flattens: bool = False  # whether a move over several axes is one collective
+    microbatches: Positive = 1
+    roles: tuple[str, ...] = ()  # the word that best describes each axis
+    loop: LoopPlan | None = None  # None for a step in one piece
 
     def __repr__(self) -> str:
         return (
@@ -68,5 +83,5 @@ class PlanData:
     def digest(self) -> str:
         """Equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
-        later = (self.sub_axes, self.flattens)
+        later = (self.sub_axes, self.flattens, *((self.microbatches, self.loop) if self.loop else ()))
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]

@@ -1,8 +1,6 @@
 """What a plan records for people to read: `Plan.details`. Bytes and seconds are those of one device in one step."""
 
-from __future__ import annotations
-
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from autoparallel.plans.data import Real, Whole
 
@@ -11,6 +9,7 @@ ACTIVITIES = {
     "f": "forward",
     "r": "recomputation",
     "b": "backward",
+    "d": "deferred weight gradients",
     "w": "waiting for collectives",
     "g": "all-gather",
     "s": "reduce-scatter",
@@ -53,7 +52,7 @@ class Module(TypedDict):
     waiting_seconds: Real
     recomputed_copies: Whole  # how many of the siblings run something again in backward
     regathered_copies: Whole  # and how many gather a weight again
-    children: list[Module]
+    children: list["Module"]
 
 
 class Collective(TypedDict):
@@ -84,6 +83,12 @@ class Fallback(TypedDict):
     count: Whole
 
 
+class Stage(TypedDict):
+    modules: list[str]
+    peak_memory: Whole
+    bubble_seconds: Real
+
+
 class Details(TypedDict):
     settings: dict[str, str]
     batch_size: Whole
@@ -97,3 +102,4 @@ class Details(TypedDict):
     baselines: list[Baseline]
     fallbacks: list[Fallback]
     model: Module
+    stages: NotRequired[list[Stage]]  # of a pipeline. The other figures are then the average stage's, or the fullest's.

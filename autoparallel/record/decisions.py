@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoparallel.graph.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS
+from autoparallel.graph.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS, TAKE_PART
 from autoparallel.graph.nodes import Graph, Node
 from autoparallel.rules.choices import Menu, Part
 from autoparallel.rules.registry import is_heavy
@@ -32,7 +32,7 @@ class KeyOp(NamedTuple):
 def key_ops(graph: Graph) -> list[KeyOp]:
     found, weights = [], graph.weights
     for node in graph.nodes:
-        if node.backward or node.is_boundary or node in weights:
+        if node.backward or node.is_boundary or node in weights or node.kind == TAKE_PART:
             continue
         read = [at for at, value in enumerate(node.operands) if value.node in weights]
         if read:
@@ -43,11 +43,13 @@ def key_ops(graph: Graph) -> list[KeyOp]:
     return found
 
 
-def describe(op: KeyOp, menu: Menu, choice: int, stored: Codes, axis_names: Sequence[str]) -> str:
+def describe(
+    op: KeyOp, menu: Menu, choice: int, stored: Codes, axis_names: Sequence[str], stage_axis: int | None
+) -> str:
     """As in "FSDP over dp, column-parallel over tp"."""
     axes: dict[str, list[str]] = defaultdict(list)
     for axis, name in enumerate(axis_names):
-        if menu.mesh[axis] > 1:
+        if menu.mesh[axis] > 1 and axis != stage_axis:
             axes[_word(op, menu, choice, axis, bool(stored) and stored[axis] != "R")].append(name)
     return ", ".join(f"{word} over {' and '.join(names)}" for word, names in axes.items()) or "whole, on one device"
 

@@ -6,20 +6,22 @@ import math
 from collections.abc import Sequence
 
 from autoparallel.graph.nodes import Graph, is_inexact
+from autoparallel.pipeline.play import LoopSimulation
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.settings import Settings
 from autoparallel.plans.details import Baseline, Details, Fallback
 from autoparallel.record.outline import Outline
 from autoparallel.record.profile import Profile
+from autoparallel.record.stages import LoopProfile
 from autoparallel.units import format_dtype
 
 
 def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> Details:
     workload, simulation = planner.workload, candidate.simulation
-    profile = Profile(simulation)
-    batch_size, batch_unit = _batch(workload.graph)
+    profile = LoopProfile(simulation, workload) if isinstance(simulation, LoopSimulation) else Profile(simulation)
+    batch_size, batch_unit = _batch(workload.whole.graph)
     device_seconds = simulation.step_time * math.prod(planner.mesh)
-    return Details(
+    details = Details(
         settings=_settings(planner.settings),
         batch_size=batch_size,
         batch_unit=batch_unit,
@@ -43,6 +45,9 @@ def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[s
         ],
         model=Outline(planner, candidate, axis_names, profile.by_module()).module(),
     )
+    if isinstance(profile, LoopProfile) and candidate.placed.stages > 1:
+        details["stages"] = profile.stages()
+    return details
 
 
 def _settings(settings: Settings) -> dict[str, str]:
@@ -62,7 +67,7 @@ def _batch(graph: Graph) -> tuple[int, str]:
 
 def _seconds_at_peak(planner: Planner) -> float:
     """The model's arithmetic, without recomputation, at one device's peak rate for each dtype."""
-    workload, cluster = planner.workload, planner.settings.cluster
+    workload, cluster = planner.workload.whole, planner.settings.cluster
     return sum(
         rule.flops / cluster.peak_flops(dtype.itemsize)
         for node, rule in workload.analysis.rules.items()

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from autoparallel.graph.nodes import SHARE, Node
+from autoparallel.graph.nodes import LOOP, SHARE, Node
 from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane
 from autoparallel.schedule.liveness import KINDS
 from autoparallel.schedule.phases import COMPUTE, Step, Transfer
-from autoparallel.schedule.simulate import Event, Flight, Simulation
+from autoparallel.schedule.simulate import Flight, Simulation
 from autoparallel.sharding.route import ALL_GATHER
 
 _TIME_SLICES = 1200
@@ -29,9 +29,11 @@ class Profile:
 
     def _letter(self, step: Step, in_forward: bool) -> str:
         """Packing and unpacking a collective count as waiting for it."""
-        if step.transfer:
+        if step.transfer or step.handover:
             return "w"
-        again = step.kind == COMPUTE and not step.node.backward and step.node not in self.weights
+        again = (
+            step.kind == COMPUTE and not step.node.backward and step.node not in self.weights and step.node.time == LOOP
+        )
         return "f" if in_forward else "r" if again else "b"
 
     def seconds(self) -> dict[str, float]:
@@ -71,47 +73,56 @@ class Profile:
         parameter = node.leader if node.kind == "parameter_gradient" else self.weights.get(node)
         return (parameter or node).module
 
+    def flights(self) -> list[tuple[Flight, float]]:
+        """Each, and how many calls it stands for. It lasts as long as they all do."""
+        return [(flight, 1.0) for flight in self.simulation.transfers]
+
     def collectives(self, axis_names: Sequence[str]) -> list[Collective]:
         found = defaultdict(list)
-        for flight in self.simulation.transfers:
-            found[flight.axes, flight.kind].append(flight)
+        for flight, calls in self.flights():
+            found[flight.axes, flight.kind].append((flight, calls))
         return [
             Collective(
                 kind=ACTIVITIES[_LETTERS[kind]],
                 axis=" + ".join(axis_names[axis] for axis in axes),
-                calls=len(flights),
-                nbytes=sum(flight.nbytes for flight in flights),
-                seconds=round(float(sum(flight.end - flight.start for flight in flights)), 9),
+                calls=round(sum(calls for _, calls in flights)),
+                nbytes=round(sum(flight.nbytes * calls for flight, calls in flights)),
+                seconds=round(float(sum(flight.end - flight.start for flight, _ in flights)), 9),
             )
             for (axes, kind), flights in sorted(found.items())
         ]
 
     def timeline(self, axis_names: Sequence[str]) -> list[Lane]:
-        lanes: dict[str, dict[str, list[Event | Flight]]] = defaultdict(lambda: defaultdict(list))
+        lanes: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
         for letter, event in zip(self.letters, self.simulation.events, strict=True):
-            lanes["compute"][letter].append(event)
+            lanes["compute"][letter].append((event.start, event.end))
         for axis, name in enumerate(axis_names):
             for flight in self.simulation.transfers:
                 if axis in flight.axes:
-                    lanes[f"{name} collectives"][_LETTERS[flight.kind]].append(flight)
-        return [Lane(name=name, samples=_letters(lane, self.simulation.step_time)) for name, lane in lanes.items()]
+                    lanes[f"{name} collectives"][_LETTERS[flight.kind]].append((flight.start, flight.end))
+        return [Lane(name=name, samples=letters_of(lane, self.simulation.step_time)) for name, lane in lanes.items()]
 
     def memory(self) -> dict[str, list[int]]:
         simulation = self.simulation
-        total, ends = simulation.memory.sum(0), [event.end for event in simulation.events]
-        edges = np.searchsorted(ends, np.linspace(0, simulation.step_time, _MEMORY_SLICES + 1)).tolist()
-        edges[-1] = len(total) - 1
-        highest = [first + total[first : last + 1].argmax() for first, last in itertools.pairwise(edges)]
-        shares = np.rint(simulation.memory[:, highest] * 1000 / max(simulation.peak_memory, 1)).astype(int)
-        return dict(zip(KINDS, shares.tolist(), strict=True))
+        return memory_slices(simulation.memory, [event.end for event in simulation.events], simulation.step_time)
 
 
-def _letters(lane: Mapping[str, Sequence[Event | Flight]], step_time: float) -> str:
+def memory_slices(memory: np.ndarray, ends: Sequence[float], step_time: float) -> dict[str, list[int]]:
+    """`memory` is by (kind, moment), and `ends` says when each moment but the last is over."""
+    total = memory.sum(0)
+    edges = np.searchsorted(ends, np.linspace(0, step_time, _MEMORY_SLICES + 1)).tolist()
+    edges[-1] = len(total) - 1
+    highest = [first + total[first : last + 1].argmax() for first, last in itertools.pairwise(edges)]
+    shares = np.rint(memory[:, highest] * 1000 / max(total.max(), 1)).astype(int)
+    return dict(zip(KINDS, shares.tolist(), strict=True))
+
+
+def letters_of(lane: Mapping[str, Sequence[tuple[float, float]]], step_time: float) -> str:
     """Each slice goes to the activity in it that is owed the most, so that short, regular events keep their share."""
     edges = np.linspace(0, step_time, _TIME_SLICES + 1)
     shares = {}
     for letter, events in lane.items():
-        times = np.array([(event.start, event.end) for event in events])
+        times = np.array(events)
         busy = np.repeat(np.cumsum([0, *(times[:, 1] - times[:, 0])]), 2)[1:-1]
         shares[letter] = np.diff(np.interp(edges, times.ravel(), busy)) * _TIME_SLICES / (step_time or 1)
     shares[IDLE] = 1 - sum(shares.values(), np.zeros(_TIME_SLICES))

@@ -7,14 +7,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autoparallel.planner.fastest import fastest, views_of
-from autoparallel.planner.matching import boundary, delivered, kept_choices, shape_and_dtype
+from autoparallel.microbatches.loop import Loop
+from autoparallel.planner.fastest import View, fastest, views_of
+from autoparallel.planner.matching import boundary, delivered, kept_choices, shape_and_dtype, way_of
 from autoparallel.planner.planner import Candidate, Planner
+from autoparallel.planner.roles import roles_of
 from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
 from autoparallel.planner.workload import Workload
-from autoparallel.plans.data import TensorPlan
+from autoparallel.plans.data import LoopPlan, TensorPlan
 from autoparallel.record.facts import write_details
 from autoparallel.report.plan import Plan
+from autoparallel.schedule.placed import Timing
 
 
 def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> Plan:
@@ -52,15 +55,25 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
         sub_axes=placed.sub_axes.sizes if placed.sub_axes.divides else (),
         joined_axes=placed.joined_axes,
         flattens=placed.flattens,
+        microbatches=workload.loop.count if workload.loop else 1,
+        roles=roles_of(placed, planner.settings.roles),
+        loop=_loop_plan(workload.loop, placed.timing) if workload.loop and placed.timing else None,
+    )
+
+
+def _loop_plan(loop: Loop, timing: Timing) -> LoopPlan:
+    return LoopPlan(
+        loop.row_ranks, loop.estimates, loop.stage_axis, timing.cuts, timing.order.lead, timing.order.defers
     )
 
 
 def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints: Constraints) -> Plan:
     """A plan for another graph of the same model. It keeps each choice that still has its op, if those can be kept."""
-    began, views = time.monotonic(), views_of(workload, plan.mesh_shape, settings)
+    began, way = time.monotonic(), way_of(plan)
+    views = [View(workload, plan.mesh_shape, (), way)] if way else views_of(workload, plan.mesh_shape, settings)
     if (kept := kept_choices(plan, workload)) and (len(views) > 1 or not plan.sub_axes):
         with contextlib.suppress(InfeasibleError, TimeoutError):
-            planner = Planner(workload, plan.mesh_shape, settings, replace(constraints, kept=kept), plan.sub_axes)
+            planner = views[0]._replace(sub_axes=plan.sub_axes).planner(settings, replace(constraints, kept=kept))
             return write_plan(planner, planner.best(), plan.axis_names)
     left = max(settings.time_limit - (time.monotonic() - began), 1e-3)
     return write_plan(*fastest(views, replace(settings, time_limit=left), constraints), plan.axis_names)

@@ -13,5 +13,6 @@ from autoparallel.rules import (  # noqa: F401
     pointwise,
     reductions,
     regions,
+    seams,
     views,
 )

@@ -8,11 +8,13 @@ from typing import Any
 
 from networkx.utils import UnionFind
 
+from autoparallel.graph.kinds import TAKE_PART
 from autoparallel.graph.nodes import Graph, Node
 from autoparallel.rules.choices import Part
 from autoparallel.rules.rule import Rule
 
 _BATCH, _AVOID = "batch", "avoid"
+_BATCH_FACTORS = {"input": ("d0",), TAKE_PART: ("ways", "few")}
 _MAX_PARTS = 6
 
 
@@ -72,7 +74,8 @@ def find_parts(graph: Graph, rules: Mapping[Node, Rule]) -> dict[Node, tuple[Par
             links[length((value, dim), value.shape[dim]), factor_length(node, factor), outer] = None
             outer *= rules[node].sizes[factor]
     for node in graph.nodes:
-        marked = [(_BATCH, "d0")] if node.kind == "input" else [(_AVOID, factor) for factor in rules[node].avoid]
+        marked = [(_BATCH, factor) for factor in _BATCH_FACTORS.get(node.kind, ())]
+        marked += [(_AVOID, factor) for factor in rules[node].avoid]
         for mark, factor in marked:
             if factor in rules[node].sizes:
                 factor_length(node, factor).marks.add((mark, 1, rules[node].sizes[factor]))

@@ -11,14 +11,14 @@ from autoparallel.rules.choices import ENTIRE, AxisWork, Choice, Menu, Part, enu
 from autoparallel.rules.factors import find_parts
 from autoparallel.rules.registry import rule_of
 from autoparallel.rules.rule import Rule
-from autoparallel.sharding.layout import MeshShape
+from autoparallel.sharding.layout import MeshShape, within_stage
 
 
 class Analysis:
-    """What the rules say of a graph, whatever the mesh."""
+    """What the rules say of a graph, whatever the mesh. No op is split over the axis of a pipeline's stages."""
 
-    def __init__(self, graph: Graph, short: Shortened | None = None) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, short: Shortened | None = None, stage_axis: int | None = None) -> None:
+        self.graph, self._stage_axis = graph, stage_axis
         self._last: tuple[Hashable, dict[Node, Menu]] | None = None
         by_signature: dict[str, Rule] = {}
         self.rules: dict[Node, Rule] = {}
@@ -77,7 +77,7 @@ class Analysis:
         if rule.fixed:
             return [tuple(_fixed_step(step, rule.sizes) for step in rule.fixed)]
         if not node.is_boundary:
-            return enumerate_choices(rule, offered, mesh, joined_axes)
+            return enumerate_choices(rule, offered, within_stage(mesh, self._stage_axis), joined_axes)
         # Users may place a DTensor as they like, even where that leaves shards empty.
         steps: list[AxisWork] = [None]
         if node.kind in ("parameter", "input", *HANDED):

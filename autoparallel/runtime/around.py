@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, q
 from autoparallel.runtime.accumulation import reduce_pending
 from autoparallel.runtime.captured import Match
 from autoparallel.runtime.eager import Eager
+from autoparallel.runtime.ends import Ends, Leaves
 from autoparallel.runtime.program import Program
 from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
 from compat.distributed.dtensors import shards_of
@@ -58,11 +59,11 @@ class Effects(NamedTuple):
                 )
 
     def before_backward(
-        self, tangents: Mapping[Node, Tensor], program: Program, leaves: Callable[[], Mapping[Node, Tensor]]
+        self, tangents: Mapping[Node, Tensor], program: Ends, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, Tensor]]:
         """Also the earlier gradients that this backward takes up. They are no longer in `.grad`."""
         backwards = self.backwards
-        if not (backwards.wait or backwards.have_waited):
+        if not (isinstance(program, Program) and (backwards.wait or backwards.have_waited)):
             self._meet(tangents, program, ())
             return NOTHING_CARRIED, {}
         found, reached = leaves(), program.backward(frozenset(tangents)).reached
@@ -76,7 +77,7 @@ class Effects(NamedTuple):
         backwards.have_waited = bool(carrying.held)
         return carrying, earlier
 
-    def _meet(self, tangents: Mapping[Node, Tensor], program: Program, carried: Sequence[Any]) -> None:
+    def _meet(self, tangents: Mapping[Node, Tensor], program: Ends, carried: Sequence[Any]) -> None:
         (capture, _, live), job = self.match, self.job
         with job.peers.telling():
             for name in changed_since_forward(capture.joint.python, live):

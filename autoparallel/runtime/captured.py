@@ -15,13 +15,15 @@ from autoparallel.graph.convert import embeds_function
 from autoparallel.graph.names import input_names, output_names
 from autoparallel.graph.nodes import Node
 from autoparallel.lower.seeding import is_random
-from autoparallel.planner.matching import resize
+from autoparallel.planner.matching import as_planned, resize
 from autoparallel.planner.reach import Reach
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
+from autoparallel.runtime.ends import Ends
 from autoparallel.runtime.inputs import Expected
+from autoparallel.runtime.looping import LoopProgram
 from autoparallel.runtime.outputs import Delivery
 from autoparallel.runtime.program import Program
 from autoparallel.runtime.trimming import Trimmer
@@ -46,7 +48,7 @@ class Mode(NamedTuple):
 class Wiring(NamedTuple):
     """A program, and where it finds its sources among the state, the call's leaves and the constants, in that order."""
 
-    program: Program
+    program: Ends
     delivery: Delivery
     positions: list[int]
     input_dtypes: list[tuple[int, torch.dtype | None]]
@@ -107,6 +109,7 @@ class Capture:
         self._output_names, self._input_names = output_names(joint), names
         self.wirings: OrderedDict[Hashable, Wiring] = OrderedDict()
         self.seen: set[Shapes] = set()  # as this rank has passed them
+        self.whole = workload.whole.graph
         self.kinds = hash(tuple(node.kind for node in graph.nodes))  # equal at most other sizes
         self.counted: dict[int, str] = {}  # by the inputs' dimension, where the model computes with its size
 
@@ -164,7 +167,7 @@ class Capture:
             self.wirings.move_to_end(key)
         return self.wirings.get(key)
 
-    def bind(self, shapes: Shapes, placed: Placed, programs: Programs) -> Wiring:
+    def bind(self, shapes: Shapes, workload: Workload, placed: Placed, programs: Programs) -> Wiring:
         joint, job, program = self.joint, programs.job, programs.get(placed, self.plan)
         keys = [*self.state, *(("input", at) for at in range(len(shapes))), *(("constant", n) for n in joint.constants)]
         numbers: dict[Any, int] = {key: at for at, key in enumerate(keys)}
@@ -172,7 +175,7 @@ class Capture:
         dtypes = [(at, node.result.dtype) for at, node in enumerate(program.sources) if node.kind == "input"]
         delivery, trimmer = Delivery(joint, program, self._delivered, self.output_name), None
         if fills := job.fills:
-            reach = Reach(placed, {at for at, each in self.inputs.items() if fills.has(each.name)})
+            reach = Reach(workload.whole, {at for at, each in self.inputs.items() if fills.has(each.name)})
             trimmer = Trimmer(reach, self.inputs, delivery.shardings, job)
         wiring = Wiring(program, delivery, positions, dtypes, trimmer)
         self.wirings[shapes, kernel_flags()] = wiring
@@ -180,8 +183,11 @@ class Capture:
             self.wirings.popitem(last=False)
         return wiring
 
-    def resized(self, model: nn.Module, evaluate: Callable[[Any], Any], constants: dict[str, torch.Tensor]) -> Placed:
-        return resize(self.placed, Workload(model, replace(self.joint, constants=constants), evaluate))
+    def resized(
+        self, model: nn.Module, evaluate: Callable[[Any], Any], constants: dict[str, torch.Tensor]
+    ) -> tuple[Workload, Placed]:
+        workload = Workload(model, replace(self.joint, constants=constants), evaluate)
+        return workload, resize(self.placed, as_planned(self.plan, workload))
 
 
 class Programs:
@@ -189,13 +195,18 @@ class Programs:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._known: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
+        self._known: weakref.WeakValueDictionary[Hashable, Ends] = weakref.WeakValueDictionary()
 
-    def get(self, placed: Placed, plan: Plan) -> Program:
+    def get(self, placed: Placed, plan: Plan) -> Ends:
         job, graph = self.job, placed.graph
         is_opaque = any(map(embeds_function, graph.nodes))
         codes = tuple(placed.codes(node) for node in graph.nodes if node.is_boundary)
-        key = object() if is_opaque else (graph.fingerprint, plan.digest(), codes, kernel_flags())
+        key = (
+            object()
+            if is_opaque
+            else (graph.fingerprint, plan.digest(), codes, kernel_flags(), placed.timing and placed.timing.parts)
+        )
         if (program := self._known.get(key)) is None:
-            program = self._known[key] = Program(placed, job.mesh, job.rank, job.settings.output_dtype, plan)
+            kind = LoopProgram if placed.timing else Program
+            program = self._known[key] = kind(placed, job.mesh, job.rank, job.settings.output_dtype, plan)
         return program

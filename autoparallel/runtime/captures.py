@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.names import argument_names, input_names
 from autoparallel.planner.counting import counted_size
-from autoparallel.planner.matching import delivered, read_plan, reuse, stored_layouts
+from autoparallel.planner.matching import as_planned, delivered, read_plan, reuse, stored_layouts
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.sameness import different_ways, require_same_model
@@ -143,13 +143,15 @@ class Captures:
                 other = self._trace(capture.mode, joint.input_tree, samples, frozenset())
             except CaptureError:  # it takes only some sizes
                 return ""
-        return counted_size((capture.placed.graph, other.graph), (joint, other.joint))
+        return counted_size((capture.whole, other.graph), (joint, other.joint))
 
     def _add(self, mode: Mode, workload: Workload, placed: Placed, plan: Plan, later: Mapping[str, Codes]) -> Capture:
         with self._job.peers.together():
             capture = Capture(self._count + 1, mode, workload, placed, plan, later, self._job)
             sizes = {at: each.sharding.shape for at, each in capture.inputs.items()}
-            capture.bind(tuple(map(sizes.get, range(len(workload.joint.input_leaves)))), placed, self.programs)
+            capture.bind(
+                tuple(map(sizes.get, range(len(workload.joint.input_leaves)))), workload, placed, self.programs
+            )
         self._count += 1
         self._recent = [capture, *self._recent[: _MAX_CAPTURES - 1]]
         return capture
@@ -170,7 +172,7 @@ class Captures:
         by_leaf = {leaves[name]: sharding.codes for name, sharding in inputs.items()}
         constraints = replace(stored_layouts(job.plan, workload), inputs=by_leaf, parameters=storage)
         for old in (*self._recent, self.first):
-            if placed := reuse(old.placed, workload, constraints):
+            if placed := reuse(old.placed, as_planned(old.plan, workload), constraints):
                 return self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
         plan = job.peers.from_first(lambda: solve_again(job.plan, workload, settings, constraints))
         with job.peers.together():

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from autoparallel.graph.nodes import HANDED, Node
 from autoparallel.ranks.peers import Peers, Purpose, stable_hash
 from autoparallel.ranks.shards import Sharding
-from autoparallel.runtime.program import Program
+from autoparallel.runtime.ends import Ends
 from autoparallel.runtime.trimming import Trim
 from autoparallel.schedule.phases import Phase
 from autoparallel.sharding.placements import Codes
@@ -51,7 +51,7 @@ class Delivery:
     """For one capture and one program."""
 
     def __init__(
-        self, joint: JointGraph, program: Program, delivered: Mapping[str, Codes], name_of: Callable[[Node], str]
+        self, joint: JointGraph, program: Ends, delivered: Mapping[str, Codes], name_of: Callable[[Node], str]
     ) -> None:
         relations, shardings = joint.relations, program.shardings
         outputs = {int(node.key or 0): node for node in program.sinks if node.kind == "output"}
@@ -75,7 +75,7 @@ class Delivery:
         earlier = {at: relations.upstream.get(at, []) for at in outputs}
         earlier |= {at: [int(slot.index or 0)] for at, slot in self._same.items() if slot.role == "output"}
         self._order = list(graphlib.TopologicalSorter(earlier).static_order())
-        self.copied = self._shared_by_accident(program.schedule.forward, outputs)
+        self.copied = self._shared_by_accident(program.ends, outputs)
         plain = _for_hooks(joint.python)
         handed = {node for node in shardings if node.kind in HANDED and (node.backward, node.key) not in plain}
         self.wrapped = {True: handed, False: {outputs[at] for at in self._later}}  # by whether DTensors came in

@@ -2,55 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.nodes import Node, viewed
 from autoparallel.graph.tangents import expected_tangents
-from autoparallel.lower.rank import MeshRank
-from autoparallel.ranks.peers import Peers
-from autoparallel.ranks.shards import Sharding
-from autoparallel.report.plan import Plan
 from autoparallel.runtime.accumulation import Accumulation
+from autoparallel.runtime.ends import Around, Call, Ends
 from autoparallel.runtime.room import explaining_exhaustion
-from autoparallel.runtime.routine import Compiled, Routine, Stages
-from autoparallel.schedule.placed import Placed
+from autoparallel.runtime.routine import Routine, Stages
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
-from compat.compile.stages import Compiler, Stage
-from compat.distributed.dtensors import shards_of
+from compat.compile.stages import Stage
 from compat.eager.autocast import without_autocast
 from compat.eager.autograd import accumulating_leaves, release_saved, spare_hooks
-
-
-class Around(Protocol):
-    """What a backward does besides its arithmetic."""
-
-    def before_backward(
-        self, tangents: Mapping[Node, torch.Tensor], program: Program, leaves: Callable[[], Mapping[Node, torch.Tensor]]
-    ) -> tuple[Carrying, dict[Node, torch.Tensor]]: ...
-
-    def after_backward(self, observed: Mapping[int, torch.Tensor | None]) -> None: ...
-
-
-class Call(NamedTuple):
-    seed: torch.Tensor | None
-    compiler: Compiler | None
-    wrapped: Container[Node]  # the sinks that become DTensors
-    copied: Container[Node]  # those that must not share their memory
-    peers: Peers
-    averaged: Mapping[Node, int]  # the outputs whose gradient is divided, and by what
-
-    @property
-    def compiled(self) -> Compiled | None:
-        return (lambda stage, seed, values: stage.run(self.compiler, seed, values)) if self.compiler else None
 
 
 class _Backward(NamedTuple):
@@ -60,26 +29,13 @@ class _Backward(NamedTuple):
     reached: list[Node]  # the sinks that get a gradient
 
 
-class Program:
-    def __init__(
-        self, placed: Placed, mesh: DeviceMesh, rank: MeshRank, output_dtype: torch.dtype | None, plan: Plan
-    ) -> None:
-        rank = rank.divided(placed.sub_axes)
-        placed = placed if rank.can_flatten else replace(placed, flattens=False)
-        self.placed, self.rank, self.output_dtype, self.plan = placed, rank, output_dtype, plan
-        self.schedule = Schedule(placed)
-        forward, graph = self.schedule.forward, placed.graph
-        self.stages = Stages(placed, rank)
+class Program(Ends):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.schedule, self.stages = Schedule(self.placed), Stages(self.placed, self.rank)
+        forward, graph = self.schedule.forward, self.placed.graph
         self.forward = Routine(forward, [], self.schedule.saved, self.stages, is_backward=False)
-        self.sources, self.sinks = list(forward.sources), list(forward.sinks)
-        self.shardings = {
-            node: Sharding((node.operands or node.values)[0].shape, placed.codes(node), mesh)
-            for node in graph.nodes
-            if node.is_boundary
-        }
-        self.tangents = {node.leader: node for node in graph.of_kind("tangent")}
-        self.positions = {node: at for at, node in enumerate(self.sources)}
-        self.updated = [self.positions[node.leader] for node in self.sinks if node.leader]
+        self._connect(forward)
         saved = {buffer.root for buffer in self.schedule.saved}
         read = [at for at, buffer in enumerate(forward.sources.values()) if buffer in saved]
         self.watched = [at for at in read if at not in self.updated]
@@ -90,7 +46,6 @@ class Program:
             for at, (node, buffer) in enumerate(forward.sinks.items())
             if node.kind == "output" and buffer and (buffer.root in saved or viewed(node.operands[0]) in needed)
         ]
-        self._reads_data = not all(value.is_static for value in graph.users)
         self._backwards: dict[tuple[frozenset[Node], Carrying], _Backward] = {}
         if self.tangents:
             self.backward(expected_tangents(graph))
@@ -108,42 +63,12 @@ class Program:
             self._backwards[present, carrying] = _Backward(routine, list(phase.sources), list(phase.sinks), reached)
         return self._backwards[present, carrying]
 
-    def run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """`tensors` holds one per source. Returns one per sink: an output, or this rank's shard of an update."""
-        if call.compiler and self._reads_data:
-            warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
-            call = call._replace(compiler=None)
-        with explaining_exhaustion(self.plan, self.rank.device):
-            return _Run.apply(self, call, around, *tensors)[1:] if self.tangents else self.run_forward(call, tensors)[0]
+    def _run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return _Run.apply(self, call, around, *tensors)[1:] if self.tangents else self.run_forward(call, tensors)[0]
 
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
-        shards = shards_of(tensors)
-        for at in self.updated:  # it is overwritten before backward reads it
-            shards[at] = shards[at].clone()
-        if call.compiler:
-            shards = [shard.contiguous() for shard in shards]
-        results, saved = self.forward.run(call.seed, shards, call.compiled)
+        results, saved = self.forward.run(call.seed, self.shards(call, tensors), call.compiled)
         return [self.deliver(node, result, call) for node, result in zip(self.sinks, results, strict=True)], saved
-
-    def deliver(self, node: Node, result: torch.Tensor, call: Call) -> torch.Tensor:
-        # Detached, so that the caller may change in place an output that happens to be a view.
-        result = result.clone() if node in call.copied else result.detach()
-        if self.output_dtype and node.kind == "output" and not node.stored and result.is_floating_point():
-            result = result.to(self.output_dtype)
-        if node not in call.wrapped:
-            return result
-        sharding = self.shardings[node]
-        if node.operands[0].ragged:
-            sharding = Sharding(tuple(result.shape), sharding.codes, sharding.mesh)
-        return sharding.wrap(result)
-
-    def local_tangent(self, node: Node, tangent: torch.Tensor) -> torch.Tensor:
-        if isinstance(tangent, DTensor):
-            sharding = self.shardings[node]
-            if tangent.placements != sharding.placements:
-                tangent = tangent.redistribute(sharding.mesh, sharding.placements)
-            (tangent,) = shards_of([tangent])
-        return tangent.to(node.result.dtype)
 
 
 class _Run(torch.autograd.Function):

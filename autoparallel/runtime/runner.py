@@ -27,9 +27,9 @@ from autoparallel.runtime.around import Backwards, Effects
 from autoparallel.runtime.captured import Capture, Match, Mode, Shapes, Wiring, sample_of, shapes_of
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.eager import Eager
+from autoparallel.runtime.ends import Call
 from autoparallel.runtime.inputs import check_input, check_updates, meta_constant, whole_shapes
 from autoparallel.runtime.padding import Padded, Padder
-from autoparallel.runtime.program import Call
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
 from compat.compile.stages import Compiler
@@ -191,8 +191,8 @@ class Runner:
         if evaluate is None:
             return None
         with self.job.peers.together():
-            placed = capture.resized(self.state.model, evaluate, constants)
-            return capture.bind(shapes, placed, self.captures.programs)
+            workload, placed = capture.resized(self.state.model, evaluate, constants)
+            return capture.bind(shapes, workload, placed, self.captures.programs)
 
     def _run(self, agreed: _Agreed, compiler: Compiler | None, padded: Padded) -> Any:
         match, (program, delivery, positions, input_dtypes, trimmer), constants, seed = agreed

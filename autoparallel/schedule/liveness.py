@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.memory import optimizer_scratch_nbytes, workspace_nbytes
 from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node
-from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Transfer
+from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
+from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging
 from autoparallel.sharding.layout import local_shape
@@ -20,7 +21,7 @@ from autoparallel.sharding.layout import local_shape
 KINDS = ("parameters", "optimizer", "gradients", "activations", "gathered weights", "temporaries")
 
 
-class Loop(NamedTuple):
+class Training(NamedTuple):
     """What the training loop around forward and backward holds."""
 
     optimizer_states: int
@@ -28,12 +29,51 @@ class Loop(NamedTuple):
     keeps_outputs: bool
 
 
+class Lifetimes:
+    """The first and the last step at which each allocation is in use, and the spans of those that no buffer names."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        given: Iterable[Buffer],
+        staging: Mapping[Transfer, Staging],
+        placed: Placed,
+        cluster: Cluster,
+    ) -> None:
+        born, dies = self.born, self.dies = dict.fromkeys(given, 0), defaultdict[Buffer, int](int)
+        self.spans: list[tuple[str, int, int, int]] = []
+        started: dict[Transfer, int] = {}
+        for at, step in enumerate(steps):
+            for buffer in step.outputs:
+                born.setdefault(buffer.root, at)
+            for buffer in step.inputs + step.outputs:
+                dies[buffer.root] = at
+            if step.kind == COMPUTE and step.node.kind in (ATTENTION, ATTENTION_BACKWARD):
+                shapes = [local_shape(b.value.shape, b.layout, placed.mesh) for b in step.inputs if b.dtype]
+                self.spans.append(("temporaries", workspace_nbytes(step.node, shapes, cluster), at, at))
+            elif step.handover:
+                largest = max((parcel.step.moved_nbytes for parcel in step.handover.parcels), default=0)
+                self.spans.append(("temporaries", sum(step.handover.nbytes(placed.stages)) + largest, at, at))
+            elif step.transfer and step.kind == START:
+                started[step.transfer] = at
+            elif step.transfer and step.kind == WAIT:
+                staged, began = staging[step.transfer], started[step.transfer]
+                self.spans.append(("temporaries", staged.scratch, began, at))
+                born |= dict.fromkeys(staged.filled, began)
+                dies |= dict.fromkeys(staged.lent, at)
+
+
+def optimizer_nbytes(shards: Sequence[int], loop: Training, cluster: Cluster) -> tuple[int, int]:
+    """Its state, and what its step takes besides."""
+    return loop.optimizer_states * sum(shards), optimizer_scratch_nbytes(shards, cluster) * loop.steps_optimizer
+
+
 def memory_changes(
     schedule: Schedule,
     backward: Phase,
     staging: Mapping[Transfer, Staging],
     cluster: Cluster,
-    loop: Loop,
+    loop: Training,
     counts: Mapping[Node, int],
 ) -> np.ndarray:
     """The bytes taken before, and freed after, each step: (2, kinds, steps). One more step is the optimizer's.
@@ -43,26 +83,9 @@ def memory_changes(
     forward = schedule.forward
     steps, turn = forward.steps + backward.steps, len(forward.steps)
     end = len(steps)
-    born: dict[Buffer, int] = dict.fromkeys(forward.sources.values(), 0)
-    born |= dict.fromkeys(backward.sources.values(), turn)
-    dies: dict[Buffer, int] = defaultdict(int, dict.fromkeys(born, end))
-    spans: list[tuple[str, int, int, int]] = []
-    started: dict[Transfer, int] = {}
-    for at, step in enumerate(steps):
-        for buffer in step.outputs:
-            born.setdefault(buffer.root, at)
-        for buffer in step.inputs + step.outputs:
-            dies[buffer.root] = max(dies[buffer.root], at)
-        if step.kind == COMPUTE and step.node.kind in (ATTENTION, ATTENTION_BACKWARD):
-            shapes = [local_shape(b.value.shape, b.layout, schedule.placed.mesh) for b in step.inputs if b.dtype]
-            spans.append(("temporaries", workspace_nbytes(step.node, shapes, cluster), at, at))
-        elif step.transfer and step.kind == START:
-            started[step.transfer] = at
-        elif step.transfer and step.kind == WAIT:
-            staged, began = staging[step.transfer], started[step.transfer]
-            spans.append(("temporaries", staged.scratch, began, at))
-            born |= dict.fromkeys(staged.filled, began)
-            dies |= {buffer: max(dies[buffer], at) for buffer in staged.lent}
+    lives = Lifetimes(steps, forward.sources.values(), staging, schedule.placed, cluster)
+    born, dies, spans = lives.born | dict.fromkeys(backward.sources.values(), turn), lives.dies, lives.spans
+    dies |= dict.fromkeys([*forward.sources.values(), *backward.sources.values()], end)
     saved = {buffer.root for buffer in schedule.saved}
     differentiated = {node.leader for node in backward.sources}
     for buffer in saved:
@@ -84,9 +107,8 @@ def memory_changes(
         spans.append((kind, buffer.nbytes * copies.get(buffer, 1), birth, dies[buffer]))
     trained = [forward.sources[n.leader] for n in backward.sinks if n.kind == "parameter_gradient" and n.leader]
     trained = [buffer for buffer in trained for _ in range(copies[buffer])]
-    spans.append(("optimizer", loop.optimizer_states * sum(buffer.nbytes for buffer in trained), 0, end))
-    if loop.steps_optimizer:
-        spans.append(("temporaries", optimizer_scratch_nbytes([b.nbytes for b in trained], cluster), end, end))
+    states, scratch = optimizer_nbytes([buffer.nbytes for buffer in trained], loop, cluster)
+    spans += [("optimizer", states, 0, end), ("temporaries", scratch, end, end)]
     changes = np.zeros((2, len(KINDS), end + 1), dtype=np.int64)
     rows, nbytes, births, deaths = zip(*((KINDS.index(kind), *rest) for kind, *rest in spans), strict=True)
     np.add.at(changes[0], (rows, births), nbytes)

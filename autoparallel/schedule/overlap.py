@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autoparallel.graph.nodes import AFTER
 from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, REDUCTIONS
@@ -53,7 +54,8 @@ def _windows(steps: Sequence[Step], placed: Placed, hoisted: set[Step]) -> dict[
     current = windows[-1]
     for step in steps:
         segment = placed.segments.index[step.node]
-        if segment not in windows and (step in hoisted or (step.kind == COMPUTE and not step.node.is_view)):
+        works = step in hoisted or (step.kind == COMPUTE and not step.node.is_view) or step.node.time == AFTER
+        if segment not in windows and works:
             current = windows[segment] = []
         current.append(step)
     joined: dict[int, list[Step]] = {-1: []}

@@ -11,6 +11,7 @@ from autoparallel.sharding.layout import Layout
 from autoparallel.sharding.route import LOCAL_MOVES, Move
 
 COMPUTE, MOVE, ZEROS, COPY, ADD, START, WAIT = "compute", "move", "zeros", "copy", "add", "start", "wait"
+ACCUMULATE, HAND_OVER = "accumulate", "hand over"
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +40,7 @@ class Step:
     outputs: list[Buffer]
     move: Move | None = None
     transfer: Transfer | None = None
+    handover: Handover | None = None
     for_gradient: bool = False  # nothing but a parameter's gradient waits for it
 
     @property
@@ -64,6 +66,43 @@ class Transfer:
         return [step for packet in self.packets for step in packet]
 
 
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """A move between a pipeline's stages: a gather from all to some, or a slice or a copy from one to all."""
+
+    step: Step
+    holder: int | None
+    takers: frozenset[int]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        assert self.step.inputs[0].dtype is not None
+        return self.step.inputs[0].dtype
+
+    @property
+    def nbytes(self) -> int:
+        """From one stage to one other."""
+        return min(self.step.inputs[0].nbytes, self.step.outputs[0].nbytes)
+
+    def goes(self, sender: int, receiver: int) -> bool:
+        is_kept = sender == receiver and self.step.move is None
+        return self.holder in (None, sender) and receiver in self.takers and not is_kept
+
+
+class Handover:
+    """The parcels of one exchange between all stages, as one of them sees it."""
+
+    def __init__(self, stage: int, parcels: list[Parcel]) -> None:
+        self.stage, self.parcels = stage, parcels
+        self.sent = [parcel for parcel in parcels if parcel.holder in (None, stage)]
+        self.received = [parcel for parcel in parcels if parcel.goes(parcel.holder or 0, stage)]
+
+    def nbytes(self, stages: int) -> tuple[int, int]:
+        """Sent and received."""
+        sent = sum(parcel.nbytes * len(parcel.takers) for parcel in self.sent)
+        return sent, sum(parcel.nbytes * (stages if parcel.holder is None else 1) for parcel in self.received)
+
+
 @dataclass
 class Phase:
     """Forward or backward. A sink's buffer is None where no gradient reaches it."""
@@ -73,8 +112,11 @@ class Phase:
     sinks: dict[Node, Buffer | None] = field(default_factory=dict)
     windows: dict[int, range] = field(default_factory=dict)  # the steps of each, by the segment that opens it
 
+    def made(self) -> list[Buffer]:
+        return [*self.sources.values(), *(buffer for step in self.steps for buffer in step.outputs)]
+
     def borrowed(self) -> list[Buffer]:
         """The buffers that it reads and does not make."""
-        own = {*self.sources.values(), *(buffer for step in self.steps for buffer in step.outputs)}
+        own = set(self.made())
         read = [*(buffer for step in self.steps for buffer in step.inputs), *filter(None, self.sinks.values())]
         return [buffer for buffer in dict.fromkeys(read) if buffer not in own]

@@ -3,18 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from autoparallel.graph.blocks import Segments
 from autoparallel.graph.bodies import Shortened
 from autoparallel.graph.nodes import Graph, Node, Value
+from autoparallel.microbatches.loop import Parts
 from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.sharding.layout import Layout, MeshShape
 from autoparallel.sharding.placements import Codes
 from autoparallel.sharding.route import Move, route
 from autoparallel.sharding.sub_axes import SubAxes
+
+
+class Order(NamedTuple):
+    """How the microbatches go through a pipeline."""
+
+    rounds: int = 1  # how many chunks each stage has
+    lead: int = 1  # how many more forwards a stage starts with than the next one. A second hides slow sends.
+    defers: bool = False  # whether the weights' gradients wait, to fill the bubbles
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How a step is split over time."""
+
+    parts: Parts
+    loss: int | None  # the place among the outputs of the one that is differentiated
+    stage_axis: int | None = None
+    order: Order = Order()  # noqa: RUF009
+    cuts: tuple[int, ...] = ()  # the position in the graph at which each chunk but the first begins
+    smaller: Mapping[int, Placed] = field(default_factory=dict)  # by their rows, for the smaller microbatches
 
 
 @dataclass(frozen=True)
@@ -31,6 +53,15 @@ class Placed:
     replicas_drift: bool = False  # whether two devices may round the same work differently
     joined_axes: tuple[int, ...] = ()  # that the menus were made with
     flattens: bool = False  # whether a move over several axes is one collective
+    timing: Timing | None = None
+
+    @property
+    def stage_axis(self) -> int | None:
+        return self.timing.stage_axis if self.timing else None
+
+    @property
+    def stages(self) -> int:
+        return 1 if self.stage_axis is None else self.mesh[self.stage_axis]
 
     @property
     def mesh(self) -> MeshShape:
@@ -48,8 +79,12 @@ class Placed:
             recomputed={node for node, original in pairs if original in self.recomputed},
         )
 
+    def unflattened(self) -> Placed:
+        smaller = {size: each.unflattened() for size, each in self.timing.smaller.items()} if self.timing else {}
+        return replace(self, flattens=False, timing=self.timing and replace(self.timing, smaller=smaller))
+
     def route(self, source: Layout, target: Layout) -> tuple[Move, ...]:
-        return route(source, target, self.mesh, self.flattens)
+        return route(source, target, self.mesh, self.flattens, self.stage_axis)
 
     def exchanges(self, node: Node) -> list[int]:
         return self.menus[node].exchanges[self.choices[node]]

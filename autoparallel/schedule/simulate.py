@@ -14,12 +14,12 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
-from autoparallel.cost.moves import collective_cost
+from autoparallel.cost.moves import collective_cost, send_cost
 from autoparallel.cost.node_time import own_seconds, statistics_nbytes
 from autoparallel.graph.bodies import Bodies, Repeat, Shortened
 from autoparallel.graph.tangents import expected_tangents
-from autoparallel.schedule.liveness import KINDS, Loop, memory_changes
-from autoparallel.schedule.phases import COMPUTE, START, Phase, Step, Transfer
+from autoparallel.schedule.liveness import KINDS, Training, memory_changes
+from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, START, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging, staging_of
@@ -99,7 +99,7 @@ class Simulator:
     def __init__(
         self, cluster: Cluster, optimizer_states: int, steps_optimizer: bool = False, keeps_outputs: bool = False
     ) -> None:
-        self.cluster, self.loop = cluster, Loop(optimizer_states, steps_optimizer, keeps_outputs)
+        self.cluster, self.loop = cluster, Training(optimizer_states, steps_optimizer, keeps_outputs)
         self.known: dict[Hashable, float] = {}
 
     def run(self, placed: Placed, bodies: Bodies) -> Simulation:
@@ -122,22 +122,28 @@ class Simulator:
         changes = memory_changes(schedule, backward, staging, self.cluster, self.loop, short.counts)
         taken, freed = changes[:, :, [*order, len(steps)]]
         memory = (taken - freed).cumsum(1) + freed
-        return Simulation(short, steps, turn, *self._time(steps, schedule, staging), order, memory)
+        return Simulation(short, steps, turn, *self.time(steps, schedule.placed, staging), order, memory)
 
-    def _seconds(self, step: Step, schedule: Schedule) -> float:
-        if step.kind != COMPUTE:
+    def _seconds(self, step: Step, placed: Placed) -> float:
+        if step.handover:
+            sent, received = step.handover.nbytes(placed.stages)
+            latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, self.cluster)
+            launches = self.cluster.launch_seconds * sum(len(parcel.takers) + 1 for parcel in step.handover.sent)
+            wire = latency + max(sent, received) * (1 - 1 / placed.stages) * per_byte
+            return launches + wire + copy_seconds(sent + received, self.cluster)
+        if step.kind not in (COMPUTE, ACCUMULATE):
             return self.cluster.launch_seconds + copy_seconds(step.outputs[0].nbytes, self.cluster)
         node, cluster = step.node, self.cluster
-        menu, choice = schedule.placed.menus[node], schedule.placed.choices[node]
+        menu, choice = placed.menus[node], placed.choices[node]
         key = (menu, choice, *[value.stride for value in node.operands])
         if key not in self.known:
             self.known[key] = own_seconds(node, menu, choice, cluster)
         return self.known[key]
 
-    def _time(
-        self, steps: list[Step], schedule: Schedule, staging: dict[Transfer, Staging]
+    def time(
+        self, steps: list[Step], placed: Placed, staging: dict[Transfer, Staging]
     ) -> tuple[np.ndarray, dict[int, list[Flight]]]:
-        cluster, placed = self.cluster, schedule.placed
+        cluster = self.cluster
         now, free, arrival = 0.0, [0.0] * len(placed.mesh), {}
         seconds: list[float] = []
         flights: dict[int, list[Flight]] = {}
@@ -154,7 +160,7 @@ class Simulator:
         for step in steps:
             began, transfer = now, step.transfer
             if transfer is None:
-                now += self._seconds(step, schedule)
+                now += self._seconds(step, placed)
                 for axis in placed.exchanges(step.node) if step.kind == COMPUTE else ():
                     now = send(ALL_REDUCE, (axis,), statistics_nbytes(step.node, placed.menus[step.node]))
             elif step.kind == START:

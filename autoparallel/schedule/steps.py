@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from autoparallel.graph.nodes import SHARE, SINKS, SOURCES, Node, Value
+from autoparallel.graph.nodes import SHARE, SINKS, SOURCES, Node, Value, is_plain_sum
 from autoparallel.graph.tangents import idle_nodes
 from autoparallel.schedule.phases import ADD, COMPUTE, COPY, MOVE, ZEROS, Buffer, Phase, Step
 from autoparallel.schedule.placed import Placed
@@ -26,11 +26,13 @@ class Carrying(NamedTuple):
 NOTHING_CARRIED = Carrying()
 
 
-class _Writer:
+class Writer:
+    """Writes one phase."""
+
     def __init__(
         self,
         placed: Placed,
-        forward: _Writer | None = None,
+        forward: Writer | None = None,
         idle: Collection[Node] = (),
         carrying: Carrying = NOTHING_CARRIED,
     ) -> None:
@@ -46,89 +48,91 @@ class _Writer:
             if node.backward != backward:
                 continue
             if node.kind not in SINKS and node not in self.idle:
-                self._node(node)
+                self.write_node(node)
                 # A gradient is reduced where it is produced, so that its full-size buffer dies early.
                 for sink in (user for value in node.values for user in graph.users[value]):
                     if sink.kind == "parameter_gradient" and backward:
-                        self._sink(sink)
+                        self.write_sink(sink)
             elif node.kind in SINKS and node not in self.phase.sinks:
-                self._sink(node)
+                self.write_sink(node)
         self.phase.sinks = dict(sorted(self.phase.sinks.items(), key=lambda item: graph.position[item[0]]))
         return self.phase
 
-    def _buffer(self, value: Value, layout: Layout, dtype: torch.dtype | None = None) -> Buffer:
+    def buffer(self, value: Value, layout: Layout, dtype: torch.dtype | None = None) -> Buffer:
         dtype, numel = dtype or value.dtype, math.prod(local_shape(value.shape, layout, self.placed.mesh))
         return Buffer(value, layout, dtype, numel * dtype.itemsize if dtype else 0)
 
-    def _node(self, node: Node) -> None:
+    def write_node(self, node: Node) -> None:
         placed = self.placed
         if node.kind in SOURCES:
-            buffer = self._buffer(node.result, placed.layout(node.result))
+            buffer = self.buffer(node.result, placed.layout(node.result))
             buffer.is_weight = node in placed.graph.weights
             self.made[node.result] = self.phase.sources[node] = buffer
             return
         live = [value for value in node.operands if value.node not in self.idle]
-        if node.kind == SHARE or (len(live) < len(node.operands) and _is_plain_sum(node)):
-            self.made[node.result] = self._need(live[0], placed.layout(node.result), node)
+        if node.kind == SHARE or (len(live) < len(node.operands) and is_plain_sum(node)):
+            self.made[node.result] = self.need(live[0], placed.layout(node.result), node)
             return
-        inputs = [self._need(value, placed.operand_layout(node, at), node) for at, value in enumerate(node.operands)]
-        inputs += [self._source(value) for value in node.scalars]
-        outputs = [self._buffer(value, placed.layout(value)) for value in node.values]
+        inputs = [self.need(value, placed.operand_layout(node, at), node) for at, value in enumerate(node.operands)]
+        inputs += [self.source(value) for value in node.scalars]
+        outputs = [self.buffer(value, placed.layout(value)) for value in node.values]
         for value, buffer in zip(node.values, outputs, strict=True):
             buffer.base = inputs[0].root if node.is_view else None
             buffer.is_weight = node in placed.graph.weights
             self.made[value] = buffer
         self.phase.steps.append(Step(COMPUTE, node, inputs, outputs))
 
-    def _source(self, value: Value) -> Buffer:
-        """The value as its own node lays it out: made here, made again now, or kept from forward."""
-        if value in self.made:
-            return self.made[value]
+    def kept(self, value: Value) -> Buffer | None:
+        """A value that an earlier phase has made, or None if this one must make it again."""
         assert self.forward is not None
-        if value.node not in self.placed.recomputed:
-            return self.forward.made[value]
-        missing, waiting = set(), [value.node]
+        return None if value.node in self.placed.recomputed else self.forward.made[value]
+
+    def source(self, value: Value) -> Buffer:
+        """The value as its own node lays it out: made here, made again now, or kept."""
+        if found := self.made.get(value) or self.kept(value):
+            return found
+        missing, waiting = set(), [value]
         while waiting:
-            node = waiting.pop()
-            if node not in missing and node in self.placed.recomputed and node.result not in self.made:
-                missing.add(node)
-                waiting += [operand.node for operand in node.inputs]
+            wanted = waiting.pop()
+            if wanted.node not in missing and wanted not in self.made and not self.kept(wanted):
+                missing.add(wanted.node)
+                waiting += wanted.node.inputs
         for node in sorted(missing, key=self.placed.graph.position.__getitem__):
-            self._node(node)
+            self.write_node(node)
         return self.made[value]
 
-    def _need(self, value: Value, layout: Layout, user: Node) -> Buffer:
+    def need(self, value: Value, layout: Layout, user: Node) -> Buffer:
         if value.node in self.idle:
-            zeros = self._buffer(value, layout)
+            zeros = self.buffer(value, layout)
             self.phase.steps.append(Step(ZEROS, user, [], [zeros]))
             return zeros
-        start = buffer = self._source(value)
+        start = buffer = self.source(value)
         if start.layout == layout:
             return start
         if (start, layout) not in self.moved:
             for move in self.placed.route(start.layout, layout):
-                reached = self._buffer(value, move.target)
+                reached = self.buffer(value, move.target)
                 reached.is_weight = start.is_weight
                 self.phase.steps.append(Step(MOVE, user, [buffer], [reached], move))
                 buffer = reached
             self.moved[start, layout] = buffer
         return self.moved[start, layout]
 
-    def _sink(self, node: Node) -> None:
+    def write_sink(self, node: Node) -> None:
         (value,), layout = node.operands, self.placed.operand_layout(node, 0)
         if node in self.idle:
             self.phase.sinks[node] = None
         elif node.kind == "parameter_gradient":
-            self.phase.sinks[node] = self._gradient(node, self._source(value), layout)
+            self.phase.sinks[node] = self._gradient(node, self.source(value), layout)
         else:
-            self.phase.sinks[node] = self._need(value, layout, node)
+            self.phase.sinks[node] = self.need(value, layout, node)
 
     def _gradient(self, node: Node, buffer: Buffer, layout: Layout) -> Buffer:
         assert node.leader is not None
         stored, value = node.leader.result.dtype, buffer.value
         wire = self.placed.reduce_dtype if stored and stored.is_floating_point else None
         if node in self.carrying.resumed:
-            earlier, total = (self._buffer(value, buffer.layout, stored) for _ in range(2))
+            earlier, total = (self.buffer(value, buffer.layout, stored) for _ in range(2))
             self.phase.sources[node] = earlier
             self.phase.steps.append(Step(ADD, node, [earlier, buffer], [total], for_gradient=True))
             buffer = total
@@ -138,7 +142,7 @@ class _Writer:
         if node in self.carrying.held:
             middle = layout = buffer.layout
         for move in (*placed.route(buffer.layout, middle), *placed.route(middle, layout)):
-            reached = self._buffer(value, move.target, (move.kind in REDUCTIONS and wire) or buffer.dtype)
+            reached = self.buffer(value, move.target, (move.kind in REDUCTIONS and wire) or buffer.dtype)
             self.phase.steps.append(Step(MOVE, node, [buffer], [reached], move, for_gradient=True))
             buffer = reached
         # Optimizers write into gradients, so each needs memory of its own.
@@ -146,15 +150,10 @@ class _Writer:
         shared = buffer.root in self.claimed or not origin.backward or origin.kind == "tangent"
         self.claimed.add(buffer.root)
         if buffer.dtype != stored or shared:
-            copy = self._buffer(value, layout, stored)
+            copy = self.buffer(value, layout, stored)
             self.phase.steps.append(Step(COPY, node, [buffer], [copy], for_gradient=True))
             return copy
         return buffer
-
-
-def _is_plain_sum(node: Node) -> bool:
-    alike = all((value.shape, value.dtype) == (node.result.shape, node.result.dtype) for value in node.operands)
-    return node.kind == "aten::add" and len(node.operands) == 2 and node.args.get("alpha", 1) == 1 and alike
 
 
 class Steps:
@@ -162,11 +161,11 @@ class Steps:
 
     def __init__(self, placed: Placed) -> None:
         self.placed = placed
-        self._forward = _Writer(placed)
+        self._forward = Writer(placed)
         self.forward = self._forward.write()
 
     def backward(self, present: Collection[Node], carrying: Carrying = NOTHING_CARRIED) -> Phase:
-        phase = _Writer(self.placed, self._forward, idle_nodes(self.placed.graph, present), carrying).write()
+        phase = Writer(self.placed, self._forward, idle_nodes(self.placed.graph, present), carrying).write()
         drop_unread(phase, [])
         return phase
 

@@ -154,3 +154,8 @@ def layout_of(codes: Codes, shape: Shape, mesh: MeshShape) -> Layout:
     for dim, size in enumerate(shape):
         spreads |= nest(dim, 1, size, axes_of(codes, dim), mesh)
     return tuple(spreads.get(axis) for axis in range(len(mesh)))
+
+
+def within_stage(mesh: MeshShape, stage_axis: int | None) -> MeshShape:
+    """The ranks of one stage of a pipeline."""
+    return tuple(1 if axis == stage_axis else ranks for axis, ranks in enumerate(mesh))

@@ -23,19 +23,22 @@ class Move(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def route(source: Layout, target: Layout, mesh: MeshShape, flattens: bool = False) -> tuple[Move, ...]:
+def route(
+    source: Layout, target: Layout, mesh: MeshShape, flattens: bool = False, stage_axis: int | None = None
+) -> tuple[Move, ...]:
     """Shrink first and grow last, so that every collective carries as little as it can.
 
-    With `flattens`, collectives of one kind on several axes become one, on those axes' flattened group.
+    With `flattens`, collectives of one kind on several axes become one, on those axes' flattened group. On the axis
+    of a pipeline's stages a tensor is gathered first and sliced last, since only one stage has it in between.
     """
     if source == target:
         return ()
-    kind, axis, spread = _next_move(source, target, mesh)
+    kind, axis, spread = _next_move(source, target, mesh, stage_axis)
     first = Move(kind, (axis,), source, (*source[:axis], spread, *source[axis + 1 :]))
-    rest = route(first.target, target, mesh, flattens)
+    rest = route(first.target, target, mesh, flattens, stage_axis)
     if flattens and rest and rest[0].kind == kind:
         both = Move(kind, tuple(sorted((axis, *rest[0].axes))), source, rest[0].target)
-        if _is_one_collective(both, mesh):
+        if _is_one_collective(both, mesh) and stage_axis not in both.axes:
             return (both, *rest[1:])
     return (first, *rest)
 
@@ -60,7 +63,7 @@ def before_agreeing(source: Layout, target: Layout, mesh: MeshShape) -> Layout:
     )
 
 
-def _next_move(now: Layout, target: Layout, mesh: MeshShape) -> tuple[str, int, Spread]:
+def _next_move(now: Layout, target: Layout, mesh: MeshShape, stage_axis: int | None) -> tuple[str, int, Spread]:
     # Later axes are the faster ones: they take the large early reductions and the large late gathers.
     candidates: list[tuple[int, int, str, int, Spread]] = []
     for axis, (have, want) in enumerate(zip(now, target, strict=True)):
@@ -68,8 +71,10 @@ def _next_move(now: Layout, target: Layout, mesh: MeshShape) -> tuple[str, int, 
             continue
         ready = isinstance(want, Split) and _can_add(now, target, want)
         if have is None:
-            if ready:
+            if ready and axis != stage_axis:
                 return SLICE, axis, want
+            if ready:
+                candidates.append((6, axis, SLICE, axis, want))
             if isinstance(want, str):
                 candidates.append((5, axis, ZERO, axis, want))
         elif isinstance(have, str):
@@ -81,7 +86,7 @@ def _next_move(now: Layout, target: Layout, mesh: MeshShape) -> tuple[str, int, 
             if ready and _is_even(have, mesh[axis]) and _is_even(want, mesh[axis]):
                 candidates.append((1, axis, ALL_TO_ALL, axis, want))
             else:
-                candidates.append((3, axis, ALL_GATHER, axis, None))
+                candidates.append((-1 if axis == stage_axis else 3, axis, ALL_GATHER, axis, None))
     return min(candidates)[2:]
 
 

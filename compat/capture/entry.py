@@ -48,12 +48,14 @@ def capture_portable(
     for_gpu: bool = False,
     replays: bool = False,
     varying: frozenset[str] = frozenset(),
+    outputs: tuple[Any, ...] | None = None,
 ) -> JointGraph:
     """Capture a graph that is the same on every device: fake CPU tensors, and the ops of `compat.ops.neutral`.
 
     Floating parameters, and floating inputs if `cast_inputs`, enter the graph as `param_dtype`.
     Without `grad` it is the forward under no_grad. With `autocast` it is the forward under `torch.autocast` to that
-    dtype, whatever the caller is under. With `for_gpu`, autocast has CUDA's policy.
+    dtype, whatever the caller is under. With `for_gpu`, autocast has CUDA's policy. With `outputs`, the other
+    top-level outputs are None.
 
     With `replays`, the caller checks and repeats `JointGraph.python` around each step, and the graph also returns the
     tensors that this needs. The numbers whose names are `varying` are then read in each step.
@@ -63,6 +65,7 @@ def capture_portable(
         "cast_inputs": cast_inputs,
         "dynamic": dynamic,
         "grad": grad,
+        "outputs": outputs,
     }
     settings |= {"portable": True, "autocast": autocast, "for_gpu": for_gpu, "replays": replays, "varying": varying}
     joint = _capture(model, args, kwargs, route, **settings)

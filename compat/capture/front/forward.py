@@ -39,6 +39,7 @@ class Options:
     replays: bool = False  # whether each call will check what forward read, and repeat what it wrote
     varying: frozenset[str] = frozenset()  # what keeps changing between calls, by name
     watched: frozenset[str] = frozenset()  # the containers that forward is known to write to
+    outputs: tuple[Any, ...] | None = None  # the top-level ones to compute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +145,8 @@ class Forward:
             with self._autocast(), follower.reader.listening(), mode:
                 result = self.model(*args, **kwargs)
             self.output_leaves, self.output_tree = flatten(result)
+            if options.outputs is not None:
+                self.output_leaves, self.output_tree = self.output_tree.narrowed(self.output_leaves, options.outputs)
             returned = {at: leaf for at, leaf in enumerate(self.output_leaves) if isinstance(leaf, Tensor)}
             outputs = {at: self._output(leaf, mode) for at, leaf in returned.items()}
             assigned = loan.rebound_buffers()

@@ -1,0 +1,91 @@
+"""Carry tensors between the stages of a pipeline: all at once around the loop, and one by one inside it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autoparallel.lower.rank import MeshRank
+from autoparallel.lower.transfer import Item, item_of
+from autoparallel.schedule.phases import Buffer, Handover, Parcel
+from autoparallel.schedule.placed import Placed
+from autoparallel.sharding.layout import local_shape
+from compat.distributed import functional as collectives
+
+_ALIGNMENT = 16
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+
+
+class HandingOver:
+    """One all-to-all, in which each stage has its own amount for each other."""
+
+    def __init__(self, handover: Handover, placed: Placed, rank: MeshRank) -> None:
+        assert placed.stage_axis is not None
+        self._handover, self._stages, self._device = handover, range(placed.stages), rank.device
+        self._group, self._items = rank.groups[placed.stage_axis], dict[Parcel, Item]()
+        for parcel in (*handover.sent, *handover.received):
+            buffer = parcel.step.inputs[0]
+            whole = Item(None, None, local_shape(buffer.value.shape, buffer.layout, placed.mesh, rank.coords))
+            self._items[parcel] = item_of(parcel.step, placed.mesh, rank.coords) if parcel.step.move else whole
+
+    def _slots(self, pairs: Sequence[tuple[int, int]], parcels: Sequence[Parcel]) -> tuple[Any, list[int]]:
+        """Where each parcel lies in the flat bytes of each (sender, receiver), and how many each has in all."""
+        slots, sizes, end = {}, [], 0
+        for at, pair in enumerate(pairs):
+            start = end
+            for parcel in (parcel for parcel in parcels if parcel.goes(*pair)):
+                nbytes = self._items[parcel].numel * parcel.dtype.itemsize
+                slots[parcel, at], end = slice(end, end + nbytes), end + nbytes + -nbytes % _ALIGNMENT
+            sizes.append(end - start)
+        return slots, sizes
+
+    def run(self, *tensors: Tensor) -> list[Tensor]:
+        handover, own = self._handover, self._handover.stage
+        slots, sent = self._slots([(own, other) for other in self._stages], handover.sent)
+        flat = torch.empty(sum(sent), dtype=torch.uint8, device=self._device)
+        for parcel, tensor in zip(handover.sent, tensors, strict=True):
+            rows = self._items[parcel].pack(tensor, parcel.dtype)
+            for other, row in zip(self._stages, itertools.cycle(rows)):
+                if (parcel, other) in slots:
+                    flat[slots[parcel, other]] = _as_bytes(row)
+        slots, received = self._slots([(other, own) for other in self._stages], handover.received)
+        flat = collectives.wait(collectives.all_to_all(flat, received, sent, self._group))
+        results = []
+        for parcel in handover.received:
+            pieces = torch.cat([flat[slots[parcel, other]] for other in self._stages if (parcel, other) in slots])
+            pieces = pieces.view(parcel.dtype) if len(pieces) else pieces.new_empty(0, dtype=parcel.dtype)
+            results.append(self._items[parcel].unpack(pieces))
+        return results
+
+
+class Post:
+    """Sends and receives between this rank and those in its place on the other stages."""
+
+    def __init__(self, placed: Placed, rank: MeshRank) -> None:
+        self._mesh, self._rank, self._group = placed.mesh, rank, rank.groups[placed.stage_axis or 0]
+
+    def send(self, tensors: Sequence[Tensor], stage: int) -> list[Any]:
+        """Returns what to wait for. It holds the tensors until then."""
+        peer, flats = dist.get_global_rank(self._group, stage), [_as_bytes(tensor) for tensor in tensors]
+        return [(dist.isend(flat, peer, self._group), flat) for flat in flats if len(flat)]
+
+    def receive(self, buffers: Sequence[Buffer], stage: int) -> tuple[list[Tensor], list[Any]]:
+        peer, rank = dist.get_global_rank(self._group, stage), self._rank
+        shapes = (local_shape(buffer.value.shape, buffer.layout, self._mesh, rank.coords) for buffer in buffers)
+        tensors = [torch.empty(s, dtype=b.dtype, device=rank.device) for s, b in zip(shapes, buffers, strict=True)]
+        return tensors, [(dist.irecv(flat, peer, self._group), flat) for flat in map(_as_bytes, tensors) if len(flat)]
+
+
+def settle(pending: list[Any]) -> None:
+    while pending:
+        if work := pending.pop(0)[0]:
+            work.wait()

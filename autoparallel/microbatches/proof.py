@@ -1,0 +1,199 @@
+"""Follow the batch through the rules, as if time were one more axis of the mesh that splits it.
+
+A split is then a loop, and a pending sum an accumulation. The step is exact if nothing in the loop needs such a sum.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from autoparallel.graph.kinds import NORMS_WITH_STATISTICS, aten_names
+from autoparallel.graph.nodes import SHARE, SINKS, Node, Value, is_inexact, is_plain_sum, viewed
+from autoparallel.microbatches.loop import NoMicrobatchesError
+from autoparallel.rules.registry import is_heavy
+from autoparallel.rules.rule import Dims, Rule
+from autoparallel.rules.stretches import Stretch, through
+
+_AT_OFFSETS = aten_names("slice slice_copy slice_backward slice_scatter")
+_BATCH_NORMS = (NORMS_WITH_STATISTICS | {"aten::native_batch_norm_backward"}) - {"aten::native_layer_norm"}
+
+
+class State(enum.Enum):
+    EARLY = "known whole before the loop"
+    PART = "each microbatch has its rows of it"
+    SUM = "each microbatch has a term of it"
+    OWN = "each microbatch has an estimate of it"
+    LATE = "known whole after the loop"
+
+
+class Slot(NamedTuple):
+    """Where the batch lies in an op: in a factor of its rule, inside `outer` other elements."""
+
+    factor: str
+    outer: int
+
+
+def slot_of(rule: Rule, dims: Dims, stretch: Stretch) -> Slot | None:
+    outer = stretch.outer
+    for factor in dims[stretch.dim]:
+        size = rule.sizes[factor]
+        if outer < size:
+            return None if size % (outer * stretch.size) else Slot(factor, outer)
+        if not size or outer % size:
+            return None
+        outer //= size
+    return None
+
+
+def stretch_of(rule: Rule, dims: Dims, slot: Slot, rows: int) -> Stretch | None:
+    for dim, factors in enumerate(dims):
+        outer = slot.outer
+        for factor in factors:
+            if factor == slot.factor:
+                return Stretch(dim, outer, rows)
+            outer *= rule.sizes[factor]
+    return None
+
+
+def may_split(node: Node, rule: Rule, slot: Slot | None) -> bool:
+    """Whether the op, at a smaller size, computes what its rule says of a shard."""
+    if slot is None or rule.fixed or node.manual or any(slot.factor == factor for _, factor in rule.copies):
+        is_frozen_norm = slot and node.kind in _BATCH_NORMS and not rule.synced and not node.manual
+        return bool(is_frozen_norm)
+    if slot.factor in rule.whole | rule.indexed | rule.synced:
+        return False
+    return not (slot.factor == "unit" and node.kind in _AT_OFFSETS)
+
+
+class Proof:
+    """`slots` has the nodes that run in the loop, and `passes` those of them that take terms of sums as they are.
+
+    With one microbatch nothing is split. With `estimates`, a sum that the loop needs is estimated from its own term.
+    """
+
+    def __init__(self, nodes: Sequence[Node], rules: Mapping[Node, Rule], rows: int | None, estimates: bool) -> None:
+        self._rules, self._rows, self._estimates = rules, rows, estimates
+        self.states: dict[Value, State] = {}
+        self.stretches: dict[Value, Stretch] = {}  # of early values too, as a hint
+        self.slots: dict[Node, Slot | None] = {}
+        self.passes: set[Node] = set()
+        self._weighted: set[Node] = set()  # what depends on a parameter
+        self._fed: set[Node] = set()  # what depends on an input
+        self._causes: dict[Value, Node] = {}  # where a sum or a late value began
+        self._mixed: set[Value] = set()  # late values that needed all of an activation's rows at once
+        for node in nodes:
+            if node.kind not in SINKS:
+                self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        for marked, kind in ((self._weighted, "parameter"), (self._fed, "input")):
+            if node.kind == kind or any(value.node in marked for value in node.inputs):
+                marked.add(node)
+        states = {self.states[value] for value in node.inputs} - {State.EARLY}
+        has_early_leader = node.leader and not node.leader.is_boundary and node.leader not in self.slots
+        if self._rows is None:
+            works = is_heavy(node) or (node in self._fed and node in self._weighted)
+            self._settle(node, State.OWN if states or works else State.EARLY)
+        elif not states:
+            self._enter(node)
+        elif State.LATE in states or has_early_leader:
+            self._postpone(node)
+        elif State.PART in states:
+            self._split(node, states)
+        elif states == {State.SUM} and self._passes_sums(node):
+            self.passes.add(node)
+            self._settle(node, State.SUM)
+        elif self._may_estimate(node):
+            self._settle(node, State.OWN)
+        else:
+            self._postpone(node)
+
+    def _settle(self, node: Node, state: State) -> None:
+        self.states.update(dict.fromkeys(node.values, state))
+        if state not in (State.EARLY, State.LATE):
+            self.slots[node] = None
+        if state in (State.SUM, State.LATE):
+            cause = next((self._causes[value] for value in node.inputs if value in self._causes), node)
+            self._causes.update(dict.fromkeys(node.values, cause))
+
+    def _given(self, node: Node, state: State) -> list[tuple[int, Stretch]]:
+        operands = enumerate(node.operands)
+        return [(at, self.stretches[x]) for at, x in operands if x in self.stretches and self.states[x] is state]
+
+    def _enter(self, node: Node) -> None:
+        """The loop begins where rows of the inputs meet a weight."""
+        rule, hints = self._rules[node], self._given(node, State.EARLY)
+        if not node.leader and (node in self._weighted or is_heavy(node)):
+            for at, stretch in hints:
+                slot = slot_of(rule, rule.operands[at], stretch)
+                has_rows = slot and stretch_of(rule, rule.results[node.result.index], slot, stretch.size)
+                if slot and has_rows and may_split(node, rule, slot):
+                    return self._run_split(node, slot)
+        self._settle(node, State.EARLY)
+        if node.kind == "input" and node.result.shape[:1] == (self._rows,):
+            self.stretches[node.result] = Stretch(0, 1, node.result.shape[0])
+        for value in node.values if hints else ():
+            if found := next(filter(None, (through(rule, at, stretch, value) for at, stretch in hints)), None):
+                self.stretches[value] = found
+
+    def _split(self, node: Node, states: set[State]) -> None:
+        rule = self._rules[node]
+        slot, *others = {slot_of(rule, rule.operands[at], stretch) for at, stretch in self._given(node, State.PART)}
+        is_estimated = self._estimates and node.kind in _BATCH_NORMS
+        if others or slot is None or not (is_estimated or may_split(node, rule, slot)):
+            return self._postpone(node)
+        is_summed = not any(slot.factor in dim for dim in rule.results[0])
+        addends = [node.operands[at] for at in rule.addends] if is_summed else []
+        if not all(self.states[x] is State.SUM or viewed(x).node.kind == "aten::zeros" for x in addends):
+            return self._postpone(node)
+        if any(self.states[x] is State.SUM and x not in addends for x in node.inputs):
+            if addends or not self._may_estimate(node):
+                return self._postpone(node)
+        else:
+            self.passes.add(node)
+        self._run_split(node, slot)
+
+    def _run_split(self, node: Node, slot: Slot) -> None:
+        rule = self._rules[node]
+        self.slots[node] = slot
+        for value in node.values:
+            if stretch := stretch_of(rule, rule.results[value.index], slot, self._rows or 1):
+                self.states[value], self.stretches[value] = State.PART, stretch
+            elif (value.index, slot.factor) in rule.copies:
+                self.states[value] = State.OWN
+            else:
+                self.states[value], self._causes[value] = State.SUM, node
+
+    def _passes_sums(self, node: Node) -> bool:
+        """Only what saves an accumulator or shapes it, since the epilogue does the rest once."""
+        is_light = node.is_view or node.kind in (SHARE, "aten::_to_copy") or is_plain_sum(node)
+        every = tuple(range(len(node.inputs)))
+        return is_light and every in self._rules[node].linear and all(self.states[x] is State.SUM for x in node.inputs)
+
+    def _may_estimate(self, node: Node) -> bool:
+        sums = [value for value in node.inputs if self.states[value] is State.SUM]
+        if not all(value.is_static for value in node.values):
+            return False
+        return not sums or (self._estimates and all(is_inexact(value.dtype) for value in sums))
+
+    def _postpone(self, node: Node) -> None:
+        has_parts = any(self.states[value] is State.PART for value in node.inputs)
+        waiting = [value for value in node.inputs if self.states[value] in (State.LATE, State.SUM)]
+        mixed = [value for value in waiting if value in self._mixed]
+        if node.backward and (culprits := mixed or waiting * has_parts):
+            raise mixes_samples(self._causes[culprits[0]], self._estimates)
+        self._settle(node, State.LATE)
+        if mixed:
+            self._causes.update(dict.fromkeys(node.values, self._causes[mixed[0]]))
+        if not node.backward and (has_parts or mixed):
+            self._mixed.update(node.values)
+
+
+def mixes_samples(node: Node, estimates: bool) -> NoMicrobatchesError:
+    advice = "" if estimates else " To take its statistics over each microbatch, pass microbatch_statistics=True."
+    return NoMicrobatchesError(
+        f"{node.kind} in {node.module or 'the model'} ({node.source}) mixes the samples of the batch, so the model has "
+        f"no exact microbatches.{advice}"
+    )

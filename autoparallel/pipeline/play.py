@@ -1,0 +1,238 @@
+"""Predict the time and the memory of every stage of a step that loops over microbatches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from autoparallel.cost.moves import send_cost
+from autoparallel.pipeline.schedule import LoopSchedule
+from autoparallel.pipeline.timetable import POST, RUN, SEND, SETTLE, Action, Link, Turn
+from autoparallel.schedule.liveness import KINDS, Lifetimes, optimizer_nbytes
+from autoparallel.schedule.phases import HAND_OVER, START, Buffer, Phase
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.simulate import Flight, Simulator
+from autoparallel.schedule.staging import staging_of
+
+PROLOGUE, EPILOGUE = "prologue", "epilogue"
+
+
+class Played(NamedTuple):
+    """One phase by itself. Its memory is by kind, over what was held when it began."""
+
+    phase: Phase
+    seconds: np.ndarray
+    flights: dict[int, list[Flight]]
+    rise: np.ndarray  # at its peak
+    change: np.ndarray  # at its end
+
+
+class Busy(NamedTuple):
+    kind: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class LoopSimulation:
+    """Lists are by stage. A stage's memory is by (moment, kind), and its last two moments follow the loop."""
+
+    schedule: LoopSchedule
+    turns: dict[Turn, Played]
+    ends: list[tuple[Played, Played]]
+    busy: list[list[Busy]]
+    memory: list[np.ndarray]
+    moments: list[list[float]]
+    sends: dict[Link, tuple[int, float]]  # the bytes and the seconds of each, for one microbatch
+
+    @property
+    def step_time(self) -> float:
+        return max(own[-1].end for own in self.busy)
+
+    @property
+    def stage_peaks(self) -> list[int]:
+        return [int(own.sum(1).max()) for own in self.memory]
+
+    @property
+    def peak_memory(self) -> int:
+        return max(self.stage_peaks)
+
+    @property
+    def fullest(self) -> int:
+        return int(np.argmax(self.stage_peaks))
+
+    @property
+    def peak_by_kind(self) -> dict[str, int]:
+        own = self.memory[self.fullest]
+        return dict(zip(KINDS, map(int, own[own.sum(1).argmax()]), strict=True))
+
+    @property
+    def peaks(self) -> np.ndarray:
+        """Until the loop ends, and after."""
+        totals = [own.sum(1) for own in self.memory]
+        return np.array([max(own[:-2].max() for own in totals), max(own[-2:].max() for own in totals)])
+
+
+def play(placed: Placed, simulator: Simulator) -> LoopSimulation:
+    """Every microbatch is priced as the largest."""
+    return _Player(LoopSchedule(placed), simulator).run()
+
+
+class _Player:
+    def __init__(self, schedule: LoopSchedule, simulator: Simulator) -> None:
+        self.schedule, self.simulator, self.placed = schedule, simulator, schedule.placed
+        self.body, ends = schedule.largest.body, schedule.ends
+        self.stored = {buffer for node, buffer in ends.sources.items() if node.kind in ("parameter", "buffer")}
+        self.given = {*ends.sources.values()}
+        self.results = {sink.root for sink in ends.sinks.values() if sink}
+        self.gradients = {sink.root for node, sink in ends.sinks.items() if sink and node.backward}
+        self.gradients |= {total for total in schedule.homes if total.value.node.backward}
+        crossings = [each for link in self.body.crossings.values() for each in link]
+        self.activations = {buffer.root for kept in self.body.kept.values() for buffer in kept}
+        self.activations |= {each.received for each in crossings} | self.results
+
+    def _kind(self, buffer: Buffer) -> str:
+        if buffer in self.stored or buffer in self.gradients:
+            return "parameters" if buffer in self.stored else "gradients"
+        return (
+            "gathered weights" if buffer.is_weight else "activations" if buffer in self.activations else "temporaries"
+        )
+
+    def _nbytes(self, buffers: Collection[Buffer]) -> np.ndarray:
+        found = np.zeros(len(KINDS), dtype=np.int64)
+        for buffer in buffers:
+            found[KINDS.index(self._kind(buffer))] += buffer.nbytes
+        return found
+
+    def _play(self, phase: Phase, stays: Callable[[Buffer], bool], sent: Collection[Buffer] = ()) -> Played:
+        """What does not stay is freed after its last use, whichever phase made it."""
+        placed, cluster = self.placed, self.simulator.cluster
+        started = [step.transfer for step in phase.steps if step.kind == START and step.transfer]
+        staging = {transfer: staging_of(transfer, placed.mesh, cluster) for transfer in started}
+        lives, end = Lifetimes(phase.steps, phase.sources.values(), staging, placed, cluster), len(phase.steps)
+        changes = np.zeros((2, len(KINDS), end + 1), dtype=np.int64)
+        for kind, nbytes, birth, death in lives.spans:
+            changes[0, KINDS.index(kind), birth] += nbytes
+            changes[1, KINDS.index(kind), death] += nbytes
+        own = {buffer for buffer in phase.made() if buffer.base is None} - self.given
+        for buffer in lives.dies.keys() | own:
+            row = KINDS.index(self._kind(buffer))
+            changes[0, row, lives.born.get(buffer, 0)] += buffer.nbytes * (buffer in own)
+            if not stays(buffer):
+                changes[1, row, end if buffer in sent else lives.dies[buffer]] += buffer.nbytes
+        held = (changes[0] - changes[1]).cumsum(1)
+        during = held + changes[1]
+        seconds, flights = self.simulator.time(phase.steps, placed, staging)
+        return Played(phase, seconds, flights, during[:, during.sum(0).argmax()], held[:, -1])
+
+    def _turns(self) -> dict[Turn, Played]:
+        early = {buffer.root for buffer in self.schedule.largest.early}
+        later: dict[int, set[Buffer]] = defaultdict(set)  # by chunk
+        played = {}
+        for turn, phase in reversed(self.body.phases.items()):
+            links = (crossings for link, crossings in self.body.crossings.items() if link.source == turn)
+            sent, needed = {each.sent.root for crossings in links for each in crossings}, early | later[turn.chunk]
+            played[turn] = self._play(phase, needed.__contains__, sent)
+            later[turn.chunk].update(buffer.root for buffer in phase.borrowed())
+        return played
+
+    def _ends(self, stage: int) -> tuple[Played, Played]:
+        lasting = self.given | {buffer.root for buffer in self.schedule.lasting[stage]}
+        prologue, epilogue = self.schedule.prologues[stage], self.schedule.epilogues[stage]
+        return self._play(prologue, lasting.__contains__), self._play(
+            epilogue, (self.given | self.results).__contains__
+        )
+
+    def run(self) -> LoopSimulation:
+        placed, cluster, table = self.placed, self.simulator.cluster, self.schedule.timetable()
+        turns, ends = self._turns(), [self._ends(stage) for stage in range(placed.stages)]
+        sends = {}
+        for link, crossings in self.body.crossings.items():
+            latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, cluster)
+            nbytes, is_local = sum(each.sent.nbytes for each in crossings), self._is_local(link)
+            sends[link] = nbytes, 0.0 if is_local else len(crossings) * latency + nbytes * per_byte
+        busy, moments = self._time(table.sequence, turns, ends, sends)
+        memory = [self._memory(stage, own, turns, *ends[stage]) for stage, own in enumerate(table.by_stage)]
+        return LoopSimulation(self.schedule, turns, ends, busy, memory, moments, sends)
+
+    def _is_local(self, link: Link) -> bool:
+        return (link.source.chunk - link.target.chunk) % self.placed.stages == 0
+
+    def _time(
+        self,
+        sequence: list[tuple[int, Action]],
+        turns: dict[Turn, Played],
+        ends: list[tuple[Played, Played]],
+        sends: dict[Link, tuple[int, float]],
+    ) -> tuple[list[list[Busy]], list[list[float]]]:
+        """Two stages have one stream for both directions."""
+        stages, overlaps = len(ends), self.simulator.cluster.overlaps
+        lengths = {turn: float(played.seconds.sum()) for turn, played in turns.items()}
+        clocks = [float(prologue.seconds.sum()) for prologue, _ in ends]
+        busy, moments = [[Busy(PROLOGUE, 0.0, clock)] for clock in clocks], [[0.0] for _ in clocks]
+        issued: dict[tuple[Link, int], float] = {}
+        arrivals: dict[tuple[Turn | Link, int], float] = defaultdict(float)
+        free: dict[frozenset[int], float] = defaultdict(float)
+        for stage, (verb, what, at) in sequence:
+            if isinstance(what, Turn):
+                start = max(clocks[stage], arrivals[what, at])
+                clocks[stage] = start + lengths[what]
+                busy[stage].append(Busy(what.kind, start, clocks[stage]))
+            elif verb == SETTLE:
+                clocks[stage] = max(clocks[stage], arrivals[what, at])
+            else:
+                clocks[stage] += sends[what][1] / 2 * (not overlaps)
+                if (what, at) in issued:
+                    pair = frozenset(turn.chunk % stages for turn in what)
+                    free[pair] = max(free[pair], issued.pop((what, at)), clocks[stage]) + sends[what][1] * overlaps
+                    arrivals[what, at], arrivals[what.target, at] = (
+                        free[pair],
+                        max(free[pair], arrivals[what.target, at]),
+                    )
+                elif not self._is_local(what):
+                    issued[what, at] = clocks[stage]
+            moments[stage].append(clocks[stage])
+        alone = [self._until_handover(epilogue) for _, epilogue in ends]
+        together = max(map(sum, zip(clocks, alone, strict=True)))
+        for stage, (_, epilogue) in enumerate(ends):
+            end = together + float(epilogue.seconds.sum()) - alone[stage]
+            busy[stage] += [Busy(EPILOGUE, clocks[stage], clocks[stage] + alone[stage]), Busy(EPILOGUE, together, end)]
+            moments[stage] += [together, end]
+        return busy, moments
+
+    def _until_handover(self, played: Played) -> float:
+        steps = played.phase.steps
+        first = next((at for at, step in enumerate(steps) if step.kind == HAND_OVER), len(steps))
+        return float(played.seconds[:first].sum())
+
+    def _memory(
+        self, stage: int, actions: list[Action], turns: dict[Turn, Played], prologue: Played, epilogue: Played
+    ) -> np.ndarray:
+        schedule, loop, ends = self.schedule, self.simulator.loop, self.schedule.ends
+        trained = [ends.sources[n.leader] for n in ends.sinks if n.kind == "parameter_gradient" and n.leader]
+        states, scratch = optimizer_nbytes([buffer.nbytes for buffer in trained], loop, self.simulator.cluster)
+        outputs = {sink.root for node, sink in ends.sinks.items() if sink and node.kind == "output"} - self.given
+        start = self._nbytes(self.given) + self._nbytes(outputs) * loop.keeps_outputs  # the last step's
+        start[KINDS.index("optimizer")] = states
+        totals = [total for total, home in schedule.homes.items() if home == stage]
+        none, rows = start * 0, dict[tuple[str, Turn | Link], tuple[np.ndarray, np.ndarray]]()
+        rows |= {(RUN, turn): (played.rise, played.change) for turn, played in turns.items()}
+        for link, crossings in self.body.crossings.items():
+            sent = self._nbytes({each.sent.root for each in crossings})
+            received = self._nbytes([each.received for each in crossings])
+            queued = sent + received * self._is_local(link)
+            rows |= {(POST, link): (received, received), (SEND, link): (queued, queued), (SETTLE, link): (none, -sent)}
+        numbers = {key: at for at, key in enumerate(rows)}
+        rises, changes = np.array(list(rows.values()))[[numbers[action[:2]] for action in actions]].transpose(1, 0, 2)
+        looping = start + prologue.change + self._nbytes(totals)
+        read = self.given | {buffer.root for buffer in epilogue.phase.borrowed()}
+        after = looping + changes.sum(0) - self._nbytes({b.root for b in schedule.lasting[stage]} - read)
+        stepping = self._nbytes(self.given | self.results)
+        stepping[[KINDS.index("optimizer"), KINDS.index("temporaries")]] += states, scratch
+        return np.array(
+            [start + prologue.rise, *(looping + changes.cumsum(0) - changes + rises), after + epilogue.rise, stepping]
+        )

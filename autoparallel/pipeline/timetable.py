@@ -1,0 +1,148 @@
+"""The order in which each stage computes, sends and receives, and the proof that it cannot deadlock."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
+
+from autoparallel.schedule.placed import Order
+
+FORWARD, BACKWARD, WEIGHTS = "forward", "backward", "weights"
+RUN, POST, SEND, SETTLE = "run", "post", "send", "settle"
+
+
+class Turn(NamedTuple):
+    """One of a chunk's phases. Chunk c is on stage c modulo the number of stages."""
+
+    kind: str
+    chunk: int
+
+
+class Link(NamedTuple):
+    """The tensors that one turn sends to another."""
+
+    source: Turn
+    target: Turn
+
+
+class Action(NamedTuple):
+    """A turn is run. A link's receive is posted, its tensors are sent, or that send is waited for."""
+
+    verb: str
+    what: Turn | Link
+    microbatch: int
+
+
+class Timetable(NamedTuple):
+    by_stage: list[list[Action]]
+    sequence: list[tuple[int, Action]]  # all stages' actions, in an order in which they can happen
+
+
+def _turns_of(stage: int, stages: int, count: int, order: Order, turns: Set[Turn]) -> Iterator[tuple[Turn, int]]:
+    """Some forwards, then one forward and one backward in turn. Several chunks take groups of microbatches in turn."""
+    groups = max(1, count // stages)
+    edges = [-(-count * at // groups) for at in range(groups + 1)]
+    chunks = range(stage, stages * order.rounds, stages)
+    forwards, backwards = (
+        [(Turn(kind, chunk), at) for group in itertools.pairwise(edges) for chunk in way for at in range(*group)]
+        for kind, way in ((FORWARD, chunks), (BACKWARD, chunks[::-1]))
+    )
+    ahead = order.lead * (stages - 1 - stage) + (order.rounds - 1) * edges[1]
+    yield from forwards[:ahead]
+    # A later stage has more time to fill at the end, so it leaves more of its weights' gradients until then.
+    lagging = [None] * stage + [(turn._replace(kind=WEIGHTS), at) for turn, at in backwards]
+    for each in itertools.chain.from_iterable(itertools.zip_longest(forwards[ahead:], backwards, lagging)):
+        if each and each[0] in turns:
+            yield each
+
+
+def _ends(runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn]) -> dict[tuple[Turn, int], int]:
+    """When each ends, if forward and either half of backward take one unit of time."""
+    chain = [turn for turn in turns if turn.kind != WEIGHTS]
+    before = dict(zip(chain[1:], chain, strict=False))
+    length = {turn: 1 + (turn.kind == BACKWARD and turn._replace(kind=WEIGHTS) not in turns) for turn in turns}
+    ends: dict[tuple[Turn, int], int] = {}
+    done, clocks = [0] * len(runs), [0] * len(runs)
+    while len(ends) < sum(map(len, runs)):
+        known = len(ends)
+        for stage, own in enumerate(runs):
+            while done[stage] < len(own):
+                turn, at = own[done[stage]]
+                ready = ends.get((before[turn], at)) if turn in before else 0
+                if ready is None:
+                    break
+                clocks[stage] = ends[turn, at] = max(clocks[stage], ready) + length[turn]
+                done[stage] += 1
+        if len(ends) == known:
+            raise _deadlock([own[at : at + 1] for own, at in zip(runs, done, strict=True)])
+    return ends
+
+
+@functools.lru_cache(maxsize=8)
+def timetable(stages: int, count: int, order: Order, turns: tuple[Turn, ...], links: tuple[Link, ...]) -> Timetable:
+    """All ranks issue their sends and receives in one order, that of the times at which they are sent."""
+    known = frozenset(turns)
+    runs = [list(_turns_of(stage, stages, count, order, known)) for stage in range(stages)]
+    ends = _ends(runs, turns)
+    outgoing: dict[Turn, list[Link]] = defaultdict(list)
+    incoming: list[list[tuple[tuple[int, int], int, Action]]] = [[] for _ in range(stages)]
+    for number, link in enumerate(links):
+        source, target = link.source.chunk % stages, link.target.chunk % stages
+        outgoing[link.source].append(link)
+        if source != target:
+            incoming[target] += [
+                ((ends[link.source, at], source), number, Action(POST, link, at)) for at in range(count)
+            ]
+    by_stage = []
+    for stage, own in enumerate(runs):
+        posts, actions, unsettled = sorted(incoming[stage], reverse=True), list[Action](), list[Action]()
+        for turn, at in own:
+            while posts and posts[-1][0] < (ends[turn, at], stage):
+                actions.append(posts.pop()[2])
+            sends = [Action(SEND, link, at) for link in outgoing[turn]]
+            actions += [Action(RUN, turn, at), *sends, *unsettled]
+            unsettled = [send._replace(verb=SETTLE) for send in sends]
+        by_stage.append(actions + unsettled)
+    return Timetable(by_stage, played_in_lockstep(by_stage, links))
+
+
+def played_in_lockstep(by_stage: Sequence[Sequence[Action]], links: Sequence[Link]) -> list[tuple[int, Action]]:
+    """Raises unless all can finish though a send and its receive each block their rank until the other is issued.
+
+    NCCL may be that strict: it runs a communicator's calls in order, and connects two ranks at their first.
+    """
+    stages, done, sequence = len(by_stage), [0] * len(by_stage), list[tuple[int, Action]]()
+    needs: dict[Turn | Link, list[Link]] = defaultdict(list)
+    for link in links:
+        needs[link.target].append(link)
+    delivered: set[tuple[Turn | Link, int]] = set()
+    waiting = list(range(stages))
+    while waiting:
+        stage = waiting.pop()
+        while done[stage] < len(by_stage[stage]):
+            verb, what, at = action = by_stage[stage][done[stage]]
+            if verb == RUN and not all((link, at) in delivered for link in needs[what]):
+                break
+            if isinstance(what, Link) and verb != SETTLE:
+                peer = (what.source if verb == POST else what.target).chunk % stages
+                answer = action._replace(verb=SEND if verb == POST else POST)
+                if peer != stage:
+                    if answer not in by_stage[peer][done[peer] : done[peer] + 1]:
+                        break
+                    done[peer] += 1
+                    sequence.append((peer, answer))
+                    waiting.append(peer)
+                delivered.add((what, at))
+            sequence.append((stage, action))
+            done[stage] += 1
+    if len(sequence) < sum(map(len, by_stage)):
+        raise _deadlock([own[at : at + 1] for own, at in zip(by_stage, done, strict=True)])
+    return sequence
+
+
+def _deadlock(stuck: Sequence[Sequence[object]]) -> RuntimeError:
+    where = "; ".join(f"stage {stage} at {own[0]}" for stage, own in enumerate(stuck) if own)
+    return RuntimeError(f"The pipeline's order would deadlock: {where}.")

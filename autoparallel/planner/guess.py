@@ -1,0 +1,110 @@
+"""A guess, in closed form, at a step's time under a standard layout. It only says which few ways to solve for."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from autoparallel.cost.kernels import stream_seconds
+from autoparallel.cost.memory import OPTIMIZER_STATES
+from autoparallel.cost.moves import collective_cost, send_cost
+from autoparallel.graph.nodes import SHARE
+from autoparallel.microbatches.loop import batch_rows
+from autoparallel.planner.cuts import balanced
+from autoparallel.planner.recompute import kept_nbytes_range
+from autoparallel.planner.settings import Settings
+from autoparallel.planner.workload import Workload
+from autoparallel.schedule.placed import Order
+from autoparallel.sharding.layout import MeshShape
+from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE
+
+_FORWARD_SHARE = 1 / 3
+_LIVE_LOGITS = 3  # tensors of the largest size that exist at once
+_DEFERRED_BUBBLE = 0.45  # of the usual one
+
+
+class Guess:
+    """The sums are of the whole batch on one device."""
+
+    def __init__(self, workload: Workload, settings: Settings) -> None:
+        graph, cluster, segments = workload.graph, settings.cluster, workload.segments
+        self._cluster, self._rows, self._seconds = cluster, batch_rows(graph), np.zeros(len(segments.names))
+        self._launches = self._largest = 0
+        for node in graph.nodes:
+            if not (
+                node.is_view or node.is_boundary or node.kind == SHARE or node in workload.idle or node in graph.weights
+            ):
+                flops, nbytes = (
+                    workload.analysis.rules[node].flops,
+                    sum(v.nbytes for v in (*node.operands, *node.values)),
+                )
+                rate = cluster.peak_flops(node.result.itemsize or 4) * cluster.matmul_efficiency
+                self._seconds[segments.index[node]] += flops / rate if flops else stream_seconds(nbytes, cluster)
+                self._launches += 1
+                self._largest = max(self._largest, node.result.nbytes * (not node.backward))
+        self._least_kept, self._most_kept = kept_nbytes_range(workload)
+        self._blocks = max(1, sum(map(bool, segments.names)))
+        crossing = [
+            value.nbytes
+            for value, users in graph.users.items()
+            if not value.node.backward and segments.names[segments.index[value.node]]
+            if any(not user.backward and segments.index[user] > segments.index[value.node] for user in users)
+        ]
+        self._between = sum(crossing) / self._blocks or self._largest  # what one block hands to the next
+        parameters = graph.of_kind("parameter")
+        itemsize = settings.param_dtype.itemsize if settings.param_dtype else None
+        self._weights = sum(node.result.numel * (itemsize or node.result.itemsize) for node in parameters)
+        self._gradients = sum(node.result.numel * max(4, node.result.itemsize) for node in graph.trained)
+        self._stored = graph.parameter_nbytes + OPTIMIZER_STATES[settings.optimizer] * self._gradients
+        self._outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output"))
+        self._imbalance = functools.cache(self._busiest_share)
+
+    @property
+    def segments(self) -> int:
+        return len(self._seconds)
+
+    def _busiest_share(self, stages: int, rounds: int) -> float:
+        edges = [0, *balanced(list(self._seconds), stages * rounds), self.segments]
+        chunks = [self._seconds[start:end].sum() for start, end in itertools.pairwise(edges)]
+        return max(sum(chunks[stage::stages]) for stage in range(stages)) / (self._seconds.sum() or 1)
+
+    def seconds(
+        self, mesh: MeshShape, stage_axis: int | None, tensor_axis: int | None, count: int, order: Order, budget: int
+    ) -> float:
+        """With the other axes on the batch, and weights gathered once a step or for each use. Infinite if too large."""
+        cluster, devices = self._cluster, math.prod(mesh)
+        stages, wide = (1 if axis is None else mesh[axis] for axis in (stage_axis, tensor_axis))
+        data_axes = tuple(axis for axis in range(len(mesh)) if axis not in (stage_axis, tensor_axis) and mesh[axis] > 1)
+        data = devices // (stages * wide)
+        share = math.ceil(math.ceil(self._rows / count) / data) / self._rows  # of the batch, in a rank's microbatch
+        busiest = self._imbalance(stages, order.rounds) if stages > 1 else 1.0
+        compute = busiest * (self._seconds.sum() * share / wide + self._launches * cluster.launch_seconds)
+        exchange = send = handover = gather = 0.0
+        if tensor_axis is not None and wide > 1:
+            latency, per_byte = collective_cost(ALL_REDUCE, (tensor_axis,), mesh, cluster)
+            exchange = 4 * self._blocks * busiest * (latency + self._between * share * per_byte)
+        if stage_axis is not None:
+            latency, per_byte = send_cost(stage_axis, mesh, cluster)
+            send = latency + self._between * share / wide * per_byte
+            handover = (self._weights + self._gradients) / devices * per_byte
+        weights, gradients = self._weights * busiest / wide, self._gradients * busiest / wide
+        if data_axes:
+            gather = collective_cost(ALL_GATHER, data_axes, mesh, cluster)[1]
+        flying = min(count * order.rounds, 1 + order.lead * (stages - 1) + (order.rounds - 1) * stages)
+        held = share / wide * flying / (order.rounds * stages)
+        fixed = (self._stored + self._outputs) / devices + _LIVE_LOGITS * self._largest * share / wide
+        options = []
+        for resident in (True, False) if count > 1 or stages > 1 else (False,):
+            room = budget - fixed - (weights + gradients) / (1 if resident else data)
+            if room >= self._least_kept * held:
+                redone = max(0, self._most_kept * held - room) / ((self._most_kept - self._least_kept) * held or 1)
+                turn = (compute + exchange) * (1 + _FORWARD_SHARE * redone**2)
+                turn = turn if resident else max(turn, (2 * weights + gradients) * gather)
+                sending = 2 * order.rounds * send
+                turn = max(turn, sending) if order.lead > 1 else turn + sending * (stages - 1) / stages
+                bubble = (stages - 1) * (turn / order.rounds * (_DEFERRED_BUBBLE if order.defers else 1) + 2 * send)
+                options.append(count * turn + bubble + handover + resident * (weights + gradients) * gather)
+        return min(options, default=math.inf)

@@ -1,0 +1,73 @@
+"""What experts mean by the words for a mesh's axes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from autoparallel.graph.kinds import GROUPED_PRODUCTS, MATRIX_PRODUCTS
+from autoparallel.graph.nodes import Graph, Node
+from autoparallel.rules.choices import AxisWork, Menu, Part
+from autoparallel.rules.registry import is_heavy
+from autoparallel.rules.rule import Rule
+from autoparallel.schedule.placed import Placed
+
+DATA, FSDP, TENSOR, CONTEXT, EXPERT, PIPELINE = ROLES = ("data", "fsdp", "tensor", "context", "expert", "pipeline")
+Roles = tuple[str | None, ...]
+
+
+def _splits(node: Node, rule: Rule, step: AxisWork, graph: Graph) -> str | None:
+    """The role of an axis that does `step` in a heavy op, where the op alone tells."""
+    if not isinstance(step, Part):
+        return None
+    weights = [dims for value, dims in zip(node.operands, rule.operands, strict=True) if value.node in graph.weights]
+    if weights and any(step.factor in dim for dim in weights[-1]):
+        is_stack = len(weights[-1]) == 3 and node.kind in MATRIX_PRODUCTS | GROUPED_PRODUCTS
+        return EXPERT if is_stack and step.factor in weights[-1][0] else TENSOR
+    return DATA if step.is_batch else CONTEXT if weights else ""
+
+
+def _fits(role: str, node: Node, menu: Menu, axis: int, graph: Graph) -> np.ndarray:
+    steps = [choice[axis] for choice in menu.choices]
+    if node.kind == "parameter":
+        is_split = np.array([step is not None for step in steps])
+        if role in (FSDP, CONTEXT, EXPERT) and node.result.shape[:1] > (1,):
+            return np.array([isinstance(step, Part) and step.factor == "d0" for step in steps])
+        return ~is_split if role == DATA else is_split | (role == TENSOR)
+    found = np.array([_splits(node, menu.rule, step, graph) for step in steps], dtype=object)
+    if role == EXPERT:
+        return found == (EXPERT if EXPERT in found else DATA)
+    return found == DATA if role in (DATA, FSDP) else (found == role) | (found == "")
+
+
+def hold_to_roles(graph: Graph, menus: Mapping[Node, Menu], roles: Roles, masks: dict[Node, np.ndarray]) -> None:
+    """Roles bind parameters and heavy ops, as far as their shapes and the other constraints allow."""
+    known: dict[tuple[object, ...], np.ndarray] = {}
+    for node in graph.nodes if any(roles) else ():
+        if node.kind == "parameter" or (is_heavy(node) and not node.leader):
+            menu = menus[node]
+            mask = masks.get(node, np.ones(len(menu.choices), dtype=bool))
+            key = menu, mask.tobytes(), *(value.node in graph.weights for value in node.operands)
+            if key not in known:
+                for axis, role in enumerate(roles):
+                    narrower = mask & _fits(role, node, menu, axis, graph) if role and menu.mesh[axis] > 1 else mask
+                    mask = narrower if narrower.any() else mask
+                known[key] = mask
+            masks[node] = known[key]
+
+
+def roles_of(placed: Placed, asked: Sequence[str | None]) -> tuple[str, ...]:
+    """For each axis of the mesh, the role that it was given, or else the one that it has in most of the arithmetic."""
+    graph, votes = placed.graph, [Counter[str]() for _ in placed.sub_axes.mesh]
+    for node in graph.nodes:
+        weights = [graph.weights[value.node] for value in node.operands if value.node in graph.weights]
+        if weights and not node.backward and is_heavy(node):
+            menu, stored = placed.menus[node], placed.codes(weights[-1])
+            for axis, step in zip(placed.sub_axes.parents, menu.choices[placed.choices[node]], strict=True):
+                role = _splits(node, menu.rule, step, graph) or DATA
+                votes[axis][FSDP if role == DATA and stored[axis] != "R" else role] += int(menu.rule.flops) + 1
+    found = [max(counts, key=counts.__getitem__, default=DATA) for counts in votes]
+    given = dict(enumerate(asked)) | {placed.stage_axis: PIPELINE}
+    return tuple(given.get(axis) or role for axis, role in enumerate(found))
