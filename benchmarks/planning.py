@@ -3,7 +3,7 @@
 Unless a case says otherwise: sequence 8,192, two sequences per GPU, bf16 compute, fp32 parameters with Adam. Times are
 CPU seconds, in units of the faster of two `torch.export.export(strict=False)` calls on Llama-3-8B in the same run.
 
-python benchmarks/planning.py [speed] [unreduced] [quality] [masks]
+python benchmarks/planning.py [speed] [unreduced] [quality] [masks] [looped]
 """
 
 from __future__ import annotations
@@ -46,6 +46,8 @@ class Case(NamedTuple):
     batch: int
     sequence: int = SEQUENCE
     parameter_share: tuple[float | None, float | None] | None = None
+    cluster: Any = "h100"
+    roles: tuple[str, ...] | None = None
 
 
 def deep(layers: int, **changes: Any) -> Callable[[], Any]:
@@ -65,6 +67,14 @@ SPEED_CASES = {
     "Llama-3-70B": Case(functools.partial(llama, "70B"), (32, 8), 512),
     "DeepSeek-V3 671B": Case(deepseek, (256, 8), 2048, 4096),
     "two layers, a parameter budget": Case(deep(2, **TOY), (2, 2), 8, 32, (0.3, 0.5)),
+}
+_405B = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128}
+ETHERNET = replace(resolve_cluster("h100"), network_bandwidth=25e9 / 8 / 8)  # 25 Gb/s for a node of eight
+LOOPED_CASES = {
+    "70B, 64 A100s, 512 x 8,192": Case(functools.partial(llama, "70B"), (64,), 512, cluster="a100"),
+    "405B, 16,384 H100s, 2,048 x 8,192": Case(deep(126, **_405B), (16384,), 2048),
+    "8B, 4 nodes on 25 Gb/s, 256 x 4,096": Case(deep(32), (32,), 256, 4096, cluster=ETHERNET),
+    "the same as HSDP": Case(deep(32), (4, 8), 256, 4096, cluster=ETHERNET, roles=("data", "fsdp")),
 }
 
 
@@ -158,9 +168,27 @@ def masks() -> None:
         print_row(extra[0] if extra else "none", *times, *peaks, ratios)
 
 
+def timed_loops(case: Case) -> tuple[float, autoparallel.Plan]:
+    model, inputs, began = case.model(), tokens(case.batch, case.sequence), time.process_time()
+    shape = case.mesh if case.roles else math.prod(case.mesh)
+    options = {"microbatches": "auto", "roles": case.roles, "outputs": ("loss",), "time_limit": 300}
+    plan = autoparallel.plan(model, inputs, shape, case.cluster, BF16, **options)
+    return time.process_time() - began, plan
+
+
+def looped() -> None:
+    """With `microbatches="auto"` and `outputs=("loss",)`. The mesh's shape is searched unless roles are given."""
+    unit = min(isolated(export_seconds, SPEED_CASES["Llama-3-8B"]) for _ in range(2))
+    print_header("job", "units", "mesh", "roles", "microbatches", "predicted step s", "utilisation")
+    for name, case in LOOPED_CASES.items():
+        seconds, plan = isolated(timed_loops, case)
+        found = plan.mesh_shape, ", ".join(plan.roles), plan.microbatches, f"{plan.step_time:.3g}"
+        print_row(name, f"{seconds / unit:.1f}", *found, f"{plan.details['utilisation']:.1%}")
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    for part in chosen_parts(__doc__, speed, unreduced, quality, masks):
+    for part in chosen_parts(__doc__, speed, unreduced, quality, masks, looped):
         part()
 
 

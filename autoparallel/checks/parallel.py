@@ -14,11 +14,15 @@ from torch.distributed.tensor import distribute_tensor
 from autoparallel.api import AutoParallel
 from autoparallel.checks.locate import first_difference, first_wrong_rule
 from autoparallel.checks.reference import Reference
-from autoparallel.checks.step import Verdict, map_inputs, run_step
+from autoparallel.checks.step import Item, Verdict, map_inputs, run_step
 from autoparallel.checks.trace import Activations
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.planner.request import ForwardInputs
+from autoparallel.planner.roles import PIPELINE
+from autoparallel.planner.settings import AUTO
 from autoparallel.ranks.peers import Peers
+from autoparallel.report import phrases
+from autoparallel.report.plan import Plan
 from autoparallel.sharding.placements import Codes, by_batch, decode
 
 # On real links a small model is hardly worth splitting. On these it is split throughout, as a large one is.
@@ -42,26 +46,41 @@ def check_plans(
     pins: Mapping[str, Codes],
     random_plans: int,
     tolerance: float | None = None,
+    timing: Mapping[str, Any] | None = None,
 ) -> Verdict:
-    """Every rank calls this. The first rank's weights, inputs and verdict count."""
-    peers = Peers(mesh)
+    """Every rank calls this. The first rank's weights, inputs and verdict count.
+
+    Plans in one piece come first, since a difference under one of them can be traced to its op.
+    """
+    peers, timing = Peers(mesh), {"microbatches": 1, "roles": None, "outputs": None, **(timing or {})}
     with peers.together():
         torch.manual_seed(0)
-        reference = Reference(*load(), tolerance)
+        reference = Reference(*load(), tolerance, timing["outputs"])
     model, inputs = reference.model, reference.inputs
-    lines = reference.notes()
+    lines, distribute = reference.notes(), functools.partial(by_rows, mesh)
 
-    distribute = functools.partial(by_rows, mesh)
-    with AutoParallel(model, lambda: inputs, mesh, cluster=FREE_LINKS) as autop:
-        for pattern, codes in pins.items():
-            autop.pin(pattern, codes)
-        for seed in (None, *range(random_plans)):
-            plan = autop.optimize_placement() if seed is None else autop.random_placement(seed)
-            errors = reference.errors(run_step(autop.apply_placement(plan), map_inputs(inputs, distribute))[0])
-            lines.append(f"{'Best plan' if seed is None else f'Random plan {seed}'}: {reference.tally(errors)}.")
-            if wrong := peers.gather(reference.wrong(errors))[0]:
-                break
+    def last_plan(options: Mapping[str, Any], is_looped: bool) -> tuple[Plan, list[Item]]:
+        wrong: list[Item] = []
+        with AutoParallel(model, lambda: inputs, mesh, cluster=FREE_LINKS, **options) as autop:
+            for pattern, codes in pins.items():
+                autop.pin(pattern, codes)
+            for seed in (None, *range(random_plans)):
+                plan = autop.optimize_placement() if seed is None else autop.random_placement(seed)
+                if is_looped == bool(plan.loop):
+                    errors = reference.errors(run_step(autop.apply_placement(plan), map_inputs(inputs, distribute))[0])
+                    name = f"{'Best plan' if seed is None else f'Random plan {seed}'}, {phrases.timing(plan)}"
+                    lines.append(f"{name.removesuffix(', ')}: {reference.tally(errors)}.")
+                    if wrong := peers.gather(reference.wrong(errors))[0]:
+                        break
+        return plan, wrong
+
+    roles = timing["roles"] and [None if role == PIPELINE else role for role in timing["roles"]]
+    plan, wrong = last_plan({**timing, "microbatches": 1, "roles": roles}, is_looped=False)
     trace = Activations(reference, plan, mesh, peers)
     if culprit := first_difference(trace, wrong) if wrong else first_wrong_rule(trace):
         return Verdict(False, [*lines, f"FAILED. The first module that differs is {culprit}"])
+    has_loss = [tangent.ndim for tangent in reference.tangents.values()] == [0]
+    is_asked = timing["microbatches"] not in (1, AUTO) or roles != (timing["roles"] and list(timing["roles"]))
+    if (is_asked or (timing["microbatches"] == AUTO and has_loss)) and (wrong := last_plan(timing, is_looped=True)[1]):
+        return Verdict(False, [*lines, f"FAILED. Once the step is split over time, {wrong[0]} is wrong."])
     return Verdict(True, [*lines, f"Verified: the mesh and one process agree within {reference.tolerance:g}."])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,7 +32,10 @@ _RANDOM_TRIALS = 12
 class Reference:
     """Turns off the model's dropout. Results that still depend on random numbers are left out of comparisons."""
 
-    def __init__(self, model: Any, inputs: ForwardInputs, tolerance: float | None = None) -> None:
+    def __init__(
+        self, model: Any, inputs: ForwardInputs, tolerance: float | None = None, outputs: Sequence[Any] | None = None
+    ) -> None:
+        self.outputs = outputs
         exported = isinstance(model, torch.export.ExportedProgram)
         self.quietened = quieten_program(model) if exported else []
         self.model, self.inputs = module_of(model), inputs
@@ -60,7 +64,7 @@ class Reference:
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self.model.zero_grad()
         try:
-            results, self.tangents = run_step(self.model, map_inputs(self.inputs))
+            results, self.tangents = run_step(self.model, map_inputs(self.inputs), self.outputs)
             return results
         except Exception as error:
             raise ValueError(f"The model fails in one process: {describe_error(error, located=True)}") from error

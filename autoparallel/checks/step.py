@@ -75,9 +75,15 @@ def _tangents(leaves: Sequence[Any]) -> dict[int, torch.Tensor]:
     }
 
 
-def run_step(model: nn.Module, inputs: ForwardInputs) -> tuple[Results, dict[int, torch.Tensor]]:
+def run_step(
+    model: nn.Module, inputs: ForwardInputs, outputs: Sequence[Any] | None = None
+) -> tuple[Results, dict[int, torch.Tensor]]:
     """The results, and the tangents that backward started from."""
     output = model(*inputs.args, **inputs.kwargs)
+    if outputs is not None:
+        leaves, tree = flatten(output)
+        leaves, tree = tree.narrowed(leaves, outputs)
+        output = tree.unflatten(leaves)
     leaves = [whole(leaf) for leaf in flatten(output)[0]]
     if tangents := _tangents(leaves):
         torch.autograd.backward([leaves[at] for at in tangents], list(tangents.values()))

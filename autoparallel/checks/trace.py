@@ -33,7 +33,9 @@ class Activations:
     def __init__(self, reference: Reference, plan: Plan, mesh: DeviceMesh, peers: Peers) -> None:
         self.reference, self.peers, self.rank = reference, peers, MeshRank(mesh, peers.agree)
         model, inputs = reference.model, reference.inputs
-        settings = Settings(PRESETS["cpu"], device_type=mesh.device_type)
+        settings = Settings(
+            PRESETS["cpu"], device_type=mesh.device_type, outputs=tuple(reference.outputs or ()) or None
+        )
         with mesh_scope(plan.mesh_shape, plan.axis_names):
             self.workload = Workload.capture(model, inputs.args, inputs.kwargs, settings)
         self.placed = replace(

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +25,17 @@ Pins = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB=PLACEMENTS", help="Fix a layout, as in 'mlp.up_proj.weight=S1,S0'. May be repeated."),
 ]
+Microbatches = Annotated[
+    str, typer.Option(metavar="N", help="A count, or auto, which may also make a pipeline. It needs the model's loss.")
+]
+Statistics = Annotated[
+    bool, typer.Option("--microbatch-statistics", help="Let BatchNorm and balancing losses see one microbatch.")
+]
+Roles = Annotated[
+    str | None,
+    typer.Option(metavar="WORDS", help="For each axis: data, fsdp, tensor, context, expert, pipeline or auto."),
+]
+Outputs = Annotated[str | None, typer.Option(metavar="NAMES", help="The only outputs to compute, as in loss.")]
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="A file written by `plan --out` or `Plan.save`.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained HTML report.")]
 
@@ -58,6 +69,20 @@ def parse_pins(texts: Sequence[str] | None) -> dict[str, Codes]:
         pins.pop(pattern, None)  # a later pin overrides an earlier one
         pins[pattern] = tuple(f"S{match[1]}" if match[1] else match[2][0].upper() for match in matches if match)
     return pins
+
+
+def parse_timing(microbatches: str, roles: str | None, outputs: str | None) -> dict[str, Any]:
+    """The keywords that these flags stand for."""
+    count = microbatches.strip().lower()
+    if count != "auto" and not re.fullmatch("0*[1-9][0-9]{0,17}", count):
+        raise ValueError(f"--microbatches takes a positive whole number or auto; got {microbatches!r}.")
+    words = roles and [None if word in ("auto", "none", "") else word for word in _items(roles, ",")]
+    names = outputs and [name.strip() for name in outputs.split(",") if name.strip()]
+    return {
+        "microbatches": count if count == "auto" else int(count),
+        "roles": words or None,
+        "outputs": [int(name) if re.fullmatch("-?[0-9]{1,9}", name) else name for name in names] if names else None,
+    }
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path] = ()) -> None:

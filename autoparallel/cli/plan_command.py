@@ -8,7 +8,21 @@ from typing import Annotated
 
 import typer
 
-from autoparallel.cli.options import Batch, Html, Pins, Seq, TargetName, check_outputs, parse_mesh, parse_pins
+from autoparallel.cli.options import (
+    Batch,
+    Html,
+    Microbatches,
+    Outputs,
+    Pins,
+    Roles,
+    Seq,
+    Statistics,
+    TargetName,
+    check_outputs,
+    parse_mesh,
+    parse_pins,
+    parse_timing,
+)
 from autoparallel.cli.terminal import NO, answer, tell, working
 from autoparallel.files import write_atomically
 from autoparallel.plans.plan_file import plan_json
@@ -42,6 +56,10 @@ def plan(
     optimizer: Annotated[str, typer.Option(metavar="NAME", help="adam, adamw, momentum, sgd or none.")] = "adam",
     recompute: Annotated[str, typer.Option(metavar="MODE", help="auto, none, selective or full.")] = "auto",
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For the solver.")] = 60,
+    microbatches: Microbatches = "auto",
+    microbatch_statistics: Statistics = False,
+    roles: Roles = None,
+    outputs: Outputs = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as JSON.")] = None,
     html: Html = None,
     json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, and nothing else.")] = False,
@@ -50,6 +68,7 @@ def plan(
     if (mesh is None) == (gpus is None):
         raise ValueError("Give either --mesh, as in --mesh 8,8, or --gpus, as in --gpus 64.")
     shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
+    timing = parse_timing(microbatches, roles, outputs)
     budget = None if memory is None else parse_nbytes(memory)
     check_outputs([out, html], [target, Path(target, "config.json"), cluster])
     with working(f"Loading {target}"):
@@ -85,6 +104,8 @@ def plan(
                 pins,
                 recompute,
                 time_limit,
+                microbatch_statistics=microbatch_statistics,
+                **timing,
             )
     except InfeasibleError as error:
         tell(f"Does not fit: {job}. {error}" if error.smallest_nbytes < math.inf else f"error: {error}")

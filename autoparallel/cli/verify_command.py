@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from autoparallel.cli.options import Batch, Pins, Seq, TargetName, parse_mesh, parse_pins
+from autoparallel.cli.options import (
+    Batch,
+    Microbatches,
+    Outputs,
+    Pins,
+    Roles,
+    Seq,
+    TargetName,
+    parse_mesh,
+    parse_pins,
+    parse_timing,
+)
 from autoparallel.cli.terminal import NO, answer, tell, working
 from autoparallel.preflight import require_environment
 
@@ -30,10 +41,13 @@ def verify(
         typer.Option(min=0, metavar="ERROR", help="Relative.  [default: 0.001; 0.05 for a model in half precision]"),
     ] = None,
     device: Annotated[Device, typer.Option(help="With cuda, NCCL ranks, which share GPUs if they must.")] = Device.cpu,
+    microbatches: Microbatches = "auto",
+    roles: Roles = None,
+    outputs: Outputs = None,
 ) -> None:
     """Train a step on local ranks, against one process."""
     shape, pins = parse_mesh(mesh), parse_pins(pin)
-    ranks = math.prod(shape)
+    ranks, timing = math.prod(shape), parse_timing(microbatches, roles, outputs)
     if ranks > _MAX_RANKS:
         raise ValueError(f"The mesh {shape} is past verify's limit of {_MAX_RANKS} ranks: each is a local process.")
     with working(f"Loading {target}"):
@@ -52,7 +66,7 @@ def verify(
             raise ValueError(f"Cannot verify {target}: {reason}")
     tell(f"Verifying {target} on {ranks} local ranks ...")
     with working("Training one step under each plan"):
-        verdict = on_local_ranks(check_plans, shape, (source.load, pins, random, tolerance), device.value)
+        verdict = on_local_ranks(check_plans, shape, (source.load, pins, random, tolerance, timing), device.value)
     answer(str(verdict))
     if not verdict.passed:
         raise typer.Exit(NO)

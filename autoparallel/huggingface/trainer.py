@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class Trainer(transformers.Trainer):
     """Takes `transformers.Trainer`'s arguments. All ranks together give its results in one process on their batches.
 
     The model is planned for at the first training or evaluation. `trainer.model` is the parallel module from then on.
+    `microbatches`, `microbatch_statistics` and `roles` are those of `auto_parallel`.
     """
 
     model: Any
@@ -43,6 +44,22 @@ class Trainer(transformers.Trainer):
     args: Any
     _original: Original | None = None
     _rows = 0  # of this rank's last batch in evaluation
+
+    @functools.wraps(transformers.Trainer.__init__)  # type: ignore[misc]
+    def __init__(
+        self,
+        *args: Any,
+        microbatches: int | str = 1,
+        microbatch_statistics: bool = False,
+        roles: Sequence[str | None] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._timing: dict[str, Any] = {
+            "microbatches": microbatches,
+            "microbatch_statistics": microbatch_statistics,
+            "roles": roles,
+        }
+        super().__init__(*args, **kwargs)
 
     @property
     def _is_parallel(self) -> bool:
@@ -88,7 +105,7 @@ class Trainer(transformers.Trainer):
             pad = sampling.fills(model, sample)
             with (
                 self.accelerator.autocast(),
-                _LikeDDP(model, lambda: sample, mesh, optimizer=optimizer, pad=pad) as autop,
+                _LikeDDP(model, lambda: sample, mesh, optimizer=optimizer, pad=pad, **self._timing) as autop,
             ):
                 module = autop.apply_placement()
         module.register_forward_hook(functools.partial(_as_a_share, self.args.world_size), with_kwargs=True)

@@ -32,7 +32,8 @@ from autoparallel.graph.rewrite import MEAN
 from autoparallel.graph.strides import dense_order
 from autoparallel.microbatches.loop import Loop, Parts
 from autoparallel.microbatches.one_loss import OneLoss
-from autoparallel.microbatches.proof import Proof, Slot, State, may_split, mixes_samples, slot_of, stretch_of
+from autoparallel.microbatches.proof import Proof, State, mixes_samples
+from autoparallel.microbatches.slots import Shrinking, Slot, may_split, shrinking, slot_of
 from autoparallel.rules.registry import is_heavy
 from autoparallel.rules.stretches import Stretch
 from autoparallel.sharding.layout import Shape
@@ -46,8 +47,8 @@ def looped_graph(step: OneLoss, proof: Proof, loop: Loop, parts: Parts, size: in
     """For microbatches of `size` rows. The graphs for other sizes have the same nodes in the same places."""
     builder = _Builder(step, proof, loop, parts, size)
     for node in step.nodes:
-        if node in proof.slots:
-            builder.in_loop(node, proof.slots[node])
+        if node in proof.looped:
+            builder.in_loop(node, proof.looped[node])
         else:
             builder.once(node)
     nodes = without_dead([new for node in step.nodes for new in builder.made[node]])
@@ -140,11 +141,9 @@ class _Builder:
     def _place(self, stretch: Stretch) -> dict[str, int]:
         return {"dim": stretch.dim, "outer": stretch.outer, "ways": self._ways, "rows": self._rows}
 
-    def in_loop(self, node: Node, slot: Slot | None, suffix: str = "") -> None:
-        rule, proof = self._rules[node], self._proof
-
-        def stretch_in(dims: Any) -> Stretch | None:
-            return stretch_of(rule, dims, slot, self._rows) if slot else None
+    def in_loop(self, node: Node, found: Shrinking | None, suffix: str = "") -> None:
+        proof, is_split = self._proof, found is not None
+        found = found or Shrinking([None] * len(node.operands), [None] * len(node.values))
 
         def given(value: Value, stretch: Stretch | None) -> Value:
             if proof.states[value] is not State.SUM or node in proof.passes:
@@ -155,21 +154,33 @@ class _Builder:
                 self._estimates[value] = self._scaled(value, self._part(value, None), "all", self._rows / self._size)
             return self._estimates[value]
 
-        operands = [given(value, stretch_in(dims)) for value, dims in zip(node.operands, rule.operands, strict=True)]
+        operands = [
+            self._counted(node, value, stretch) if stretch and at == found.counter else given(value, stretch)
+            for at, (value, stretch) in enumerate(zip(node.operands, found.operands, strict=True))
+        ]
         copy = self._copy(node, LOOP, operands, [self._part(value, None) for value in node.scalars])
         copy.name += suffix
-        for value, result in zip(node.values, copy.values, strict=True):
-            stretch = stretch_in(rule.results[value.index])
+        for value, result, stretch in zip(node.values, copy.values, found.values, strict=True):
             if stretch:
                 self._shrink(result, stretch)
             # An average is over the microbatch, and must be over the batch.
             is_average = node.kind == "aten::mean" and not stretch
-            if slot and (is_average or (node.args.get("reduction") == MEAN and "nll" not in node.kind)):
+            if is_split and (is_average or (node.args.get("reduction") == MEAN and "nll" not in node.kind)):
                 result = self._scaled(value, result, f"average{suffix}", self._size / self._rows)
             self._parts[value, stretch] = result
-        if slot and copy.result.shape != node.result.shape:
+        if copy.result.shape != node.result.shape:
             lists = (name for name in _SHAPE_ARGUMENTS if len(node.args.get(name) or ()) == copy.result.ndim)
             copy.set_args(copy.args | {name: list(copy.result.shape) for name in lists})
+
+    def _counted(self, reader: Node, index: Value, stretch: Stretch) -> Value:
+        """The numbers of a microbatch's rows, in the shape of the index that has those of the batch's."""
+        count = index.numel // self._rows * self._size
+        shape = [count if dim == stretch.dim else 1 for dim in range(index.ndim)]
+        numbers = reader.sibling("numbers", "aten::arange", aten.arange.default, {"end": count, "dtype": index.dtype})
+        args = {"self": numbers.add_result((count,), index.dtype), "size": shape}
+        view = reader.sibling("numbers.view", "aten::view", aten.view.default, args, is_view=True)
+        self.made[reader] += numbers, view
+        return view.add_result(shape, index.dtype)
 
     def _shrink(self, value: Value, stretch: Stretch) -> None:
         shape = list(value.shape)
@@ -185,7 +196,7 @@ class _Builder:
         if is_early and not value.is_static:
             return self._wholes[value]
         if self._may_repeat(node, slot) if stretch else (node.is_view or node.kind == SHARE) and not node.manual:
-            self.in_loop(node, slot, f".again{slot.factor if slot else ''}")
+            self.in_loop(node, slot and shrinking(node, rule, slot, self._rows), f".again{slot.factor if slot else ''}")
         elif not is_early:
             raise mixes_samples(node, self._loop.estimates)
         elif stretch:
@@ -201,7 +212,7 @@ class _Builder:
         """Whether the loop can make its rows of a value that does not depend on the microbatch, and spare the whole."""
         is_plain = node.kind == SHARE or (node.kind.startswith("aten::") and not is_heavy(node))
         is_steady = is_plain and len(node.values) == 1 and not ops.has_tag(node.op, "nondeterministic_seeded")
-        return is_steady and not node.leader and may_split(node, self._rules[node], slot)
+        return is_steady and not node.leader and slot is not None and may_split(node, self._rules[node], slot)
 
 
 @functools.lru_cache(maxsize=1 << 10)

@@ -7,17 +7,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from autoparallel.graph.kinds import NORMS_WITH_STATISTICS, aten_names
 from autoparallel.graph.nodes import SHARE, SINKS, Node, Value, is_inexact, is_plain_sum, viewed
 from autoparallel.microbatches.loop import NoMicrobatchesError
+from autoparallel.microbatches.routing import Routing
+from autoparallel.microbatches.slots import BATCH_NORMS, Shrinking, may_split, row_by_row, shrinking, slot_of
 from autoparallel.rules.registry import is_heavy
-from autoparallel.rules.rule import Dims, Rule
+from autoparallel.rules.rule import Rule
 from autoparallel.rules.stretches import Stretch, through
-
-_AT_OFFSETS = aten_names("slice slice_copy slice_backward slice_scatter")
-_BATCH_NORMS = (NORMS_WITH_STATISTICS | {"aten::native_batch_norm_backward"}) - {"aten::native_layer_norm"}
 
 
 class State(enum.Enum):
@@ -28,47 +25,8 @@ class State(enum.Enum):
     LATE = "known whole after the loop"
 
 
-class Slot(NamedTuple):
-    """Where the batch lies in an op: in a factor of its rule, inside `outer` other elements."""
-
-    factor: str
-    outer: int
-
-
-def slot_of(rule: Rule, dims: Dims, stretch: Stretch) -> Slot | None:
-    outer = stretch.outer
-    for factor in dims[stretch.dim]:
-        size = rule.sizes[factor]
-        if outer < size:
-            return None if size % (outer * stretch.size) else Slot(factor, outer)
-        if not size or outer % size:
-            return None
-        outer //= size
-    return None
-
-
-def stretch_of(rule: Rule, dims: Dims, slot: Slot, rows: int) -> Stretch | None:
-    for dim, factors in enumerate(dims):
-        outer = slot.outer
-        for factor in factors:
-            if factor == slot.factor:
-                return Stretch(dim, outer, rows)
-            outer *= rule.sizes[factor]
-    return None
-
-
-def may_split(node: Node, rule: Rule, slot: Slot | None) -> bool:
-    """Whether the op, at a smaller size, computes what its rule says of a shard."""
-    if slot is None or rule.fixed or node.manual or any(slot.factor == factor for _, factor in rule.copies):
-        is_frozen_norm = slot and node.kind in _BATCH_NORMS and not rule.synced and not node.manual
-        return bool(is_frozen_norm)
-    if slot.factor in rule.whole | rule.indexed | rule.synced:
-        return False
-    return not (slot.factor == "unit" and node.kind in _AT_OFFSETS)
-
-
 class Proof:
-    """`slots` has the nodes that run in the loop, and `passes` those of them that take terms of sums as they are.
+    """`looped` has the nodes that run in the loop, and `passes` those of them that take terms of sums as they are.
 
     With one microbatch nothing is split. With `estimates`, a sum that the loop needs is estimated from its own term.
     """
@@ -77,22 +35,40 @@ class Proof:
         self._rules, self._rows, self._estimates = rules, rows, estimates
         self.states: dict[Value, State] = {}
         self.stretches: dict[Value, Stretch] = {}  # of early values too, as a hint
-        self.slots: dict[Node, Slot | None] = {}
+        self.looped: dict[Node, Shrinking | None] = {}
         self.passes: set[Node] = set()
         self._weighted: set[Node] = set()  # what depends on a parameter
         self._fed: set[Node] = set()  # what depends on an input
         self._causes: dict[Value, Node] = {}  # where a sum or a late value began
         self._mixed: set[Value] = set()  # late values that needed all of an activation's rows at once
+        self._routing = Routing(self.stretches, rows or 0)
         for node in nodes:
-            if node.kind not in SINKS:
+            if (
+                rows
+                and any(self.states[x] is not State.EARLY for x in node.inputs)
+                and (sort := self._routing.sort_behind(node))
+            ):
+                self._route(node, sort)
+            elif node.kind not in SINKS:
                 self._visit(node)
+
+    def _route(self, node: Node, sort: Node) -> None:
+        rule, states = self._rules[node], {self.states[x] for x in node.inputs if not self._routing.is_count(x)}
+        found = (
+            None if node.kind in SINKS or states - {State.EARLY, State.PART} else self._routing.follow(node, rule, sort)
+        )
+        addends = [node.operands[at] for at in rule.addends] if found and not found.values[0] else []
+        if not found or any(viewed(x).node.kind != "aten::zeros" for x in addends):
+            raise mixes_samples(sort, estimates=True)
+        self.passes.add(node)
+        self._run_split(node, found)
 
     def _visit(self, node: Node) -> None:
         for marked, kind in ((self._weighted, "parameter"), (self._fed, "input")):
             if node.kind == kind or any(value.node in marked for value in node.inputs):
                 marked.add(node)
         states = {self.states[value] for value in node.inputs} - {State.EARLY}
-        has_early_leader = node.leader and not node.leader.is_boundary and node.leader not in self.slots
+        has_early_leader = node.leader and not node.leader.is_boundary and node.leader not in self.looped
         if self._rows is None:
             works = is_heavy(node) or (node in self._fed and node in self._weighted)
             self._settle(node, State.OWN if states or works else State.EARLY)
@@ -113,7 +89,7 @@ class Proof:
     def _settle(self, node: Node, state: State) -> None:
         self.states.update(dict.fromkeys(node.values, state))
         if state not in (State.EARLY, State.LATE):
-            self.slots[node] = None
+            self.looped[node] = None
         if state in (State.SUM, State.LATE):
             cause = next((self._causes[value] for value in node.inputs if value in self._causes), node)
             self._causes.update(dict.fromkeys(node.values, cause))
@@ -128,20 +104,20 @@ class Proof:
         if not node.leader and (node in self._weighted or is_heavy(node)):
             for at, stretch in hints:
                 slot = slot_of(rule, rule.operands[at], stretch)
-                has_rows = slot and stretch_of(rule, rule.results[node.result.index], slot, stretch.size)
-                if slot and has_rows and may_split(node, rule, slot):
-                    return self._run_split(node, slot)
+                found = slot and may_split(node, rule, slot) and shrinking(node, rule, slot, stretch.size)
+                if found and found.values[0]:
+                    return self._run_split(node, found)
         self._settle(node, State.EARLY)
         if node.kind == "input" and node.result.shape[:1] == (self._rows,):
             self.stretches[node.result] = Stretch(0, 1, node.result.shape[0])
         for value in node.values if hints else ():
-            if found := next(filter(None, (through(rule, at, stretch, value) for at, stretch in hints)), None):
-                self.stretches[value] = found
+            if carried := next(filter(None, (through(rule, at, stretch, value) for at, stretch in hints)), None):
+                self.stretches[value] = carried
 
     def _split(self, node: Node, states: set[State]) -> None:
-        rule = self._rules[node]
+        rule, counter = row_by_row(node, self._rules[node]) or (self._rules[node], None)
         slot, *others = {slot_of(rule, rule.operands[at], stretch) for at, stretch in self._given(node, State.PART)}
-        is_estimated = self._estimates and node.kind in _BATCH_NORMS
+        is_estimated = self._estimates and node.kind in BATCH_NORMS
         if others or slot is None or not (is_estimated or may_split(node, rule, slot)):
             return self._postpone(node)
         is_summed = not any(slot.factor in dim for dim in rule.results[0])
@@ -153,15 +129,17 @@ class Proof:
                 return self._postpone(node)
         else:
             self.passes.add(node)
-        self._run_split(node, slot)
+        found = shrinking(node, rule, slot, self._rows or 1)
+        if counter is not None and found.operands[counter]:
+            found = found._replace(counter=counter)
+        self._run_split(node, found)
 
-    def _run_split(self, node: Node, slot: Slot) -> None:
-        rule = self._rules[node]
-        self.slots[node] = slot
-        for value in node.values:
-            if stretch := stretch_of(rule, rule.results[value.index], slot, self._rows or 1):
+    def _run_split(self, node: Node, found: Shrinking) -> None:
+        self.looped[node] = found
+        for value, stretch in zip(node.values, found.values, strict=True):
+            if stretch:
                 self.states[value], self.stretches[value] = State.PART, stretch
-            elif (value.index, slot.factor) in rule.copies:
+            elif node.kind in BATCH_NORMS and not node.backward:
                 self.states[value] = State.OWN
             else:
                 self.states[value], self._causes[value] = State.SUM, node

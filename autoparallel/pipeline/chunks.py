@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ def is_sendable(value: Value) -> bool:
     return value.is_static and not is_kernel_state(value)
 
 
+@functools.lru_cache(maxsize=1)
 def floating_nodes(graph: Graph) -> set[Node]:
     """Those that each chunk runs for itself: masks, views and gathers of weights, and what prepares a gradient."""
     weighted, scaled = graph.downstream(graph.of_kind("parameter")), graph.downstream(graph.of_kind("tangent"))

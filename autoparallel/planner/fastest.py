@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +15,9 @@ from autoparallel.planner.workload import Workload
 from autoparallel.sharding.layout import MeshShape
 
 _CLEARLY_FASTER = 0.995  # sub-axes take groups of their own, so they must gain more than the solver's tolerance
-_MOST_WAYS, _SOLVED_WAYS = 4, 2  # of splitting over time: to try, and to find a plan in
+# Of the ways to split over time, this many are tried, or fewer once the graphs with a plan have this many nodes.
+_MOST_WAYS, _SOLVED_NODES = 3, 15_000
+_HOPELESS = 1.5  # a step in one piece that is guessed this much slower is solved for only if nothing else fits
 _MOST_SHARES = 4  # of the time that is left
 
 
@@ -27,9 +28,7 @@ class View(NamedTuple):
     way: Way | None = None
 
     def planner(self, settings: Settings, constraints: Constraints) -> Planner:
-        if self.way is None:
-            return Planner(self.workload, self.mesh, settings, constraints, self.sub_axes)
-        return Planner(self.workload.looped(self.way.loop), self.mesh, settings, constraints, (), self.way.order)
+        return Planner(self.workload, self.mesh, settings, constraints, self.sub_axes, self.way)
 
 
 def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[View]:
@@ -51,7 +50,8 @@ def with_timings(
     looped = [View(workload, way.mesh, (), way) for way in ways]
     if not timings.is_optional:
         return looped
-    is_hopeless = bool(ways) and ways[0].guessed_seconds < math.inf and not any(map(timings.may_fit_whole, meshes))
+    shallow = (timings.in_one_piece(view.mesh) for view in views)
+    is_hopeless = bool(ways) and _HOPELESS * ways[0].guessed_seconds < min(shallow)
     return [*looped, *views] if is_hopeless else [*views, *looped]
 
 
@@ -64,7 +64,7 @@ def fastest(views: Sequence[View], settings: Settings, constraints: Constraints)
         seconds = (deadline - time.monotonic()) / min(len(views) - at, _MOST_SHARES)
         if best and (seconds <= 0 or (views[0].way and not view.way)):
             break
-        if best and view.way and (solved == _SOLVED_WAYS or view.way.guessed_seconds > best[1].simulation.step_time):
+        if best and view.way and (solved > _SOLVED_NODES or view.way.guessed_seconds > best[1].simulation.step_time):
             continue
         try:
             planner = view.planner(replace(settings, time_limit=max(seconds, 1e-6)), constraints)
@@ -72,7 +72,7 @@ def fastest(views: Sequence[View], settings: Settings, constraints: Constraints)
         except (InfeasibleError, TimeoutError) as error:
             failures.append(error)
             continue
-        solved += bool(view.way)
+        solved += len(planner.workload.graph.nodes) if view.way else 0
         margin = _CLEARLY_FASTER if view.sub_axes or view.way else 1
         if best is None or found.simulation.step_time < margin * best[1].simulation.step_time:
             best = planner, found

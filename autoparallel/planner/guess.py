@@ -82,7 +82,7 @@ class Guess:
         share = math.ceil(math.ceil(self._rows / count) / data) / self._rows  # of the batch, in a rank's microbatch
         busiest = self._imbalance(stages, order.rounds) if stages > 1 else 1.0
         compute = busiest * (self._seconds.sum() * share / wide + self._launches * cluster.launch_seconds)
-        exchange = send = handover = gather = 0.0
+        exchange = send = handover = gather = lag = 0.0
         if tensor_axis is not None and wide > 1:
             latency, per_byte = collective_cost(ALL_REDUCE, (tensor_axis,), mesh, cluster)
             exchange = 4 * self._blocks * busiest * (latency + self._between * share * per_byte)
@@ -92,19 +92,24 @@ class Guess:
             handover = (self._weights + self._gradients) / devices * per_byte
         weights, gradients = self._weights * busiest / wide, self._gradients * busiest / wide
         if data_axes:
-            gather = collective_cost(ALL_GATHER, data_axes, mesh, cluster)[1]
+            latency, gather = collective_cost(ALL_GATHER, data_axes, mesh, cluster)
+            lag = latency * self._blocks * busiest
         flying = min(count * order.rounds, 1 + order.lead * (stages - 1) + (order.rounds - 1) * stages)
-        held = share / wide * flying / (order.rounds * stages)
+        chunk = share / wide / (order.rounds * stages)
+        # The first stage has the most microbatches in flight, and the last the most gradients deferred.
+        deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._most_kept
+        loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
         fixed = (self._stored + self._outputs) / devices + _LIVE_LOGITS * self._largest * share / wide
         options = []
         for resident in (True, False) if count > 1 or stages > 1 else (False,):
             room = budget - fixed - (weights + gradients) / (1 if resident else data)
-            if room >= self._least_kept * held:
-                redone = max(0, self._most_kept * held - room) / ((self._most_kept - self._least_kept) * held or 1)
-                turn = (compute + exchange) * (1 + _FORWARD_SHARE * redone**2)
-                turn = turn if resident else max(turn, (2 * weights + gradients) * gather)
+            spare = self._most_kept - self._least_kept or 1
+            redone = max(0, *((self._most_kept * held + extra - room) / (spare * held) for held, extra in loads))
+            if redone <= 1:
+                turn = (compute + exchange) * (1 + _FORWARD_SHARE * redone**1.5)
+                turn = turn if resident else max(turn, (2 * weights + gradients) * gather + 3 * lag)
                 sending = 2 * order.rounds * send
                 turn = max(turn, sending) if order.lead > 1 else turn + sending * (stages - 1) / stages
                 bubble = (stages - 1) * (turn / order.rounds * (_DEFERRED_BUBBLE if order.defers else 1) + 2 * send)
-                options.append(count * turn + bubble + handover + resident * (weights + gradients) * gather)
+                options.append(count * turn + bubble + handover + resident * ((weights + gradients) * gather + 2 * lag))
         return min(options, default=math.inf)

@@ -21,6 +21,8 @@ from autoparallel.sharding.placements import spell
 from autoparallel.solve.problem import Problem
 from autoparallel.units import format_nbytes
 
+_NOTABLE_SHARE = 0.05
+
 
 def out_of_time() -> TimeoutError:
     return TimeoutError("No plan that fits was found within the time limit, though there may be one. Raise time_limit.")
@@ -66,15 +68,15 @@ def no_fit(
 
 
 def _remedies(workload: Workload, settings: Settings, budget: int, leanest: Placed, peak: dict[str, int]) -> str:
-    """Those that could free as much as is missing."""
-    state, excess = sum(peak[kind] for kind in ("parameters", "optimizer", "gradients")), sum(peak.values()) - budget
+    """Those that apply to the model, and to what takes the memory."""
+    state = sum(peak[kind] for kind in ("parameters", "optimizer", "gradients"))
     if state > budget:
         return f"add devices: the parameters, their gradients and the optimizer alone take {format_nbytes(state)}."
     sinks, whole, found = workload.graph.of_kind("output"), workload.whole, []
     returned = sum(local_nbytes(node.operands[0], leanest.operand_layout(node, 0), leanest.mesh) for node in sinks)
     if (
         settings.outputs is None
-        and returned > excess / 2
+        and returned > _NOTABLE_SHARE * budget
         and (tangent := loss_tangent(whole.graph, output_names(whole.joint)))
     ):
         tree = whole.joint.output_tree

@@ -22,7 +22,8 @@ from autoparallel.planner.recompute import build_ladder
 from autoparallel.planner.restrictions import restrict
 from autoparallel.planner.roles import PIPELINE, hold_to_roles
 from autoparallel.planner.settings import Constraints, Settings
-from autoparallel.planner.styles import labels_in_style, standard_styles
+from autoparallel.planner.styles import labels_in_style, looped_style, standard_styles
+from autoparallel.planner.timings import Way
 from autoparallel.planner.usage import EARLY, LATE
 from autoparallel.planner.variables import Variables
 from autoparallel.planner.workload import Workload
@@ -61,9 +62,10 @@ class Planner:
         settings: Settings,
         constraints: Constraints,
         sub_axes: Sequence[Sequence[int]] = (),
-        order: Order = Order(),  # noqa: B008
+        way: Way | None = None,
     ) -> None:
-        self.order, self.stage_axis = order, workload.loop.stage_axis if workload.loop else None
+        workload = workload.looped(way.loop) if way else workload
+        self.order, self.stage_axis = (way.order, way.loop.stage_axis) if way else (Order(), None)
         self.sub_axes = SubAxes.of(mesh, sub_axes)
         mesh, settings = self.sub_axes.shape, replace(settings, cluster=seen_by(self.sub_axes, settings.cluster))
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
@@ -86,8 +88,8 @@ class Planner:
         self.simulator = Simulator(settings.cluster, states, steps_optimizer, settings.keeps_outputs)
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
-        is_free = not (constraints.kept or workload.loop or any(settings.roles))
-        self.styles = dict(standard_styles(workload, mesh)) if is_free else {}
+        styles = [looped_style(workload, inner, way.tensor_axis)] if way else standard_styles(workload, mesh)
+        self.styles = {} if constraints.kept or {*settings.roles} - {None, PIPELINE} else dict(styles)
         self.styled: dict[str, Candidate | None] = {}  # the best plan in each standard style
         self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation | LoopSimulation]] = {}
 
@@ -164,22 +166,25 @@ class Planner:
     def fits(self, candidate: Candidate) -> bool:
         return candidate.simulation.peak_memory <= self.budget
 
-    def fit(self, search: Search, kept: Sequence[np.ndarray]) -> Candidate | None:
-        """The fastest simulated candidate that fits."""
+    def fit(self, search: Search, kept: Sequence[np.ndarray], rival: Candidate | None = None) -> Candidate | None:
+        """The fastest simulated candidate that fits. It is the `rival`, with this bound, once one is slower."""
         best, unmodelled, margin = None, self.unmodelled, 0.0
         for attempt in range(_MAX_FITS):
             solution = search.solve(self.limits(self.budget - unmodelled - margin))
             if solution is None:
                 break
             found = self.candidate(solution, kept)
+            if rival and found.simulation.step_time >= rival.simulation.step_time:
+                return replace(rival, solution=replace(rival.solution, bound=solution.bound))
             previous, unmodelled = unmodelled, found.simulation.peaks - solution.usage[_MEMORY]
             if not self.fits(found):
                 margin += attempt * (found.simulation.peak_memory - self.budget)
-                if self.is_late and attempt:
+                if (self.is_late or rival) and attempt:
                     break
                 continue
             if best is None or found.simulation.step_time < best.simulation.step_time:
                 best, self.unmodelled = found, unmodelled
+                rival = best if self.workload.loop else None  # every stage is simulated, which is slow
             unbound = solution.cost <= search.unconstrained_cost * (1 + self.settings.tolerance)
             settled = (previous + margin - unmodelled).max() <= (1 - _CLOSE_FIT) * self.budget
             if unbound or settled or self.is_late:
@@ -194,7 +199,9 @@ class Planner:
     @without_collecting()
     def best(self) -> Candidate:
         search = Search(self.problem, self.settings.tolerance, self.deadline)
-        best = self.fit(search, self.everything) or self._fit_from_leanest(search)
+        self.styled = {name: self.in_style(name) for name in self.styles if self.workload.loop}
+        rival = next(iter(self.styled.values()), None)
+        best = self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
         if self.flattens and not (
             self.is_late or self.workload.loop
         ):  # one long ring may still lose to several short ones
@@ -202,7 +209,7 @@ class Planner:
             other = replace(best, placed=placed, simulation=self.simulate(placed))
             best = min(filter(self.fits, [best, other]), key=_step_time)
         bound, self.ran_ilp = best.solution.bound, search.ran_ilp
-        for name in self.styles:
+        for name in () if self.workload.loop else self.styles:
             if self.is_late:
                 break
             found = self.in_style(name)

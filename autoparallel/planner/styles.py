@@ -50,6 +50,12 @@ def standard_styles(workload: Workload, mesh: MeshShape) -> Iterator[tuple[str, 
         yield "FSDP with tensor parallelism", _sharded_data_parallel(workload, mesh, None, axes[-1])
 
 
+def looped_style(workload: Workload, mesh: MeshShape, tensor_axis: int | None) -> tuple[str, Style]:
+    """Within each stage."""
+    name = "FSDP" if tensor_axis is None else "FSDP with tensor parallelism"
+    return f"{name}, split alike over time", _sharded_data_parallel(workload, mesh, None, tensor_axis)
+
+
 def labels_in_style(variables: Variables, style: Style) -> list[np.ndarray]:
     """A style binds parameters and heavy ops, as far as their shapes and the user's constraints allow."""
     kept = [np.arange(size) for size in variables.sizes]

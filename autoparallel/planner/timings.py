@@ -29,6 +29,7 @@ class Way(NamedTuple):
     loop: Loop
     order: Order = Order()
     guessed_seconds: float = 0.0
+    tensor_axis: int | None = None  # in the standard layout that the guess is for
 
 
 class Timings:
@@ -73,13 +74,10 @@ class Timings:
     def _budget(self, mesh: MeshShape) -> int:
         return self._constraints.budget_nbytes or default_budget(self._settings.cluster, mesh, True)
 
-    def may_fit_whole(self, mesh: MeshShape) -> bool:
+    def in_one_piece(self, mesh: MeshShape) -> float:
         """The guess is rough, so it gets twice the budget."""
-        guesses = (
-            self._guess.seconds(mesh, None, wide, 1, Order(), 2 * self._budget(mesh))
-            for wide in self._tensor_axes(mesh, None)
-        )
-        return min(guesses) < math.inf
+        budget = 2 * self._budget(mesh)
+        return min(self._guess.seconds(mesh, None, wide, 1, Order(), budget) for wide in self._tensor_axes(mesh, None))
 
     def ranked(self, meshes: Sequence[MeshShape], searches_meshes: bool = False) -> list[Way]:
         """The best guess for each mesh, axis of the stages and count, the fastest first."""
@@ -92,12 +90,12 @@ class Timings:
                 if searches_meshes and axis not in ((0,) if len(mesh) == 3 else (None, 0)):
                     continue
                 options = [
-                    (guess.seconds(mesh, axis, wide, count, order, budget), order)
+                    (guess.seconds(mesh, axis, wide, count, order, budget), order, wide)
                     for wide in self._tensor_axes(mesh, axis)
                     for order in _orders(1 if axis is None else mesh[axis], count, guess.segments)
                 ]
-                seconds, order = min(options)
-                found.append(Way(mesh, self.loop(mesh, axis, count), order, seconds))
+                seconds, order, wide = min(options, key=lambda option: option[:2])
+                found.append(Way(mesh, self.loop(mesh, axis, count), order, seconds, wide))
         # Where nothing is guessed to fit, more microbatches are the leanest.
         return sorted(found, key=lambda way: (way.guessed_seconds, -way.loop.count, -way.mesh[-1]))
 
@@ -105,7 +103,7 @@ class Timings:
         roles, last = self._settings.roles or (None,) * len(mesh), len(mesh) - 1
         if TENSOR in roles:
             return [roles.index(TENSOR)]
-        return [None, *[last] * (roles[last] is None and last != stage_axis)]
+        return [None, *[last] * (roles[last] is None and last != stage_axis and mesh[last] > 1)]
 
     def drawn(self, mesh: MeshShape, rng: np.random.Generator) -> Way | None:
         """None for a step in one piece. Counts need not divide the rows."""

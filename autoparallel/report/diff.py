@@ -45,6 +45,7 @@ def _facts(plan: PlanData, details: Details) -> dict[str, str]:
         "mesh": phrases.mesh(plan),
         "memory budget": format_nbytes(plan.memory_budget),
         "batch": f"{details['batch_size']:,} {details['batch_unit']}",
+        "over time": phrases.timing(plan) or "in one piece",
         **details["settings"],
     }
 

@@ -45,6 +45,19 @@ def setup(details: Details) -> str:
     return ", ".join([f"{details['batch_size']:,} {details['batch_unit']} a step", *settings])
 
 
+def timing(plan: PlanData) -> str:
+    """Empty for a step in one piece."""
+    if (loop := plan.loop) is None:
+        return ""
+    words = [f"{plan.microbatches} microbatch{'es' * (plan.microbatches > 1)}"]
+    if loop.stage_axis is not None:
+        stages = plan.mesh_shape[loop.stage_axis]
+        rounds = (len(loop.cuts) + 1) // stages
+        words[0] += f" through {stages} stages over {plan.axis_names[loop.stage_axis]}"
+        words += [f"{rounds} chunks a stage"] * (rounds > 1) + ["weight gradients deferred"] * loop.defers
+    return ", ".join(words + ["statistics per microbatch allowed"] * loop.estimates)
+
+
 def versus(plan: PlanData, baseline: Baseline) -> str:
     if baseline["step_time"] is None:
         return "does not fit"

@@ -15,7 +15,7 @@ from autoparallel.sharding.sub_axes import SubAxes
 from autoparallel.units import format_nbytes, format_seconds
 
 _MAX_LAYOUT_ROWS = 20
-_NAMES_WIDTH = 44
+_NAMES_WIDTH, _STAGE_WIDTH, _MAX_STAGE_ROWS = 44, 70, 8
 _PROOFS = {"ilp": ", by the ILP", "reductions": ", with no ILP"}
 
 
@@ -38,6 +38,7 @@ def summarise(plan: PlanData) -> str:
         [
             title,
             f"  {phrases.setup(details)}",
+            *[f"  {phrases.timing(plan)}"] * bool(plan.loop),
             "",
             memory,
             "  " + ", ".join(f"{kind} {format_nbytes(n)}" for kind, n in details["peak_nbytes"].items() if n),
@@ -46,6 +47,7 @@ def summarise(plan: PlanData) -> str:
             f"  proven within {plan.gap:.1%} of the cheapest plan in the solver's cost model{proof}",
             *(f"  among those in which {names[axis]} does what {names[axis - 1]} does" for axis in plan.joined_axes),
             *(f"  plain {style['name']}: {phrases.versus(plan, style)}" for style in details["baselines"][:1]),
+            *_stages(plan, details),
             "",
             "Layout"
             + "".join(
@@ -57,6 +59,21 @@ def summarise(plan: PlanData) -> str:
             *_fallbacks(details),
         ]
     )
+
+
+def _stages(plan: PlanData, details: Details) -> list[str]:
+    rows: list[tuple[str, ...]] = [
+        (
+            str(at),
+            format_nbytes(stage["peak_memory"]),
+            f"{phrases.ratio(stage['bubble_seconds'], plan.step_time):.0%} idle",
+            abridge(stage["modules"], _STAGE_WIDTH)[0] if stage["modules"] else "no weights",
+        )
+        for at, stage in enumerate(details.get("stages", ()))
+    ]
+    if len(rows) > _MAX_STAGE_ROWS:
+        rows[_MAX_STAGE_ROWS - 2 : -1] = [(f"... and {len(rows) - _MAX_STAGE_ROWS + 1} more",)]
+    return ["", "Stages, with their predicted peaks", *columns(rows)] if rows else []
 
 
 def _layout(details: Details) -> list[str]:

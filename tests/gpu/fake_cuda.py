@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from autoparallel import AutoParallel
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower import seeding
+from autoparallel.runtime.conductor import Conductor
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
 from autoparallel.schedule.steps import Carrying
@@ -121,6 +122,8 @@ def _step(runner, kernel, run, spy, carries):
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):
+        if placed.timing:
+            return _looped_step(placed, rank, capture, functools.partial(run, spy=spy), spy)
         program = Program(placed, job.mesh, rank, None, job.plan)
         rank = program.rank
         present = expected_tangents(placed.graph)
@@ -139,4 +142,22 @@ def _step(runner, kernel, run, spy, carries):
             given = [*saved, *_blanks(backward.sources.values(), placed, rank)]
             gradients, _ = program.backward(present, carrying).routine.run(seed, given, how)
             _checked(backward.sinks.values(), gradients, placed, rank)
+    return spy.names
+
+
+def _looped_step(placed, rank, capture, how, spy):
+    """As each stage in turn. Sends and receives are only looked at."""
+
+    def posted(flat, peer, group):
+        assert (flat.device, flat.dtype) == (CUDA, torch.uint8) and flat.is_contiguous()
+        spy.names.add("sent or received")
+
+    axis = placed.stage_axis or 0
+    for stage in range(placed.stages):
+        rank.coords = (*rank.coords[:axis], stage, *rank.coords[axis + 1 :])
+        conductor, seed = Conductor(placed, rank), torch.empty((), dtype=torch.int64) if capture.is_random else None
+        ends = conductor.schedule.ends
+        with mock.patch.multiple(torch.distributed, isend=posted, irecv=posted):
+            results = conductor.run(seed, _blanks(ends.sources.values(), placed, rank), (how, how))
+        _checked(ends.sinks.values(), results, placed, rank)
     return spy.names

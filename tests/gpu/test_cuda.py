@@ -13,6 +13,7 @@ from autoparallel.cli import main
 from autoparallel.lower.rank import device_of
 from tests import models, zoo
 from tests.gpu.test_autocast import Diffusion
+from tests.masks.samples import decoder
 from tests.models import BF16
 from tests.module import test_eager, test_effects, test_guards
 from tests.module.telling import gradients, tell
@@ -40,6 +41,16 @@ def test_doctor_finds_nothing(pool):
 @pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "resnet", "unet"])
 def test_models_equal_one_process(pool, name):
     pool.run(check_parity, (2, 2), zoo.build, name, seeds=(0,))
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed window"])
+def test_masks_in_tiles_equal_one_process(pool, kind):
+    pool.run(check_parity, (2,), decoder, kind, 1100, seeds=())
+
+
+@pytest.mark.parametrize("roles", [("pipeline", None), (None, "pipeline"), None], ids=str)
+def test_microbatches_and_pipelines_equal_one_process(pool, roles):
+    pool.run(check_parity, (2, 2), zoo.build, "gpt2", seeds=(0, 1), microbatches=3, roles=roles)
 
 
 def _compiled_dropout(mesh):

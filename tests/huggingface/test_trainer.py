@@ -38,6 +38,8 @@ def train(mesh, folder, name="llama", lora=False, options=None, resume=None, str
     model, options, classes = build(name, lora), dict(options or {}), name == "roberta"
     if options.pop("own_optimizer", False):
         options["optimizers"] = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9), None
+    timing = options.pop("timing", {})
+    options |= timing if mesh else {}
     args = arguments(folder, RANKS if mesh else 1, **changes)
     data = Stream() if streams else rows(13, classes=classes), rows(5, 1, classes)
     trainer = (Trainer if mesh else transformers.Trainer)(model, args, collate, *data, **options)
@@ -53,6 +55,9 @@ JOBS = {
     "lora with checkpointing": {"lora": True, "gradient_checkpointing": True, "options": {"own_optimizer": True}},
     "classes": {"name": "roberta", "gradient_accumulation_steps": 3, "num_train_epochs": 2} | EVALUATES,
     "a loss outside": {"options": {"compute_loss_func": next_token_loss}, "streams": True, "max_steps": 4},
+    "a pipeline": EVALUATES
+    | {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
+    | {"options": {"compute_metrics": accuracy, "timing": {"microbatches": 3, "roles": ("pipeline",)}}},
     "smoothing": {"label_smoothing_factor": 0.1},
     "experts": {"name": "mixtral", "gradient_accumulation_steps": 2, "num_train_epochs": 2},
     "t5": {"name": "t5", "eval_on_start": True, "eval_strategy": "epoch"},

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
+from autoparallel.graph.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, TAKE_PART
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES
 from autoparallel.rules import custom, regions
 from autoparallel.rules.oracle import MESHES, check_rule, sample_node
@@ -15,7 +15,7 @@ from tests.rules.cases import CASES, calls_of, has_kernel
 
 aten = torch.ops.aten
 # These compute nothing, or take functions, and are tested on real ranks.
-WITHOUT_ORACLE = {SHARE, POINTWISE, *SOURCES, *SINKS}
+WITHOUT_ORACLE = {SHARE, POINTWISE, TAKE_PART, *ACCUMULATORS, *SOURCES, *SINKS}
 WITHOUT_ORACLE |= {regions.CONSTRAIN, regions.COLLECTIVE, regions.ENTER, regions.LEAVE, regions.AXIS_INDEX}
 WITHOUT_ORACLE |= {"higher_order::flex_attention", "higher_order::flex_attention_backward"}
 

@@ -1,0 +1,123 @@
+"""What the solver makes of time, and what a plan says of it."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, plan
+from autoparallel.cost.cluster import PRESETS
+from autoparallel.report.html import render
+from tests import models
+from tests.models import BF16
+from tests.parity import assert_same, step
+from tests.runtime.tools import seeded_step
+
+P = "pipeline"
+SLOW_NETWORK = replace(PRESETS["h100"], network_bandwidth=4e8)
+
+
+def large(batch=32, length=1024, layers=8, vocabulary=32_000):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        return models.llama(batch, length, num_hidden_layers=layers, vocab_size=vocabulary, use_cache=False, **sizes)
+
+
+def calls(found, kind):
+    return sum(each["calls"] for each in found.details["collectives"] if each["kind"] == kind)
+
+
+def test_a_job_that_does_not_fit_says_what_would_and_then_does():
+    job = (*large(256, 2048, layers=2), (8,), "h100", BF16, "6GiB")
+    with pytest.raises(
+        InfeasibleError, match=r"""outputs=\('loss',\); split the batch, with microbatches="auto"; add"""
+    ):
+        plan(*job)
+    found = plan(*job, microbatches="auto", outputs=("loss",))
+    assert found.microbatches > 1 and found.peak_memory <= 6 << 30
+    with pytest.raises(InfeasibleError, match="Add devices: the parameters"):
+        plan(*job[:-1], "100MiB", microbatches=2)
+
+
+def test_weights_travel_once_a_step_unless_memory_is_short():
+    job, options = (*large(32, 128), (8,), "h100", BF16), {"microbatches": 4, "roles": ("fsdp",), "outputs": ("loss",)}
+    roomy, tight = plan(*job, **options), plan(*job, "2.2GiB", **options)
+    assert 2 * calls(roomy, "reduce-scatter") < calls(tight, "reduce-scatter")
+    assert roomy.step_time < tight.step_time and roomy.details["peak_nbytes"]["gradients"] > 2 << 30
+
+
+@pytest.fixture(scope="module")
+def pipelined():
+    return plan(*large(), 16, SLOW_NETWORK, BF16, microbatches="auto", outputs=("loss",))
+
+
+def test_a_slow_network_gets_a_pipeline(pipelined):
+    assert (pipelined.mesh_shape[0], pipelined.roles[0], pipelined.axis_names[0]) == (2, P, "pp")
+    hsdp = plan(*large(), (2, 8), SLOW_NETWORK, BF16, microbatches="auto", roles=("data", "fsdp"), outputs=("loss",))
+    assert hsdp.roles == ("data", "fsdp") and pipelined.step_time < hsdp.step_time
+
+
+def test_the_summary_and_the_report_show_the_stages(pipelined):
+    first, last = pipelined.details["stages"]
+    assert "model.embed_tokens" in first["modules"] and "lm_head" in last["modules"]
+    assert pipelined.peak_memory == max(first["peak_memory"], last["peak_memory"])
+    assert sum(pipelined.details["seconds"].values()) == pytest.approx(pipelined.step_time)
+    for text in (str(pipelined), render(pipelined)):
+        assert "through 2 stages over pp" in text and "Stages" in text and "ubbles" in text
+    assert "over pp" not in pipelined.explain("model.layers.3.mlp.up_proj")
+
+
+@pytest.mark.parametrize("changes", [{"stage_axis": 7}, {"cuts": [5, 9]}, {"cuts": [9, 5, 1]}, {"lead": 0}], ids=str)
+def test_a_damaged_pipeline_does_not_open(pipelined, tmp_path, changes):
+    pipelined.save(path := tmp_path / "plan.json")
+    assert Plan.load(path) == pipelined
+    fields = json.loads(path.read_text())
+    path.write_text(json.dumps(fields | {"loop": fields["loop"] | changes}))
+    with pytest.raises(ValueError, match="is a damaged plan"):
+        Plan.load(path)
+
+
+@pytest.mark.parametrize(
+    ("roles", "stored", "words"),
+    [
+        (("data", "fsdp"), "R", "data-parallel over dp, FSDP over tp"),
+        (("fsdp", "tensor"), "S0", "FSDP over dp, column-parallel over tp"),
+        (("data", "context"), "R", "data-parallel over dp, sequence-parallel with FSDP over tp"),
+    ],
+    ids=str,
+)
+def test_roles_hold_the_axes_to_the_usual_layouts(roles, stored, words):
+    found = plan(*large(layers=1), (2, 4), "h100", BF16, roles=roles)
+    assert found.roles == roles and found.parameters["model.layers.0.mlp.up_proj.weight"].placements[0] == stored
+    assert words in found.explain("model.layers.0.mlp.up_proj")
+
+
+def test_free_axes_are_described():
+    assert plan(*large(layers=1), (2, 4), "h100", BF16, pins={"*.weight": ("R", "S0")}).roles[0] == "data"
+
+
+def _drawn(mesh):
+    model, inputs = models.gpt2(6, 4, n_layer=1)
+    with AutoParallel(model, lambda: inputs, mesh, microbatches="auto") as autop:
+        return [(each.microbatches, P in each.roles) for each in map(autop.random_placement, range(8))]
+
+
+def test_random_plans_draw_microbatches_and_stages(ranks):
+    counts, piped = zip(*ranks.run(_drawn, (2,))[0], strict=True)
+    assert len(set(counts)) > 2 and set(piped) == {False, True}
+
+
+def _from_a_file(mesh, path):
+    torch.manual_seed(0)
+    model, inputs = models.gpt2(5, 7, use_cache=False)
+    with pytest.warns(match="made for another graph"):
+        module = auto_parallel(model, mesh, inputs, plan=path)
+    assert_same(seeded_step(module, inputs, mesh), step(model, inputs))
+    with pytest.raises(ValueError, match="The plan has 4 microbatches"), pytest.warns():
+        auto_parallel(model, mesh, inputs, plan=path, microbatches=2)
+
+
+def test_a_pipelined_plan_applies_to_other_sizes(ranks, tmp_path):
+    plan(*models.gpt2(8), (2,), microbatches=4, roles=(P,), outputs=("loss",)).save(tmp_path / "plan.json")
+    ranks.run(_from_a_file, (2,), tmp_path / "plan.json")

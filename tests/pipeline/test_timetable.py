@@ -1,0 +1,66 @@
+"""Every order that a plan can have runs each turn once, and cannot deadlock."""
+
+import itertools
+
+import pytest
+
+from autoparallel.pipeline.timetable import (
+    BACKWARD,
+    FORWARD,
+    POST,
+    RUN,
+    SEND,
+    WEIGHTS,
+    Action,
+    Link,
+    Turn,
+    played_in_lockstep,
+    timetable,
+)
+from autoparallel.planner.cuts import balanced
+from autoparallel.schedule.placed import Order
+
+
+def table_of(stages, count, order, skips=False):
+    chunks = range(stages * order.rounds)
+    turns = [Turn(FORWARD, chunk) for chunk in chunks]
+    for chunk in reversed(chunks):
+        turns += [Turn(BACKWARD, chunk), *[Turn(WEIGHTS, chunk)] * bool(order.defers and chunk % stages)]
+    pairs = itertools.combinations(chunks, 2) if skips else itertools.pairwise(chunks)
+    links = [
+        link
+        for a, b in pairs
+        for link in (Link(Turn(FORWARD, a), Turn(FORWARD, b)), Link(Turn(BACKWARD, b), Turn(BACKWARD, a)))
+    ]
+    return turns, timetable(stages, count, order, tuple(turns), tuple(sorted(links)))
+
+
+def runs(actions):
+    return " ".join(f"{turn.kind[0]}{at}" for verb, turn, at in actions if verb == RUN)
+
+
+def test_one_forward_and_one_backward_take_turns():
+    first, last = map(runs, table_of(2, 4, Order())[1].by_stage)
+    assert (first, last) == ("f0 f1 b0 f2 b1 f3 b2 b3", "f0 b0 f1 b1 f2 b2 f3 b3")
+    assert runs(table_of(2, 3, Order(defers=True))[1].by_stage[1]) == "f0 b0 f1 b1 w0 f2 b2 w1 w2"
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3, 5])
+def test_every_order_finishes(stages):
+    for count, *order, skips in itertools.product([1, 2, 3, 4, 7, 11], [1, 2, 3], [1, 2], *[[False, True]] * 2):
+        turns, table = table_of(stages, count, Order(*order), skips)
+        done = sorted((turn, at) for _, (verb, turn, at) in table.sequence if verb == RUN)
+        assert done == sorted(itertools.product(turns, range(count)))
+
+
+def test_two_stages_that_both_send_first_are_caught():
+    up, down = Link(Turn(FORWARD, 0), Turn(FORWARD, 1)), Link(Turn(BACKWARD, 1), Turn(BACKWARD, 0))
+    first = [Action(SEND, up, 1), Action(POST, down, 0)]
+    assert len(played_in_lockstep([first, [Action(POST, up, 1), Action(SEND, down, 0)]], [up, down])) == 4
+    with pytest.raises(RuntimeError, match="would deadlock: stage 0 at"):
+        played_in_lockstep([first, [Action(SEND, down, 0), Action(POST, up, 1)]], [up, down])
+
+
+def test_cuts_count_the_head():
+    assert balanced([0.1, 1, 1, 1, 1, 1, 3], 2) == [5]
+    assert balanced([1, 1], 4) in ([0, 0, 1], [0, 1, 1], [1, 1, 2], [0, 1, 2], [1, 2, 2], [1, 1, 1])
