@@ -42,7 +42,7 @@ class HandingOver:
         slots, sizes, end = {}, [], 0
         for at, pair in enumerate(pairs):
             start = end
-            for parcel in (parcel for parcel in parcels if parcel.goes(*pair)):
+            for parcel in (parcel for parcel in parcels if parcel.goes(*pair) and pair[0] != pair[1]):
                 nbytes = self._items[parcel].numel * parcel.dtype.itemsize
                 slots[parcel, at], end = slice(end, end + nbytes), end + nbytes + -nbytes % _ALIGNMENT
             sizes.append(end - start)
@@ -51,17 +51,22 @@ class HandingOver:
     def run(self, *tensors: Tensor) -> list[Tensor]:
         handover, own = self._handover, self._handover.stage
         slots, sent = self._slots([(own, other) for other in self._stages], handover.sent)
-        flat = torch.empty(sum(sent), dtype=torch.uint8, device=self._device)
+        flat, staying = torch.empty(sum(sent), dtype=torch.uint8, device=self._device), {}
         for parcel, tensor in zip(handover.sent, tensors, strict=True):
             rows = self._items[parcel].pack(tensor, parcel.dtype)
             for other, row in zip(self._stages, itertools.cycle(rows)):
                 if (parcel, other) in slots:
                     flat[slots[parcel, other]] = _as_bytes(row)
+                elif parcel.goes(own, other):
+                    staying[parcel] = _as_bytes(row)
         slots, received = self._slots([(other, own) for other in self._stages], handover.received)
         flat = collectives.wait(collectives.all_to_all(flat, received, sent, self._group))
         results = []
         for parcel in handover.received:
-            pieces = torch.cat([flat[slots[parcel, other]] for other in self._stages if (parcel, other) in slots])
+            senders = (other for other in self._stages if parcel.goes(other, own))
+            pieces = torch.cat(
+                [staying.pop(parcel) if other == own else flat[slots[parcel, other]] for other in senders]
+            )
             pieces = pieces.view(parcel.dtype) if len(pieces) else pieces.new_empty(0, dtype=parcel.dtype)
             results.append(self._items[parcel].unpack(pieces))
         return results

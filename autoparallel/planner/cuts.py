@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -13,56 +14,91 @@ from autoparallel.graph.nodes import LOOP, SHARE, Node
 from autoparallel.pipeline.chunks import floating_nodes
 from autoparallel.planner.workload import Workload
 
-_MOST_PLACES = 512
+_MOST_PLACES = 1024
+_UNSENDABLE = 1 << 80
+_WORTH_MOVING = 0.01  # of a stage's cost. A cut inside a block gives a compiler more distinct pieces.
+_SPARE_SHARE = 0.02  # of a chunk's time, that sending more than usual may take
+_CHUNK_WEIGHT = 0.1  # an uneven chunk delays a few turns, and an uneven stage every microbatch
 
 
-def balanced(costs: Sequence[float], chunks: int) -> list[int]:
-    """How many units lie before each cut. The chunks' costs have the least sum of squares."""
-    sums = np.cumsum([0.0, *costs])
+def balanced(costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequence[int] | None = None) -> list[int]:
+    """How many units lie before each cut. The chunks are made even among the `usual` cuts, and then the stages."""
+    everywhere = np.cumsum([0.0, *costs])
+    allowed = sorted({0, *(range(len(costs)) if usual is None else usual), len(costs)})
+    sums = everywhere[allowed]
     squares = np.where(np.tri(len(sums), dtype=bool), (sums[:, None] - sums) ** 2, np.inf)  # by end, then start
     best, starts = squares[:, 0], []
-    for _ in range(chunks - 1):
+    for _ in range(stages * rounds - 1):
         options = squares + best
         starts.append(options.argmin(1))
         best = options.min(1)
-    cuts = [len(costs)]
+    edges = [len(sums) - 1]
     for start in reversed(starts):
-        cuts.append(int(start[cuts[-1]]))
-    return cuts[:0:-1]
+        edges.append(int(start[edges[-1]]))
+    return _levelled([0, *(allowed[edge] for edge in reversed(edges))], everywhere, stages)[1:-1]
+
+
+def _levelled(edges: list[int], sums: np.ndarray, stages: int) -> list[int]:
+    """Moves one cut after another, for as long as that clearly lowers the squares of the stages' costs."""
+    loads, has_moved = np.diff(sums[edges]).reshape(-1, stages).sum(0), True
+    while has_moved:
+        has_moved = False
+        for at in range(1, len(edges) - 1):
+            (start, cut, end), before, after = sums[edges[at - 1 : at + 2]], (at - 1) % stages, at % stages
+            gained = sums[edges[at - 1] : edges[at + 1] + 1] - cut
+            changes = gained * (
+                _CHUNK_WEIGHT * (2 * cut - start - end + gained) + loads[before] - loads[after] + gained
+            )
+            if changes.min() < -((_WORTH_MOVING * loads.mean()) ** 2):
+                edges[at], has_moved = edges[at - 1] + int(changes.argmin()), True
+                loads[[before, after]] += gained[changes.argmin()] * np.array([1, -1])
+    return edges
 
 
 class Cutter:
-    """`places` are the positions at which a chunk may begin: no size that depends on data is in use there."""
+    """`places` has the positions at which a chunk may begin, and the bytes that forward would send there."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload, graph = workload, workload.graph
-        floating, held_until = floating_nodes(graph), -1
-        self.places: list[int] = []
+        floating, crossing = floating_nodes(graph), 0
+        ending: dict[int, int] = defaultdict(int)
+        self.places: dict[int, int] = {}
         for at, node in enumerate(graph.nodes):
             if node.time == LOOP and not node.backward and node not in floating:
-                if at > held_until and node.kind not in (SHARE, *ACCUMULATORS):
-                    self.places.append(at)
-                for value in (value for value in node.values if not value.is_static):
-                    readers = (graph.position[user] for user in graph.users[value] if not user.backward)
-                    held_until = max(held_until, max(readers, default=-1))
+                if crossing < _UNSENDABLE and node.kind not in (SHARE, *ACCUMULATORS):
+                    self.places[at] = crossing
+                for value in () if node.kind in ACCUMULATORS else node.values:
+                    last = max((graph.position[user] for user in graph.users[value] if not user.backward), default=at)
+                    nbytes = value.nbytes if value.is_static else _UNSENDABLE
+                    crossing, ending[last] = crossing + nbytes, ending[last] + nbytes
+            crossing -= ending.pop(at, 0)
 
-    def cuts(self, chunks: int, seconds: Callable[[Node], float]) -> tuple[int, ...]:
-        """Between segments, so that copies of a block stay alike, unless there are too few."""
-        graph, index = self._workload.graph, self._workload.segments.index
-        if chunks == 1 or not self.places:
-            return (0,) * (chunks - 1)
-        looped, starts, units = [node for node in graph.nodes if node.time == LOOP], list[int](), dict[int, int]()
+    def _candidates(self, chunks: int, spare_nbytes: float) -> tuple[list[int], list[int]]:
+        """Places, and which of them are usual: those that send no more than is sent between two segments."""
+        nodes, index, between = self._workload.graph.nodes, self._workload.segments.index, dict[int, int]()
         for at in self.places:
-            if index[graph.nodes[at]] not in units:
-                units[index[graph.nodes[at]]] = len(starts)
-                starts.append(at)
-        costs: dict[int, float] = defaultdict(float)
-        if len(starts) >= chunks:
-            for node in looped:
-                costs[units.get(index[node], -1)] += seconds(node)
-        else:
-            starts = self.places[:: -(-len(self.places) // _MOST_PLACES)]
-            for unit, (start, end) in enumerate(itertools.pairwise([*starts, len(graph.nodes)])):
-                costs[unit] = sum(seconds(n) for n in graph.nodes[start:end] if n.time == LOOP and not n.backward)
-        ends = [*starts, len(graph.nodes)]
-        return tuple(ends[unit] for unit in balanced([costs[unit] for unit in range(len(starts))], chunks))
+            between.setdefault(index[nodes[at]], at)
+        narrow = statistics.median_high(self.places[at] for at in between.values())
+        usual = {*between.values(), *(at for at, nbytes in self.places.items() if nbytes <= narrow)}
+        usual = usual if len(usual) >= chunks else set(self.places)
+        found = [at for at, nbytes in self.places.items() if at in usual or nbytes <= narrow + spare_nbytes]
+        units = [unit for unit, at in enumerate(found) if at in usual]
+        return found, units[:: -(-len(units) // _MOST_PLACES)]
+
+    def cuts(self, stages: int, rounds: int, seconds: Callable[[Node], float], per_byte: float) -> tuple[int, ...]:
+        """A segment's backward is taken to be spread as its forward is. `per_byte` is the time of sending a value."""
+        nodes, index = self._workload.graph.nodes, self._workload.segments.index
+        if not self.places:
+            return (0,) * (stages * rounds - 1)
+        own = {node: seconds(node) for node in nodes if node.time == LOOP}
+        totals = np.zeros((2, len(self._workload.segments.names)))
+        for node, each in own.items():
+            totals[int(node.backward), index[node]] += each
+        weights = (1 + totals[1] / np.maximum(totals[0], 1e-30)).tolist()
+        places, usual = self._candidates(stages * rounds, _SPARE_SHARE * totals.sum() / (stages * rounds * per_byte))
+        ends = [*places, len(nodes)]
+        costs = [
+            sum(own[node] * weights[index[node]] for node in nodes[start:end] if node in own and not node.backward)
+            for start, end in itertools.pairwise(ends)
+        ]
+        return tuple(ends[unit] for unit in balanced(costs, stages, rounds, usual))

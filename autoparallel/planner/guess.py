@@ -67,7 +67,7 @@ class Guess:
         return len(self._seconds)
 
     def _busiest_share(self, stages: int, rounds: int) -> float:
-        edges = [0, *balanced(list(self._seconds), stages * rounds), self.segments]
+        edges = [0, *balanced(list(self._seconds), stages, rounds), self.segments]
         chunks = [self._seconds[start:end].sum() for start, end in itertools.pairwise(edges)]
         return max(sum(chunks[stage::stages]) for stage in range(stages)) / (self._seconds.sum() or 1)
 
@@ -109,7 +109,10 @@ class Guess:
                 turn = (compute + exchange) * (1 + _FORWARD_SHARE * redone**1.5)
                 turn = turn if resident else max(turn, (2 * weights + gradients) * gather + 3 * lag)
                 sending = 2 * order.rounds * send
-                turn = max(turn, sending) if order.lead > 1 else turn + sending * (stages - 1) / stages
+                if not cluster.overlaps:
+                    turn += sending
+                else:
+                    turn = max(turn, sending) if order.lead > 1 else turn + sending * (stages - 1) / stages
                 bubble = (stages - 1) * (turn / order.rounds * (_DEFERRED_BUBBLE if order.defers else 1) + 2 * send)
                 options.append(count * turn + bubble + handover + resident * ((weights + gradients) * gather + 2 * lag))
         return min(options, default=math.inf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Mapping, Sequence, Set
@@ -11,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
-from autoparallel.cost.moves import pays_to_flatten
+from autoparallel.cost.moves import pays_to_flatten, send_cost
 from autoparallel.graph.nodes import Node
 from autoparallel.pipeline.play import LoopSimulation, play
 from autoparallel.planner.cuts import Cutter
@@ -144,8 +145,12 @@ class Planner:
         def seconds(node: Node) -> float:
             return float(pricing.by_choice(node)[choices[node]]) * (1 + (node in recomputed))
 
-        chunks = pricing.stages * self.order.rounds
-        cuts = self.cutter.cuts(chunks, seconds) if chunks > 1 else ()
+        cuts: tuple[int, ...] = ()
+        if self.stage_axis is not None:
+            per_byte = (
+                send_cost(self.stage_axis, self.mesh, self.settings.cluster)[1] * pricing.stages / math.prod(self.mesh)
+            )
+            cuts = self.cutter.cuts(pricing.stages, self.order.rounds, seconds, per_byte)
         return Timing(workload.parts, workload.whole.one_loss.loss, self.stage_axis, self.order, cuts)
 
     @cached_property

@@ -15,7 +15,7 @@ from tests.parity import assert_same, step
 from tests.runtime.tools import seeded_step
 
 P = "pipeline"
-SLOW_NETWORK = replace(PRESETS["h100"], network_bandwidth=4e8)
+SLOW_NETWORK = replace(PRESETS["h100"], network_bandwidth=4e9)
 
 
 def large(batch=32, length=1024, layers=8, vocabulary=32_000):
@@ -49,12 +49,14 @@ def test_weights_travel_once_a_step_unless_memory_is_short():
 
 @pytest.fixture(scope="module")
 def pipelined():
-    return plan(*large(), 16, SLOW_NETWORK, BF16, microbatches="auto", outputs=("loss",))
+    return plan(*large(64, 2048, 16), 16, SLOW_NETWORK, BF16, microbatches="auto", outputs=("loss",))
 
 
 def test_a_slow_network_gets_a_pipeline(pipelined):
     assert (pipelined.mesh_shape[0], pipelined.roles[0], pipelined.axis_names[0]) == (2, P, "pp")
-    hsdp = plan(*large(), (2, 8), SLOW_NETWORK, BF16, microbatches="auto", roles=("data", "fsdp"), outputs=("loss",))
+    hsdp = plan(
+        *large(64, 2048, 16), (2, 8), SLOW_NETWORK, BF16, microbatches="auto", roles=("data", "fsdp"), outputs=("loss",)
+    )
     assert hsdp.roles == ("data", "fsdp") and pipelined.step_time < hsdp.step_time
 
 

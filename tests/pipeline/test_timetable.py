@@ -63,4 +63,6 @@ def test_two_stages_that_both_send_first_are_caught():
 
 def test_cuts_count_the_head():
     assert balanced([0.1, 1, 1, 1, 1, 1, 3], 2) == [5]
-    assert balanced([1, 1], 4) in ([0, 0, 1], [0, 1, 1], [1, 1, 2], [0, 1, 2], [1, 2, 2], [1, 1, 1])
+    costs = [0.4, 0.6] * 8 + [0.8]
+    chunks = [sum(costs[a:b]) for a, b in itertools.pairwise([0, *balanced(costs, 2, 4), len(costs)])]
+    assert abs(sum(chunks[::2]) - sum(chunks[1::2])) < 0.41
