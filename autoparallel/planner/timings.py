@@ -21,7 +21,7 @@ from autoparallel.schedule.placed import Order
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import axes_of, by_batch
 
-_ROUNDS = (1, 2, 4, 8)
+_ROUNDS, _RUNNERS_UP = (1, 2, 4, 8), 3
 
 
 class Way(NamedTuple):
@@ -80,10 +80,10 @@ class Timings:
         return min(self._guess.seconds(mesh, None, wide, 1, Order(), budget) for wide in self._tensor_axes(mesh, None))
 
     def ranked(self, meshes: Sequence[MeshShape], searches_meshes: bool = False) -> list[Way]:
-        """The best guess for each mesh, axis of the stages and count, the fastest first."""
+        """The best guess for each mesh, axis of the stages and count, the fastest first, and then other orders."""
         if not self._counts:
             return []
-        guess, found = self._guess, []
+        guess, found, spare = self._guess, list[Way](), list[Way]()
         for mesh in meshes:
             budget = self._budget(mesh)
             for axis, count in itertools.product(self._stage_axes(mesh), self._counts):
@@ -94,10 +94,11 @@ class Timings:
                     for wide in self._tensor_axes(mesh, axis)
                     for order in _orders(1 if axis is None else mesh[axis], count, guess.segments)
                 ]
-                seconds, order, wide = min(options, key=lambda option: option[:2])
-                found.append(Way(mesh, self.loop(mesh, axis, count), order, seconds, wide))
-        # Where nothing is guessed to fit, more microbatches are the leanest.
-        return sorted(found, key=lambda way: (way.guessed_seconds, -way.loop.count, -way.mesh[-1]))
+                options.sort(key=lambda option: option[:2])
+                best, *others = (Way(mesh, self.loop(mesh, axis, count), o, s, w) for s, o, w in options[:_RUNNERS_UP])
+                found.append(best)
+                spare += others
+        return [way for ways in (found, spare) for way in sorted(ways, key=_promise)]
 
     def _tensor_axes(self, mesh: MeshShape, stage_axis: int | None) -> list[int | None]:
         roles, last = self._settings.roles or (None,) * len(mesh), len(mesh) - 1
@@ -114,6 +115,11 @@ class Timings:
         count = int(rng.integers(1 + (axis is None), min(self._rows, 7) + 1)) if is_free else self._counts[-1]
         order = Order(int(rng.choice([1, 1, 2, 3])), int(rng.choice([1, 2])), bool(rng.random() < 0.5))
         return Way(mesh, self.loop(mesh, axis, count), Order() if axis is None else order)
+
+
+def _promise(way: Way) -> tuple[float, int, int]:
+    """Where nothing is guessed to fit, more microbatches are the leanest."""
+    return way.guessed_seconds, -way.loop.count, -way.mesh[-1]
 
 
 def _orders(stages: int, count: int, segments: int) -> Iterator[Order]:
