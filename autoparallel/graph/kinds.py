@@ -23,3 +23,7 @@ NORMS_WITH_STATISTICS = aten_names(
     "native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training"
 )
+ELEMENTWISE_LOSSES = aten_names(
+    "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward "
+    "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits"
+)

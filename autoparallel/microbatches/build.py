@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.graph.kinds import ADD_PART, PUT_PART, TAKE_PART
+from autoparallel.graph.kinds import ADD_PART, ELEMENTWISE_LOSSES, PUT_PART, TAKE_PART
 from autoparallel.graph.nodes import (
     AFTER,
     BEFORE,
@@ -116,7 +116,7 @@ class _Builder:
             term = self._parts[value, None]
             if self._proof.states[value] is State.OWN and self._is_split and value.numel:
                 if not is_inexact(value.dtype):
-                    raise mixes_samples(value.node, self._loop.estimates)
+                    raise mixes_samples(value.node)
                 term = self._scaled(value, term, "share", self._size / self._rows)
             total = self._totals[value] = self._add(value, "total", ADD_PART, None, LOOP, value, self=term)
             if value.dtype in (torch.float16, torch.bfloat16):
@@ -149,7 +149,7 @@ class _Builder:
             if proof.states[value] is not State.SUM or node in proof.passes:
                 return self._part(value, stretch)
             if stretch:
-                raise mixes_samples(value.node, self._loop.estimates)
+                raise mixes_samples(value.node)
             if value not in self._estimates:
                 self._estimates[value] = self._scaled(value, self._part(value, None), "all", self._rows / self._size)
             return self._estimates[value]
@@ -165,11 +165,11 @@ class _Builder:
                 self._shrink(result, stretch)
             # An average is over the microbatch, and must be over the batch.
             is_average = node.kind == "aten::mean" and not stretch
-            if is_split and (is_average or (node.args.get("reduction") == MEAN and "nll" not in node.kind)):
+            if is_split and (is_average or (node.kind in ELEMENTWISE_LOSSES and node["reduction"] == MEAN)):
                 result = self._scaled(value, result, f"average{suffix}", self._size / self._rows)
             self._parts[value, stretch] = result
-        if copy.result.shape != node.result.shape:
-            lists = (name for name in _SHAPE_ARGUMENTS if len(node.args.get(name) or ()) == copy.result.ndim)
+        if copy.result.shape != node.result.shape and node.kind.startswith("aten::"):
+            lists = (name for name in _SHAPE_ARGUMENTS if isinstance(node.args.get(name), list | tuple))
             copy.set_args(copy.args | {name: list(copy.result.shape) for name in lists})
 
     def _counted(self, reader: Node, index: Value, stretch: Stretch) -> Value:
@@ -198,7 +198,7 @@ class _Builder:
         if self._may_repeat(node, slot) if stretch else (node.is_view or node.kind == SHARE) and not node.manual:
             self.in_loop(node, slot and shrinking(node, rule, slot, self._rows), f".again{slot.factor if slot else ''}")
         elif not is_early:
-            raise mixes_samples(node, self._loop.estimates)
+            raise mixes_samples(node)
         elif stretch:
             args = {"self": self._wholes[value], **self._place(stretch)}
             taken = self._add(value, f"part{stretch.dim}.", TAKE_PART, None, LOOP, value, **args)

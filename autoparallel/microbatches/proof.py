@@ -59,7 +59,7 @@ class Proof:
         )
         addends = [node.operands[at] for at in rule.addends] if found and not found.values[0] else []
         if not found or any(viewed(x).node.kind != "aten::zeros" for x in addends):
-            raise mixes_samples(sort, estimates=True)
+            raise mixes_samples(sort)
         self.passes.add(node)
         self._run_split(node, found)
 
@@ -161,7 +161,7 @@ class Proof:
         waiting = [value for value in node.inputs if self.states[value] in (State.LATE, State.SUM)]
         mixed = [value for value in waiting if value in self._mixed]
         if node.backward and (culprits := mixed or waiting * has_parts):
-            raise mixes_samples(self._causes[culprits[0]], self._estimates)
+            raise mixes_samples(self._causes[culprits[0]])
         self._settle(node, State.LATE)
         if mixed:
             self._causes.update(dict.fromkeys(node.values, self._causes[mixed[0]]))
@@ -169,9 +169,23 @@ class Proof:
             self._mixed.update(node.values)
 
 
-def mixes_samples(node: Node, estimates: bool) -> NoMicrobatchesError:
-    advice = "" if estimates else " To take its statistics over each microbatch, pass microbatch_statistics=True."
+def mixes_samples(node: Node) -> NoMicrobatchesError:
+    does = "is sharded by hand" if node.manual else "mixes the samples of the batch"
     return NoMicrobatchesError(
-        f"{node.kind} in {node.module or 'the model'} ({node.source}) mixes the samples of the batch, so the model has "
-        f"no exact microbatches.{advice}"
+        f"{node.kind} in {node.module or 'the model'} ({node.source}) {does}, so the model has no exact microbatches."
     )
+
+
+def prove(nodes: Sequence[Node], rules: Mapping[Node, Rule], rows: int | None, estimates: bool) -> Proof:
+    """For a batch of `rows`, or for a single microbatch. Statistics are estimated only if they must be."""
+    try:
+        return Proof(nodes, rules, rows, False)
+    except NoMicrobatchesError as inexact:
+        try:
+            found = Proof(nodes, rules, rows, True)
+        except NoMicrobatchesError as impossible:
+            raise (impossible if estimates else inexact) from None
+        if not estimates:
+            advice = "To take its statistics over each microbatch, pass microbatch_statistics=True."
+            raise NoMicrobatchesError(f"{inexact} {advice}") from None
+        return found

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autoparallel.graph.kinds import NORMS_WITH_STATISTICS, aten_names
 from autoparallel.graph.nodes import Node, Value, viewed
+from autoparallel.rules.regions import CONSTRAIN
 from autoparallel.rules.rule import Dims, Rule
 from autoparallel.rules.stretches import Stretch
 
@@ -59,7 +60,7 @@ def shrinking(node: Node, rule: Rule, slot: Slot, rows: int) -> Shrinking:
 
 def may_split(node: Node, rule: Rule, slot: Slot) -> bool:
     """Whether the op, at a smaller size, computes what its rule says of a shard."""
-    if rule.fixed or node.manual or slot.factor in rule.whole | rule.indexed | rule.synced:
+    if (rule.fixed and node.kind != CONSTRAIN) or node.manual or slot.factor in rule.whole | rule.indexed | rule.synced:
         return False
     if any(slot.factor == factor for _, factor in rule.copies):
         return node.kind in BATCH_NORMS

@@ -18,7 +18,7 @@ from autoparallel.graph.tangents import expected_tangents, idle_nodes
 from autoparallel.microbatches.build import looped_graph
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, batch_rows
 from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
-from autoparallel.microbatches.proof import Proof
+from autoparallel.microbatches.proof import Proof, prove
 from autoparallel.planner.request import require_outputs
 from autoparallel.planner.settings import Settings
 from autoparallel.rules.menus import Analysis
@@ -77,15 +77,8 @@ class Workload:
             )
 
     def proof(self, rows: int | None, estimates: bool) -> Proof:
-        """For a batch of `rows`, or for a single microbatch. Statistics are estimated only if they must be."""
         if (rows, estimates) not in self._proofs:
-            try:
-                found = Proof(self.one_loss.nodes, self.one_loss.rules, rows, False)
-            except NoMicrobatchesError:
-                if not estimates:
-                    raise
-                found = Proof(self.one_loss.nodes, self.one_loss.rules, rows, True)
-            self._proofs[rows, estimates] = found
+            self._proofs[rows, estimates] = prove(self.one_loss.nodes, self.one_loss.rules, rows, estimates)
         return self._proofs[rows, estimates]
 
     @without_collecting()

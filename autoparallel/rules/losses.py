@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from autoparallel.graph.kinds import ELEMENTWISE_LOSSES
 from autoparallel.graph.nodes import Node
 from autoparallel.graph.rewrite import MEAN, UNREDUCED
 from autoparallel.rules.local import Here, contiguous_call
@@ -34,10 +35,7 @@ def nll_loss(node: Node) -> Rule | None:
     return make(node, operands, results, indexed="v", local=local, always_local=True)
 
 
-@rule(
-    "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward "
-    "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits"
-)
+@rule(" ".join(ELEMENTWISE_LOSSES))
 def elementwise_loss(node: Node) -> Rule:
     count = torch.broadcast_shapes(node["self"].shape, node["target"].shape).numel()
 

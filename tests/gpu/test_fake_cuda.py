@@ -32,7 +32,8 @@ def test_attention_with_dropout_is_fused(fake_cuda, kernel):
 )
 def test_masked_models_run_under_random_plans(fake_cuda, name, kernel, compiled):
     for names in fake_cuda(rehearse, zoo.build, (name,), kernel, [1] if compiled else [1, 2], compiled, mp_policy=BF16):
-        assert ("autoparallel::opaque" if compiled else FUSED.format(kernel)) in names
+        # Short rows hide their padding by one bias for each key, which cuDNN does not take.
+        assert ("autoparallel::opaque" if compiled else FUSED.format("efficient")) in names
         assert any("reduce_scatter" in name for name in names)
 
 

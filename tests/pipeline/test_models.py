@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Shard
 
-from autoparallel import AutoParallel, autoparallel_backend, load_checkpoint, save_checkpoint
+from autoparallel import AutoParallel, autoparallel_backend, load_checkpoint, save_checkpoint, with_sharding_constraint
 from tests import models, zoo
 from tests.models import BF16
 from tests.parity import assert_same, by_batch, check_parity, mapped, step, whole
@@ -69,7 +70,8 @@ class Picks(nn.Module):
 
     def forward(self, x, last, labels):
         rows = torch.arange(len(x), device=x.device)
-        scores = self.second(self.first(x).tanh()[rows, last] + rows[:, None])
+        hidden = with_sharding_constraint(self.first(x).tanh(), (Shard(0),))
+        scores = self.second(hidden[rows, last] + rows[:, None])
         return F.cross_entropy(scores, labels, self.weights) - scores[rows, labels.clamp(min=0)].mean()
 
 

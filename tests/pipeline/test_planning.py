@@ -15,7 +15,7 @@ from tests.parity import assert_same, step
 from tests.runtime.tools import seeded_step
 
 P = "pipeline"
-SLOW_NETWORK = replace(PRESETS["h100"], network_bandwidth=4e9)
+SLOW_NETWORK = replace(PRESETS["h100"], network_bandwidth=4e8)
 
 
 def large(batch=32, length=1024, layers=8, vocabulary=32_000):
@@ -47,26 +47,29 @@ def test_weights_travel_once_a_step_unless_memory_is_short():
     assert roomy.step_time < tight.step_time and roomy.details["peak_nbytes"]["gradients"] > 2 << 30
 
 
+def on_four_nodes(mesh_shape, **options):
+    job = large(128, 1024, 16, 4096)
+    return plan(*job, mesh_shape, SLOW_NETWORK, BF16, microbatches="auto", outputs=("loss",), **options)
+
+
 @pytest.fixture(scope="module")
 def pipelined():
-    return plan(*large(64, 2048, 16), 16, SLOW_NETWORK, BF16, microbatches="auto", outputs=("loss",))
+    return on_four_nodes(32)
 
 
 def test_a_slow_network_gets_a_pipeline(pipelined):
-    assert (pipelined.mesh_shape[0], pipelined.roles[0], pipelined.axis_names[0]) == (2, P, "pp")
-    hsdp = plan(
-        *large(64, 2048, 16), (2, 8), SLOW_NETWORK, BF16, microbatches="auto", roles=("data", "fsdp"), outputs=("loss",)
-    )
+    assert (pipelined.mesh_shape[0], pipelined.roles[0], pipelined.axis_names[0]) == (4, P, "pp")
+    hsdp = on_four_nodes((4, 8), roles=("data", "fsdp"))
     assert hsdp.roles == ("data", "fsdp") and pipelined.step_time < hsdp.step_time
 
 
 def test_the_summary_and_the_report_show_the_stages(pipelined):
-    first, last = pipelined.details["stages"]
+    first, *_, last = stages = pipelined.details["stages"]
     assert "model.embed_tokens" in first["modules"] and "lm_head" in last["modules"]
-    assert pipelined.peak_memory == max(first["peak_memory"], last["peak_memory"])
+    assert pipelined.peak_memory == max(each["peak_memory"] for each in stages)
     assert sum(pipelined.details["seconds"].values()) == pytest.approx(pipelined.step_time)
     for text in (str(pipelined), render(pipelined)):
-        assert "through 2 stages over pp" in text and "Stages" in text and "ubbles" in text
+        assert "through 4 stages over pp" in text and "Stages" in text and "ubbles" in text
     assert "over pp" not in pipelined.explain("model.layers.3.mlp.up_proj")
 
 

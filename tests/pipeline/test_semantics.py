@@ -67,7 +67,7 @@ def contrastive(self, x):
 
 
 INEXACT = {
-    "BatchNorm": (lambda: zoo.build("resnet"), "batch_norm.* in resnet.embedder"),
+    "BatchNorm": (lambda: zoo.build("resnet"), "batch_norm.* in resnet.embedder.* pass microbatch_statistics=True"),
     "a balancing loss": (lambda: zoo.build("mixtral"), "aten::.* in the model .*mixtral.py.* mixes the samples"),
     "a contrastive loss": (lambda: (Net(contrastive), torch.randn(4, 8)), "aten::mm in .* mixes the samples"),
     "a root of a mean": (

@@ -30,7 +30,13 @@ def _applies(mesh, name, kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "size"), [("classifier", Classifier, 2), ("storing", Storing, 2), ("classifier-v2", Classifier, 4)]
+    ("name", "kind", "size"),
+    [
+        ("classifier", Classifier, 2),
+        ("storing", Storing, 2),
+        ("classifier-v2", Classifier, 4),
+        ("classifier-pipeline", Classifier, 2),
+    ],
 )
 def test_a_plan_applies_with_its_layouts(ranks, name, kind, size):
     ranks.run(_applies, (size,), name, kind)
