@@ -22,7 +22,10 @@ _CHUNK_WEIGHT = 0.1  # an uneven chunk delays a few turns, and an uneven stage e
 
 
 def balanced(costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequence[int] | None = None) -> list[int]:
-    """How many units lie before each cut. The chunks are made even among the `usual` cuts, and then the stages."""
+    """How many units lie before each cut.
+
+    The chunks are made even among the `usual` cuts, and then the stages, if that relieves the busiest.
+    """
     everywhere = np.cumsum([0.0, *costs])
     allowed = sorted({0, *(range(len(costs)) if usual is None else usual), len(costs)})
     sums = everywhere[allowed]
@@ -35,12 +38,19 @@ def balanced(costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequen
     edges = [len(sums) - 1]
     for start in reversed(starts):
         edges.append(int(start[edges[-1]]))
-    return _levelled([0, *(allowed[edge] for edge in reversed(edges))], everywhere, stages)[1:-1]
+    even = [0, *(allowed[edge] for edge in reversed(edges))]
+    levelled = _levelled(list(even), everywhere, stages)
+    before, after = (_loads(each, everywhere, stages).max() for each in (even, levelled))
+    return (levelled if after < (1 - _WORTH_MOVING) * before else even)[1:-1]
+
+
+def _loads(edges: list[int], sums: np.ndarray, stages: int) -> np.ndarray:
+    return np.diff(sums[edges]).reshape(-1, stages).sum(0)
 
 
 def _levelled(edges: list[int], sums: np.ndarray, stages: int) -> list[int]:
     """Moves one cut after another, for as long as that clearly lowers the squares of the stages' costs."""
-    loads, has_moved = np.diff(sums[edges]).reshape(-1, stages).sum(0), True
+    loads, has_moved = _loads(edges, sums, stages), True
     while has_moved:
         has_moved = False
         for at in range(1, len(edges) - 1):

@@ -66,3 +66,8 @@ def test_cuts_count_the_head():
     costs = [0.4, 0.6] * 8 + [0.8]
     chunks = [sum(costs[a:b]) for a, b in itertools.pairwise([0, *balanced(costs, 2, 4), len(costs)])]
     assert abs(sum(chunks[::2]) - sum(chunks[1::2])) < 0.41
+
+
+def test_chunks_stay_even_where_no_cut_relieves_the_busiest_stage():
+    costs = [0.0] * 4 + [0.25] * 60  # the first of sixteen blocks is free
+    assert balanced(costs, 8, 2, usual=range(0, 64, 4))[1:] == list(range(8, 64, 4))
