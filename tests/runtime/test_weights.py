@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from autoparallel import full_state_dict, load_safetensors
-from autoparallel.ranks.shards import whole_of
-from autoparallel.storage import pretrained, stored
+from autoparallel.state.entries import State
+from autoparallel.storage import stored
 from tests import models, zoo
 from tests.parity import assert_same, by_batch, mapped, step
 from tests.runtime.tools import parallel
@@ -112,13 +112,13 @@ def _file_by_file(mesh, folder):
     model, inputs = zoo.build("mixtral")
     module, wholes, held = parallel(model, inputs, mesh), [], []
 
-    def gathering(*args):
+    def gathering(state, entry, whole_of=State.whole):
         held.append(sum(each().nbytes() for each in wholes if each()))
-        whole = whole_of(*args)
+        whole = whole_of(state, entry)
         wholes.append(weakref.ref(whole.untyped_storage()))
         return whole
 
-    with mock.patch.object(pretrained, "whole_of", gathering):
+    with mock.patch.object(State, "whole", gathering):
         module.save_pretrained(folder, max_shard_size=50_000)
     assert max(held) <= 50_000 + max(p.nbytes for p in model.parameters()) < sum(p.nbytes for p in model.parameters())
     read = []
