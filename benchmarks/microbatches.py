@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +19,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from harness import print_header, print_row
 from llama import llama, tokens
-from step import SMALL, with_fsdp
+from step import SMALL, in_turn, with_fsdp
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
@@ -120,15 +118,7 @@ def on_rank(rank: int, store: str, rounds: int) -> None:
         | {name: piped(model, ids, name) for name in SCHEDULES},
     }
     for contest, steps in contests.items():
-        seconds: dict[str, list[float]] = {name: [] for name in steps}
-        for _ in range(rounds + 1):
-            for name, step in steps.items():
-                dist.barrier()
-                began = time.perf_counter()
-                step()
-                dist.barrier()
-                seconds[name].append(time.perf_counter() - began)
-        medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+        medians = in_turn(steps, rounds, warmups=1)
         for name, median in medians.items() if rank == 0 else ():
             print_row(contest, name, f"{median * 1e3:.0f}", f"{median / medians['AutoParallel']:.2f}")
     dist.destroy_process_group()

@@ -13,7 +13,7 @@ import gc
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -70,6 +70,19 @@ def count_collectives(step: Callable[[], None]) -> int:
     return sum(event.name.startswith("c10d::") for event in profile.events())
 
 
+def in_turn(steps: Mapping[str, Callable[[], Any]], rounds: int, warmups: int) -> dict[str, float]:
+    """Each step's median seconds on all ranks."""
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(warmups + rounds):
+        for name, step in steps.items():
+            dist.barrier()
+            began = time.perf_counter()
+            step()
+            dist.barrier()
+            seconds[name].append(time.perf_counter() - began)
+    return {name: statistics.median(times[warmups:]) for name, times in seconds.items()}
+
+
 def cpu_rank(rank: int, store: str, rounds: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
@@ -93,15 +106,7 @@ def cpu_rank(rank: int, store: str, rounds: int) -> None:
             ),
             "parallelize_module": stepper(with_tensor_parallelism(copy.deepcopy(model), mesh), ids),
         }
-        seconds: dict[str, list[float]] = {name: [] for name in steps}
-        for _ in range(rounds + 2):
-            for name, step in steps.items():
-                dist.barrier()
-                began = time.perf_counter()
-                step()
-                dist.barrier()
-                seconds[name].append(time.perf_counter() - began)
-        medians = {name: statistics.median(times[2:]) for name, times in seconds.items()}
+        medians = in_turn(steps, rounds, warmups=2)
         for name, step in steps.items():
             count, ratio = count_collectives(step), medians[name] / medians["AutoParallel"]
             if rank == 0:
