@@ -16,9 +16,9 @@ from tests.runtime.tools import parallel
 MASKS = samples.STRUCTURED | samples.DENSE
 
 
-def attending(mask, length=100, seed=0):
+def attending(mask, length=100, seed=0, dtype=torch.float32):
     torch.manual_seed(seed)
-    tensors = (torch.randn(5, 2, length, 8, requires_grad=True) for _ in range(3))
+    tensors = (torch.randn(5, 2, length, 8, dtype=dtype, requires_grad=True) for _ in range(3))
     model = Function(lambda q, k, v, pad, ids: F.scaled_dot_product_attention(q, k, v, mask(pad, ids)))
     return model, (*tensors, samples.paddings(length, seed), samples.documents(5, length, 3, seed))
 
@@ -41,11 +41,11 @@ def test_the_masks_of_transformers_are_structured(kind):
     assert not has_matrix(workload_of(*samples.decoder(kind)).graph, 100)
 
 
-def _equals_torch(mesh, mask, length):
+def _equals_torch(mesh, mask, length, dtype=torch.float32):
     """The module is made for one batch, and called with others."""
-    module = parallel(*attending(mask, length), mesh)
+    module = parallel(*attending(mask, length, 0, dtype), mesh)
     for seed in (1, 2):
-        model, inputs = attending(mask, length, seed)
+        model, inputs = attending(mask, length, seed, dtype)
         actual = step(module, mapped(as_inputs(inputs), lambda tensor: by_batch(tensor, mesh)))
         assert_same(actual, step(model, as_inputs(inputs)), note=f"seed {seed}")
 
@@ -85,8 +85,13 @@ def random_mask(rng, pad, ids, depth=2):
 
 
 def _random(mesh, seeds):
+    """In float64: where no query sees two keys, the gradients of queries and keys are nothing but rounding."""
     for seed in seeds:
-        _equals_torch(mesh, lambda pad, ids: random_mask(random.Random(seed), pad, ids), 64 + 11 * (seed % 9))  # noqa: B023
+
+        def mask(pad, ids, seed=seed):
+            return random_mask(random.Random(seed), pad, ids)
+
+        _equals_torch(mesh, mask, 64 + 11 * (seed % 9), torch.float64)
 
 
 @pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 300), marks=pytest.mark.sweep)], ids=str)
