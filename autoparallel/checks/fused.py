@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autoparallel.checks.step import relative_error
-from autoparallel.masks.attend import MaskedAttention
+from autoparallel.masks.attend import MaskedAttention, Tiling
 from autoparallel.masks.formula import Flag
 from autoparallel.masks.tiles import Pace, Scores
 from compat import kernels
@@ -101,7 +101,7 @@ def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> b
     if plain != kernel:
         return False
     masked, scores = MaskedAttention(Flag(0), True, p, None), Scores(3, 4, length, length, Pace(16, 0.1, 0, 0))
-    out, state = masked.forward(q, k, v, [shown], biased, plain, scores)
+    out, state = masked.forward(q, k, v, [shown], Tiling(biased, plain, scores))
     gradients = masked.backward(grad, q, k, v, [shown], out, state)
 
     leaves = [x.double().requires_grad_() for x in (q, k, v)]

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel.checks.reference import Reference
 from autoparallel.cost.cluster import PRESETS
-from autoparallel.graph.kinds import ATTENTION
 from autoparallel.graph.nodes import Node, Value
+from autoparallel.graph.sharing import is_kernel_state
 from autoparallel.lower.emit import emit
 from autoparallel.lower.pieces import Piece
 from autoparallel.lower.rank import MeshRank
@@ -87,5 +87,5 @@ class Activations:
         return {
             value: tensor.cpu()
             for value, tensor in zip(buffers, tensors, strict=True)
-            if torch.is_tensor(tensor) and not (value.node.kind == ATTENTION and value.index)  # the kernel's own state
+            if torch.is_tensor(tensor) and not is_kernel_state(value)
         }

@@ -9,14 +9,14 @@ import math
 
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.masked import Masked, masked_seconds
+from autoparallel.cost.masked import masked_seconds, tiled
 from autoparallel.graph.kinds import ACCUMULATORS, ADD_PART, ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS, TAKE_PART
 from autoparallel.graph.nodes import SHARE, Node, Value
 from autoparallel.rules.choices import Menu
 from autoparallel.sharding.layout import Shape, local_shape
 from compat import ops
 
-_VECTOR_NBYTES = 16
+VECTOR_NBYTES = 16
 _PASSES = {
     name: kind
     for kind, names in {
@@ -58,8 +58,8 @@ def compute_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> fl
         del shapes[node.operand_names.index(_LOOKUPS[name])]
     nbytes = sum(_touched_nbytes(value, shape) for value, shape in shapes)
     if node.kind in (ATTENTION, ATTENTION_BACKWARD):
-        if "formula" in node.args:
-            return masked_seconds(Masked.of(node, [shape for _, shape in shapes], cluster), cluster)
+        if masked := tiled(node, menu, choice, cluster):
+            return masked_seconds(masked, cluster)
         return kernels.attention_seconds(kernels.Attention.of(node, menu.work[choice]), nbytes, cluster)
     if menu.rule.flops:
         outputs = max(1, math.prod(shapes[len(node.operands)][1]))
@@ -67,7 +67,11 @@ def compute_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> fl
         return kernels.matmul_seconds(outputs, depth, nbytes, node.result.itemsize, _alignment(node), cluster)
     numel = max(math.prod(shape) for _, shape in shapes)
     rows = max(math.prod(shape[:-1]) for _, shape in shapes)
-    return kernels.pass_seconds(_PASSES.get(name) or _elementwise(node), nbytes, numel, rows, cluster)
+    return kernels.pass_seconds(pass_of(node), nbytes, numel, rows, cluster)
+
+
+def pass_of(node: Node) -> kernels.Pass:
+    return _PASSES.get(node.kind.partition("::")[2]) or _elementwise(node)
 
 
 def _touched_nbytes(value: Value, shape: Shape) -> int:
@@ -79,10 +83,10 @@ def _touched_nbytes(value: Value, shape: Shape) -> int:
 def _alignment(node: Node) -> int:
     """The bytes to which the rows of a product's matrices are aligned. A convolution's kernel pads its own."""
     if node.kind not in MATRIX_PRODUCTS:
-        return _VECTOR_NBYTES
+        return VECTOR_NBYTES
     matrices = [value for value in (*node.operands, node.result) if value.ndim > 1][-3:]
     pitches = [max(value.stride[-2:]) if value.stride else value.shape[-1] for value in matrices]
-    return math.gcd(_VECTOR_NBYTES, *(pitch * node.result.itemsize for pitch in pitches if pitch > 1))
+    return math.gcd(VECTOR_NBYTES, *(pitch * node.result.itemsize for pitch in pitches if pitch > 1))
 
 
 def _elementwise(node: Node) -> kernels.Pass:

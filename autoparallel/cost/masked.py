@@ -1,4 +1,4 @@
-"""The time and the workspace of attention under a formula: those of the calls that `masks/attend.py` makes."""
+"""The time and the workspace of attention in tiles: those of the calls that `masks/` makes."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from autoparallel.cost.cluster import Cluster
 from autoparallel.graph.nodes import Node
 from autoparallel.masks import tiles
 from autoparallel.masks.attend import is_keyed
-from autoparallel.masks.formula import CAUSAL, Formula, all_of, literals
+from autoparallel.masks.context import known_tiles
+from autoparallel.masks.formula import CAUSAL, TRUE, Formula, all_of, literals
+from autoparallel.masks.loans import Loan, clipped, kept, loans_of
 from autoparallel.masks.tiles import BIASED, TRIANGLE, Scores, Tile
+from autoparallel.rules.choices import Menu
 
 _SURVEY_LAUNCHES = 24  # for each comparison or flag
 _MERGE_LAUNCHES = 9
-_READ_SECONDS = 1e-4  # the device idles while the host reads the survey and launches the first tile
+READ_SECONDS = 1e-4  # the device idles while the host reads from it and launches the next kernel
 
 
 class Masked(NamedTuple):
@@ -26,25 +29,46 @@ class Masked(NamedTuple):
     formula: Formula
     is_keyed: bool
     call: kernels.Attention  # as if no formula applied
+    ranks: int = 1  # that split the queries, and lend them to each other
 
     @staticmethod
-    def of(node: Node, shapes: Sequence[Sequence[int]], cluster: Cluster) -> Masked:
+    def of(node: Node, shapes: Sequence[Sequence[int]], cluster: Cluster, ranks: int = 1) -> Masked:
         """`shapes` are those of a rank's operands."""
         named, call = dict(zip(node.operand_names, shapes, strict=False)), kernels.Attention.of(node)
         (rows, heads, queries, _), (_, key_heads, keys, _) = named["q"], named["k"]
         is_fast = cluster.tensor_cores and call.itemsize <= 2
         pace = tiles.TENSOR_CORES if is_fast else tiles.GPU if cluster.is_gpu else tiles.CPU
-        formula = all_of(CAUSAL, node["formula"]) if call.causal else node["formula"]
-        keyed = is_keyed(node["formula"], [vector.shape for vector in node["vectors"]])
-        return Masked(Scores(rows, heads, queries, keys, pace), key_heads, formula, keyed, call)
+        formula = node.args.get("formula", TRUE)
+        keyed = is_keyed(formula, [vector.shape for vector in node.args.get("vectors", ())])
+        scores = Scores(rows, heads, node["q"].shape[2] if ranks > 1 else queries, keys, pace)
+        return Masked(scores, key_heads, all_of(CAUSAL, formula) if call.causal else formula, keyed, call, ranks)
 
     @property
     def is_one_call(self) -> bool:
-        return self.scores.is_one_call(self.formula, self.is_keyed)
+        return self.ranks == 1 and self.scores.is_one_call(self.formula, self.is_keyed)
+
+    @property
+    def known_tiles(self) -> tuple[Tile, ...] | None:
+        return known_tiles(self.scores, self.formula == CAUSAL) if self.ranks > 1 else None
+
+    @property
+    def held(self) -> tuple[range, ...]:
+        return _chunks(self.scores.queries, self.ranks)
+
+    def batches(self) -> list[tuple[tuple[Tile, ...], tuple[Loan, ...]]]:
+        """The tiles and the loans of each batch that is priced."""
+        known, speed = self.known_tiles, self.scores.pace.biased_speed
+        typical = [known] if known else self.scores.typical_tiles(self.formula)
+        return [(chosen, loans_of(chosen, self.held, speed) if self.ranks > 1 else ()) for chosen in typical]
+
+    def lent_nbytes(self) -> int:
+        """Of one tensor like the queries: the most that a rank lends or takes."""
+        most = max(_most_lent(loans) for _, loans in self.batches())
+        return int(self.scores.rows * self.scores.heads * most * self.call.width * self.call.itemsize)
 
     def workspace_nbytes(self) -> int:
         """Besides that of an unmasked call: the largest bias with its booleans, and the results as they are summed."""
-        rows, heads, queries, keys = self.scores.rows, self.scores.heads, self.scores.queries, self.scores.keys
+        rows, heads, queries, keys = self.scores.rows, self.scores.heads, len(self.held[0]), self.scores.keys
         itemsize = self.call.itemsize
         if self.is_one_call:
             return rows * (1 if self.is_keyed else queries) * keys * (3 + itemsize)
@@ -53,7 +77,31 @@ class Masked(NamedTuple):
             sums = (heads * queries + 2 * self.key_heads * keys) * (wide + itemsize)
         else:
             sums = heads * queries * (2 * wide + itemsize)
-        return int(rows * (self.scores.largest_bias * (3 + itemsize) + sums * width))
+        bias = 0 if self.formula == CAUSAL else self.scores.largest_bias
+        bias = rows * (queries * keys if self.known_tiles and bias else bias) * (3 + itemsize)
+        lent = self.lent_nbytes() * (6 if self.call.backward else 3) if self.ranks > 1 else 0
+        return int(bias + rows * sums * width + lent)
+
+
+def tiled(node: Node, menu: Menu, choice: int, cluster: Cluster) -> Masked | None:
+    """None for attention that is one call of a kernel, with no bias to make."""
+    ranks = menu.circle_size(choice)
+    if "formula" not in node.args and ranks == 1:
+        return None
+    return Masked.of(node, menu.operand_shapes(node, choice), cluster, ranks)
+
+
+@functools.lru_cache(maxsize=256)
+def _chunks(size: int, ranks: int) -> tuple[range, ...]:
+    chunk = -(-size // ranks)
+    return tuple(range(size)[rank * chunk : (rank + 1) * chunk] for rank in range(ranks))
+
+
+def _most_lent(loans: Sequence[Loan]) -> int:
+    counts: Counter[int] = Counter()
+    for loan in loans:
+        counts.update(dict.fromkeys(loan[:2], len(loan.queries)))
+    return max(counts.values(), default=0)
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -65,24 +113,33 @@ def masked_seconds(masked: Masked, cluster: Cluster) -> float:
         return bias + _kernel_seconds(masked, whole, call._replace(masked=True), cluster)
     if masked.is_one_call:
         return _tile_seconds(masked, whole, cluster)
-    return max(tiled_seconds(masked, chosen, cluster) for chosen in scores.typical_tiles(masked.formula))
+    return max(tiled_seconds(masked, own, cluster) for batch in masked.batches() for own in _busiest(masked, *batch))
+
+
+def _busiest(masked: Masked, chosen: tuple[Tile, ...], loans: Sequence[Loan]) -> list[Sequence[Tile]]:
+    """The tiles of the ranks that may take longest. Their scores are about level, but not their queries or keys."""
+    if masked.ranks == 1:
+        return [chosen]
+    found: list[Sequence[Tile]] = []
+    for rank in {0, masked.ranks // 4, masked.ranks // 2, masked.ranks - 1}:
+        runs = [kept(masked.held[rank], rank, loans), *(loan.queries for loan in loans if loan.taker == rank)]
+        found.append([tile for run in runs for tile in clipped(chosen, run)])
+    return found
 
 
 def tiled_seconds(masked: Masked, chosen: Sequence[Tile], cluster: Cluster) -> float:
-    scores, backward = masked.scores, masked.call.backward
-    alike = Counter(tile._replace(rows=range(len(tile.rows))) for tile in chosen)
+    scores = masked.scores
+    alike = Counter(Tile(tile.kind, *(range(len(side)) for side in tile[1:])) for tile in chosen)
     seconds = sum(
         count * (_tile_seconds(masked, tile, cluster) + _merge_seconds(masked, tile, cluster))
         for tile, count in alike.items()
     )
     # The sums are zeroed and narrowed, which takes about as long as adding one tile of all the scores.
-    seconds += _merge_seconds(
-        masked, Tile(BIASED, range(scores.queries), range(scores.keys), range(scores.rows)), cluster
-    )
-    if backward:
+    seconds += _merge_seconds(masked, Tile(BIASED, masked.held[0], range(scores.keys), range(scores.rows)), cluster)
+    if masked.call.backward or masked.known_tiles:
         return seconds
     launches = _SURVEY_LAUNCHES * len(list(literals(masked.formula)))
-    return seconds + launches * cluster.launch_seconds + _READ_SECONDS * cluster.is_gpu
+    return seconds + launches * cluster.launch_seconds + READ_SECONDS * cluster.is_gpu
 
 
 def _tile_seconds(masked: Masked, tile: Tile, cluster: Cluster) -> float:

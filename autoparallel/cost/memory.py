@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 
 from autoparallel.cost.cluster import GIB, Cluster
-from autoparallel.cost.masked import Masked
-from autoparallel.graph.kinds import ATTENTION_BACKWARD
+from autoparallel.cost.masked import tiled
+from autoparallel.cost.routed import routed_workspace_nbytes
+from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, ROUTED
 from autoparallel.graph.nodes import Node, Value
+from autoparallel.rules.choices import Menu
 from autoparallel.sharding.layout import Layout, MeshShape, local_shape
 
 # Tensors of a parameter's size and dtype that the optimizer keeps for each trained parameter.
@@ -39,13 +41,19 @@ def optimizer_scratch_nbytes(shards: Sequence[int], cluster: Cluster) -> int:
     return sum(shards) if cluster.is_gpu else 2 * max(shards, default=0)
 
 
-def workspace_nbytes(node: Node, shapes: Sequence[Sequence[int]], cluster: Cluster) -> int:
-    """What attention holds while it runs, besides its operands and results. `shapes` are those of its operands."""
-    named = dict(zip(node.operand_names, shapes, strict=True))
+def workspace_nbytes(node: Node, menu: Menu, choice: int, cluster: Cluster) -> int:
+    """What an op holds while it runs, besides its operands and results."""
+    if node.kind in ROUTED:
+        return routed_workspace_nbytes(node, menu, choice)
+    return _attention_nbytes(node, menu, choice, cluster) if node.kind in (ATTENTION, ATTENTION_BACKWARD) else 0
+
+
+def _attention_nbytes(node: Node, menu: Menu, choice: int, cluster: Cluster) -> int:
+    named = dict(zip(node.operand_names, menu.operand_shapes(node, choice), strict=True))
     (*heads, queries, width), keys, itemsize = named["q"], named["k"][2], node["q"].itemsize
     backward, scores = node.kind == ATTENTION_BACKWARD, math.prod(heads) * queries * keys
     bias = math.prod(named["mask"]) * itemsize if "mask" in named else 0
-    bias += Masked.of(node, shapes, cluster).workspace_nbytes() if "formula" in node.args else 0
+    bias += masked.workspace_nbytes() if (masked := tiled(node, menu, choice, cluster)) else 0
     if not _is_fused(node.leader or node, cluster) or (backward and node["mask_grad"] and not cluster.is_gpu):
         return bias + (5 if backward else 3) * scores * max(itemsize, 4)
     if not (backward and cluster.is_gpu):

@@ -62,6 +62,15 @@ def send_cost(axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, floa
     return cluster.collective_seconds + hop, 1 / bandwidth
 
 
+class Interlude(NamedTuple):
+    """A collective that an op runs itself."""
+
+    kind: str
+    axes: tuple[int, ...]
+    nbytes: int
+    beside: float = 0.0  # the seconds of the op's own work that go on meanwhile
+
+
 class MoveCost(NamedTuple):
     """Terms of a move's time. The last two are per byte of the whole tensor."""
 

@@ -6,24 +6,38 @@ import math
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import compute_seconds, copy_seconds
-from autoparallel.cost.moves import collective_cost
+from autoparallel.cost.masked import tiled
+from autoparallel.cost.moves import Interlude, collective_cost
+from autoparallel.cost.routed import routed_price
+from autoparallel.graph.kinds import ROUTED
 from autoparallel.graph.nodes import Node
 from autoparallel.rules.choices import Menu
-from autoparallel.sharding.route import ALL_REDUCE
+from autoparallel.sharding.route import ALL_REDUCE, ALL_TO_ALL
 
 
-def own_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> float:
-    """Taken apart around its exchanges, an op passes over its data twice more."""
-    passes = 2 * copy_seconds(node.operands[0].nbytes * menu.work[choice], cluster) if menu.exchanges[choice] else 0
-    return compute_seconds(node, menu, choice, cluster) + passes
-
-
-def statistics_nbytes(node: Node, menu: Menu) -> int:
-    """Of each all-reduce by which an op shares its statistics."""
-    return 4 * node.operands[0].numel // math.prod(menu.rule.sizes[factor] for factor in menu.rule.synced)
+def node_price(node: Node, menu: Menu, choice: int, cluster: Cluster) -> tuple[float, list[Interlude]]:
+    """The seconds of its own work, and the collectives that it runs."""
+    if node.kind in ROUTED:
+        return routed_price(node, menu, choice, cluster)
+    seconds = compute_seconds(node, menu, choice, cluster)
+    if axes := menu.exchanges[choice]:
+        # Taken apart around its exchanges, an op passes over its data twice more.
+        passes = 2 * copy_seconds(node.operands[0].nbytes * menu.work[choice], cluster)
+        statistics = 4 * node.operands[0].numel // math.prod(menu.rule.sizes[factor] for factor in menu.rule.synced)
+        return seconds + passes, [Interlude(ALL_REDUCE, (axis,), statistics) for axis in axes]
+    masked = tiled(node, menu, choice, cluster) if menu.circles[choice] else None
+    if masked and (lent := masked.lent_nbytes()):
+        # A loan goes to another rank whole, where an even all-to-all keeps a share at home.
+        sizes = [lent * (3 if node.backward else 1), lent]
+        wire = [nbytes * masked.ranks // (masked.ranks - 1) for nbytes in sizes]
+        copies = copy_seconds(sum(sizes) + node["q"].nbytes * menu.work[choice], cluster) + 3 * cluster.launch_seconds
+        return seconds + copies, [Interlude(ALL_TO_ALL, menu.circles[choice], nbytes) for nbytes in wire]
+    return seconds, []
 
 
 def node_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> float:
-    costs = [collective_cost(ALL_REDUCE, (axis,), menu.mesh, cluster) for axis in menu.exchanges[choice]]
-    exchanging = sum(latency + statistics_nbytes(node, menu) * per_byte for latency, per_byte in costs)
-    return own_seconds(node, menu, choice, cluster) + exchanging
+    seconds, exchanges = node_price(node, menu, choice, cluster)
+    for kind, axes, nbytes, beside in exchanges:
+        latency, per_byte = collective_cost(kind, axes, menu.mesh, cluster)
+        seconds += max(0.0, latency + nbytes * per_byte - beside)
+    return seconds

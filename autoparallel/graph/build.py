@@ -31,7 +31,9 @@ def build_graph(
     evaluate: Callable[[Any], Any],
     has_rule: Callable[[Node], bool],
     is_heavy: Callable[[Node], bool],
+    fuse: Callable[[list[Node], dict[Value, Value]], list[Node]],
 ) -> Graph:
+    """`fuse` may put fewer nodes in the place of several, and records which values that changes."""
     converter = Converter(joint, evaluate, has_rule)
     nodes = converter.run()
     _mark_manual(nodes)
@@ -48,8 +50,9 @@ def build_graph(
         nodes = rewrite.apply_rewrite(nodes, edit, replaced)
         outputs = {path: [replaced.get(value, value) for value in values] for path, values in outputs.items()}
     rewrite.widen_statistics(nodes)
-    evaluated = restore_attention(nodes, joint.constants)
-    nodes = sharing.redo_views_in_backward(without_dead(nodes))
+    evaluated, fused = restore_attention(nodes, joint.constants), dict[Value, Value]()
+    nodes = sharing.redo_views_in_backward(fuse(without_dead(nodes), fused))
+    outputs = {path: [fused.get(value, value) for value in values] for path, values in outputs.items()}
     nodes = without_dead(rewrite.apply_rewrite(nodes, rewrite.drop_identity, {}))
     nodes = sharing.sink_weights(sharing.add_shares(nodes, is_heavy))
     boundary = {(node.kind, node.key): node for node in nodes if node.is_boundary}

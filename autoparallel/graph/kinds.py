@@ -11,6 +11,9 @@ ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attent
 # A microbatch's rows of a value, their place in the whole value, and the sum of a value over the microbatches.
 TAKE_PART, PUT_PART, ADD_PART = "autoparallel::take_part", "autoparallel::put_part", "autoparallel::add_part"
 ACCUMULATORS = (PUT_PART, ADD_PART)
+# Where each token's choices go, and all that the experts do to the tokens that come to them.
+ROUTE, EXPERTS, EXPERTS_BACKWARD = "autoparallel::route", "autoparallel::experts", "autoparallel::experts_backward"
+ROUTED = (ROUTE, EXPERTS, EXPERTS_BACKWARD)
 KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")

@@ -34,12 +34,6 @@ def restore_attention(nodes: list[Node], constants: Mapping[str, torch.Tensor]) 
     return prover.evaluated
 
 
-def is_kernel_state(value: Value) -> bool:
-    """Whether only the backward of the same shard can read `value`, so that it must not be moved."""
-    kind = value.node.kind
-    return (kind == ATTENTION and value.index == 1) or (kind in KERNELS and value.index > 1)
-
-
 def _mask_changes(node: Node, backward: list[Node], prover: MaskProver, reader: FormulaReader) -> dict[str, object]:
     mask, queries, keys = node["mask"], node["q"].shape[2], node["k"].shape[2]
     if mask is None or node["is_causal"] or any(operand.ragged for operand in node.operands):

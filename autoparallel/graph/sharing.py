@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from autoparallel.graph.kinds import ATTENTION, EXPERTS, KERNELS, ROUTE
 from autoparallel.graph.nodes import SHARE, Node, Value, in_order, users_of
-from autoparallel.graph.restore_attention import is_kernel_state
+
+
+def is_kernel_state(value: Value) -> bool:
+    """Whether only later ops on the same shard can read `value`, so that it must not be moved."""
+    kind = value.node.kind
+    if kind in (ATTENTION, EXPERTS, ROUTE):
+        return value is value.node.results[-1]
+    return kind in KERNELS and value.index > 1
 
 
 def redo_views_in_backward(nodes: list[Node]) -> list[Node]:

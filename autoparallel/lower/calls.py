@@ -37,7 +37,8 @@ def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed, 
 def _on_blanks(kernel: Callable[..., Any], here: Here) -> Callable[..., Any]:
     if here.rule.shapes:
         return functools.partial(here.rule.shapes, here)
-    return functools.partial(kernel, is_blank=True) if here.rule.takes_blanks and not here.is_empty else kernel
+    takes_blanks = (here.rule.takes_blanks or here.circle) and not here.is_empty
+    return functools.partial(kernel, is_blank=True) if takes_blanks else kernel
 
 
 def _is_unordered(node: Node) -> bool:

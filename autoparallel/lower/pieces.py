@@ -19,24 +19,26 @@ class Piece(NamedTuple):
     inputs: list[Buffer]
     outputs: list[Buffer]
     first_draw: int = 0  # the position of its first random node. The caller adds it to the seed.
+    sends: bool = False  # a compiler could drop or move such an op on one rank alone, and the others would wait
 
     @property
     def computes(self) -> bool:
         """Whether a compiler could gain anything on it."""
         works = (step for step in self.steps if not (step.transfer or step.kind == ACCUMULATE))
-        return any(not (step.kind == COMPUTE and step.node.is_view) for step in works)
+        return not self.sends and any(not (step.kind == COMPUTE and step.node.is_view) for step in works)
 
 
 def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
-    """One piece, unless a block has several copies or the step has microbatches.
+    """One piece, unless a block has several copies, the step has microbatches or an op sends.
 
     Then each run of one segment's steps is a piece. So is each start and each wait, since a collective may span many.
     """
     runs = [phase.steps] if phase.steps else []
-    if placed.segments.most_copies >= _LEAST_COPIES or placed.timing:
+    sending = {step for step in phase.steps if step.kind == COMPUTE and placed.circle(step.node)}
+    if placed.segments.most_copies >= _LEAST_COPIES or placed.timing or sending:
 
         def run_of(step: Step) -> Hashable:
-            is_alone = step.transfer or step.handover
+            is_alone = step.transfer or step.handover or step in sending
             return step if is_alone else ACCUMULATE if step.kind == ACCUMULATE else placed.segments.index[step.node]
 
         runs = [list(run) for _, run in itertools.groupby(phase.steps, run_of)]
@@ -45,7 +47,8 @@ def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
         made = dict.fromkeys(buffer for step in steps for buffer in step.outputs)
         inputs = list(dict.fromkeys(buffer for step in steps for buffer in step.inputs if buffer not in made))
         first_draw = next((placed.graph.position[step.node] for step in steps if _draws(step, placed)), 0)
-        pieces.append(Piece(steps, inputs, [buffer for buffer in made if buffer in read_later], first_draw))
+        outputs = [buffer for buffer in made if buffer in read_later]
+        pieces.append(Piece(steps, inputs, outputs, first_draw, steps[0] in sending))
         read_later.update(inputs)
     return pieces[::-1]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from autoparallel.lower.circle import GroupCircle
 from autoparallel.sharding.sub_axes import SubAxes
 from compat.distributed import functional as collectives
 from compat.distributed.groups import data_group
@@ -68,6 +70,11 @@ class MeshRank:
             line = tuple(slice(None) if axis in axes else coord for axis, coord in enumerate(self.coords))
             known[key] = data_group(self._grid[line].flatten().tolist(), self.groups, self.device, key)
         return known[key]
+
+    def circle(self, axes: tuple[int, ...]) -> GroupCircle:
+        lines = [range(ranks) if axis in axes else [self.coords[axis]] for axis, ranks in enumerate(self._grid.shape)]
+        members = sorted(itertools.product(*lines), key=self._grid.__getitem__)
+        return GroupCircle(self.group(axes), members, members.index(self.coords))
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str, axis: int) -> torch.Tensor:
         return collectives.wait(collectives.all_reduce([tensor.contiguous()], self.groups[axis], reduction)[0])

@@ -20,7 +20,7 @@ def is_random(node: Node, rule: Rule) -> bool:
     if node.kind == ATTENTION:
         return bool(node["dropout_p"])
     foreign = rule.fallback and not node.kind.startswith("aten::")
-    return foreign or ops.has_tag(node.op, "nondeterministic_seeded")
+    return foreign or rule.draws or ops.has_tag(node.op, "nondeterministic_seeded")
 
 
 def mix(*numbers: int) -> int:

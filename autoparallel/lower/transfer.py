@@ -136,7 +136,7 @@ class Exchange:
         for packet, keeps_own in zip(self.packets, self.keeps_own, strict=True):
             rows = [item.pack(next(supply), self.dtype) for item in packet] * (self.ranks - 1 if keeps_own else 1)
             flat = (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().view(-1)
-            flats.append(flat if self.wire == self.dtype else _viewed(flat.resolve_conj(), self.wire))
+            flats.append(flat if self.wire == self.dtype else viewed_as(flat.resolve_conj(), self.wire))
         if self.kind == ALL_TO_ALL or self.sums_locally:
             sizes = [[len(flat) // self.ranks] * self.ranks for flat in flats]
             return [collectives.all_to_all(flat, n, n, self.group) for flat, n in zip(flats, sizes, strict=True)]
@@ -150,20 +150,20 @@ class Exchange:
     def finish(self, flats: list[Tensor]) -> list[Tensor]:
         results = []
         for packet, flat, keeps_own in zip(self.packets, flats, self.keeps_own, strict=False):
-            flat = _viewed(collectives.wait(flat), self.dtype)
+            flat = viewed_as(collectives.wait(flat), self.dtype)
             numels = [item.numel for item in packet]
             if self.sums_locally:
                 flat = flat.view(self.ranks, sum(numels)).sum(0, dtype=self.dtype)
             rows = flat.view(self.ranks - keeps_own if self.kind in (ALL_GATHER, ALL_TO_ALL) else 1, sum(numels))
             pieces = rows.split(numels, 1) if len(packet) > 1 else (rows,)
             if keeps_own:
-                pairs = zip(pieces, _viewed(flats[-1], self.dtype)[None].split(numels, 1), strict=True)
+                pairs = zip(pieces, viewed_as(flats[-1], self.dtype)[None].split(numels, 1), strict=True)
                 pieces = tuple(torch.cat([others[: self.place], own, others[self.place :]]) for others, own in pairs)
             results += [item.unpack(piece) for item, piece in zip(packet, pieces, strict=True)]
         return results
 
 
-def _viewed(flat: Tensor, dtype: torch.dtype) -> Tensor:
+def viewed_as(flat: Tensor, dtype: torch.dtype) -> Tensor:
     if flat.dtype == dtype:
         return flat
     return flat.view(dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,18 @@ from compat import kernels
 from compat.compile.boxes import packed_away, unpacked
 
 _TILED = "tiled"
+Done: TypeAlias = list[tuple[Tile, tuple[Any, ...]]]  # each tile with its kernel's state
+
+
+class Tiling(NamedTuple):
+    """The kernels of tiles with a bias and without, and the call that they are tiles of."""
+
+    biased: str
+    plain: str
+    scores: Scores
+
+    def read(self, mask: Mask) -> tuple[Tile, ...]:
+        return self.scores.tiles(survey(mask, self.scores.side).cpu().numpy())
 
 
 def is_keyed(formula: Formula, shapes: Sequence[Sequence[int]]) -> bool:
@@ -34,66 +46,68 @@ class MaskedAttention:
     dropout_p: float
     scale: float | None
 
-    def choose(
-        self, q: Tensor, k: Tensor, v: Tensor, vectors: Sequence[Tensor], device: torch.device, backends: str
-    ) -> dict[str, Any]:
-        """The rest of `forward`'s arguments. Only the tensors' shapes and dtypes count."""
-
-        def kernel(mask: Tensor | None, is_causal: bool, **options: Any) -> str:
-            return kernels.choose_attention(
-                q, k, v, mask, self.dropout_p, is_causal, device=device, backends=backends, **options
-            )
-
-        bias = q.new_empty((q.shape[0], 1, q.shape[2], k.shape[2]), dtype=torch.bool)
-        plain, keyed = kernel(None, False), is_keyed(self.formula, [vector.shape for vector in vectors])
+    def tiling(self, q: Tensor, k: Tensor, v: Tensor, device: torch.device, backends: str) -> Tiling:
+        """Only the tensors' shapes and dtypes count."""
+        plain = kernels.choose_attention(q, k, v, None, self.dropout_p, False, device=device, backends=backends)
         on_gpu = device.type != "cpu" or plain in kernels.FUSED
         pace = tiles.TENSOR_CORES if plain in ("flash", "cudnn") else tiles.GPU if on_gpu else tiles.CPU
         scores = Scores(q.shape[0], q.shape[1], q.shape[2], k.shape[2], pace)
-        if not scores.is_one_call(self._with_causal, keyed):
-            return {"biased": kernel(bias, False), "plain": plain, "scores": scores}
+        return Tiling(self._biased(q, k, v, False, device=device, backends=backends), plain, scores)
+
+    def choose(
+        self, q: Tensor, k: Tensor, v: Tensor, shapes: Sequence[Sequence[int]], device: torch.device, backends: str
+    ) -> Tiling | str:
+        """The kernel of a single call, where tiles cannot pay. `shapes` are those of the vectors."""
+        tiling = self.tiling(q, k, v, device, backends)
+        keyed = is_keyed(self.formula, shapes)
+        if not tiling.scores.is_one_call(self.with_causal, keyed):
+            return tiling
+        if not keyed:
+            return tiling.biased
         # cuDNN takes a bias only as a whole matrix.
-        return {"biased": kernel(bias, self.is_causal, without="cudnn") if keyed else kernel(bias, False)}
+        return self._biased(q, k, v, self.is_causal, device=device, backends=backends, without="cudnn")
+
+    def _biased(self, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, **options: Any) -> str:
+        bias = q.new_empty((q.shape[0], 1, q.shape[2], k.shape[2]), dtype=torch.bool)
+        return kernels.choose_attention(q, k, v, bias, self.dropout_p, is_causal, **options)
 
     def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        vectors: Sequence[Tensor],
-        biased: str,
-        plain: str = "",
-        scores: Scores | None = None,
-        is_blank: bool = False,
+        self, q: Tensor, k: Tensor, v: Tensor, vectors: Sequence[Tensor], tiling: Tiling | str, is_blank: bool = False
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """As `kernels.attention`. Blank tensors hold no data, so they get typical tiles."""
-        if scores is None:
+        if isinstance(tiling, str):
             bias, is_causal = self._whole(q, k, vectors)
-            return kernels.attention(q, k, v, bias, self.dropout_p, is_causal, self.scale, biased)
+            return kernels.attention(q, k, v, bias, self.dropout_p, is_causal, self.scale, tiling)
         mask = self._mask(q, k, vectors)
-        if is_blank:
-            chosen = scores.typical_tiles(mask.formula)[0]
-        else:
-            chosen = scores.tiles(survey(mask, scores.side).cpu().numpy())
+        chosen = tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask)
         if _is_alone(chosen, q, k):
-            out, state = self._forward_tile(chosen[0], plain, None, q, k, v)
-            return out, (_TILED, packed_away([(chosen[0], state)], q.device))
+            out, state = self._forward_tile(chosen[0], tiling.plain, None, q, k, v)
+            done = [(chosen[0], state)]
+        else:
+            out, done = self.merged(chosen, tiling, mask, q, k, v)
+        return out, (_TILED, packed_away(done, q.device))
+
+    def merged(
+        self, chosen: Sequence[Tile], tiling: Tiling, mask: Mask, q: Tensor, k: Tensor, v: Tensor, first: int = 0
+    ) -> tuple[Tensor, Done]:
+        """`q` starts at the query `first`."""
         wide = torch.promote_types(q.dtype, torch.float32)
         out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), dtype=wide).transpose(1, 2)
         total, done = q.new_full(q.shape[:3], -math.inf, dtype=wide), []
         for tile in chosen:
-            seen = _bias_of(tile, mask)
-            part, state = self._forward_tile(tile, plain if seen is None else biased, seen, q, k, v)
-            own, so_far = kernels.logsumexp_in(state, len(tile.queries)), _of_queries(total, tile)
+            seen, local = _bias_of(tile, mask), _shifted(tile, first)
+            part, state = self._forward_tile(local, tiling.plain if seen is None else tiling.biased, seen, q, k, v)
+            own, so_far = kernels.logsumexp_in(state, len(tile.queries)), _of_queries(total, local)
             if seen is not None:  # kernels differ in what they give a query that sees nothing
                 own = own.masked_fill(~seen.any(3), -math.inf)
             so_far.copy_(torch.logaddexp(so_far, own))
-            _of_queries(out, tile).lerp_(part.to(wide), (own - so_far).exp_().nan_to_num_(0.0).unsqueeze(3))
+            _of_queries(out, local).lerp_(part.to(wide), (own - so_far).exp_().nan_to_num_(0.0).unsqueeze(3))
             done.append((tile, state))
         # Given the whole row's logsumexp and output, a kernel's backward computes its tile's share of the gradients.
         total.masked_fill_(total.isneginf(), 0)
         for tile, state in done:
-            kernels.logsumexp_in(state, len(tile.queries)).copy_(_of_queries(total, tile))
-        return out.to(q.dtype), (_TILED, packed_away(done, q.device))
+            kernels.logsumexp_in(state, len(tile.queries)).copy_(_of_queries(total, _shifted(tile, first)))
+        return out.to(q.dtype), done
 
     def backward(
         self,
@@ -113,27 +127,37 @@ class MaskedAttention:
                 grad, q, k, v, bias, out, lse, self.dropout_p, is_causal, self.scale, False
             )
         mask, done = self._mask(q, k, vectors), unpacked(lse[1], []) if is_blank else unpacked(lse[1])
-
-        def of_tile(tile: Tile, state: tuple[Any, ...]) -> tuple[Tensor, ...]:
-            operands = _of_queries(grad, tile), *_operands(tile, q, k, v), _bias_of(tile, mask), _of_queries(out, tile)
-            return kernels.attention_backward(
-                *operands, state, self.dropout_p, tile.kind == TRIANGLE, self.scale, False
-            )
-
         if _is_alone([tile for tile, _ in done], q, k):
-            return of_tile(*done[0])
-        sums = [torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v)]
-        for tile, state in done:
-            for total, part in zip(_operands(tile, *sums), of_tile(tile, state), strict=False):
-                total += part
+            return self._backward_tile(done[0][0], done[0][1], None, grad, q, k, v, out)
+        sums = list(map(wide_zeros, (q, k, v)))
+        self.add_gradients(sums, done, mask, grad, q, k, v, out)
         return *(total.to(q.dtype) for total in sums), q.new_zeros(0)
 
+    def add_gradients(
+        self,
+        sums: Sequence[Tensor],
+        done: Done,
+        mask: Mask,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        first: int = 0,
+    ) -> None:
+        """The backward of `merged`, into the `sums` of queries, keys and values."""
+        for tile, state in done:
+            local = _shifted(tile, first)
+            parts = self._backward_tile(local, state, _bias_of(tile, mask), grad, q, k, v, out)
+            for total, part in zip(_operands(local, *sums), parts, strict=False):
+                total += part
+
     @property
-    def _with_causal(self) -> Formula:
+    def with_causal(self) -> Formula:
         return all_of(CAUSAL, self.formula) if self.is_causal else self.formula
 
     def _mask(self, q: Tensor, k: Tensor, vectors: Sequence[Tensor]) -> Mask:
-        return Mask(self._with_causal, vectors, q.shape[2], k.shape[2], q.device)
+        return Mask(self.with_causal, vectors, q.shape[2], k.shape[2], q.device)
 
     def _whole(self, q: Tensor, k: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, bool]:
         """The bias and `is_causal` of a single call."""
@@ -147,6 +171,28 @@ class MaskedAttention:
         is_causal = tile.kind == TRIANGLE
         operands = _operands(tile, q, k, v)
         return kernels.attention(*operands, seen, self.dropout_p, is_causal, self.scale, kernel, is_part=True)
+
+    def _backward_tile(
+        self,
+        tile: Tile,
+        state: tuple[Any, ...],
+        seen: Tensor | None,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+    ) -> tuple[Tensor, ...]:
+        operands = _of_queries(grad, tile), *_operands(tile, q, k, v), seen, _of_queries(out, tile)
+        return kernels.attention_backward(*operands, state, self.dropout_p, tile.kind == TRIANGLE, self.scale, False)
+
+
+def wide_zeros(like: Tensor) -> Tensor:
+    return torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+def _shifted(tile: Tile, first: int) -> Tile:
+    return tile._replace(queries=range(tile.queries.start - first, tile.queries.stop - first))
 
 
 def _is_alone(chosen: Sequence[Tile], q: Tensor, k: Tensor) -> bool:

@@ -33,8 +33,8 @@ from autoparallel.graph.strides import dense_order
 from autoparallel.microbatches.loop import Loop, Parts
 from autoparallel.microbatches.one_loss import OneLoss
 from autoparallel.microbatches.proof import Proof, State, mixes_samples
-from autoparallel.microbatches.slots import Shrinking, Slot, may_split, shrinking, slot_of
 from autoparallel.rules.registry import is_heavy
+from autoparallel.rules.slots import Shrinking, Slot, may_split, shrinking, slot_of
 from autoparallel.rules.stretches import Stretch
 from autoparallel.sharding.layout import Shape
 from compat import ops

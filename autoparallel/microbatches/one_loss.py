@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autoparallel.experts.program import PLAIN
 from autoparallel.graph.evaluate import is_elementwise
-from autoparallel.graph.kinds import aten_names
+from autoparallel.graph.kinds import EXPERTS_BACKWARD, aten_names
 from autoparallel.graph.nodes import SHARE, SINKS, Graph, Node, Value, is_plain_sum, without_dead
 from autoparallel.graph.tangents import idle_nodes
 from autoparallel.microbatches.loop import NoMicrobatchesError
@@ -41,7 +42,7 @@ def with_one_loss(graph: Graph, rules: Mapping[Node, Rule], tangent: Node | None
     dependent = graph.downstream(graph.of_kind("tangent"))
     idle = idle_nodes(graph, [tangent]) if tangent else {node for node in dependent if node.backward}
     if tangent:
-        _require_scalable(graph, dependent - idle, idle)
+        _require_scalable(graph.nodes, dependent - idle, idle)
     nodes, copies, now = list[Node](), dict[Node, Node](), dict[Value, Value]()
     for node in graph.nodes:
         if (node in idle or (node.backward and not tangent)) and node.kind != "tangent":
@@ -94,10 +95,12 @@ def _total_weight(loss: Node) -> list[Node]:
     return nodes
 
 
-def _require_scalable(graph: Graph, dependent: set[Node], zero: set[Node]) -> None:
+def _require_scalable(nodes: Sequence[Node], dependent: set[Node], zero: set[Node]) -> None:
     """Gradients are computed for a loss's gradient of 1, and scaled by the real one."""
     zero = set(zero)
-    for node in (node for node in graph.nodes if node.backward and node.kind != "tangent"):
+    for node in (node for node in nodes if node.backward and node.kind != "tangent"):
+        if node.kind == EXPERTS_BACKWARD:
+            _require_scalable(*_inside_experts(node, dependent), set())
         scaled = [value for value in node.inputs if value.node in dependent]
         if node.kind == "aten::zeros" or (not scaled and any(value.node in zero for value in node.inputs)):
             zero.add(node)
@@ -110,6 +113,14 @@ def _require_scalable(graph: Graph, dependent: set[Node], zero: set[Node]) -> No
                 f"{node.kind} in the backward of {node.module or 'the model'} ({node.source}) is not proportional to "
                 "the loss's gradient, and microbatches run it before that is known."
             )
+
+
+def _inside_experts(node: Node, dependent: set[Node]) -> tuple[list[Node], set[Node]]:
+    half = node["program"].backward
+    scaled = {inner.node for inner, given in zip(half.tokens, node["tokens"], strict=True) if given.node in dependent}
+    for line in half.lines:
+        scaled.update([line.node] * any(value.node in scaled for value in line.reads))
+    return [line.as_node() for line in half.lines if line.role == PLAIN], scaled
 
 
 def _is_scalable(node: Node, scaled: list[Value], zero: set[Node]) -> bool:

@@ -10,10 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from autoparallel.graph.nodes import SHARE, SINKS, Node, Value, is_inexact, is_plain_sum, viewed
 from autoparallel.microbatches.loop import NoMicrobatchesError
-from autoparallel.microbatches.routing import Routing
-from autoparallel.microbatches.slots import BATCH_NORMS, Shrinking, may_split, row_by_row, shrinking, slot_of
 from autoparallel.rules.registry import is_heavy
 from autoparallel.rules.rule import Rule
+from autoparallel.rules.slots import BATCH_NORMS, Shrinking, may_split, row_by_row, shrinking, slot_of
 from autoparallel.rules.stretches import Stretch, through
 
 
@@ -41,27 +40,9 @@ class Proof:
         self._fed: set[Node] = set()  # what depends on an input
         self._causes: dict[Value, Node] = {}  # where a sum or a late value began
         self._mixed: set[Value] = set()  # late values that needed all of an activation's rows at once
-        self._routing = Routing(self.stretches, rows or 0)
         for node in nodes:
-            if (
-                rows
-                and any(self.states[x] is not State.EARLY for x in node.inputs)
-                and (sort := self._routing.sort_behind(node))
-            ):
-                self._route(node, sort)
-            elif node.kind not in SINKS:
+            if node.kind not in SINKS:
                 self._visit(node)
-
-    def _route(self, node: Node, sort: Node) -> None:
-        rule, states = self._rules[node], {self.states[x] for x in node.inputs if not self._routing.is_count(x)}
-        found = (
-            None if node.kind in SINKS or states - {State.EARLY, State.PART} else self._routing.follow(node, rule, sort)
-        )
-        addends = [node.operands[at] for at in rule.addends] if found and not found.values[0] else []
-        if not found or any(viewed(x).node.kind != "aten::zeros" for x in addends):
-            raise mixes_samples(sort)
-        self.passes.add(node)
-        self._run_split(node, found)
 
     def _visit(self, node: Node) -> None:
         for marked, kind in ((self._weighted, "parameter"), (self._fed, "input")):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from autoparallel.graph.kinds import ACCUMULATORS
 from autoparallel.graph.nodes import LOOP, SHARE, Graph, Node, Value
-from autoparallel.graph.restore_attention import is_kernel_state
+from autoparallel.graph.sharing import is_kernel_state
 from autoparallel.rules.registry import is_heavy
 from compat import ops
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from autoparallel.graph.kinds import ACCUMULATORS
 from autoparallel.graph.nodes import LOOP, SHARE, Node
-from autoparallel.pipeline.chunks import floating_nodes
+from autoparallel.pipeline.chunks import floating_nodes, is_sendable
 from autoparallel.planner.workload import Workload
 
 _MOST_PLACES = 1024
@@ -79,7 +79,7 @@ class Cutter:
                     self.places[at] = crossing
                 for value in () if node.kind in ACCUMULATORS else node.values:
                     last = max((graph.position[user] for user in graph.users[value] if not user.backward), default=at)
-                    nbytes = value.nbytes if value.is_static else _UNSENDABLE
+                    nbytes = value.nbytes if is_sendable(value) else _UNSENDABLE
                     crossing, ending[last] = crossing + nbytes, ending[last] + nbytes
             crossing -= ending.pop(at, 0)
 

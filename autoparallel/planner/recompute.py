@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoparallel.graph.kinds import ACCUMULATORS, ATTENTIONS, TAKE_PART
+from autoparallel.graph.kinds import ACCUMULATORS, ATTENTIONS, ROUTE, TAKE_PART
 from autoparallel.graph.nodes import LOOP, SHARE, Graph, Node
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.workload import Workload
@@ -20,7 +20,9 @@ _DEPTHS = {"none": NOTHING, "selective": SELECTIVE, "full": FULL}
 
 
 def may_run_again(node: Node) -> bool:
-    return node.time == LOOP and not (node.backward or node.is_boundary or node.kind in (TAKE_PART, *ACCUMULATORS))
+    """Routing again would make the host wait again."""
+    is_seam = node.is_boundary or node.kind in (TAKE_PART, *ACCUMULATORS)
+    return node.time == LOOP and not (node.backward or is_seam or node.kind == ROUTE)
 
 
 def recomputable(workload: Workload) -> dict[Node, int]:

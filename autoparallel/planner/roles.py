@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from autoparallel.graph.kinds import GROUPED_PRODUCTS, MATRIX_PRODUCTS
+from autoparallel.graph.kinds import ATTENTION, EXPERTS, GROUPED_PRODUCTS, MATRIX_PRODUCTS, ROUTE
 from autoparallel.graph.nodes import Graph, Node
 from autoparallel.rules.choices import AxisWork, Menu, Part
 from autoparallel.rules.registry import is_heavy
@@ -22,6 +22,10 @@ def _splits(node: Node, rule: Rule, step: AxisWork, graph: Graph) -> str | None:
     """The role of an axis that does `step` in a heavy op, where the op alone tells."""
     if not isinstance(step, Part):
         return None
+    if step.goes_home:
+        return EXPERT
+    if node.kind == ATTENTION and not step.is_batch:
+        return CONTEXT if step.factor == "s" else TENSOR
     weights = [dims for value, dims in zip(node.operands, rule.operands, strict=True) if value.node in graph.weights]
     if weights and any(step.factor in dim for dim in weights[-1]):
         is_stack = len(weights[-1]) == 3 and node.kind in MATRIX_PRODUCTS | GROUPED_PRODUCTS
@@ -29,31 +33,39 @@ def _splits(node: Node, rule: Rule, step: AxisWork, graph: Graph) -> str | None:
     return DATA if step.is_batch else CONTEXT if weights else ""
 
 
-def _fits(role: str, node: Node, menu: Menu, axis: int, graph: Graph) -> np.ndarray:
+def _fits(role: str, node: Node, menu: Menu, axis: int, graph: Graph, is_stack: bool) -> np.ndarray:
+    """A stack of experts gives its first dimension to the experts' axes, and may be sharded along any other."""
     steps = [choice[axis] for choice in menu.choices]
     if node.kind == "parameter":
         is_split = np.array([step is not None for step in steps])
-        if role in (FSDP, CONTEXT, EXPERT) and node.result.shape[:1] > (1,):
+        if role in ((EXPERT,) if is_stack else (FSDP, CONTEXT, EXPERT)) and node.result.shape[:1] > (1,):
             return np.array([isinstance(step, Part) and step.factor == "d0" for step in steps])
         return ~is_split if role == DATA else is_split | (role == TENSOR)
     found = np.array([_splits(node, menu.rule, step, graph) for step in steps], dtype=object)
-    if role == EXPERT:
+    if role == EXPERT or (role == TENSOR and node.kind == ROUTE):
         return found == (EXPERT if EXPERT in found else DATA)
     return found == DATA if role in (DATA, FSDP) else (found == role) | (found == "")
+
+
+def expert_stacks(graph: Graph) -> set[Node]:
+    stacks = (value.node for node in graph.of_kind(EXPERTS) for value in node["stacks"])
+    return {graph.weights[node] for node in stacks if node in graph.weights}
 
 
 def hold_to_roles(graph: Graph, menus: Mapping[Node, Menu], roles: Roles, masks: dict[Node, np.ndarray]) -> None:
     """Roles bind parameters and heavy ops, as far as their shapes and the other constraints allow."""
     known: dict[tuple[object, ...], np.ndarray] = {}
+    stacks = expert_stacks(graph) if EXPERT in roles else set()
     for node in graph.nodes if any(roles) else ():
         if node.kind == "parameter" or (is_heavy(node) and not node.leader):
             menu = menus[node]
             mask = masks.get(node, np.ones(len(menu.choices), dtype=bool))
-            key = menu, mask.tobytes(), *(value.node in graph.weights for value in node.operands)
+            key = menu, mask.tobytes(), node in stacks, *(value.node in graph.weights for value in node.operands)
             if key not in known:
                 for axis, role in enumerate(roles):
-                    narrower = mask & _fits(role, node, menu, axis, graph) if role and menu.mesh[axis] > 1 else mask
-                    mask = narrower if narrower.any() else mask
+                    if role and menu.mesh[axis] > 1:
+                        narrower = mask & _fits(role, node, menu, axis, graph, node in stacks)
+                        mask = narrower if narrower.any() else mask
                 known[key] = mask
             masks[node] = known[key]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node
 from autoparallel.planner.variables import Variables
 from autoparallel.planner.workload import Workload
@@ -29,6 +30,10 @@ def _sharded_data_parallel(
             data_axes = [axis for axis in axes if axis != tensor_axis]
             return all(_factor(choice[axis]) == (None if axis == replicated_axis else "d0") for axis in data_axes)
         if not all(isinstance(step := choice[axis], Part) and step.is_batch == (axis != tensor_axis) for axis in axes):
+            return False
+        if node.kind in (ATTENTION, ATTENTION_BACKWARD):
+            return "s" not in map(_factor, choice)
+        if any(isinstance(step, Part) and step.goes_home for step in choice):
             return False
         operands = zip(node.operands, workload.analysis.rules[node].operands, strict=True)
         weights = [dims for value, dims in operands if value.node in workload.graph.weights]

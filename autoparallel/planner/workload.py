@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autoparallel.experts.fuse import fuse_experts
 from autoparallel.graph.blocks import find_segments
 from autoparallel.graph.bodies import Bodies
 from autoparallel.graph.build import build_graph
@@ -47,7 +48,7 @@ class Workload:
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
-            self._analyse(build_graph(joint, dtypes, evaluate, has_rule, is_heavy))
+            self._analyse(build_graph(joint, dtypes, evaluate, has_rule, is_heavy, fuse_experts))
 
     def _analyse(self, graph: Graph) -> None:
         self.graph, self.segments = graph, find_segments(graph, is_heavy)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoparallel.graph.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS, TAKE_PART
+from autoparallel.graph.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS, ROUTE, TAKE_PART
 from autoparallel.graph.nodes import Graph, Node
 from autoparallel.rules.choices import Menu, Part
 from autoparallel.rules.registry import is_heavy
@@ -32,7 +32,7 @@ class KeyOp(NamedTuple):
 def key_ops(graph: Graph) -> list[KeyOp]:
     found, weights = [], graph.weights
     for node in graph.nodes:
-        if node.backward or node.is_boundary or node in weights or node.kind == TAKE_PART:
+        if node.backward or node.is_boundary or node in weights or node.kind in (TAKE_PART, ROUTE):
             continue
         read = [at for at, value in enumerate(node.operands) if value.node in weights]
         if read:
@@ -59,6 +59,8 @@ def _word(op: KeyOp, menu: Menu, choice: int, axis: int, sharded: bool) -> str:
     if not isinstance(step, Part):
         word = "replicated" if step is None else "on partial sums"
         return f"{word} (stored sharded)" if sharded else word
+    if step.goes_home:
+        return "expert-parallel"
     if op.parameter and menu.operand_layouts[op.operand][choice][axis] is not None:
         word = _tensor_parallel_word(op, menu, step, menu.result_layouts[0][choice][axis] == PENDING)
         return word if sharded else f"{word} (stored whole)"
@@ -66,6 +68,8 @@ def _word(op: KeyOp, menu: Menu, choice: int, axis: int, sharded: bool) -> str:
         return "FSDP" if sharded else "data-parallel"
     if op.parameter:
         return "sequence-parallel with FSDP" if sharded else "sequence-parallel"
+    if step.factor == "s" and op.node.kind in ATTENTIONS:
+        return "context-parallel"
     return "head-parallel" if op.node.kind in ATTENTIONS else "tensor-parallel"
 
 

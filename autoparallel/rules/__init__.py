@@ -3,8 +3,8 @@
 from autoparallel.rules import (  # noqa: F401
     attention,
     convolution,
-    experts,
     flex,
+    groups,
     indexing,
     linalg,
     losses,

@@ -1,4 +1,4 @@
-"""Attention splits by batch and head. The sequence stays whole, so every query sees all its keys."""
+"""Attention splits by batch, head and query. The keys stay whole, so that every query sees all of them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, KERNELS
 from autoparallel.graph.nodes import Node, Value
-from autoparallel.masks.attend import MaskedAttention
+from autoparallel.masks.attend import MaskedAttention, is_keyed
+from autoparallel.masks.context import SplitAttention
 from autoparallel.masks.formula import TRUE, bounds_of
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule
@@ -22,7 +23,7 @@ _PATTERNS = {
     "k": "b h t d",
     "v": "b h t e",
     "mask": "b (h g) s t",
-    "vectors": "b (h g) s t",
+    "vectors": "b (h g) _ t",
     "out": "b (h g) s e",
     "grad": "b (h g) s e",
     "lse": "b (h g) s",
@@ -39,13 +40,17 @@ def _attention(node: Node, results: list[str], adapt: Any, passes: float) -> Rul
     is_causal = node["is_causal"] or any(
         bound.relation == "le" and not bound.offset for bound in bounds_of(node.args.get("formula", TRUE))
     )
+    shapes = [vector.shape for vector in node.args.get("vectors", ())]
+    has_positions = node["is_causal"] or not is_keyed(node.args.get("formula", TRUE), shapes)
     return make(
         node,
         _PATTERNS,
         results,
         sizes={"h": key_heads, "g": heads // key_heads},
-        whole="stde",
+        whole="tde" + "s" * (has_positions and node["mask"] is not None),
         avoid="de",
+        indexed="s",
+        sends="s" * has_positions,
         adapt=adapt,
         opaque=True,
         takes_blanks="formula" in node.args,
@@ -54,11 +59,19 @@ def _attention(node: Node, results: list[str], adapt: Any, passes: float) -> Rul
 
 
 def _masked(node: Node) -> MaskedAttention:
-    return MaskedAttention(node["formula"], node["is_causal"], node["dropout_p"], node["scale"])
+    return MaskedAttention(node.args.get("formula", TRUE), node["is_causal"], node["dropout_p"], node["scale"])
+
+
+def _split(forward: Node, here: Here) -> SplitAttention:
+    assert here.circle is not None
+    masked, held, blanks = _masked(forward), here.held_in_circle("s"), here.blank_operands()
+    q = blanks["q"].new_empty((*blanks["q"].shape[:2], sum(map(len, held)), blanks["q"].shape[3]))
+    tiling = masked.tiling(q, blanks["k"], blanks["v"], here.rank.device, forward.args.get("backends") or "")
+    return SplitAttention(masked, held, here.circle, tiling)
 
 
 def _picked(args: Mapping[str, Any], names: str) -> dict[str, Any]:
-    return {name: args[name] for name in names.split()}
+    return {name: args.get(name, ()) for name in names.split()}
 
 
 @rule(ATTENTION, heavy=True)
@@ -68,15 +81,17 @@ def attention(node: Node) -> Rule:
     def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
         if any(value.ragged for value in node.operands):
             return {"op": kernels.attention, **args}
-        q, k, v, *masks = here.blank_operands()
+        if here.circle:
+            return {"op": _split(node, here).forward, **_picked(args, "q k v vectors")}
+        blanks, device = here.blank_operands(), here.rank.device
+        q, k, v, mask = blanks["q"], blanks["k"], blanks["v"], blanks.get("mask")
         if "formula" in args:
-            masked = _masked(node)
-            chosen = masked.choose(q, k, v, masks, here.rank.device, args.get("backends") or "")
-            return {"op": functools.partial(masked.forward, **chosen), **_picked(args, "q k v vectors")}
-        mask = masks[0] if masks else None
+            masked, shapes = _masked(node), [vector.shape for vector in node["vectors"]]
+            chosen = masked.choose(q, k, v, shapes, device, args.get("backends") or "")
+            return {"op": functools.partial(masked.forward, tiling=chosen), **_picked(args, "q k v vectors")}
         choosing = {name: args[name] for name in ("mask_grad", "backends") if name in args}
         kernel = kernels.choose_attention(
-            q, k, v, mask, args["dropout_p"], args["is_causal"], device=here.rank.device, **choosing
+            q, k, v, mask, args["dropout_p"], args["is_causal"], device=device, **choosing
         )
         return {"op": kernels.attention, **args, "kernel": kernel}
 
@@ -88,8 +103,9 @@ def attention_backward(node: Node) -> Rule:
     results = [*(_PATTERNS[name] for name in "qkv"), _PATTERNS["mask"] if node["mask_grad"] else "_"]
 
     def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
-        if "formula" in args:
-            return {"op": _masked(node).backward, **_picked(args, "grad q k v vectors out lse")}
+        if here.circle or "formula" in args:
+            attention = _split(node.leader or node, here) if here.circle else _masked(node)
+            return {"op": attention.backward, **_picked(args, "grad q k v vectors out lse")}
         return {"op": kernels.attention_backward, **args}
 
     return _attention(node, results, adapt, BACKWARD_PASSES)

@@ -8,8 +8,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from autoparallel.graph.nodes import Node
 from autoparallel.rules.rule import Dims, Rule
-from autoparallel.sharding.layout import PENDING, Layout, MeshShape, Split, Spread, nest, share, span
+from autoparallel.sharding.layout import (
+    PENDING,
+    Coords,
+    Layout,
+    MeshShape,
+    Shape,
+    Split,
+    Spread,
+    local_shape,
+    nest,
+    share,
+    span,
+)
 
 ENTIRE = -1  # the ordinal of a part that spans a factor's other parts
 
@@ -22,9 +35,11 @@ class Part(NamedTuple):
     size: int
     ordinal: int = 0
     is_batch: bool = False
+    goes_home: bool = False  # the axis splits the rule's `homes` too
 
     def __str__(self) -> str:
-        return f"{self.factor}/{'all' if self.ordinal == ENTIRE else self.ordinal}" if self.ordinal else self.factor
+        name = f"{self.factor}/{'all' if self.ordinal == ENTIRE else self.ordinal}" if self.ordinal else self.factor
+        return name + ">" * self.goes_home
 
 
 # What one mesh axis does: split a part, pass a pending sum through a linear group, or repeat the work.
@@ -36,11 +51,22 @@ def choice_text(choice: Choice) -> str:
     return " ".join("-" if step is None else f"+{step}" if isinstance(step, int) else str(step) for step in choice)
 
 
+def _axes_by_part(choice: Choice) -> dict[Part, list[int]]:
+    found: dict[Part, list[int]] = {}
+    for axis, step in enumerate(choice):
+        if isinstance(step, Part):
+            found.setdefault(step._replace(goes_home=False) if step.goes_home else step, []).append(axis)
+    return found
+
+
+def _home_axes(choice: Choice) -> tuple[int, ...]:
+    return tuple(axis for axis, step in enumerate(choice) if isinstance(step, Part) and step.goes_home)
+
+
 def factor_splits(choice: Choice, mesh: MeshShape) -> dict[int, tuple[str, Split]]:
     """For each axis that splits, the factor and the split within it."""
     found: dict[int, tuple[str, Split]] = {}
-    for part in dict.fromkeys(step for step in choice if isinstance(step, Part)):
-        axes = [axis for axis, step in enumerate(choice) if step == part]
+    for part, axes in _axes_by_part(choice).items():
         found |= {axis: (part.factor, split) for axis, split in nest(0, part.outer, part.size, axes, mesh).items()}
     return found
 
@@ -89,6 +115,13 @@ class Menu:
         return [[axis for axis in sorted(s) if s[axis][0] in rule.synced] * rule.rounds for s in self.splits]
 
     @cached_property
+    def circles(self) -> list[tuple[int, ...]]:
+        """By choice, the axes over which the op sends elements."""
+        if self.rule.homes:
+            return list(map(_home_axes, self.choices))
+        return [tuple(axis for axis in sorted(s) if s[axis][0] == self.rule.sends) for s in self.splits]
+
+    @cached_property
     def may_pend(self) -> list[bool]:
         return [any(PENDING in layout for layout in layouts) for layouts in self.result_layouts]
 
@@ -100,11 +133,22 @@ class Menu:
     def by_text(self) -> dict[str, int]:
         return {text: at for at, text in enumerate(self.texts)}
 
+    def circle_size(self, choice: int) -> int:
+        return math.prod(self.mesh[axis] for axis in self.circles[choice])
+
+    def operand_shapes(self, node: Node, choice: int, coords: Coords | None = None) -> list[Shape]:
+        """By default on the rank with the largest shards."""
+        pairs = zip(node.operands, self.operand_layouts, strict=True)
+        return [local_shape(value.shape, layouts[choice], self.mesh, coords) for value, layouts in pairs]
+
     def _layouts(self, dims: Dims, operand: int | None, result: int | None) -> tuple[Layout, ...]:
         places = _places(dims, self.rule.sizes)
         layouts = []
         for choice, splits in zip(self.choices, self.splits, strict=True):
             layout: list[Spread] = [None] * len(self.mesh)
+            if (homes := self.rule.homes) in places:
+                housed = nest(0, 1, self.rule.sizes[homes], _home_axes(choice), self.mesh)
+                splits = splits | {axis: (homes, split) for axis, split in housed.items()}
             for axis, step in enumerate(choice):
                 if axis in splits:
                     factor, split = splits[axis]
@@ -146,11 +190,12 @@ def enumerate_choices(
 
 def _is_sensible(rule: Rule, choice: Choice, mesh: MeshShape) -> bool:
     last = tuple(ranks - 1 for ranks in mesh)
-    parts = {step for step in choice if isinstance(step, Part)}
-    for part in parts:
+    parts = _axes_by_part(choice)
+    if rule.homes and 2 * rule.sizes[rule.homes] <= math.prod(mesh[axis] for axis in _home_axes(choice)):
+        return False
+    for part, axes in parts.items():
         if part.ordinal == ENTIRE and any(other != part and other.factor == part.factor for other in parts):
             return False
-        axes = [axis for axis, step in enumerate(choice) if step == part]
         if 2 * part.size <= math.prod(mesh[axis] for axis in axes):
             return False
         if not span(part.size, axes, mesh, last)[1] and not _may_be_empty(rule, part.factor):

@@ -13,6 +13,7 @@ import torch
 from autoparallel.graph.nodes import Node
 from autoparallel.graph.strides import dense_order
 from autoparallel.rules.choices import Menu
+from autoparallel.sharding.circle import Circle
 from autoparallel.sharding.layout import Coords, MeshShape, Shape, extent, local_shape, span
 from compat import ops
 
@@ -25,6 +26,8 @@ class Rank(Protocol):
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str, axis: int) -> torch.Tensor: ...
 
+    def circle(self, axes: tuple[int, ...]) -> Circle: ...
+
     @property
     def collective(self) -> Callable[..., torch.Tensor]: ...
 
@@ -36,45 +39,55 @@ class Here:
         self.rank, self.rule, self.manual = rank, menu.rule, node.manual
         self.mesh: MeshShape = menu.mesh
         self.splits, self._synced_axes = menu.splits[choice], list(dict.fromkeys(menu.exchanges[choice]))
+        self._circle_axes = menu.circles[choice]
+        self.circle = rank.circle(self._circle_axes) if self._circle_axes else None
         self.is_repeated = not node.manual and any(
             step is None and ranks > 1 for step, ranks in zip(menu.choices[choice], self.mesh, strict=True)
         )
-        self._operands = [(v, layouts[choice]) for v, layouts in zip(node.operands, menu.operand_layouts, strict=True)]
+        self._node, self._menu, self._choice = node, menu, choice
         self.result_shapes: list[Shape] = [
             local_shape(value.shape, layouts[choice], self.mesh, rank.coords) if value else ()
             for value, layouts in zip(node.results, menu.result_layouts, strict=True)
         ]
 
-    def blank_operands(self) -> list[torch.Tensor]:
-        """This rank's shards, on `meta`."""
-        return [
-            torch.empty(local_shape(value.shape, layout, self.mesh, self.rank.coords), dtype=value.dtype, device="meta")
-            for value, layout in self._operands
-        ]
+    def blank_operands(self) -> dict[str, torch.Tensor]:
+        """This rank's shards, on `meta`, by the names of their arguments."""
+        node, shapes = self._node, self._menu.operand_shapes(self._node, self._choice, self.rank.coords)
+        named = zip(node.operand_names, node.operands, shapes, strict=True)
+        return {name: torch.empty(shape, dtype=value.dtype, device="meta") for name, value, shape in named}
 
     def is_split(self, factor: str) -> bool:
         return any(name == factor for name, _ in self.splits.values())
 
     @property
     def is_empty(self) -> bool:
-        return any(self.size(factor) == 0 for factor, _ in self.splits.values())
+        return any(self.size(factor) == 0 for factor, _ in self.splits.values() if factor != self.rule.sends)
 
-    def size(self, factor: str) -> int:
+    def held_in_circle(self, factor: str) -> tuple[range, ...]:
+        """Each member's piece of an `indexed` factor, or of the rule's `homes`."""
+        members = self.circle.members if self.circle else [self.rank.coords]
+        if factor == self.rule.homes:
+            spans = [span(self.rule.sizes[factor], self._circle_axes, self.mesh, coords) for coords in members]
+        else:
+            spans = [(self.offset(factor, coords), self.size(factor, coords)) for coords in members]
+        return tuple(range(start, start + length) for start, length in spans)
+
+    def size(self, factor: str, coords: Coords = ()) -> int:
         splits = [(axis, split) for axis, (name, split) in self.splits.items() if name == factor]
-        return extent(self.rule.sizes[factor], splits, self.mesh, self.rank.coords)
+        return extent(self.rule.sizes[factor], splits, self.mesh, coords or self.rank.coords)
 
     def scaled(self, position: int, factor: str) -> int:
         """A position that is a multiple of `factor`, counted in local elements."""
         return position // self.rule.sizes[factor] * self.size(factor)
 
-    def offset(self, factor: str) -> int:
-        """Where this rank's piece of an `indexed` factor starts."""
-        start = 0
+    def offset(self, factor: str, coords: Coords = ()) -> int:
+        """Where this rank's piece of an `indexed` factor starts, or another's."""
+        start, coords = 0, coords or self.rank.coords
         for axis, (name, split) in self.splits.items():
             if name == factor:
                 inner = self.rule.sizes[factor] // (split.outer * split.size)
-                outer_start = span(split.size, split.within, self.mesh, self.rank.coords)[0]
-                start += (span(split.size, (*split.within, axis), self.mesh, self.rank.coords)[0] - outer_start) * inner
+                outer_start = span(split.size, split.within, self.mesh, coords)[0]
+                start += (span(split.size, (*split.within, axis), self.mesh, coords)[0] - outer_start) * inner
         return start
 
     def locate(

@@ -61,7 +61,8 @@ class Analysis:
                 parts += _entire_parts(rule, parts, mesh)
             key = (rule, menus[node.leader]) if node.leader else (rule, parts, groups)
             if key not in cache:
-                offered: list[AxisWork] = [*parts, *groups]
+                homing = [part._replace(goes_home=True) for part in parts if rule.homes and part.factor == rule.sends]
+                offered: list[AxisWork] = [*parts, *homing, *groups]
                 choices = menus[node.leader].choices if node.leader else self._choices(node, offered, mesh, joined_axes)
                 cache[key] = Menu(rule, choices, mesh)
             menus[node] = menu = cache[key]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from autoparallel.graph.kinds import ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node, is_inexact, map_args
 from autoparallel.rules.choices import Menu, Part, choice_text, enumerate_choices
 from autoparallel.rules.local import Here, bind, in_memory_order, laid_out_as
+from autoparallel.rules.registry import rule_of
 from autoparallel.rules.rule import Rule
 from autoparallel.sharding.layout import PENDING, Coords, Layout, MeshShape, Shape, span, splits_of
 from compat import ops
@@ -34,8 +36,6 @@ def held_by(shape: Shape, layout: Layout, mesh: MeshShape, coords: Coords) -> tu
 
 def shard(tensor: Any, layout: Layout, mesh: MeshShape, coords: Coords) -> Any:
     """A pending sum is dealt out in unequal terms, some negative, so that only a linear op gets it right."""
-    if isinstance(tensor, tuple):  # a kernel's own state
-        return tuple(shard(item, layout, mesh, coords) for item in tensor)
     if not isinstance(tensor, torch.Tensor):
         return tensor
     for axis, spread in enumerate(layout):
@@ -65,22 +65,44 @@ def recombine(
 
 
 class _ThreadRank:
-    """A rank played by a thread. Those that differ only on one axis meet at a barrier."""
+    """A rank played by a thread. Those that differ only on some axes meet at a barrier."""
 
     def __init__(self, coords: Coords, mesh: MeshShape, meetings: dict[Any, Any], device: torch.device) -> None:
         self.coords, self.mesh, self.meetings, self.device = coords, mesh, meetings, device
 
+    def meet(self, axes: tuple[int, ...], brought: Any) -> list[Any]:
+        """What each member has brought."""
+        key = (axes, *(coord for axis, coord in enumerate(self.coords) if axis not in axes))
+        ranks = math.prod(self.mesh[axis] for axis in axes)
+        barrier, table = self.meetings.setdefault(key, (threading.Barrier(ranks, timeout=20), {}))
+        table[self.coords] = brought
+        barrier.wait()
+        found = [table[coords] for coords in sorted(table)]
+        barrier.wait()
+        return found
+
     def all_reduce(self, tensor: torch.Tensor, reduction: str, axis: int) -> torch.Tensor:
-        key = (axis, self.coords[:axis], self.coords[axis + 1 :])
-        barrier, terms = self.meetings.setdefault(key, (threading.Barrier(self.mesh[axis], timeout=20), {}))
-        terms[self.coords[axis]] = tensor
-        barrier.wait()
-        stacked = torch.stack([terms[coord] for coord in sorted(terms)])
-        barrier.wait()
+        stacked = torch.stack(self.meet((axis,), tensor))
         return stacked.amax(0) if reduction == "max" else stacked.sum(0)
+
+    def circle(self, axes: tuple[int, ...]) -> _ThreadCircle:
+        return _ThreadCircle(self, axes)
 
     def collective(self, **args: Any) -> torch.Tensor:
         raise ValueError("a hand-written collective has no rule to check")
+
+
+class _ThreadCircle:
+    def __init__(self, rank: _ThreadRank, axes: tuple[int, ...]) -> None:
+        self._rank, self._axes = rank, axes
+        self.members: Sequence[Coords] = rank.meet(axes, rank.coords)
+        self.place = self.members.index(rank.coords)
+
+    def send(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], torch.Tensor]:
+        arrived = [pieces[self.place] for pieces in self._rank.meet(self._axes, rows.split(list(sent)))]
+        if list(map(len, arrived)) != list(received):
+            raise ValueError("other rows arrive than are expected")
+        return lambda: torch.cat(arrived)
 
 
 def _scrambled(piece: Any, variant: int) -> Any:
@@ -91,6 +113,11 @@ def _scrambled(piece: Any, variant: int) -> Any:
     if variant == 1:
         return in_memory_order(torch.stack([piece, piece], -1), [*reversed(dims), piece.ndim])[..., 0]
     return in_memory_order(piece, [0, *dims[2:], *dims[1:2]])
+
+
+def _called(node: Node, menu: Menu, choice: int, rank: _ThreadRank, args: dict[str, Any]) -> Any:
+    call = bind(node, Here(node, menu, choice, rank), args)
+    return call.function(*call.args, **call.kwargs)
 
 
 def run_pieces(node: Node, menu: Menu, choice: int, operands: Sequence[Any]) -> dict[Coords, list[Any]]:
@@ -104,13 +131,15 @@ def run_pieces(node: Node, menu: Menu, choice: int, operands: Sequence[Any]) -> 
         pieces = (_scrambled(piece, sum(coords)) for piece in pieces)
         if menu.rule.foreign:
             pieces = (laid_out_as(piece, v.shape, v.stride) for piece, v in zip(pieces, node.operands, strict=True))
-        here = Here(node, menu, choice, _ThreadRank(coords, mesh, meetings, device))
-        call = bind(node, here, map_args(node.args, lambda _: next(pieces)))
-        results = call.function(*call.args, **call.kwargs)
+        rank, args = _ThreadRank(coords, mesh, meetings, device), map_args(node.args, lambda _: next(pieces))
+        if node.kind == ATTENTION_BACKWARD and (forward := node.leader):  # its state is each rank's own
+            shared = {name: args.get(name, arg) for name, arg in forward.args.items()}
+            args["lse"] = _called(forward, Menu(rule_of(forward), menu.choices, mesh), choice, rank, shared)[1]
+        results = _called(node, menu, choice, rank, args)
         return list(results) if node.packed else [results]
 
     ranks = list(itertools.product(*map(range, mesh)))
-    if not menu.rule.synced:
+    if not (menu.rule.synced or menu.circles[choice]):
         return dict(zip(ranks, map(run, ranks), strict=True))
     with ThreadPoolExecutor(len(ranks)) as pool:
         return dict(zip(ranks, pool.map(run, ranks), strict=True))

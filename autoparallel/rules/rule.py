@@ -40,6 +40,10 @@ class Rule:
     synced: frozenset[str] = frozenset()
     indexed: frozenset[str] = frozenset()
     rounds: int = 2  # how many times `local` combines the synced factors
+    # The ranks that split `sends` pass its elements to each other inside the op, even those that hold none. With
+    # `homes`, only on the axes that split this second factor too: each goes to the rank with its part of that.
+    sends: str = ""
+    homes: str = ""
     # Factors that are not worth splitting anywhere in the graph.
     avoid: frozenset[str] = frozenset()
     # `adapt(here, args)` returns the arguments that differ on a shard; the key "op" names another op to call.
@@ -58,7 +62,8 @@ class Rule:
     opaque: bool = False
     # `shapes(here, *args)` gives tensors like its results, where it cannot itself run on tensors that hold no data.
     shapes: Callable[..., Any] | None = None
-    takes_blanks: bool = False  # or it can, when it is called with `is_blank=True`
+    takes_blanks: bool = False  # or it can, when it is called with `is_blank=True`, as it must if it sends
+    draws: bool = False  # whether it draws random numbers, though its op does not say so
 
     def __str__(self) -> str:
         def tensor(dims: Dims) -> str:

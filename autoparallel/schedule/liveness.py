@@ -10,13 +10,11 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.memory import optimizer_scratch_nbytes, workspace_nbytes
-from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node
 from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging
-from autoparallel.sharding.layout import local_shape
 
 KINDS = ("parameters", "optimizer", "gradients", "activations", "gathered weights", "temporaries")
 
@@ -48,9 +46,9 @@ class Lifetimes:
                 born.setdefault(buffer.root, at)
             for buffer in step.inputs + step.outputs:
                 dies[buffer.root] = at
-            if step.kind == COMPUTE and step.node.kind in (ATTENTION, ATTENTION_BACKWARD):
-                shapes = [local_shape(b.value.shape, b.layout, placed.mesh) for b in step.inputs if b.dtype]
-                self.spans.append(("temporaries", workspace_nbytes(step.node, shapes, cluster), at, at))
+            if step.kind == COMPUTE:
+                if nbytes := workspace_nbytes(step.node, placed.menus[step.node], placed.choices[step.node], cluster):
+                    self.spans.append(("temporaries", nbytes, at, at))
             elif step.handover:
                 largest = max((parcel.step.moved_nbytes for parcel in step.handover.parcels), default=0)
                 self.spans.append(("temporaries", sum(step.handover.nbytes(placed.stages)) + largest, at, at))

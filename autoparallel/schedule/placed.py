@@ -86,8 +86,8 @@ class Placed:
     def route(self, source: Layout, target: Layout) -> tuple[Move, ...]:
         return route(source, target, self.mesh, self.flattens, self.stage_axis)
 
-    def exchanges(self, node: Node) -> list[int]:
-        return self.menus[node].exchanges[self.choices[node]]
+    def circle(self, node: Node) -> tuple[int, ...]:
+        return self.menus[node].circles[self.choices[node]]
 
     def operand_layout(self, node: Node, position: int) -> Layout:
         return self.menus[node].operand_layouts[position][self.choices[node]]

@@ -14,8 +14,8 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
-from autoparallel.cost.moves import collective_cost, send_cost
-from autoparallel.cost.node_time import own_seconds, statistics_nbytes
+from autoparallel.cost.moves import Interlude, collective_cost, send_cost
+from autoparallel.cost.node_time import node_price
 from autoparallel.graph.bodies import Bodies, Repeat, Shortened
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.schedule.liveness import KINDS, Training, memory_changes
@@ -23,7 +23,6 @@ from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, START, Phase, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging, staging_of
-from autoparallel.sharding.route import ALL_REDUCE
 
 
 class Flight(NamedTuple):
@@ -100,7 +99,7 @@ class Simulator:
         self, cluster: Cluster, optimizer_states: int, steps_optimizer: bool = False, keeps_outputs: bool = False
     ) -> None:
         self.cluster, self.loop = cluster, Training(optimizer_states, steps_optimizer, keeps_outputs)
-        self.known: dict[Hashable, float] = {}
+        self.known: dict[Hashable, tuple[float, list[Interlude]]] = {}
 
     def run(self, placed: Placed, bodies: Bodies) -> Simulation:
         repeats = bodies.repeats(placed.menus.__getitem__, placed.choices.__getitem__, placed.recomputed.__contains__)
@@ -124,20 +123,20 @@ class Simulator:
         memory = (taken - freed).cumsum(1) + freed
         return Simulation(short, steps, turn, *self.time(steps, schedule.placed, staging), order, memory)
 
-    def _seconds(self, step: Step, placed: Placed) -> float:
+    def _price(self, step: Step, placed: Placed) -> tuple[float, list[Interlude]]:
         if step.handover:
             sent, received = step.handover.nbytes(placed.stages)
             latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, self.cluster)
             launches = self.cluster.launch_seconds * sum(len(parcel.takers) + 1 for parcel in step.handover.sent)
             wire = latency + max(sent, received) * (1 - 1 / placed.stages) * per_byte
-            return launches + wire + copy_seconds(sent + received, self.cluster)
+            return launches + wire + copy_seconds(sent + received, self.cluster), []
         if step.kind not in (COMPUTE, ACCUMULATE):
-            return self.cluster.launch_seconds + copy_seconds(step.outputs[0].nbytes, self.cluster)
+            return self.cluster.launch_seconds + copy_seconds(step.outputs[0].nbytes, self.cluster), []
         node, cluster = step.node, self.cluster
         menu, choice = placed.menus[node], placed.choices[node]
         key = (menu, choice, *[value.stride for value in node.operands])
         if key not in self.known:
-            self.known[key] = own_seconds(node, menu, choice, cluster)
+            self.known[key] = node_price(node, menu, choice, cluster)
         return self.known[key]
 
     def time(
@@ -160,9 +159,10 @@ class Simulator:
         for step in steps:
             began, transfer = now, step.transfer
             if transfer is None:
-                now += self._seconds(step, placed)
-                for axis in placed.exchanges(step.node) if step.kind == COMPUTE else ():
-                    now = send(ALL_REDUCE, (axis,), statistics_nbytes(step.node, placed.menus[step.node]))
+                own, interludes = self._price(step, placed)
+                now += own - sum(interlude.beside for interlude in interludes)
+                for kind, axes, nbytes, beside in interludes:
+                    now = max(now + beside, send(kind, axes, nbytes))
             elif step.kind == START:
                 now += cluster.launch_seconds + staging[transfer].packing_seconds
                 arrival[transfer] = send(transfer.kind, transfer.axes, staging[transfer].wire)

@@ -3,6 +3,7 @@
 This takes a process of its own: it joins a fake process group, and replaces CUDA's device guard.
 """
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from autoparallel import AutoParallel
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower import seeding
+from autoparallel.lower.pieces import Piece
 from autoparallel.runtime.conductor import Conductor
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
@@ -119,6 +121,7 @@ def _step(runner, kernel, run, spy, carries):
         mock.patch.object(seeding, "default_generator", lambda device: torch.default_generator),
         mock.patch.object(torch, "_fused_sdp_choice", functools.partial(stand_ins.choice, kernel, sees_fakes=True)),
         mock.patch.object(grouped, "_has_kernel", lambda device, dtype: False),
+        mock.patch.object(Piece, "sends", False) if run is _eager else contextlib.nullcontext(),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autoparallel.graph.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, TAKE_PART
+from autoparallel.graph.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, ROUTED, TAKE_PART
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES
 from autoparallel.rules import custom, regions
 from autoparallel.rules.oracle import MESHES, check_rule, sample_node
@@ -15,7 +15,7 @@ from tests.rules.cases import CASES, calls_of, has_kernel
 
 aten = torch.ops.aten
 # These compute nothing, or take functions, and are tested on real ranks.
-WITHOUT_ORACLE = {SHARE, POINTWISE, TAKE_PART, *ACCUMULATORS, *SOURCES, *SINKS}
+WITHOUT_ORACLE = {*ROUTED, SHARE, POINTWISE, TAKE_PART, *ACCUMULATORS, *SOURCES, *SINKS}
 WITHOUT_ORACLE |= {regions.CONSTRAIN, regions.COLLECTIVE, regions.ENTER, regions.LEAVE, regions.AXIS_INDEX}
 WITHOUT_ORACLE |= {"higher_order::flex_attention", "higher_order::flex_attention_backward"}
 
@@ -29,7 +29,7 @@ def check_call(op, args, kwargs, meshes):
     if node.kind == ATTENTION:
         results[1] = None
     elif node.kind == ATTENTION_BACKWARD:
-        operands[-1] = kernels.attention(*args[1:5], *args[7:10])[1]
+        node.leader = sample_node(torch.ops.autoparallel.attention.default, (*args[1:5], *args[7:10]), {})[0]
     elif "empty" in node.kind or (ops.has_tag(op, "nondeterministic_seeded") and "attention" not in node.kind):
         results = [result.to("meta") for result in results]
     check_rule(node, rule, operands, results, meshes)

@@ -1,4 +1,4 @@
-"""Where the batch lies in one op, by its rule."""
+"""Where the rows of a batch lie in one op, by its rule, and whether it may run on fewer of them."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Grouped matrix products: rows sorted by expert, and `offs`, the row at which each expert's group ends.
 
-Rows and experts may both be split. Splitting them reads no bound on the host. Whichever of
-these ops a model picked when it was traced on the CPU, a rank runs the best kernel that its own device has.
+These rules serve the products that are not part of routed experts. Splitting rows or experts reads no bound on the
+host. Whichever of these ops a model picked on the CPU, a rank runs the best kernel that its own device has.
 """
 
 from __future__ import annotations
@@ -89,10 +89,14 @@ def _product(kernel: Any, left: torch.Tensor, right: torch.Tensor, offs: torch.T
 def _gradients(
     kernel: Any, rows: torch.Tensor, matrices: torch.Tensor, grad: torch.Tensor, offs: torch.Tensor
 ) -> list[torch.Tensor]:
-    # Matrices that were stored transposed get a gradient that lies as they do.
-    by_column = matrices.stride(2) != 1
-    grad_matrices = kernel(grad.mT, rows, offs).mT if by_column else kernel(rows.mT, grad, offs)
-    return [kernel(grad, matrices.mT, offs), grad_matrices]
+    return [kernel(grad, matrices.mT, offs), matrices_gradient(kernel, rows, matrices, grad, offs)]
+
+
+def matrices_gradient(
+    kernel: Any, rows: torch.Tensor, matrices: torch.Tensor, grad: torch.Tensor, offs: torch.Tensor
+) -> torch.Tensor:
+    """Matrices that were stored transposed get a gradient that lies as they do."""
+    return kernel(grad.mT, rows, offs).mT if matrices.stride(2) != 1 else kernel(rows.mT, grad, offs)
 
 
 @rule("_grouped_mm", heavy=True)

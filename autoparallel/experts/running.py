@@ -1,0 +1,100 @@
+"""One rank's forward or backward of routed experts: rows arrive, are worked on and leave, round by round."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoparallel.experts.program import Arrived, Half, Interpreter, Program
+from autoparallel.experts.routing import Round
+from autoparallel.graph.nodes import Value
+
+Kept = list[dict[Value, Tensor]]  # of one round, for each batch
+
+
+def _batches(program: Program, arrived: Arrived) -> list[tuple[slice, slice, int]]:
+    """The rows and the experts of each run of the program, and how many rows that is. No run is empty."""
+    if not program.one_by_one:
+        return [(slice(None), slice(None), len(arrived.keys))] * bool(len(arrived.keys))
+    spans = enumerate(itertools.pairwise(itertools.accumulate(arrived.sizes, initial=0)))
+    return [(slice(start, stop), slice(at, at + 1), stop - start) for at, (start, stop) in spans if stop > start]
+
+
+class Experts:
+    """`shapes` are those of the half's results on this rank: the slots, and then the sums."""
+
+    def __init__(
+        self,
+        program: Program,
+        half: Half,
+        shapes: Sequence[Sequence[int]],
+        device: torch.device,
+        kernel: Callable[[Any], Any],
+    ) -> None:
+        self._program, self._half, self._device = program, half, device
+        self._shapes = dict(zip(half.rows, shapes, strict=False)), shapes[len(half.rows) :]
+        self._interpreter = Interpreter(program, half, device, kernel)
+
+    def run(
+        self, rounds: Sequence[Round], tokens: Sequence[Tensor], given: Sequence[Tensor], kept: Sequence[Kept] = ()
+    ) -> tuple[list[Tensor], list[Kept]]:
+        """`given` are the stacks and what is shared. Returns the results, and in forward what backward needs."""
+        half, keeping = self._half, list[Kept]()
+        slots = [torch.empty(self._shapes[0][value], dtype=value.dtype, device=self._device) for value in half.rows]
+        totals: dict[int, Tensor] = {}
+
+        def dispatch(at: int) -> list[Callable[[], Tensor]]:
+            return list(map(rounds[at].dispatch, tokens, half.tokens.values())) if at < len(rounds) else []
+
+        arriving, leaving = dispatch(0), list[Callable[[], object]]()
+        for at, each in enumerate(rounds):
+            batches = _batches(self._program, each.arrived)
+            helds = self._inputs([wait() for wait in arriving], given, batches, kept[at] if kept else None)
+            arriving = dispatch(at + 1)
+            left, leaving = leaving, list(map(each.collect, self._rows(helds, each.arrived, batches), slots))
+            for held, (_, experts, count) in zip(helds, batches, strict=True):
+                self._add(totals, self._interpreter.sums(held, each.arrived, count), experts)
+            keeping.append([{value: held[value] for value in self._program.kept} for held in helds if not kept])
+            del helds
+            while left:
+                left.pop()()
+        for finish in leaving:
+            finish()
+        return slots + [totals[at] if at in totals else self._zeros(at) for at in range(len(half.sums))], keeping
+
+    def _inputs(
+        self, rows: Sequence[Tensor], given: Sequence[Tensor], batches: Sequence[tuple[slice, slice, int]], kept: Any
+    ) -> list[dict[Value, Tensor]]:
+        half = self._half
+        return [
+            {value: tensor[own] for value, tensor in zip(half.tokens, rows, strict=True)}
+            | {value: tensor[experts] for value, tensor in zip(half.stacks, given, strict=False)}
+            | dict(zip(half.shared, given[len(half.stacks) :], strict=True))
+            | (kept[at] if kept else {})
+            for at, (own, experts, _) in enumerate(batches)
+        ]
+
+    def _rows(
+        self, helds: Sequence[dict[Value, Tensor]], arrived: Arrived, batches: Sequence[tuple[slice, slice, int]]
+    ) -> Sequence[Tensor]:
+        found = [self._interpreter.rows(held, arrived, count) for held, (*_, count) in zip(helds, batches, strict=True)]
+        if found:
+            return found[0] if len(found) == 1 else list(map(torch.cat, zip(*found, strict=True)))
+        shapes: Mapping[Value, Sequence[int]] = self._shapes[0]
+        return [torch.empty((0, *shapes[v][1:]), dtype=v.dtype, device=self._device) for v in self._half.rows]
+
+    def _zeros(self, at: int) -> Tensor:
+        return torch.zeros(self._shapes[1][at], dtype=self._half.sums[at].dtype, device=self._device)
+
+    def _add(self, totals: dict[int, Tensor], terms: Sequence[Tensor], experts: slice) -> None:
+        for at, term in enumerate(terms):
+            is_part = self._program.one_by_one and at < len(self._half.stack_sums)
+            if at not in totals:
+                totals[at] = self._zeros(at) if is_part else term
+                if not is_part:
+                    continue
+            (totals[at][experts] if is_part else totals[at]).add_(term)

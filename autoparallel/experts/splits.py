@@ -1,0 +1,114 @@
+"""The rules of routed experts. An axis splits the tokens, and may split the experts too: the tokens then go to them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoparallel.experts.program import GROUPED, PLAIN, Half, Line, Program
+from autoparallel.experts.routing import count_rounds, route
+from autoparallel.experts.running import Experts
+from autoparallel.graph.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
+from autoparallel.graph.nodes import Node, Value
+from autoparallel.graph.sharing import is_kernel_state
+from autoparallel.rules.local import Here
+from autoparallel.rules.registry import rule, rule_of
+from autoparallel.rules.rule import Rule, make
+from compat import kernels, ops
+from compat.compile.boxes import packed_away, unpacked
+
+# The price is for a busiest rank that gets this many times its even share of the rows.
+IMBALANCE = 1.1
+_SLOTS, _KEPT = "(t k)", "e t _"
+
+
+def half_of(node: Node) -> Half:
+    return node["program"].backward if node.backward else node["program"].forward
+
+
+def line_flops(line: Line, program: Program) -> float:
+    """For one row."""
+    if line.role in GROUPED:
+        stack = next(value for value in (*line.reads, *line.writes) if not program.has_rows(value))
+        return 2.0 * math.prod(stack.shape[1:])
+    flops = rule_of(line.node).flops if line.role == PLAIN and len(line.reads) > 1 else 0
+    rowed = [value for value in (*line.reads, *line.writes) if flops and program.has_rows(value)]
+    return flops * min((math.prod(program.extents[value].shape) / value.numel for value in rowed), default=0.0)
+
+
+def rounds_of(node: Node, slots: int, sends: bool) -> int:
+    """`slots` are those of the rank that has the most."""
+    return count_rounds(slots * node["row_nbytes"]) if sends else 1
+
+
+def _rule(node: Node, operands: Sequence[str], results: Sequence[str], **options: Any) -> Rule:
+    slots = node.operands[0].numel
+    sizes = {"t": slots // node["per_token"], "k": node["per_token"], "e": node["experts"]}
+    options |= {"sends": "t", "homes": "e", "opaque": True, "shapes": functools.partial(_blank_results, node)}
+    return make(node, operands, results, sizes=sizes, whole="ke", **options)
+
+
+def _blank_results(node: Node, here: Here, *_: Any, **__: Any) -> Any:
+    """The state of the op is one ticket."""
+    results = [
+        packed_away(None, here.rank.device)
+        if is_kernel_state(value)
+        else torch.empty(shape, dtype=value.dtype, device=here.rank.device)
+        for value, shape in zip(node.values, here.result_shapes, strict=True)
+    ]
+    return results if node.packed else results[0]
+
+
+@rule(ROUTE, heavy=True)
+def routes(node: Node) -> Rule:
+    def run(here: Here, choices: Tensor) -> Tensor:
+        most = here.size("t", (0,) * len(here.mesh)) * node["per_token"]
+        count, homes = rounds_of(node, most, bool(here.circle)), here.held_in_circle("e")
+        rounds = route(choices, node["per_token"], count, homes, here.circle, node["one_by_one"])
+        return packed_away(rounds, choices.device)
+
+    def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
+        return {"op": functools.partial(run, here), "choices": args["choices"]}
+
+    return _rule(node, [_SLOTS], [_SLOTS], adapt=adapt)
+
+
+def _leading(first: str, values: Sequence[Value]) -> list[str]:
+    return [" ".join([first, *["_"] * (value.ndim - 1)][: value.ndim]) for value in values]
+
+
+@rule(f"{EXPERTS} {EXPERTS_BACKWARD}", heavy=True)
+def experts(node: Node) -> Rule:
+    program, half = node["program"], half_of(node)
+
+    def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
+        device = here.rank.device
+        real = Experts(
+            program, half, here.result_shapes, device, lambda dtype: kernels.grouped_mm_kernel(device, dtype)
+        )
+
+        def run(route: Tensor, tokens: Any, stacks: Any, shared: Any, kept: Tensor | None = None) -> list[Tensor]:
+            results, keeping = real.run(
+                unpacked(route), tokens, [*stacks, *shared], () if kept is None else unpacked(kept)
+            )
+            return results if node.backward else [*results, packed_away(keeping, device)]
+
+        return {
+            "op": run,
+            **{name: args[name] for name in ("route", "tokens", "stacks", "shared", "kept") if name in args},
+        }
+
+    repeats = zip(node["tokens"], half.tokens.values(), strict=True)
+    tokens = [_leading("t" if count > 1 else _SLOTS, [value])[0] for value, count in repeats]
+    operands = [_SLOTS, *tokens, *_leading("e", node["stacks"]), *_leading("_", node["shared"])]
+    results = [*_leading(_SLOTS, node.values[: len(half.rows)]), *_leading("e", half.stack_sums)]
+    results += _leading("_", half.shared_sums)
+    (operands if node.backward else results).append(_KEPT)
+    flops = node.operands[0].numel * sum(line_flops(line, program) for line in half.lines)
+    draws = any(ops.has_tag(line.node.op, "nondeterministic_seeded") for line in half.lines)
+    return _rule(node, operands, results, adapt=adapt, flops=flops, draws=draws)
