@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from autoparallel.graph.kinds import ROUTE
 from autoparallel.planner.fastest import View, fastest, views_of, with_timings
-from autoparallel.planner.meshes import deeper_shapes, default_axis_names, mesh_shapes
+from autoparallel.planner.meshes import deeper_shapes, default_axis_names, mesh_shapes, wider_shapes
 from autoparallel.planner.request import check_mesh_shape
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
@@ -47,6 +48,8 @@ def plan_offline(
         views += [View(workload, mesh)] if isinstance(mesh_shape, int) else views_of(workload, mesh, settings)
     deeper = None
     if isinstance(mesh_shape, int):
+        if views[0].workload.graph.of_kind(ROUTE) and not depends_on_mesh and len(meshes[-1]) == 2:
+            views[1:1] = [View(views[0].workload, mesh) for mesh in wider_shapes(mesh_shape, settings.cluster)]
         shapes = [] if depends_on_mesh else deeper_shapes(mesh_shape, settings.cluster)
         deeper = [mesh for mesh in shapes if not pins or len(mesh) == len(meshes[0])]
     planner, found = fastest(with_timings(views, settings, constraints, deeper), settings, constraints)

@@ -3,7 +3,7 @@
 Unless a case says otherwise: sequence 8,192, two sequences per GPU, bf16 compute, fp32 parameters with Adam. Times are
 CPU seconds, in units of the faster of two `torch.export.export(strict=False)` calls on Llama-3-8B in the same run.
 
-python benchmarks/planning.py [speed] [unreduced] [quality] [masks] [looped]
+python benchmarks/planning.py [speed] [unreduced] [quality] [masks] [looped] [split]
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import torch
 from harness import chosen_parts, print_header, print_row
 from llama import BF16, SEQUENCE, llama, tokens
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import autoparallel
 from autoparallel.cost.cluster import resolve_cluster
@@ -59,6 +59,11 @@ def deepseek() -> Any:
         return DeepseekV3ForCausalLM(DeepseekV3Config(use_cache=False)).train()
 
 
+def qwen() -> Any:
+    with torch.device("meta"):
+        return Qwen3MoeForCausalLM(Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, use_cache=False)).train()
+
+
 SPEED_CASES = {
     "Llama-3-8B": Case(deep(32), (8, 8), 128),
     "Llama-3-8B, 128 layers": Case(deep(128), (16, 8), 256),
@@ -75,6 +80,12 @@ LOOPED_CASES = {
     "405B, 16,384 H100s, 2,048 x 8,192": Case(deep(126, **_405B), (16384,), 2048),
     "8B, 4 nodes on 25 Gb/s, 256 x 4,096": Case(deep(32), (32,), 256, 4096, cluster=ETHERNET),
     "the same as HSDP": Case(deep(32), (4, 8), 256, 4096, cluster=ETHERNET, roles=("data", "fsdp")),
+}
+
+SPLIT_CASES = {
+    "8B, one sample of 1M tokens, 64 H100s": Case(deep(32), (64,), 1, 1 << 20),
+    "Qwen3-30B-A3B, 128 x 4,096, 64 H100s": Case(qwen, (64,), 128, 4096),
+    "DeepSeek-V3, 512 x 4,096, 256 H100s": Case(deepseek, (256,), 512, 4096),
 }
 
 
@@ -176,19 +187,29 @@ def timed_loops(case: Case) -> tuple[float, autoparallel.Plan]:
     return time.process_time() - began, plan
 
 
-def looped() -> None:
+def whole_jobs(cases: dict[str, Case]) -> None:
     """With `microbatches="auto"` and `outputs=("loss",)`. The mesh's shape is searched unless roles are given."""
     unit = min(isolated(export_seconds, SPEED_CASES["Llama-3-8B"]) for _ in range(2))
-    print_header("job", "units", "mesh", "roles", "microbatches", "predicted step s", "utilisation")
-    for name, case in LOOPED_CASES.items():
+    print_header("job", "units", "mesh", "roles", "microbatches", "predicted step s", "utilisation", "tokens/s/GPU")
+    for name, case in cases.items():
         seconds, plan = isolated(timed_loops, case)
         found = plan.mesh_shape, ", ".join(plan.roles), plan.microbatches, f"{plan.step_time:.3g}"
-        print_row(name, f"{seconds / unit:.1f}", *found, f"{plan.details['utilisation']:.1%}")
+        rate = case.batch * case.sequence / (plan.step_time * math.prod(case.mesh))
+        print_row(name, f"{seconds / unit:.1f}", *found, f"{plan.details['utilisation']:.1%}", f"{rate:,.0f}")
+
+
+def looped() -> None:
+    whole_jobs(LOOPED_CASES)
+
+
+def split() -> None:
+    """Long sequences and mixtures of experts."""
+    whole_jobs(SPLIT_CASES)
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    for part in chosen_parts(__doc__, speed, unreduced, quality, masks, looped):
+    for part in chosen_parts(__doc__, speed, unreduced, quality, masks, looped, split):
         part()
 
 

@@ -15,10 +15,12 @@ from autoparallel.rules.choices import Menu
 from autoparallel.sharding.route import ALL_REDUCE, ALL_TO_ALL
 
 
-def node_price(node: Node, menu: Menu, choice: int, cluster: Cluster) -> tuple[float, list[Interlude]]:
+def node_price(
+    node: Node, menu: Menu, choice: int, cluster: Cluster, is_for_state: bool = False
+) -> tuple[float, list[Interlude]]:
     """The seconds of its own work, and the collectives that it runs."""
     if node.kind in ROUTED:
-        return routed_price(node, menu, choice, cluster)
+        return routed_price(node, menu, choice, cluster, is_for_state)
     seconds = compute_seconds(node, menu, choice, cluster)
     if axes := menu.exchanges[choice]:
         # Taken apart around its exchanges, an op passes over its data twice more.

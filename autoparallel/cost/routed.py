@@ -18,7 +18,8 @@ from autoparallel.graph.nodes import Node, Value
 from autoparallel.rules.choices import Menu
 from autoparallel.sharding.route import ALL_TO_ALL
 
-_ROUND_LAUNCHES = 20  # to sort a round's slots, count them, and regroup what arrives
+# To sort a round's slots and count them, and to find where each token goes and what arrives.
+_SORTING_LAUNCHES, _SENDING_LAUNCHES = 16, 48
 
 
 class Load(NamedTuple):
@@ -27,19 +28,26 @@ class Load(NamedTuple):
     experts: int
     rounds: int
     ranks: int  # of the circle
+    distinct: float  # for each slot, how many tokens are sent, if any set of experts is as likely as another
 
     @staticmethod
     def of(node: Node, menu: Menu, choice: int) -> Load:
         slots, ranks, experts = menu.operand_shapes(node, choice)[0][0], menu.circle_size(choice), node["experts"]
-        own = experts
+        own, per_token = experts, node["per_token"]
         for axis in menu.circles[choice]:
             own = -(-own // menu.mesh[axis])
         rows = slots * ranks * min(IMBALANCE * own / experts, 1)
-        return Load(slots, rows, own, rounds_of(node, slots, ranks > 1), ranks)
+        missed = math.comb(experts - own, per_token) / math.comb(experts, per_token) if per_token <= experts else 0
+        distinct = (1 - missed) * experts / (own * per_token)
+        return Load(slots, rows, own, rounds_of(node, slots, ranks > 1), ranks, distinct)
 
-    @property
-    def regroups(self) -> bool:
-        return self.ranks > 1 and self.experts > 1
+    def travelling(self, repeats: int) -> float:
+        """How many elements the rank sends or gets."""
+        return max(self.rows, self.slots) * (self.distinct if repeats > 1 else 1)
+
+    def copied(self, repeats: int) -> float:
+        """How many are picked on the way to the rows, at both ends."""
+        return self.rows + (self.travelling(repeats) if self.ranks > 1 else 0)
 
 
 def _line_seconds(line: Line, program: Program, rows: float, experts: int, cluster: Cluster) -> float:
@@ -48,7 +56,7 @@ def _line_seconds(line: Line, program: Program, rows: float, experts: int, clust
             return math.prod(extent.shape) * (1 if extent.dim is None else rows)
         return value.numel if line.role == PLAIN else experts * math.prod(value.shape[1:])
 
-    if line.role == PLAIN and line.node.is_view:
+    if program.is_view(line):
         return 0.0
     values = [*line.reads[line.role == LOOKUP :], *line.writes]
     nbytes, result = sum(numel(value) * value.itemsize for value in values), line.writes[0]
@@ -65,9 +73,10 @@ def _work_seconds(program: Program, half: Half, load: Load, cluster: Cluster) ->
     runs = load.experts if program.one_by_one else 1
     rows, experts = load.rows / (load.rounds * runs), load.experts // runs
     urgent, rest = (runs * sum(_line_seconds(x, program, rows, experts, cluster) for x in xs) for xs in half.in_turn)
-    passes = (load.slots + load.rows * (load.regroups + program.one_by_one)) / load.rounds
-    for value in (*half.tokens, *half.rows):
-        nbytes = passes * program.row_nbytes([value])
+    for value, repeats in (*half.tokens.items(), *half.rows.items()):
+        # The rows of several rounds or experts are joined again.
+        joined = (value in half.rows) * (load.slots / repeats * (load.rounds > 1) + load.rows * program.one_by_one)
+        nbytes = (load.copied(repeats) + joined) / load.rounds * program.row_nbytes([value])
         urgent += 3 * cluster.launch_seconds + copy_seconds(nbytes, cluster)
     additions = (load.rounds - 1) / load.rounds + program.one_by_one
     return urgent, rest + additions * kernels.stream_seconds(3 * _sums_nbytes(half, load), cluster)
@@ -77,22 +86,31 @@ def _sums_nbytes(half: Half, load: Load) -> int:
     return sum(load.experts * math.prod(value.shape[1:]) * value.itemsize for value in half.stack_sums)
 
 
-def routed_price(node: Node, menu: Menu, choice: int, cluster: Cluster) -> tuple[float, list[Interlude]]:
+def routed_price(
+    node: Node, menu: Menu, choice: int, cluster: Cluster, is_for_state: bool
+) -> tuple[float, list[Interlude]]:
     """Nothing hides the first round's way out, and only the weights' gradients hide the last one's way back."""
     load, axes = Load.of(node, menu, choice), menu.circles[choice]
     if node.kind == ROUTE:
-        seconds = load.rounds * _ROUND_LAUNCHES * cluster.launch_seconds + copy_seconds(64 * load.slots, cluster)
+        launches = load.rounds * (_SORTING_LAUNCHES + _SENDING_LAUNCHES * bool(axes))
+        seconds = launches * cluster.launch_seconds + copy_seconds(8 * launches * load.slots / load.rounds, cluster)
         seconds += READ_SECONDS * (cluster.is_gpu and bool(axes or node["one_by_one"]))
-        return seconds, [Interlude(ALL_TO_ALL, axes, 8 * node["experts"] * load.rounds)] * bool(axes)
+        sizes = [
+            8 * node["experts"] * load.rounds,
+            *[8 * load.slots // load.rounds] * load.rounds * (node["per_token"] > 1),
+        ]
+        return seconds, [Interlude(ALL_TO_ALL, axes, nbytes) for nbytes in sizes if axes]
     program, half = node["program"], half_of(node)
     urgent, rest = _work_seconds(program, half, load, cluster)
-    widths = [[program.row_nbytes([value]) for value in values] for values in (half.tokens, half.rows)]
-    rows, interludes = max(load.rows, load.slots) / load.rounds, []
+    out, back = (
+        [int(load.travelling(repeats) * program.row_nbytes([value]) / load.rounds) for value, repeats in way.items()]
+        for way in (half.tokens, {} if is_for_state else half.rows)
+    )
+    per_byte, interludes = (urgent + rest) / max(1, sum(out + back)), []
     for at in range(load.rounds) if axes else ():
-        per_byte = (urgent + rest) / max(1, sum(widths[0] + widths[1]))
-        hiding = per_byte * (at > 0), per_byte if at < load.rounds - 1 else rest / max(1, sum(widths[1]))
-        for way, beside in zip(widths, hiding, strict=True):
-            interludes += [Interlude(ALL_TO_ALL, axes, int(rows * n), beside * n * cluster.overlaps) for n in way]
+        hiding = per_byte * (at > 0), per_byte if at < load.rounds - 1 else rest / max(1, sum(back))
+        for way, beside in zip((out, back), hiding, strict=True):
+            interludes += [Interlude(ALL_TO_ALL, axes, nbytes, beside * nbytes * cluster.overlaps) for nbytes in way]
     return load.rounds * (urgent + rest), interludes
 
 
@@ -106,10 +124,10 @@ def routed_workspace_nbytes(node: Node, menu: Menu, choice: int) -> int:
     """One round is worked on, while the next arrives and the last leaves. Each has a buffer at both ends."""
     load = Load.of(node, menu, choice)
     if node.kind == ROUTE:
-        return int(32 * (load.slots + load.rows))
+        return int(64 * (load.slots + load.rows) + 24 * load.ranks * load.slots / node["per_token"])
     program, half = node["program"], half_of(node)
     working, travelling = _row_workspace_nbytes(program, half)
     buffers = (load.slots + load.rows) * (load.ranks > 1) * min(load.rounds, 2) + load.rows * program.one_by_one
-    return int((load.rows * working + buffers * travelling) / load.rounds) + _sums_nbytes(half, load) * (
-        load.rounds > 1
-    )
+    joining = sum(load.slots // repeats * program.row_nbytes([value]) for value, repeats in half.rows.items())
+    rounding = (joining + _sums_nbytes(half, load)) * (load.rounds > 1)
+    return int((load.rows * working + buffers * travelling) / load.rounds) + rounding

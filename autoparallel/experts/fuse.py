@@ -6,13 +6,12 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from autoparallel.experts.dense_rows import DenseRows
+from autoparallel.experts.dense_rows import dense_experts
 from autoparallel.experts.region import NotExpertsError, Outer, Region, require
-from autoparallel.experts.sorted_rows import SortedRows
+from autoparallel.experts.sorted_rows import sorted_experts
 from autoparallel.graph.nodes import Node, Value, in_order, users_of, without_dead
 
-_FINDERS: dict[str, type[SortedRows | DenseRows]] = {"aten::sort": SortedRows}
-_FINDERS |= dict.fromkeys(("aten::topk", "aten::max", "aten::argmax"), DenseRows)
+_FINDERS = {"aten::sort": sorted_experts} | dict.fromkeys(("aten::topk", "aten::max", "aten::argmax"), dense_experts)
 
 
 def _regions(nodes: list[Node], outer: Outer) -> Iterator[Region]:
@@ -21,8 +20,7 @@ def _regions(nodes: list[Node], outer: Outer) -> Iterator[Region]:
     for node in nodes:
         if node.kind in _FINDERS and not (node.backward or node.manual):
             with contextlib.suppress(NotExpertsError):
-                region = _FINDERS[node.kind](node, outer).region
-                region.require_convex(outer)
+                region = _FINDERS[node.kind](node, outer)
                 places = {*region.span(outer, False), *region.span(outer, True)}
                 require(taken.isdisjoint(places))
                 taken |= places

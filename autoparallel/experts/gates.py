@@ -3,39 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, TypeAlias
 
 from autoparallel.experts.choices import is_filled, numbers_tokens, origin
+from autoparallel.experts.pairs import Marks, marks_through
 from autoparallel.experts.region import Outer, require
 from autoparallel.graph.evaluate import is_elementwise
 from autoparallel.graph.nodes import Node, Value
 from autoparallel.rules.registry import rule_of
-from autoparallel.rules.slots import Slot, may_split, shrinking, slot_of
 from autoparallel.rules.stretches import Stretch
-
-# Where a value has each dimension of the tokens, and last the experts.
-Marks: TypeAlias = tuple[Stretch | None, ...]
-
-
-class Marked(NamedTuple):
-    """Those of each operand and each value of a node."""
-
-    operands: list[Marks]
-    values: list[Marks]
-
-
-def marks_through(node: Node, value: Value, marks: Marks) -> Marked | None:
-    """From one of its tensors that has them all. None unless the op treats each token and each expert apart."""
-    if node.is_boundary or node.scalars or node.manual or node.op is None:
-        return None
-    rule, found = rule_of(node), []
-    dims = rule.operands[node.operands.index(value)] if value in node.operands else rule.results[value.index]
-    for stretch in marks:
-        slot: Slot | None = stretch and slot_of(rule, dims, stretch)
-        if not (stretch and slot and may_split(node, rule, slot)):
-            return None
-        found.append(shrinking(node, rule, slot, stretch.size))
-    return Marked(*(list(zip(*side, strict=True)) for side in zip(*(each[:2] for each in found), strict=True)))
 
 
 def keeps_zeros(node: Node, is_zero: list[bool]) -> bool:

@@ -67,7 +67,7 @@ class Half:
     tokens: dict[Value, int] = field(default_factory=dict)  # the rows that come in, and how many repeat one token
     stacks: list[Value] = field(default_factory=list)
     shared: list[Value] = field(default_factory=list)
-    rows: list[Value] = field(default_factory=list)  # that go back
+    rows: dict[Value, int] = field(default_factory=dict)  # that go back, and how many are summed for one token
     stack_sums: list[Value] = field(default_factory=list)
     shared_sums: list[Value] = field(default_factory=list)
 
@@ -107,6 +107,17 @@ class Program:
         own = {self._bases.get(value, value) for value in values}
         return sum(math.prod(self.extents[v].shape) * v.itemsize for v in own if self.has_rows(v))
 
+    def only_reshapes(self, line: Line) -> bool:
+        """A squeeze would also drop the dimension of a single row. A sum over one expert or choice adds nothing."""
+        if line.role != PLAIN or line.node.kind not in ("aten::squeeze", "aten::sum"):
+            return False
+        (read,), (written,) = line.reads, line.writes
+        forms = [(math.prod(e.shape), e.dim is None, v.dtype) for v in (read, written) if (e := self.extents.get(v))]
+        return len(forms) == 2 and forms[0] == forms[1]
+
+    def is_view(self, line: Line) -> bool:
+        return line.role == PLAIN and (line.node.is_view or self.only_reshapes(line))
+
     def has_rows(self, value: Value) -> bool:
         return value in self.extents and self.extents[value].dim is not None
 
@@ -114,7 +125,7 @@ class Program:
     def _bases(self) -> dict[Value, Value]:
         found: dict[Value, Value] = {}
         for line in (*self.forward.lines, *self.backward.lines):
-            if line.role == PLAIN and line.node.is_view:
+            if self.is_view(line):
                 found.update(dict.fromkeys(line.writes, found.get(line.reads[0], line.reads[0])))
         return found
 
@@ -148,7 +159,7 @@ class Program:
         parts: list[Any] = [self.one_by_one]
         for half in (self.forward, self.backward):
             groups = half.tokens, half.stacks, half.shared, half.rows, half.stack_sums, half.shared_sums
-            parts += [list(half.tokens.values()), *([*map(named, group)] for group in groups)]
+            parts += [*half.tokens.values(), *half.rows.values(), *([*map(named, group)] for group in groups)]
             for line in half.lines:
                 call = (line.node.op, line.node.args) if line.role == PLAIN else line.role
                 parts.append((call, [*map(named, line.reads)], [*map(named, line.writes)]))
@@ -195,7 +206,7 @@ class Interpreter:
             args |= {name: extent.of(count) for name in _SHAPE_ARGUMENTS if isinstance(args.get(name), list | tuple)}
             if node.kind in _VIEWS and "size" in args:
                 return [args["self"].reshape(args["size"])]
-            if node.kind == "aten::squeeze":  # which would also drop the dimension of a single row or expert
+            if self._program.only_reshapes(line):
                 return [args["self"].reshape(extent.of(count))]
         if "device" in args or (not node.operands and ops.takes_argument(op, "device")):
             args["device"] = self._device

@@ -43,9 +43,16 @@ class Region:
         self.added: list[Node] = []
         self.results: tuple[dict[Value, Value], dict[Value, Value]] = {}, {}
         self.replaced: dict[Value, Value] = {}
+        self.position = 0  # in the graph, of the node whose lines are being added
+        self._lines: list[tuple[int, bool, Line]] = []
 
     def add(self, line: Line, backward: bool) -> None:
-        self.halves[backward].lines.append(line)
+        self._lines.append((self.position, backward, line))
+
+    def leave(self, rows: Value, repeats: int, backward: bool) -> None:
+        """The rows go back to their slots, or are summed over each token's `repeats` slots."""
+        require(self.halves[backward].rows.setdefault(rows, repeats) == repeats)
+        require(repeats == 1 or (rows.dtype and rows.dtype.is_floating_point))
 
     def call(self, like: Node, op: Any, shape: Sequence[int], dtype: torch.dtype | None, /, **args: Any) -> Value:
         """A new node of the graph, beside `like`."""
@@ -55,6 +62,8 @@ class Region:
 
     def fuse(self, like: Node, per_token: int) -> None:
         """Adds the three nodes. `results` then has, for each half, the graph's value for each of the program's."""
+        for _, is_backward, line in sorted(self._lines, key=lambda entry: entry[0]):
+            self.halves[is_backward].lines.append(line)
         program, slots = Program(*self.halves, self.extents, self.one_by_one), self.choices.numel
         common = {"per_token": per_token, "experts": self.experts, "one_by_one": self.one_by_one}
         common["row_nbytes"] = program.row_nbytes(program.forward.tokens)
@@ -72,10 +81,9 @@ class Region:
             node = like.sibling(kind.partition("::")[2], kind, None, args)
             node.backward, node.packed, node.leader = bool(backward), True, route
             node.checkpointed &= not backward
-            shapes = [(slots, *value.shape[1:]) for value in half.rows]
-            shapes += [(self.experts, *value.shape[1:]) for value in half.stack_sums] + [
-                v.shape for v in half.shared_sums
-            ]
+            shapes = [(slots // repeats, *value.shape[1:]) for value, repeats in half.rows.items()]
+            shapes += [(self.experts, *value.shape[1:]) for value in half.stack_sums]
+            shapes += [value.shape for value in half.shared_sums]
             for value, shape in zip([*half.rows, *half.sums], shapes, strict=True):
                 self.results[backward][value] = node.add_result(shape, value.dtype)
             if not backward:

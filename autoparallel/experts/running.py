@@ -13,7 +13,7 @@ from autoparallel.experts.program import Arrived, Half, Interpreter, Program
 from autoparallel.experts.routing import Round
 from autoparallel.graph.nodes import Value
 
-Kept = list[dict[Value, Tensor]]  # of one round, for each batch
+Kept = list[list[Tensor]]  # of one round, for each batch
 
 
 def _batches(program: Program, arrived: Arrived) -> list[tuple[slice, slice, int]]:
@@ -24,8 +24,12 @@ def _batches(program: Program, arrived: Arrived) -> list[tuple[slice, slice, int
     return [(slice(start, stop), slice(at, at + 1), stop - start) for at, (start, stop) in spans if stop > start]
 
 
+def _joined(parts: Sequence[list[Tensor]]) -> list[Tensor]:
+    return parts[0] if len(parts) == 1 else list(map(torch.cat, zip(*parts, strict=True)))
+
+
 class Experts:
-    """`shapes` are those of the half's results on this rank: the slots, and then the sums."""
+    """`shapes` are those of the half's results on this rank. With `is_for_state`, no rows are sent back."""
 
     def __init__(
         self,
@@ -34,7 +38,9 @@ class Experts:
         shapes: Sequence[Sequence[int]],
         device: torch.device,
         kernel: Callable[[Any], Any],
+        is_for_state: bool,
     ) -> None:
+        self._is_for_state = is_for_state
         self._program, self._half, self._device = program, half, device
         self._shapes = dict(zip(half.rows, shapes, strict=False)), shapes[len(half.rows) :]
         self._interpreter = Interpreter(program, half, device, kernel)
@@ -44,27 +50,28 @@ class Experts:
     ) -> tuple[list[Tensor], list[Kept]]:
         """`given` are the stacks and what is shared. Returns the results, and in forward what backward needs."""
         half, keeping = self._half, list[Kept]()
-        slots = [torch.empty(self._shapes[0][value], dtype=value.dtype, device=self._device) for value in half.rows]
+        returned: list[list[Tensor]] = []  # by round
         totals: dict[int, Tensor] = {}
 
         def dispatch(at: int) -> list[Callable[[], Tensor]]:
             return list(map(rounds[at].dispatch, tokens, half.tokens.values())) if at < len(rounds) else []
 
-        arriving, leaving = dispatch(0), list[Callable[[], object]]()
+        arriving, leaving = dispatch(0), list[Callable[[], Tensor]]()
         for at, each in enumerate(rounds):
             batches = _batches(self._program, each.arrived)
             helds = self._inputs([wait() for wait in arriving], given, batches, kept[at] if kept else None)
             arriving = dispatch(at + 1)
-            left, leaving = leaving, list(map(each.collect, self._rows(helds, each.arrived, batches), slots))
+            rows = self._rows(helds, each.arrived, batches)
+            left, leaving = leaving, [] if self._is_for_state else list(map(each.collect, rows, half.rows.values()))
             for held, (_, experts, count) in zip(helds, batches, strict=True):
                 self._add(totals, self._interpreter.sums(held, each.arrived, count), experts)
-            keeping.append([{value: held[value] for value in self._program.kept} for held in helds if not kept])
-            del helds
-            while left:
-                left.pop()()
-        for finish in leaving:
-            finish()
-        return slots + [totals[at] if at in totals else self._zeros(at) for at in range(len(half.sums))], keeping
+            keeping.append([[held[value] for value in self._program.kept] for held in helds if not kept])
+            del helds, rows
+            returned += [[wait() for wait in left]] if left else []
+            del left
+        returned += [[wait() for wait in leaving]] if leaving else []
+        results = _joined(returned) if returned else [self._unread(value) for value in half.rows]
+        return results + [totals[at] if at in totals else self._zeros(at) for at in range(len(half.sums))], keeping
 
     def _inputs(
         self, rows: Sequence[Tensor], given: Sequence[Tensor], batches: Sequence[tuple[slice, slice, int]], kept: Any
@@ -74,7 +81,7 @@ class Experts:
             {value: tensor[own] for value, tensor in zip(half.tokens, rows, strict=True)}
             | {value: tensor[experts] for value, tensor in zip(half.stacks, given, strict=False)}
             | dict(zip(half.shared, given[len(half.stacks) :], strict=True))
-            | (kept[at] if kept else {})
+            | dict(zip(self._program.kept, kept[at] if kept else (), strict=False))
             for at, (own, experts, _) in enumerate(batches)
         ]
 
@@ -82,10 +89,14 @@ class Experts:
         self, helds: Sequence[dict[Value, Tensor]], arrived: Arrived, batches: Sequence[tuple[slice, slice, int]]
     ) -> Sequence[Tensor]:
         found = [self._interpreter.rows(held, arrived, count) for held, (*_, count) in zip(helds, batches, strict=True)]
-        if found:
-            return found[0] if len(found) == 1 else list(map(torch.cat, zip(*found, strict=True)))
+        return _joined(found) if found else self._no_rows()
+
+    def _no_rows(self) -> list[Tensor]:
         shapes: Mapping[Value, Sequence[int]] = self._shapes[0]
         return [torch.empty((0, *shapes[v][1:]), dtype=v.dtype, device=self._device) for v in self._half.rows]
+
+    def _unread(self, value: Value) -> Tensor:
+        return torch.empty(self._shapes[0][value], dtype=value.dtype, device=self._device)
 
     def _zeros(self, at: int) -> Tensor:
         return torch.zeros(self._shapes[1][at], dtype=self._half.sums[at].dtype, device=self._device)

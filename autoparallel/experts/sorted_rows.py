@@ -5,6 +5,7 @@ The rows may be at any rank if every op between treats them one by one, and the 
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ from autoparallel.experts.choices import (
     numbers_tokens,
     origin,
 )
+from autoparallel.experts.pairs import Pairs
 from autoparallel.experts.program import Extent, Line
-from autoparallel.experts.region import Outer, Region, require
+from autoparallel.experts.region import NotExpertsError, Outer, Region, require
 from autoparallel.graph.kinds import GROUPED_PRODUCTS
 from autoparallel.graph.nodes import Node, Value
 from autoparallel.rules.registry import rule_of
@@ -70,9 +72,14 @@ def _access(node: Node) -> _Access | None:
     return access
 
 
-class SortedRows:
+def sorted_experts(sort: Node, outer: Outer) -> Region:
     """Raises NotExpertsError unless `sort` orders the choices of a layer of experts."""
+    with contextlib.suppress(NotExpertsError):
+        return _SortedRows(sort, outer).finish(takes_in_slots=True)
+    return _SortedRows(sort, outer).finish(takes_in_slots=False)
 
+
+class _SortedRows:
     def __init__(self, sort: Node, outer: Outer) -> None:
         self._sort, self._outer, self._choices = sort, outer, sort["self"]
         require(self._choices.ndim == 1 and self._choices.is_static and not sort.args.get("descending"))
@@ -86,8 +93,8 @@ class SortedRows:
         self.region = Region(self._choices, 0)
         self._order(sort.values[1], _Order())
         while self._waiting:
-            self._visit(heapq.heappop(self._waiting)[1])
-        self._finish()
+            self.region.position, node = heapq.heappop(self._waiting)
+            self._visit(node)
 
     def _queue(self, value: Value) -> None:
         for user in self._outer.users[value]:
@@ -161,8 +168,6 @@ class SortedRows:
         if access.written:
             require(access.target not in self._rows and access.target.shape[0] * order.repeats == self._slots)
             require(access.adds or order.repeats == 1)
-        half = self.region.halves[node.backward]
-        half.rows += [rows] * (rows not in half.rows)
         self._exits[node] = access
 
     def _are_keys(self, value: Value) -> bool:
@@ -254,31 +259,51 @@ class SortedRows:
             self._row_wise(copy, backward, slot)
         return result
 
-    def _finish(self) -> None:
+    def finish(self, takes_in_slots: bool) -> Region:
         region, forward = self.region, [node for node in self._products if not node.backward]
-        require(forward and region.halves[0].rows and self._slots > 1 and are_below(self._choices, region.experts))
+        require(forward and self._slots > 1 and are_below(self._choices, region.experts))
         require(all(ends_their_groups(node["offs"], self._choices, region.experts) for node in self._products))
-        exits = [self._orders[access.at].repeats for access in self._exits.values()]
-        repeats = {1, *exits, *(count for half in region.halves for count in half.tokens.values())}
-        require(len(repeats) <= 2)
-        region.fuse(forward[0], max(repeats))
-        for backward, half in enumerate(region.halves):
-            region.replaced |= {value: region.results[backward][value] for value in half.sums}
+        repeats = {self._orders[access.at].repeats for access in self._exits.values()}
+        repeats = repeats.union(*(half.tokens.values() for half in region.halves)) - {1}
+        require(len(repeats) <= 1)
+        per_token = max(repeats, default=origin(self._choices).shape[-1] if origin(self._choices).ndim > 1 else 1)
+        pairs = Pairs(region, self._outer, self._slots // per_token, per_token)
+        if takes_in_slots and 1 < per_token < self._slots:
+            self._take_in(pairs)
         for node, access in self._exits.items():
-            region.replaced[node.result] = self._returned(node, access)
+            region.leave(access.written or access.target, self._orders[access.at].repeats, node.backward)
+        require(region.halves[0].rows)
+        region.fuse(forward[0], per_token)
+        for backward, half in enumerate(region.halves):
+            region.replaced |= {x: region.results[backward][x] for x in half.sums if x in self._outer.users}
+        for node, access in self._exits.items():
+            result = region.results[node.backward][access.written or access.target]
+            if access.adds and not is_filled(access.target, 0):
+                result = pairs.outside(node)(aten.add.Tensor, result.shape, self=access.target, other=result)
+            region.replaced[node.result] = result
+        pairs.finish()
+        region.require_convex(self._outer)
+        return region
 
-    def _returned(self, node: Node, access: _Access) -> Value:
-        region, (shape, dtype) = self.region, (node.result.shape, node.result.dtype)
-        slots, repeats = (
-            region.results[node.backward][access.written or access.target],
-            self._orders[access.at].repeats,
-        )
-        if repeats > 1:
-            grouped = [shape[0], repeats, *shape[1:]]
-            slots = region.call(node, aten.view.default, grouped, dtype, self=slots, size=grouped)
-            slots = region.call(
-                node, aten.sum.dim_IntList, shape, dtype, self=slots, dim=[1], keepdim=False, dtype=dtype
-            )
-        if access.adds and not is_filled(access.target, 0):
-            return region.call(node, aten.add.Tensor, shape, dtype, self=access.target, other=slots)
-        return slots
+    def _take_in(self, pairs: Pairs) -> None:
+        """The ops on unsorted slots, such as the sum under the gates. Then only tokens travel, and are kept."""
+        region, marks = self.region, (Stretch(0, 1, pairs.count), Stretch(0, pairs.count, pairs.second))
+        edges = {
+            node: (access.written or access.target, node.result)
+            for node, access in self._exits.items()
+            if self._orders[access.at].repeats == 1 and (not access.adds or is_filled(access.target, 0))
+        }
+        entries = [rows for half in region.halves for rows, repeats in half.tokens.items() if repeats == 1]
+        edges |= {rows.node: (region.sources[rows], rows) for rows in entries}
+        edges = {node: ends for node, ends in edges.items() if pairs.is_wide(ends[0], marks)}
+        slots = [written if node in self._exits else read for node, (read, written) in edges.items()]
+        pairs.flood([seed for value in slots for seed in pairs.hold(value, marks)], edges)
+        require(region.covered.isdisjoint(pairs.nodes))
+        for node, (read, written) in edges.items():
+            self._exits.pop(node, None)
+            region.halves[node.backward].tokens.pop(written, None)
+            self._has_rows(written)
+            same = node.sibling("same", "aten::alias", aten.alias.default, {"self": read}, is_view=True)
+            region.position = self._outer.position[node]
+            region.add(Line(program.PLAIN, same, [read], [written]), node.backward)
+        pairs.write()

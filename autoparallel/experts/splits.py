@@ -24,6 +24,7 @@ from compat.compile.boxes import packed_away, unpacked
 
 # The price is for a busiest rank that gets this many times its even share of the rows.
 IMBALANCE = 1.1
+_OPERANDS = ("route", "tokens", "stacks", "shared")
 _SLOTS, _KEPT = "(t k)", "e t _"
 
 
@@ -82,31 +83,30 @@ def _leading(first: str, values: Sequence[Value]) -> list[str]:
     return [" ".join([first, *["_"] * (value.ndim - 1)][: value.ndim]) for value in values]
 
 
+def _by_token_or_slot(values: Sequence[Value], repeats: Mapping[Value, int]) -> list[str]:
+    pairs = zip(values, repeats.values(), strict=False)
+    return [_leading("t" if count > 1 else _SLOTS, [value])[0] for value, count in pairs]
+
+
 @rule(f"{EXPERTS} {EXPERTS_BACKWARD}", heavy=True)
 def experts(node: Node) -> Rule:
     program, half = node["program"], half_of(node)
 
     def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:
         device = here.rank.device
-        real = Experts(
-            program, half, here.result_shapes, device, lambda dtype: kernels.grouped_mm_kernel(device, dtype)
-        )
+        kernel = functools.partial(kernels.grouped_mm_kernel, device)
+        running = Experts(program, half, here.result_shapes, device, kernel, here.is_for_state)
 
         def run(route: Tensor, tokens: Any, stacks: Any, shared: Any, kept: Tensor | None = None) -> list[Tensor]:
-            results, keeping = real.run(
-                unpacked(route), tokens, [*stacks, *shared], () if kept is None else unpacked(kept)
-            )
+            earlier = () if kept is None else unpacked(kept)
+            results, keeping = running.run(unpacked(route), tokens, [*stacks, *shared], earlier)
             return results if node.backward else [*results, packed_away(keeping, device)]
 
-        return {
-            "op": run,
-            **{name: args[name] for name in ("route", "tokens", "stacks", "shared", "kept") if name in args},
-        }
+        return {"op": run, **{name: args[name] for name in dict.fromkeys([*_OPERANDS, *node.operand_names])}}
 
-    repeats = zip(node["tokens"], half.tokens.values(), strict=True)
-    tokens = [_leading("t" if count > 1 else _SLOTS, [value])[0] for value, count in repeats]
+    tokens = _by_token_or_slot(node["tokens"], half.tokens)
     operands = [_SLOTS, *tokens, *_leading("e", node["stacks"]), *_leading("_", node["shared"])]
-    results = [*_leading(_SLOTS, node.values[: len(half.rows)]), *_leading("e", half.stack_sums)]
+    results = [*_by_token_or_slot(node.values, half.rows), *_leading("e", half.stack_sums)]
     results += _leading("_", half.shared_sums)
     (operands if node.backward else results).append(_KEPT)
     flops = node.operands[0].numel * sum(line_flops(line, program) for line in half.lines)

@@ -167,6 +167,11 @@ class Node:
         return self.kind == "aten::_to_copy" and self.leader is not None
 
     @property
+    def working_itemsize(self) -> int:
+        """Of the numbers that its products are taken in."""
+        return (self.args.get("stacks") or self.values)[0].itemsize or 4
+
+    @property
     def signature(self) -> str:
         """All that the node's arithmetic depends on, apart from which values it reads."""
         return f"{self.op or self.kind}{self.args}{self.results}{'!' * self.manual}"

@@ -108,7 +108,7 @@ class _Emitter:
 
     def _compute(self, step: Step, inputs: list[fx.Node]) -> None:
         node, placed = step.node, self.placed
-        here = Here(node, placed.menus[node], placed.choices[node], self.rank)
+        here = Here(node, placed.menus[node], placed.choices[node], self.rank, step.is_for_state)
         operands = inputs[: len(node.operands)]
         if here.rule.foreign:
             operands = [

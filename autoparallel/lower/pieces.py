@@ -70,7 +70,13 @@ def likeness(piece: Piece, placed: Placed) -> Hashable:
         elif step.transfer:
             rows += [tuple((s.move, *map(_form, s.inputs + s.outputs)) for s in p) for p in step.transfer.packets]
         elif step.kind == COMPUTE:
-            rows += placed.graph.signatures[node], placed.menus[node], placed.choices[node], node.backward
+            rows += (
+                placed.graph.signatures[node],
+                placed.menus[node],
+                placed.choices[node],
+                node.backward,
+                step.is_for_state,
+            )
             rows.append(tuple(value.stride for value in node.operands))
             rows.append(placed.graph.position[node] - piece.first_draw if _draws(step, placed) else None)
             if embeds_function(node):

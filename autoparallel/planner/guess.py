@@ -11,15 +11,17 @@ import numpy as np
 from autoparallel.cost.kernels import stream_seconds
 from autoparallel.cost.memory import OPTIMIZER_STATES
 from autoparallel.cost.moves import collective_cost, send_cost
+from autoparallel.graph.kinds import ROUTE
 from autoparallel.graph.nodes import SHARE
 from autoparallel.microbatches.loop import batch_rows
 from autoparallel.planner.cuts import balanced
 from autoparallel.planner.recompute import kept_nbytes_range
+from autoparallel.planner.roles import expert_stacks
 from autoparallel.planner.settings import Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.schedule.placed import Order
 from autoparallel.sharding.layout import MeshShape
-from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE
+from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
 
 _FORWARD_SHARE = 1 / 3
 _LIVE_LOGITS = 3  # tensors of the largest size that exist at once
@@ -41,7 +43,7 @@ class Guess:
                     workload.analysis.rules[node].flops,
                     sum(v.nbytes for v in (*node.operands, *node.values)),
                 )
-                rate = cluster.peak_flops(node.result.itemsize or 4) * cluster.matmul_efficiency
+                rate = cluster.peak_flops(node.working_itemsize) * cluster.matmul_efficiency
                 self._seconds[segments.index[node]] += flops / rate if flops else stream_seconds(nbytes, cluster)
                 self._launches += 1
                 self._largest = max(self._largest, node.result.nbytes * (not node.backward))
@@ -60,6 +62,10 @@ class Guess:
         self._gradients = sum(node.result.numel * max(4, node.result.itemsize) for node in graph.trained)
         self._stored = graph.parameter_nbytes + OPTIMIZER_STATES[settings.optimizer] * self._gradients
         self._outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output"))
+        stacks, routes = expert_stacks(graph), graph.of_kind(ROUTE)
+        self._stacked = sum(node.result.nbytes for node in stacks) / (graph.parameter_nbytes or 1)  # of the weights
+        self._experts = min((node["experts"] for node in routes), default=1)
+        self._routed = sum(node.result.numel * node["row_nbytes"] for node in routes)
         self._imbalance = functools.cache(self._busiest_share)
 
     @property
@@ -75,6 +81,21 @@ class Guess:
         self, mesh: MeshShape, stage_axis: int | None, tensor_axis: int | None, count: int, order: Order, budget: int
     ) -> float:
         """With the other axes on the batch, and weights gathered once a step or for each use. Infinite if too large."""
+        data_axes = tuple(axis for axis in range(len(mesh)) if axis not in (stage_axis, tensor_axis) and mesh[axis] > 1)
+        ways = {(), data_axes[:1], data_axes[-1:], data_axes} if self._routed else {()}
+        sensible = [axes for axes in ways if math.prod(mesh[axis] for axis in axes) <= self._experts]
+        return min(self._under(mesh, stage_axis, tensor_axis, axes, count, order, budget) for axes in sensible)
+
+    def _under(
+        self,
+        mesh: MeshShape,
+        stage_axis: int | None,
+        tensor_axis: int | None,
+        expert_axes: tuple[int, ...],
+        count: int,
+        order: Order,
+        budget: int,
+    ) -> float:
         cluster, devices = self._cluster, math.prod(mesh)
         stages, wide = (1 if axis is None else mesh[axis] for axis in (stage_axis, tensor_axis))
         data_axes = tuple(axis for axis in range(len(mesh)) if axis not in (stage_axis, tensor_axis) and mesh[axis] > 1)
@@ -90,10 +111,22 @@ class Guess:
             latency, per_byte = send_cost(stage_axis, mesh, cluster)
             send = latency + self._between * share / wide * per_byte
             handover = (self._weights + self._gradients) / devices * per_byte
-        weights, gradients = self._weights * busiest / wide, self._gradients * busiest / wide
+        homes = math.prod(mesh[axis] for axis in expert_axes)
+        held = busiest / wide * (1 - self._stacked + self._stacked / homes)
+        weights, gradients = self._weights * held, self._gradients * held
+        # An expert gets so few of a small microbatch's tokens that its weights and gradients bound the time.
+        stacks = busiest / wide * self._stacked / homes * (3 * self._weights + 2 * self._gradients)
+        compute += stream_seconds(stacks, cluster)
+        if expert_axes:
+            latency, per_byte = collective_cost(ALL_TO_ALL, expert_axes, mesh, cluster)
+            exchange += 4 * busiest * (self._blocks * latency + self._routed * share / wide * per_byte)
         if data_axes:
             latency, gather = collective_cost(ALL_GATHER, data_axes, mesh, cluster)
             lag = latency * self._blocks * busiest
+        if expert_axes:
+            rest = tuple(axis for axis in data_axes if axis not in expert_axes)
+            of_stacks = collective_cost(ALL_GATHER, rest, mesh, cluster)[1] if rest else 0.0
+            gather += (of_stacks - gather) * busiest / wide * self._stacked / homes / held
         flying = min(count * order.rounds, 1 + order.lead * (stages - 1) + (order.rounds - 1) * stages)
         chunk = share / wide / (order.rounds * stages)
         # The first stage has the most microbatches in flight, and the last the most gradients deferred.

@@ -22,6 +22,12 @@ def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
     return [(devices,), *((devices // size, size) for size in inner if devices % size == 0 and size < devices)]
 
 
+def wider_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
+    """With a second axis of several nodes. Tokens then go to fewer ranks, which hold more experts each."""
+    sizes = [nodes * cluster.devices_per_node for nodes in (2, 4)]
+    return [(devices // size, size) for size in sizes if devices % size == 0 and size < devices]
+
+
 def deeper_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
     """With a first axis for the stages of a pipeline."""
     depths = [depth for depth in range(2, min(devices, _MOST_STAGES + 1)) if devices % depth == 0]

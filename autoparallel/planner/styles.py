@@ -5,12 +5,14 @@ The solver's costs are additive and the simulator's are not, so these compete wi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.graph.nodes import Node
+from autoparallel.microbatches.loop import batch_rows
 from autoparallel.planner.variables import Variables
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Choice, Part
@@ -47,11 +49,13 @@ def _factor(step: Part | int | None) -> str | None:
 
 
 def standard_styles(workload: Workload, mesh: MeshShape) -> Iterator[tuple[str, Style]]:
-    axes = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
-    if axes:
+    """Those for whose ranks the batch has rows."""
+    axes, rows = [axis for axis, ranks in enumerate(mesh) if ranks > 1], batch_rows(workload.graph)
+    if axes and 2 * rows > math.prod(mesh):
         yield "FSDP", _sharded_data_parallel(workload, mesh, None, None)
-    if len(axes) > 1:
-        yield "HSDP", _sharded_data_parallel(workload, mesh, axes[0], None)
+        if len(axes) > 1:
+            yield "HSDP", _sharded_data_parallel(workload, mesh, axes[0], None)
+    if len(axes) > 1 and 2 * rows > math.prod(mesh) // mesh[axes[-1]]:
         yield "FSDP with tensor parallelism", _sharded_data_parallel(workload, mesh, None, axes[-1])
 
 

@@ -89,6 +89,14 @@ class Stage(TypedDict):
     bubble_seconds: Real
 
 
+class Imbalance(TypedDict):
+    """The rows that the busiest rank's experts get, over their even share."""
+
+    priced: Real
+    room: Real  # that the budget has
+    worst: Real  # that any routing gives
+
+
 class Details(TypedDict):
     settings: dict[str, str]
     batch_size: Whole
@@ -103,3 +111,4 @@ class Details(TypedDict):
     fallbacks: list[Fallback]
     model: Module
     stages: NotRequired[list[Stage]]  # of a pipeline. The other figures are then the average stage's, or the fullest's.
+    imbalance: NotRequired[Imbalance]  # where tokens are sent to experts

@@ -10,6 +10,7 @@ from autoparallel.pipeline.play import LoopSimulation
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.settings import Settings
 from autoparallel.plans.details import Baseline, Details, Fallback
+from autoparallel.record.imbalance import imbalance_of
 from autoparallel.record.outline import Outline
 from autoparallel.record.profile import Profile
 from autoparallel.record.stages import LoopProfile
@@ -47,6 +48,8 @@ def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[s
     )
     if isinstance(profile, LoopProfile) and candidate.placed.stages > 1:
         details["stages"] = profile.stages()
+    if imbalance := imbalance_of(planner, candidate):
+        details["imbalance"] = imbalance
     return details
 
 
@@ -69,7 +72,7 @@ def _seconds_at_peak(planner: Planner) -> float:
     """The model's arithmetic, without recomputation, at one device's peak rate for each dtype."""
     workload, cluster = planner.workload.whole, planner.settings.cluster
     return sum(
-        rule.flops / cluster.peak_flops(dtype.itemsize)
+        rule.flops / cluster.peak_flops(node.working_itemsize)
         for node, rule in workload.analysis.rules.items()
-        if rule.flops and node not in workload.idle and (dtype := node.result.dtype)
+        if rule.flops and node not in workload.idle
     )

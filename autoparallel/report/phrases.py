@@ -58,6 +58,14 @@ def timing(plan: PlanData) -> str:
     return ", ".join(words + ["statistics per microbatch allowed"] * loop.estimates)
 
 
+def imbalance(details: Details) -> str:
+    """Empty where no token is sent to an expert."""
+    if (found := details.get("imbalance")) is None:
+        return ""
+    room = "any routing" if found["room"] >= found["worst"] else f"{found['room']:.3g} times"
+    return f"the busiest experts are priced at {found['priced']:.3g} times an even load; memory has room for {room}"
+
+
 def versus(plan: PlanData, baseline: Baseline) -> str:
     if baseline["step_time"] is None:
         return "does not fit"

@@ -42,6 +42,7 @@ def summarise(plan: PlanData) -> str:
             "",
             memory,
             "  " + ", ".join(f"{kind} {format_nbytes(n)}" for kind, n in details["peak_nbytes"].items() if n),
+            *[f"  {phrases.imbalance(details)}"] * ("imbalance" in details),
             f"{time}, {phrases.throughput(plan, details)}, {details['utilisation']:.0%} utilisation",
             "  " + ", ".join(f"{kind} {format_seconds(s)}" for kind, s in details["seconds"].items() if s),
             f"  proven within {plan.gap:.1%} of the cheapest plan in the solver's cost model{proof}",

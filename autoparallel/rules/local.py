@@ -35,7 +35,8 @@ class Rank(Protocol):
 class Here:
     """A node's shard on one rank, as rules see it."""
 
-    def __init__(self, node: Node, menu: Menu, choice: int, rank: Rank) -> None:
+    def __init__(self, node: Node, menu: Menu, choice: int, rank: Rank, is_for_state: bool = False) -> None:
+        self.is_for_state = is_for_state
         self.rank, self.rule, self.manual = rank, menu.rule, node.manual
         self.mesh: MeshShape = menu.mesh
         self.splits, self._synced_axes = menu.splits[choice], list(dict.fromkeys(menu.exchanges[choice]))

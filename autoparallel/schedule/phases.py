@@ -42,6 +42,7 @@ class Step:
     transfer: Transfer | None = None
     handover: Handover | None = None
     for_gradient: bool = False  # nothing but a parameter's gradient waits for it
+    is_for_state: bool = False  # of routed experts: only what they keep for backward is read
 
     @property
     def is_collective(self) -> bool:

@@ -134,9 +134,9 @@ class Simulator:
             return self.cluster.launch_seconds + copy_seconds(step.outputs[0].nbytes, self.cluster), []
         node, cluster = step.node, self.cluster
         menu, choice = placed.menus[node], placed.choices[node]
-        key = (menu, choice, *[value.stride for value in node.operands])
+        key = (menu, choice, step.is_for_state, *[value.stride for value in node.operands])
         if key not in self.known:
-            self.known[key] = node_price(node, menu, choice, cluster)
+            self.known[key] = node_price(node, menu, choice, cluster, step.is_for_state)
         return self.known[key]
 
     def time(

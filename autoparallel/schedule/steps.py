@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from autoparallel.graph.kinds import EXPERTS
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES, Node, Value, is_plain_sum
 from autoparallel.graph.tangents import idle_nodes
 from autoparallel.schedule.phases import ADD, COMPUTE, COPY, MOVE, ZEROS, Buffer, Phase, Step
@@ -175,6 +176,9 @@ def drop_unread(phase: Phase, saved: Collection[Buffer]) -> None:
     kept = []
     for step in reversed(phase.steps):
         if any(buffer in read for buffer in step.outputs):
+            step.is_for_state = (
+                step.kind == COMPUTE and step.node.kind == EXPERTS and read.isdisjoint(step.outputs[:-1])
+            )
             read.update(step.inputs)
             kept.append(step)
     phase.steps = kept[::-1]

@@ -106,7 +106,7 @@ def test_splitting_over_one_more_axis_never_costs_more(mesh):
         seconds = {choice: compute_seconds(node, menu, at, H200) for at, choice in enumerate(menu.choices)}
         for choice, axis in itertools.product(seconds, range(2)):
             coarser = (*choice[:axis], None, *choice[axis + 1 :])
-            if coarser in seconds:
+            if coarser in seconds and not menu.circles[menu.choices.index(choice)]:  # which runs other kernels
                 assert seconds[choice] <= seconds[coarser], (node, choice)
                 compared += seconds[choice] < seconds[coarser]
     assert compared > 100

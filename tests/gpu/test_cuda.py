@@ -48,6 +48,16 @@ def test_masks_in_tiles_equal_one_process(pool, kind):
     pool.run(check_parity, (2,), decoder, kind, 1100, seeds=())
 
 
+@pytest.mark.parametrize("kind", ["padded", "packed window"])
+def test_attention_split_by_its_queries_equals_one_process(pool, kind):
+    pool.run(check_parity, (2, 2), decoder, kind, 1100, seeds=(), roles=("context", "context"))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "deepseek_v3"])
+def test_tokens_sent_to_their_experts_equal_one_process(pool, name):
+    pool.run(check_parity, (2, 2), zoo.build, name, seeds=(), roles=("expert", "expert"))
+
+
 @pytest.mark.parametrize("roles", [("pipeline", None), (None, "pipeline"), None], ids=str)
 def test_microbatches_and_pipelines_equal_one_process(pool, roles):
     pool.run(check_parity, (2, 2), zoo.build, "gpt2", seeds=(0, 1), microbatches=3, roles=roles)

@@ -98,8 +98,7 @@ def test_an_output_can_be_pinned_across_the_parts_of_a_fused_projection():
 
 def test_experts_stay_where_they_are_stored():
     placed = best_on_four("mixtral", MEGATRON | {"experts.*_proj": ("S0",)}, **GROUPED)
-    assert choices(placed, "transformers::grouped_mm_fallback") == {"e"}
-    assert choices(placed, "transformers::grouped_mm_fallback_backward") == {"e"}
+    assert all(placed.circle(node) == (0,) for node in placed.graph.of_kind("autoparallel::experts"))
     assert not [value for _, value in transfers(placed) if value.ndim == 3 and value.shape[0] == 8]
 
 
@@ -126,10 +125,14 @@ def one_layer(model_type, config):
     return zoo.text("CausalLM", model_type, num_hidden_layers=1, num_key_value_heads=2, **config)
 
 
+def routed(text):
+    return {"::route": text, "::experts": text}
+
+
 def test_split_heads_vocabulary_and_experts_equal_one_process(ranks):
     alternatives = [
-        {"attention": "h g", "embedding": "v v", "nll_loss": "d0 v", "_log_softmax": "d0 d1", "grouped_mm": "n e"},
-        {"attention": "b h", "nll_loss": "v v", "_log_softmax": "d1 d1", "grouped_mm": "e e"},
+        {"attention": "h g", "embedding": "v v", "nll_loss": "d0 v", "_log_softmax": "d0 d1", **routed("t t/1>")},
+        {"attention": "b h", "nll_loss": "v v", "_log_softmax": "d1 d1", **routed("t> t>")},
     ]
     ranks.run(check_forced, (2, 2), one_layer, ("mixtral", {"num_local_experts": 5}), alternatives)
 
