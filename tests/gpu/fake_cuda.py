@@ -28,6 +28,7 @@ from autoparallel.runtime.program import Program
 from autoparallel.schedule.steps import Carrying
 from autoparallel.sharding.layout import local_shape
 from compat import ops
+from compat.compile.boxes import unpacked
 from compat.compile.opaque import Opaque
 from compat.distributed.groups import init_fake_group
 from compat.kernels import grouped
@@ -79,7 +80,7 @@ class Calls(TorchDispatchMode):
 
 def _checked(buffers, tensors, placed, rank):
     for buffer, tensor in zip(buffers, tensors, strict=True):
-        if buffer is not None and torch.is_tensor(tensor):
+        if buffer is not None and torch.is_tensor(tensor) and unpacked(tensor, tensor) is tensor:
             shape = local_shape(buffer.value.shape, buffer.layout, placed.mesh, rank.coords)
             assert (tensor.device, tensor.shape, tensor.dtype) == (CUDA, shape, buffer.dtype), buffer.value.node
 
