@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ _LEADERS = {
     "buffer_update": "buffer",
     "tangent": "output",
 }
+# It may put other nodes in the place of several, and records which values that changes.
+Fusion = Callable[[list[Node], dict[Value, Value]], list[Node]]
 
 
 def build_graph(
@@ -31,9 +33,8 @@ def build_graph(
     evaluate: Callable[[Any], Any],
     has_rule: Callable[[Node], bool],
     is_heavy: Callable[[Node], bool],
-    fuse: Callable[[list[Node], dict[Value, Value]], list[Node]],
+    fusions: Sequence[Fusion],
 ) -> Graph:
-    """`fuse` may put fewer nodes in the place of several, and records which values that changes."""
     converter = Converter(joint, evaluate, has_rule)
     nodes = converter.run()
     _mark_manual(nodes)
@@ -50,9 +51,13 @@ def build_graph(
         nodes = rewrite.apply_rewrite(nodes, edit, replaced)
         outputs = {path: [replaced.get(value, value) for value in values] for path, values in outputs.items()}
     rewrite.widen_statistics(nodes)
-    evaluated, fused = restore_attention(nodes, joint.constants), dict[Value, Value]()
-    nodes = sharing.redo_views_in_backward(fuse(without_dead(nodes), fused))
-    outputs = {path: [fused.get(value, value) for value in values] for path, values in outputs.items()}
+    evaluated = restore_attention(nodes, joint.constants)
+    nodes = without_dead(nodes)
+    for fuse in fusions:
+        replaced = {}
+        nodes = fuse(nodes, replaced)
+        outputs = {path: [replaced.get(value, value) for value in values] for path, values in outputs.items()}
+    nodes = sharing.redo_views_in_backward(nodes)
     nodes = without_dead(rewrite.apply_rewrite(nodes, rewrite.drop_identity, {}))
     nodes = sharing.sink_weights(sharing.add_shares(nodes, is_heavy))
     boundary = {(node.kind, node.key): node for node in nodes if node.is_boundary}

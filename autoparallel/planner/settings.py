@@ -14,6 +14,13 @@ from autoparallel.sharding.placements import Codes
 
 AUTO = "auto"
 RECOMPUTE_MODES = ("auto", "none", "selective", "full")
+# What other trainers do not do. A benchmark leaves these out to price their runs, and to see what each one gives.
+FUSED_NORMS, CHUNKED_HEAD, RECOMPUTE_BY_VALUE, OVERLAPPED_PRODUCTS = IDEAS = (
+    "fused norms",
+    "chunked head",
+    "recomputation by value",
+    "overlapped products",
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Settings:
     microbatch_statistics: bool = False
     roles: tuple[str | None, ...] = ()
     outputs: tuple[Any, ...] | None = None
+    without: tuple[str, ...] = ()  # of IDEAS, for a plan that is only priced
 
     @property
     def for_gpu(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +15,14 @@ from autoparallel.graph.bodies import Bodies
 from autoparallel.graph.build import build_graph
 from autoparallel.graph.names import node_names, output_names
 from autoparallel.graph.nodes import Graph, Node, Value
+from autoparallel.graph.restore_norms import restore_norms
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
 from autoparallel.microbatches.build import looped_graph
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, batch_rows
 from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
 from autoparallel.microbatches.proof import Proof, prove
 from autoparallel.planner.request import require_outputs
-from autoparallel.planner.settings import Settings
+from autoparallel.planner.settings import FUSED_NORMS, Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
 from compat import JointGraph
@@ -29,6 +30,8 @@ from compat.capture import capture_portable
 from compat.eager.autocast import without_autocast
 from compat.patching import without_collecting
 from compat.python.guards import Guards
+
+_FUSIONS = {FUSED_NORMS: restore_norms}
 
 
 class Workload:
@@ -42,13 +45,20 @@ class Workload:
     _whole: Workload
 
     @without_collecting()
-    def __init__(self, model: torch.nn.Module, joint: JointGraph, evaluate: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        joint: JointGraph,
+        evaluate: Callable[[Any], Any] | None = None,
+        without: Collection[str] = (),
+    ) -> None:
         self.model, self.joint = model, joint
         dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
-            self._analyse(build_graph(joint, dtypes, evaluate, has_rule, is_heavy, fuse_experts))
+            fusions = [fuse_experts, *(fuse for idea, fuse in _FUSIONS.items() if idea not in without)]
+            self._analyse(build_graph(joint, dtypes, evaluate, has_rule, is_heavy, fusions))
 
     def _analyse(self, graph: Graph) -> None:
         self.graph, self.segments = graph, find_segments(graph, is_heavy)
@@ -128,7 +138,7 @@ class Workload:
             outputs=settings.outputs,
         )
         require_outputs(settings.outputs or (), joint.output_tree)
-        workload = Workload(model, joint)
+        workload = Workload(model, joint, without=settings.without)
         for kind, (node, *_) in workload.analysis.fallbacks().items():
             warnings.warn(
                 f"{kind} (in {node.module or 'the model'}, {node.source}) has no sharding rule, so every rank runs it "

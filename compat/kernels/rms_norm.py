@@ -29,8 +29,10 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tens
         grad, x, rstd, weight = map(packed, (grad, x, rstd, weight))
         return aten._fused_rms_norm_backward(grad, x, x.shape[-1:], rstd, weight, [True, True])
     normed, grad = x * rstd, grad.to(rstd.dtype)
-    grad_weight = x.new_zeros(0)
+    along, grad_weight = grad * normed, x.new_zeros(0)
     if weight is not None:
-        grad_weight = (grad * normed).reshape(-1, x.shape[-1]).sum(0).to(weight.dtype)
-        grad = grad * weight
-    return ((grad - normed * (grad * normed).mean(-1, keepdim=True)) * rstd).to(x.dtype), grad_weight
+        grad_weight = along.reshape(-1, x.shape[-1]).sum(0).to(weight.dtype)
+        along.mul_(weight)
+    normed.mul_(along.mean(-1, keepdim=True).neg_())
+    total = normed.add_(grad) if weight is None else normed.addcmul_(grad, weight)
+    return total.mul_(rstd).to(x.dtype), grad_weight
