@@ -60,6 +60,7 @@ class AutoParallel:
     `input_fn` returns sample inputs with global shapes: a tensor, a tuple, or `ForwardInputs`.
     `pad` has a fill value for each input in which the ranks' sizes may differ. `microbatches` splits the step over
     time, `roles` holds the mesh's axes to the usual layouts, and `outputs` names the only outputs to compute.
+    With `compile`, fused kernels are priced, and the module compiles itself.
     """
 
     _like_ddp = False
@@ -84,6 +85,7 @@ class AutoParallel:
         microbatch_statistics: bool = False,
         roles: Sequence[str | None] | None = None,
         outputs: Sequence[str | int] | None = None,
+        compile: bool = False,
     ) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"mesh must be a DeviceMesh, not {mesh!r}. To plan without one, use autoparallel.plan.")
@@ -99,6 +101,7 @@ class AutoParallel:
             reshard_after_forward,
             repeated_subgraphs,
             dynamic=dynamic,
+            compile=bool(compile),
             device_type=mesh.device_type,
             **request.precision(mp_policy),
             **request.timing(microbatches, roles, outputs, microbatch_statistics, self._shape),
@@ -272,6 +275,7 @@ def auto_parallel(
     microbatch_statistics: bool = False,
     roles: Sequence[str | None] | None = None,
     outputs: Sequence[str | int] | None = None,
+    compile: bool = False,
 ) -> nn.Module:
     """Capture, plan and apply in one call. A DTensor among `sample_inputs` carries its placements.
 
@@ -294,6 +298,7 @@ def auto_parallel(
         microbatch_statistics=microbatch_statistics,
         roles=roles,
         outputs=outputs,
+        compile=compile,
     ) as autop:
         if out_shardings is not None:
             autop.add_output_constraints(request.flatten_placements(out_shardings, autop._workload.joint.output_tree))
@@ -324,12 +329,13 @@ def plan(
     microbatch_statistics: bool = False,
     roles: Sequence[str | None] | None = None,
     outputs: Sequence[str | int] | None = None,
+    compile: bool = False,
 ) -> Plan:
     """Plan for any cluster, with no process group and no GPU. A plain count of devices searches the mesh shapes too."""
     settings = Settings(resolve_cluster(cluster), optimizer, recompute, time_limit, **request.precision(mp_policy))
     shape = None if isinstance(mesh_shape, int) else request.check_mesh_shape(mesh_shape)
     settings = replace(settings, **request.timing(microbatches, roles, outputs, microbatch_statistics, shape))
-    settings = replace(settings, autocast=autocast_dtype(*["cuda"] * settings.for_gpu, "cpu"))
+    settings = replace(settings, autocast=autocast_dtype(*["cuda"] * settings.for_gpu, "cpu"), compile=bool(compile))
     budget = None if memory_budget is None else parse_nbytes(memory_budget)
     inputs = call_without_allocating(sample_inputs) if callable(sample_inputs) else sample_inputs
     return plan_offline(module_of(model), *request.split_inputs(inputs), mesh_shape, settings, pins or {}, budget)

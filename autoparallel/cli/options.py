@@ -36,6 +36,7 @@ Roles = Annotated[
     typer.Option(metavar="WORDS", help="For each axis: data, fsdp, tensor, context, expert, pipeline or auto."),
 ]
 Outputs = Annotated[str | None, typer.Option(metavar="NAMES", help="The only outputs to compute, as in loss.")]
+Compile = Annotated[bool, typer.Option("--compile", help="For a module that compiles itself.")]
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="A file written by `plan --out` or `Plan.save`.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained HTML report.")]
 

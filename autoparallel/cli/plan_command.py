@@ -4,12 +4,13 @@ import math
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from autoparallel.cli.options import (
     Batch,
+    Compile,
     Html,
     Microbatches,
     Outputs,
@@ -60,6 +61,7 @@ def plan(
     microbatch_statistics: Statistics = False,
     roles: Roles = None,
     outputs: Outputs = None,
+    compile: Compile = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as JSON.")] = None,
     html: Html = None,
     json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, and nothing else.")] = False,
@@ -68,7 +70,7 @@ def plan(
     if (mesh is None) == (gpus is None):
         raise ValueError("Give either --mesh, as in --mesh 8,8, or --gpus, as in --gpus 64.")
     shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
-    timing = parse_timing(microbatches, roles, outputs)
+    timing: dict[str, Any] = {**parse_timing(microbatches, roles, outputs), "compile": compile}
     budget = None if memory is None else parse_nbytes(memory)
     check_outputs([out, html], [target, Path(target, "config.json"), cluster])
     with working(f"Loading {target}"):

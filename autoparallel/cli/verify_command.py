@@ -8,6 +8,7 @@ import typer
 
 from autoparallel.cli.options import (
     Batch,
+    Compile,
     Microbatches,
     Outputs,
     Pins,
@@ -44,10 +45,11 @@ def verify(
     microbatches: Microbatches = "auto",
     roles: Roles = None,
     outputs: Outputs = None,
+    compile: Compile = False,
 ) -> None:
     """Train a step on local ranks, against one process."""
     shape, pins = parse_mesh(mesh), parse_pins(pin)
-    ranks, timing = math.prod(shape), parse_timing(microbatches, roles, outputs)
+    ranks, timing = math.prod(shape), parse_timing(microbatches, roles, outputs) | {"compile": compile}
     if ranks > _MAX_RANKS:
         raise ValueError(f"The mesh {shape} is past verify's limit of {_MAX_RANKS} ranks: each is a local process.")
     with working(f"Loading {target}"):

@@ -51,7 +51,7 @@ def _blocks_by_module(graph: Graph, heavy: list[Node]) -> dict[str, str]:
 
 
 def find_segments(graph: Graph, is_heavy: Callable[[Node], bool]) -> Segments:
-    heavy = [node for node in graph.nodes if not node.backward and is_heavy(node)]
+    heavy = [node for node in graph.nodes if not node.differentiates and is_heavy(node)]
     blocks = _blocks_by_module(graph, heavy)
     run_length = max(2, math.isqrt(sum(not blocks[node.module] for node in heavy)))
     names: list[str] = []
@@ -64,6 +64,10 @@ def find_segments(graph: Graph, is_heavy: Callable[[Node], bool]) -> Segments:
         if node.backward:
             neighbour = next((index[value.node] for value in node.inputs), len(names) - 1)
             index[node] = by_block.get(block, by_module.get(node.module, neighbour) if node.module else neighbour)
+        elif node.hoisted:
+            index[node] = max(
+                (index[value.node] for value in node.inputs if value.node.in_head), default=len(names) - 1
+            )
         elif block and not node.is_boundary:
             if block not in by_block:
                 by_block[block] = len(names)

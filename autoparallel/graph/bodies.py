@@ -64,7 +64,7 @@ class Bodies:
         for node in graph.nodes:
             own = index[node]
             row = wiring[own]
-            row += graph.signatures[node], node.backward, node.checkpointed, node.time
+            row += graph.signatures[node], node.backward, node.checkpointed, node.time, node.in_head
             row += [value.stride for value in node.values]
             for value in node.inputs:
                 distance = index[value.node] - own

@@ -14,6 +14,7 @@ ACCUMULATORS = (PUT_PART, ADD_PART)
 # Where each token's choices go, and all that the experts do to the tokens that come to them.
 ROUTE, EXPERTS, EXPERTS_BACKWARD = "autoparallel::route", "autoparallel::experts", "autoparallel::experts_backward"
 ROUTED = (ROUTE, EXPERTS, EXPERTS_BACKWARD)
+SCALE = "autoparallel::scale"  # a gradient that forward has computed, times the one that backward is given
 KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
@@ -26,6 +27,7 @@ NORMS_WITH_STATISTICS = aten_names(
     "native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training"
 )
+NLL_LOSSES = aten_names("nll_loss_forward nll_loss2d_forward")
 ELEMENTWISE_LOSSES = aten_names(
     "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward "
     "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits"

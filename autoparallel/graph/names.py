@@ -42,7 +42,7 @@ def node_names(graph: Graph, joint: JointGraph) -> list[str]:
                 f"{node.kind} {node.key if node.kind == 'observed_gradient' else leaves.get(node.key, node.key)}"
             )
         else:
-            family = f"{node.module} {node.kind}{' backward' * node.backward}".lstrip()
+            family = f"{node.module} {node.kind}{' backward' * node.differentiates}".lstrip()
             names[node] = f"{family} #{seen[family]}"
             seen[family] += 1
     return list(names.values())

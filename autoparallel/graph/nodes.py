@@ -91,6 +91,8 @@ class Node:
     manual: bool = False  # inside `local_map`: each rank has values of its own
     stored: bool = False  # an output, or its tangent, that forward kept and did not return
     time: int = LOOP
+    in_head: bool = False  # of a projection to a vocabulary and its loss, which may run in chunks
+    hoisted: bool = False  # of a head's backward, but run in forward, for a gradient of 1
     leader: Node | None = None  # the node whose choice of split this one must repeat
     operands: list[Value] = field(default_factory=list)
     operand_names: list[str] = field(default_factory=list)
@@ -160,6 +162,11 @@ class Node:
     @property
     def is_boundary(self) -> bool:
         return self.kind in SOURCES or self.kind in SINKS
+
+    @property
+    def differentiates(self) -> bool:
+        """Whether it works on gradients, in whichever phase."""
+        return self.backward or self.hoisted
 
     @property
     def is_parameter_cast(self) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
-from autoparallel.graph.kinds import NORMS_WITH_STATISTICS
+from autoparallel.graph.kinds import NLL_LOSSES, NORMS_WITH_STATISTICS
 from autoparallel.graph.nodes import Node, Value, users_of
 
 aten = torch.ops.aten
@@ -73,7 +74,7 @@ def forget_template(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 def divide_mean_loss(node: Node, replaced: dict[Value, Value]) -> list[Node]:
     """A mean loss is a sum over a total weight. Written so, each of the two may be a pending sum."""
-    if node.kind not in ("aten::nll_loss_forward", "aten::nll_loss2d_forward") or node["reduction"] != MEAN:
+    if node.kind not in NLL_LOSSES or node["reduction"] != MEAN:
         return [node]
     node.args["reduction"] = SUM
     total, weight = node.values
@@ -113,3 +114,25 @@ def cast_parameters(stored_dtypes: Mapping[str, torch.dtype]) -> Rewrite:
         return [node, cast]
 
     return rewrite
+
+
+def total_weight(loss: Node) -> list[Node]:
+    """What a mean loss divides by, from its targets alone."""
+    nodes: list[Node] = []
+    target, dtype = loss["target"], loss.values[1].dtype
+
+    def add(op: Any, result: torch.dtype | None, **args: Any) -> Value:
+        nodes.append(loss.sibling(f"count{len(nodes)}", op.name().partition(".")[0], op, args))
+        value = nodes[-1].add_result(() if op is aten.sum.default else target.shape, result)
+        value.ragged = target.ragged and bool(value.ndim)
+        return value
+
+    if loss["weight"] is None:
+        weights = add(aten.ne.Scalar, torch.bool, self=target, other=loss["ignore_index"])
+    else:
+        ignored = add(aten.eq.Scalar, torch.bool, self=target, other=loss["ignore_index"])
+        classes = add(aten.masked_fill.Scalar, target.dtype, self=target, mask=ignored, value=0)
+        weights = add(aten.index.Tensor, dtype, self=loss["weight"], indices=[classes])
+        weights = add(aten.masked_fill.Scalar, dtype, self=weights, mask=ignored, value=0)
+    add(aten.sum.default, dtype, self=weights, dtype=dtype)
+    return nodes

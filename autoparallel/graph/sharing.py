@@ -52,7 +52,7 @@ def add_shares(nodes: list[Node], is_heavy: Callable[[Node], bool]) -> list[Node
         for value in node.values:
             if not value.is_static or node.manual or is_kernel_state(value):
                 continue
-            if len(users[value]) > 1 or (users[value] and not node.backward and is_heavy(node)):
+            if len(users[value]) > 1 or (users[value] and not node.differentiates and is_heavy(node)):
                 share = node.sibling(f"share{value.index}", SHARE, None, {"self": value})
                 shares[value] = share.add_result(value.shape, value.dtype, value.stride)
                 rewritten.append(share)

@@ -13,12 +13,13 @@ from autoparallel.graph.convert import Subgraph
 from autoparallel.graph.nodes import map_args
 from autoparallel.lower.calls import wrapped
 from autoparallel.lower.handover import HandingOver
+from autoparallel.lower.in_place import in_place_call, overwritten
 from autoparallel.lower.pieces import Piece
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seams import Accumulator
 from autoparallel.lower.seeding import is_random
 from autoparallel.lower.transfer import Exchange, local_move
-from autoparallel.rules.local import Here, bind, laid_out_as
+from autoparallel.rules.local import Here, KernelCall, bind, laid_out_as
 from autoparallel.schedule.phases import ACCUMULATE, ADD, COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import local_shape
@@ -51,6 +52,7 @@ class _Emitter:
         self.graph, self.root = fx.Graph(), torch.nn.Module()
         self.seed = self.graph.placeholder("seed")
         self.nodes: dict[Buffer, fx.Node] = {}
+        self.overwritten = overwritten(piece, placed)
         self.at = 0  # the position of the step that is being written
 
     def run(self) -> fx.GraphModule:
@@ -118,6 +120,8 @@ class _Emitter:
         tensors, scalars = iter(operands), iter(inputs[len(node.operands) :])
         args = map_args(node.args, lambda value: next(tensors if value.dtype else scalars))
         call = bind(node, here, {name: self._lifted(arg) for name, arg in args.items()})
+        if step in self.overwritten and call.function is node.op:
+            call = KernelCall(*in_place_call(node, args, self.overwritten[step]))
         function = wrapped(call.function, node, here, placed, self.piece.first_draw)
         positional = (self.seed, *call.args) if is_random(node, here.rule) else call.args
         result = self._call(function, node.kind.rpartition("::")[2].strip("_"), positional, call.kwargs)

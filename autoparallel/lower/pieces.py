@@ -29,16 +29,17 @@ class Piece(NamedTuple):
 
 
 def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
-    """One piece, unless a block has several copies, the step has microbatches or an op sends.
+    """One piece, unless a block has several copies, the step has microbatches, or an op sends or runs in chunks.
 
     Then each run of one segment's steps is a piece. So is each start and each wait, since a collective may span many.
     """
     runs = [phase.steps] if phase.steps else []
     sending = {step for step in phase.steps if step.kind == COMPUTE and placed.circle(step.node)}
-    if placed.segments.most_copies >= _LEAST_COPIES or placed.timing or sending:
+    alone = sending | {step for step in phase.steps if step.chunks}
+    if placed.segments.most_copies >= _LEAST_COPIES or placed.timing or alone:
 
         def run_of(step: Step) -> Hashable:
-            is_alone = step.transfer or step.handover or step in sending
+            is_alone = step.transfer or step.handover or step in alone
             return step if is_alone else ACCUMULATE if step.kind == ACCUMULATE else placed.segments.index[step.node]
 
         runs = [list(run) for _, run in itertools.groupby(phase.steps, run_of)]
@@ -48,6 +49,8 @@ def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
         inputs = list(dict.fromkeys(buffer for step in steps for buffer in step.inputs if buffer not in made))
         first_draw = next((placed.graph.position[step.node] for step in steps if _draws(step, placed)), 0)
         outputs = [buffer for buffer in made if buffer in read_later]
+        if steps[0].chunks:  # its loop takes and gives them in the step's own order
+            inputs, outputs = steps[0].inputs, steps[0].outputs
         pieces.append(Piece(steps, inputs, outputs, first_draw, steps[0] in sending))
         read_later.update(inputs)
     return pieces[::-1]

@@ -60,6 +60,12 @@ class MeshRank:
         other.groups = [other.group((axis,)) for axis in range(len(sub_axes.shape))]
         return other
 
+    def in_chunk(self, chunk: int) -> MeshRank:
+        """With one more axis, which is laid out in time and has no group."""
+        other = copy.copy(self)
+        other.coords = (*self.coords, chunk)
+        return other
+
     def group(self, axes: tuple[int, ...]) -> ProcessGroup:
         """Every rank asks for the same ones in the same order."""
         if axes in self._whole_axes:

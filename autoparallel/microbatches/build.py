@@ -74,7 +74,7 @@ class _Builder:
 
     def _add(self, after: Value, suffix: str, kind: str, op: Any, time: int, like: Value, /, **args: Any) -> Value:
         node = after.node.sibling(f"{suffix}{after.index}", kind, op, args)
-        node.time, node.checkpointed = time, False
+        node.time, node.checkpointed, node.hoisted = time, False, after.node.hoisted
         self.made[after.node].append(node)
         value = node.add_result(like.shape, like.dtype, like.stride if kind == SHARE else None)
         value.ragged = like.ragged

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from autoparallel.experts.program import PLAIN
 from autoparallel.graph.evaluate import is_elementwise
-from autoparallel.graph.kinds import EXPERTS_BACKWARD, aten_names
-from autoparallel.graph.nodes import SHARE, SINKS, Graph, Node, Value, is_plain_sum, without_dead
+from autoparallel.graph.kinds import EXPERTS_BACKWARD, NLL_LOSSES, SCALE, aten_names
+from autoparallel.graph.nodes import SHARE, SINKS, Graph, Node, Value, is_plain_sum, viewed, without_dead
+from autoparallel.graph.rewrite import total_weight
 from autoparallel.graph.tangents import idle_nodes
 from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.rules.registry import rule_of
@@ -48,7 +49,8 @@ def with_one_loss(graph: Graph, rules: Mapping[Node, Rule], tangent: Node | None
         if (node in idle or (node.backward and not tangent)) and node.kind != "tangent":
             continue
         live = [value for value in node.operands if value.node not in idle]
-        if len(live) < len(node.operands) and is_plain_sum(node):
+        is_times_one = node.kind == SCALE and viewed(node["factor"]).node is tangent
+        if is_times_one or (len(live) < len(node.operands) and is_plain_sum(node)):
             now[node.result] = now[live[0]]
             continue
         zeros = {value: _zeros(node, value) for value in node.operands if value.node in idle}
@@ -57,8 +59,8 @@ def with_one_loss(graph: Graph, rules: Mapping[Node, Rule], tangent: Node | None
         copy.substitute({value: zeros[value] if value in zeros else now[value] for value in node.inputs})
         now.update(zip(node.values, copy.values, strict=True))
         nodes += [*(value.node for value in zeros.values()), copy]
-        if node.kind in ("aten::nll_loss_forward", "aten::nll_loss2d_forward") and graph.users[node.values[1]]:
-            counting = _total_weight(copy)
+        if node.kind in NLL_LOSSES and graph.users[node.values[1]]:
+            counting = total_weight(copy)
             nodes, now[node.values[1]] = nodes + counting, counting[-1].result
     known = {copy: rules[node] for node, copy in copies.items()}
     nodes = without_dead(nodes)
@@ -71,28 +73,6 @@ def _zeros(reader: Node, like: Value) -> Value:
     args = {"size": list(like.shape), "dtype": like.dtype}
     zeros = reader.sibling(f"zeros{reader.operands.index(like)}", "aten::zeros", aten.zeros.default, args)
     return zeros.add_result(like.shape, like.dtype)
-
-
-def _total_weight(loss: Node) -> list[Node]:
-    """What a mean loss divides by, from its targets alone."""
-    nodes: list[Node] = []
-    target, dtype = loss["target"], loss.values[1].dtype
-
-    def add(op: Any, result: torch.dtype | None, **args: Any) -> Value:
-        nodes.append(loss.sibling(f"count{len(nodes)}", op.name().partition(".")[0], op, args))
-        value = nodes[-1].add_result(() if op is aten.sum.default else target.shape, result)
-        value.ragged = target.ragged and bool(value.ndim)
-        return value
-
-    if loss["weight"] is None:
-        weights = add(aten.ne.Scalar, torch.bool, self=target, other=loss["ignore_index"])
-    else:
-        ignored = add(aten.eq.Scalar, torch.bool, self=target, other=loss["ignore_index"])
-        classes = add(aten.masked_fill.Scalar, target.dtype, self=target, mask=ignored, value=0)
-        weights = add(aten.index.Tensor, dtype, self=loss["weight"], indices=[classes])
-        weights = add(aten.masked_fill.Scalar, dtype, self=weights, mask=ignored, value=0)
-    add(aten.sum.default, dtype, self=weights, dtype=dtype)
-    return nodes
 
 
 def _require_scalable(nodes: Sequence[Node], dependent: set[Node], zero: set[Node]) -> None:

@@ -141,12 +141,12 @@ class Proof:
         has_parts = any(self.states[value] is State.PART for value in node.inputs)
         waiting = [value for value in node.inputs if self.states[value] in (State.LATE, State.SUM)]
         mixed = [value for value in waiting if value in self._mixed]
-        if node.backward and (culprits := mixed or waiting * has_parts):
+        if node.differentiates and (culprits := mixed or waiting * has_parts):
             raise mixes_samples(self._causes[culprits[0]])
         self._settle(node, State.LATE)
         if mixed:
             self._causes.update(dict.fromkeys(node.values, self._causes[mixed[0]]))
-        if not node.backward and (has_parts or mixed):
+        if not node.differentiates and (has_parts or mixed):
             self._mixed.update(node.values)
 
 

@@ -11,6 +11,7 @@ from autoparallel.graph.nodes import LOOP, Node, Value
 from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.pipeline.chunks import Chunks, is_sendable
 from autoparallel.pipeline.timetable import BACKWARD, FORWARD, WEIGHTS, Link, Turn
+from autoparallel.schedule.chunks import run_in_chunks
 from autoparallel.schedule.overlap import arrange
 from autoparallel.schedule.phases import ACCUMULATE, COPY, MOVE, Buffer, Step
 from autoparallel.schedule.placed import Placed
@@ -48,6 +49,7 @@ class Body:
         self.crossings: dict[Link, list[Crossing]] = {}
         for turn, writer in reversed(self._writers.items()):
             drop_unread(writer.phase, wanted)
+            run_in_chunks(writer.phase, wanted, placed)
             wanted.update(writer.phase.borrowed())
             for link in (link for link in self._crossings if link.target == turn):
                 if crossings := [each for each in self._crossings[link] if each.received in wanted]:
@@ -122,7 +124,7 @@ class _TurnWriter(Writer):
         """The accumulator is a source, and what it returns a sink. Neither takes memory of the phase's."""
         placed, (value,) = self.placed, node.operands
         buffer, layout = self.source(value), placed.operand_layout(node, 0)
-        is_gradient = node.backward and node.kind == ADD_PART and value.dtype and value.dtype.is_floating_point
+        is_gradient = node.differentiates and node.kind == ADD_PART and value.dtype and value.dtype.is_floating_point
         for move in placed.route(buffer.layout, layout):
             wire = placed.reduce_dtype if is_gradient and move.kind in REDUCTIONS else None
             reached = self.buffer(value, move.target, wire or buffer.dtype)

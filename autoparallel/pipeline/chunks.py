@@ -22,7 +22,8 @@ def is_sendable(value: Value) -> bool:
 @functools.lru_cache(maxsize=1)
 def floating_nodes(graph: Graph) -> set[Node]:
     """Those that each chunk runs for itself: masks, views and gathers of weights, and what prepares a gradient."""
-    weighted, scaled = graph.downstream(graph.of_kind("parameter")), graph.downstream(graph.of_kind("tangent"))
+    weighted = graph.downstream(graph.of_kind("parameter"))
+    scaled = graph.downstream([node for node in graph.nodes if node.kind == "tangent" or node.hoisted])
     floating: set[Node] = set()
     for node in graph.nodes:
         if node.time != LOOP or node.kind in ACCUMULATORS or is_heavy(node):

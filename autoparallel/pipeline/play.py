@@ -12,6 +12,7 @@ import numpy as np
 from autoparallel.cost.moves import send_cost
 from autoparallel.pipeline.schedule import LoopSchedule
 from autoparallel.pipeline.timetable import POST, RUN, SEND, SETTLE, Action, Link, Turn
+from autoparallel.schedule.fusion import fusion_groups
 from autoparallel.schedule.liveness import KINDS, Lifetimes, optimizer_nbytes
 from autoparallel.schedule.phases import HAND_OVER, START, Buffer, Phase
 from autoparallel.schedule.placed import Placed
@@ -90,7 +91,7 @@ class _Player:
         self.given = {*ends.sources.values()}
         self.results = {sink.root for sink in ends.sinks.values() if sink}
         self.gradients = {sink.root for node, sink in ends.sinks.items() if sink and node.backward}
-        self.gradients |= {total for total in schedule.homes if total.value.node.backward}
+        self.gradients |= {total for total in schedule.homes if total.value.node.differentiates}
         crossings = [each for link in self.body.crossings.values() for each in link]
         self.activations = {buffer.root for kept in self.body.kept.values() for buffer in kept}
         self.activations |= {each.received for each in crossings} | self.results
@@ -108,25 +109,26 @@ class _Player:
             found[KINDS.index(self._kind(buffer))] += buffer.nbytes
         return found
 
-    def _play(self, phase: Phase, stays: Callable[[Buffer], bool], sent: Collection[Buffer] = ()) -> Played:
-        """What does not stay is freed after its last use, whichever phase made it."""
+    def _play(self, phase: Phase, stays: Callable[[Buffer], bool], sent: Collection[Buffer] | None = None) -> Played:
+        """What does not stay is freed after its last use, whoever made it. Only turns send, or are compiled."""
         placed, cluster = self.placed, self.simulator.cluster
         started = [step.transfer for step in phase.steps if step.kind == START and step.transfer]
         staging = {transfer: staging_of(transfer, placed.mesh, cluster) for transfer in started}
-        lives, end = Lifetimes(phase.steps, phase.sources.values(), staging, placed, cluster), len(phase.steps)
+        groups = [] if sent is None else fusion_groups(phase.steps, lambda each: stays(each) or each in sent, placed)
+        lives, end = Lifetimes(phase.steps, phase.sources.values(), staging, placed, cluster, groups), len(phase.steps)
         changes = np.zeros((2, len(KINDS), end + 1), dtype=np.int64)
         for kind, nbytes, birth, death in lives.spans:
             changes[0, KINDS.index(kind), birth] += nbytes
             changes[1, KINDS.index(kind), death] += nbytes
-        own = {buffer for buffer in phase.made() if buffer.base is None} - self.given
+        own = {buffer for buffer in phase.made() if buffer.base is None} - self.given - lives.unwritten
         for buffer in lives.dies.keys() | own:
             row = KINDS.index(self._kind(buffer))
             changes[0, row, lives.born.get(buffer, 0)] += buffer.nbytes * (buffer in own)
             if not stays(buffer):
-                changes[1, row, end if buffer in sent else lives.dies[buffer]] += buffer.nbytes
+                changes[1, row, end if buffer in (sent or ()) else lives.dies[buffer]] += buffer.nbytes
         held = (changes[0] - changes[1]).cumsum(1)
         during = held + changes[1]
-        seconds, flights = self.simulator.time(phase.steps, placed, staging)
+        seconds, flights = self.simulator.time(phase.steps, placed, staging, groups)
         return Played(phase, seconds, flights, during[:, during.sum(0).argmax()], held[:, -1])
 
     def _turns(self) -> dict[Turn, Played]:

@@ -39,14 +39,9 @@ class Guess:
             if not (
                 node.is_view or node.is_boundary or node.kind == SHARE or node in workload.idle or node in graph.weights
             ):
-                flops, nbytes = (
-                    workload.analysis.rules[node].flops,
-                    sum(v.nbytes for v in (*node.operands, *node.values)),
-                )
-                rate = cluster.peak_flops(node.working_itemsize) * cluster.matmul_efficiency
-                self._seconds[segments.index[node]] += flops / rate if flops else stream_seconds(nbytes, cluster)
+                self._seconds[segments.index[node]] += workload.seconds(node, settings)
                 self._launches += 1
-                self._largest = max(self._largest, node.result.nbytes * (not node.backward))
+                self._largest = max(self._largest, node.result.nbytes * (not node.backward and not node.in_head))
         self._least_kept, self._most_kept = kept_nbytes_range(workload)
         self._blocks = max(1, sum(map(bool, segments.names)))
         crossing = [

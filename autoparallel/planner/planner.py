@@ -135,6 +135,7 @@ class Planner:
             self.joined_axes,
             self.flattens,
             self._timing(choices, recomputed),
+            self.settings.compile,
         )
 
     def _timing(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Timing | None:
@@ -143,7 +144,8 @@ class Planner:
             return None
 
         def seconds(node: Node) -> float:
-            return float(pricing.by_choice(node)[choices[node]]) * (1 + (node in recomputed))
+            own = float(pricing.by_choice(node)[choices[node]]) * workload.share(node, self.settings)
+            return own * (1 + (node in recomputed))
 
         cuts: tuple[int, ...] = ()
         if self.stage_axis is not None:

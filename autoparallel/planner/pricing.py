@@ -80,7 +80,7 @@ class Pricing:
         for node in graph.nodes:
             if node.kind == "parameter":
                 members[index[node]].append(node)
-            elif not node.backward and self.settings.cluster.overlaps and self.variables.menus[node].rule.flops:
+            elif not node.differentiates and self.settings.cluster.overlaps and self.variables.menus[node].rule.flops:
                 seconds[index[node]] += self.by_choice(node).min()
         cover: dict[Node, tuple[int, float]] = {}
         for segment, parameters in members.items():
@@ -149,9 +149,9 @@ class Pricing:
         edges: Counter[tuple[_Edge, tuple[float, ...]]] = Counter()
         examples: dict[Binding, Node] = {}
         for node, count in self.variables.counts.items():
-            times = self.times_run(node)
+            times, share = self.times_run(node), self.workload.share(node, self.settings)
             examples.setdefault(bindings[node], node)
-            nodes[bindings[node], times] += count
+            nodes[bindings[node], tuple([share * each for each in times])] += count
             for position, value in enumerate(node.operands):
                 edges[self.edge(node, position), self.times_run(value.node) if value.node in idle else times] += count
         unary = [np.zeros((levels, size)) for size in self.variables.sizes]

@@ -40,7 +40,7 @@ class Reach:
                 self.outputs[node] = list(self._at_output(node))
             elif node.kind == "observed_gradient":
                 self.sensitive |= {m.dim: "a hook looks at gradients" for ms in self._marks.values() for m in ms}
-            elif not node.backward:
+            elif not node.differentiates:
                 self._follow(node, workload.analysis.rules[node])
 
     def _at_output(self, node: Node) -> Iterator[Mark]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from autoparallel.graph.kinds import ACCUMULATORS, ATTENTIONS, ROUTE, TAKE_PART
-from autoparallel.graph.nodes import LOOP, SHARE, Graph, Node
-from autoparallel.planner.settings import Settings
+from autoparallel.graph.nodes import LOOP, SHARE, Graph, Node, viewed
+from autoparallel.planner.settings import RECOMPUTE_BY_VALUE, Settings
 from autoparallel.planner.workload import Workload
+from autoparallel.planner.worth import levels_by_worth
 from autoparallel.rules.registry import is_heavy
 
-# Each depth also recomputes all that the ones before it do.
+# What the fixed modes recompute. Each depth also recomputes all that the ones before it do.
 NOTHING, LIGHT_OPS, SELECTIVE, MATMULS, FULL = range(5)
 _DEPTHS = {"none": NOTHING, "selective": SELECTIVE, "full": FULL}
 
@@ -22,7 +23,7 @@ _DEPTHS = {"none": NOTHING, "selective": SELECTIVE, "full": FULL}
 def may_run_again(node: Node) -> bool:
     """Routing again would make the host wait again."""
     is_seam = node.is_boundary or node.kind in (TAKE_PART, *ACCUMULATORS)
-    return node.time == LOOP and not (node.backward or is_seam or node.kind == ROUTE)
+    return node.time == LOOP and not (node.differentiates or is_seam or node.kind == ROUTE)
 
 
 def recomputable(workload: Workload) -> dict[Node, int]:
@@ -31,9 +32,14 @@ def recomputable(workload: Workload) -> dict[Node, int]:
     last = len(segments.names) - 1
     matmuls: Counter[int] = Counter()
     depths: dict[Node, int] = {}
+    logits = max((node.result.numel for node in graph.nodes if node.in_head and not node.differentiates), default=0)
     for node in graph.nodes:
         segment = segments.index[node]
         if not may_run_again(node) or node in graph.weights or not _is_repeatable(node, workload):
+            continue
+        if viewed(node.result).node.in_head:  # if backward needs the logits, it can make them again chunk by chunk
+            if 5 * node.result.numel > 2 * logits:
+                depths[node] = NOTHING if node.checkpointed else SELECTIVE
             continue
         depth = LIGHT_OPS
         if node.kind in ATTENTIONS:
@@ -91,6 +97,8 @@ def build_ladder(workload: Workload, settings: Settings) -> Ladder:
     weights = weights if settings.reshard_after_forward else set()
     wanted = range(FULL + 1) if settings.recompute == "auto" else [_DEPTHS[settings.recompute]]
     by_depth = [{node for node, needs in depths.items() if needs <= depth} for depth in wanted]
+    if settings.recompute == "auto" and RECOMPUTE_BY_VALUE not in settings.without:
+        by_depth = levels_by_worth(workload, by_depth[-1], by_depth[0], lambda node: workload.seconds(node, settings))
     levels, needs = [by_depth[0]], [needed_again(workload.graph, by_depth[0])]
     kept = [_kept_nbytes(workload, needs[0][1])]
     rungs, steps = [0.0], [(0, 0)]

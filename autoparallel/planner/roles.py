@@ -75,7 +75,7 @@ def roles_of(placed: Placed, asked: Sequence[str | None]) -> tuple[str, ...]:
     graph, votes = placed.graph, [Counter[str]() for _ in placed.sub_axes.mesh]
     for node in graph.nodes:
         weights = [graph.weights[value.node] for value in node.operands if value.node in graph.weights]
-        if weights and not node.backward and is_heavy(node):
+        if weights and not node.differentiates and is_heavy(node):
             menu, stored = placed.menus[node], placed.codes(weights[-1])
             for axis, step in zip(placed.sub_axes.parents, menu.choices[placed.choices[node]], strict=True):
                 role = _splits(node, menu.rule, step, graph) or DATA

@@ -45,6 +45,7 @@ class Settings:
     microbatch_statistics: bool = False
     roles: tuple[str | None, ...] = ()
     outputs: tuple[Any, ...] | None = None
+    compile: bool = False
     without: tuple[str, ...] = ()  # of IDEAS, for a plan that is only priced
 
     @property

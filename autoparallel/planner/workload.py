@@ -9,20 +9,24 @@ from typing import Any
 
 import torch
 
+from autoparallel.cost.fusible import fused_share
+from autoparallel.cost.kernels import stream_seconds
 from autoparallel.experts.fuse import fuse_experts
 from autoparallel.graph.blocks import find_segments
 from autoparallel.graph.bodies import Bodies
 from autoparallel.graph.build import build_graph
+from autoparallel.graph.kinds import SCALE
 from autoparallel.graph.names import node_names, output_names
-from autoparallel.graph.nodes import Graph, Node, Value
+from autoparallel.graph.nodes import SHARE, Graph, Node, Value
 from autoparallel.graph.restore_norms import restore_norms
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
+from autoparallel.heads.find import find_heads
 from autoparallel.microbatches.build import looped_graph
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, batch_rows
 from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
 from autoparallel.microbatches.proof import Proof, prove
 from autoparallel.planner.request import require_outputs
-from autoparallel.planner.settings import FUSED_NORMS, Settings
+from autoparallel.planner.settings import CHUNKED_HEAD, FUSED_NORMS, Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
 from compat import JointGraph
@@ -31,7 +35,7 @@ from compat.eager.autocast import without_autocast
 from compat.patching import without_collecting
 from compat.python.guards import Guards
 
-_FUSIONS = {FUSED_NORMS: restore_norms}
+_FUSIONS = {FUSED_NORMS: restore_norms, CHUNKED_HEAD: find_heads}
 
 
 class Workload:
@@ -147,6 +151,20 @@ class Workload:
             )
         return workload
 
+    def share(self, node: Node, settings: Settings) -> float:
+        """Of a node's time, that a compiler leaves."""
+        return fused_share(node, self.graph, self.analysis.rules) if settings.compile else 1.0
+
+    def seconds(self, node: Node, settings: Settings) -> float:
+        """Roughly, for whole tensors on one device."""
+        if node.is_view or node.is_boundary or node.kind == SHARE:
+            return 0.0
+        cluster, flops = settings.cluster, self.analysis.rules[node].flops
+        if flops:
+            return flops / (cluster.peak_flops(node.working_itemsize) * cluster.matmul_efficiency)
+        nbytes = sum(value.nbytes for value in (*node.operands, *node.values))
+        return stream_seconds(nbytes, cluster) * self.share(node, settings)
+
     @cached_property
     def names(self) -> dict[Node, str]:
         return dict(zip(self.graph.nodes, node_names(self.graph, self.joint), strict=True))
@@ -166,11 +184,11 @@ class Workload:
         found: dict[Value, int] = {}
         tail = {node: node.operands[0].itemsize for node in self.graph.of_kind("parameter_gradient")}
         for node in reversed(self.graph.nodes):
-            if node.backward and node.kind != "tangent":
+            if node.differentiates and node.kind != "tangent":
                 for value in node.values:
                     if all(user in tail for user in self.graph.users[value]):
                         found[value] = max((tail[user] for user in self.graph.users[value]), default=0)
-                linear = tuple(range(len(node.operands))) in self.analysis.rules[node].linear
+                linear = node.kind == SCALE or tuple(range(len(node.operands))) in self.analysis.rules[node].linear
                 if linear and all(value in found for value in node.values):
                     tail[node] = max(found[value] for value in node.values)
         return found

@@ -38,7 +38,7 @@ class Alternatives:
         for node, binding in self.bindings.items():
             if node.kind == "parameter" or is_heavy(node):
                 self.anchors.add(binding.variable)
-                if node.backward:
+                if node.differentiates:
                     self.backward[node.module][binding.variable] = None
 
     def of(self, op: KeyOp) -> list[Alternative]:

@@ -32,7 +32,7 @@ class KeyOp(NamedTuple):
 def key_ops(graph: Graph) -> list[KeyOp]:
     found, weights = [], graph.weights
     for node in graph.nodes:
-        if node.backward or node.is_boundary or node in weights or node.kind in (TAKE_PART, ROUTE):
+        if node.differentiates or node.is_boundary or node in weights or node.kind in (TAKE_PART, ROUTE):
             continue
         read = [at for at, value in enumerate(node.operands) if value.node in weights]
         if read:

@@ -56,7 +56,8 @@ def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[s
 def _settings(settings: Settings) -> dict[str, str]:
     dtypes = {"compute": settings.param_dtype, "reduction": settings.reduce_dtype}
     named = {name: format_dtype(dtype) for name, dtype in dtypes.items() if dtype}
-    return named | {"optimizer": settings.optimizer or "none", "recompute": settings.recompute}
+    named |= {"optimizer": settings.optimizer or "none", "recompute": settings.recompute}
+    return named | {"kernels": "compiled"} if settings.compile else named
 
 
 def _batch(graph: Graph) -> tuple[int, str]:

@@ -103,5 +103,5 @@ def _fixed_step(step: str | None, sizes: Mapping[str, int]) -> AxisWork:
 
 def _open_groups(node: Node, rule: Rule, pending: set[Value]) -> tuple[int, ...]:
     """The linear groups that a pending sum can reach. Gradients are accumulated even if only some are pending."""
-    enough = any if node.backward else all
+    enough = any if node.differentiates else all
     return tuple(at for at, group in enumerate(rule.linear) if enough(node.operands[i] in pending for i in group))

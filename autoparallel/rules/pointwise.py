@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from autoparallel.graph.kinds import SCALE
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES, Node, Value
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import BUILDERS, POINTWISE, along, rule
-from autoparallel.rules.rule import Rule, letters, make, resize
+from autoparallel.rules.rule import LINEAR, Rule, letters, make, resize
+from compat import kernels
 
 _LINEAR_IN_SELF = frozenset(
     f"aten::{name}" for name in ("neg", "clone", "_to_copy", "lift_fresh_copy", "_conj", "_neg_view", "conj_physical")
@@ -47,6 +49,11 @@ def elementwise(node: Node) -> Rule:
 
 
 BUILDERS[POINTWISE] = BUILDERS[SHARE] = elementwise
+
+
+@rule(SCALE)
+def scaled(node: Node) -> Rule:
+    return along(node, [], linear=LINEAR, adapt=lambda here, args: {"op": kernels.scale, **args})
 
 
 @rule("zeros ones full empty rand randn randint")

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from autoparallel.lower.chunks import ChunkLoop, results_of
 from autoparallel.lower.emit import emit
 from autoparallel.lower.pieces import Piece, cut, likeness
 from autoparallel.lower.rank import MeshRank
 from autoparallel.runtime.labels import LabelledStage
-from autoparallel.schedule.phases import Buffer, Phase
+from autoparallel.schedule.phases import Buffer, Chunking, Phase
 from autoparallel.schedule.placed import Placed
+from autoparallel.sharding.layout import local_shape
 from compat.compile.stages import Stage
 
 # Runs a stage through a compiler, given the seed and the stage's inputs.
@@ -25,6 +27,7 @@ class Stages:
     def __init__(self, placed: Placed, rank: MeshRank) -> None:
         self.placed, self._rank = placed, rank
         self._known: dict[Hashable, LabelledStage] = {}
+        self._chunked: dict[Chunking, _Chunked] = {}
 
     def of(self, piece: Piece) -> LabelledStage:
         key = likeness(piece, self.placed)
@@ -32,9 +35,32 @@ class Stages:
             self._known[key] = LabelledStage(emit(piece, self.placed, self._rank))
         return self._known[key]
 
+    def of_chunks(self, chunks: Chunking, is_backward: bool) -> _Chunked:
+        if chunks not in self._chunked:
+            self._chunked[chunks] = _Chunked(chunks, self._rank, is_backward)
+        return self._chunked[chunks]
+
     @property
     def met_inductor_backend(self) -> bool:
-        return any(stage.met_inductor_backend for stage in self._known.values())
+        inner = (stages.met_inductor_backend for chunked in self._chunked.values() for stages in chunked.stages)
+        return any(each.met_inductor_backend for each in self._known.values()) or any(inner)
+
+
+class _Chunked:
+    """Chunks of one size run the same code."""
+
+    def __init__(self, chunks: Chunking, rank: MeshRank, is_backward: bool) -> None:
+        self._loop, self.stages, self._routines = ChunkLoop(chunks, rank.coords), list[Stages](), list[Routine]()
+        phase, known = Phase(steps=chunks.steps), dict[Hashable, Routine]()
+        for own in map(rank.in_chunk, range(chunks.count)):
+            sizes = tuple(local_shape(b.value.shape, b.layout, chunks.placed.mesh, own.coords) for b in phase.made())
+            if sizes not in known:
+                self.stages.append(Stages(chunks.placed, own))
+                known[sizes] = Routine(phase, chunks.inputs, results_of(chunks), self.stages[-1], is_backward)
+            self._routines.append(known[sizes])
+
+    def run(self, inputs: list[Any], compiled: Compiled | None) -> list[Any]:
+        return self._loop.run(inputs, lambda chunk, pieces: self._routines[chunk].run(None, pieces, compiled)[1])
 
 
 class Routine:
@@ -47,9 +73,15 @@ class Routine:
         pieces = cut(phase, list(self._needed), stages.placed)
         last_reads = []
         for piece in reversed(pieces):
-            last_reads.append([buffer for buffer in piece.inputs if buffer not in self._needed])
+            last_reads.append({*piece.inputs} - self._needed)
             self._needed.update(piece.inputs)
-        self._runs = [(piece, stages.of(piece), piece.computes, last_reads.pop()) for piece in pieces]
+        codes = (
+            stages.of_chunks(chunks, is_backward) if (chunks := piece.steps[0].chunks) else stages.of(piece)
+            for piece in pieces
+        )
+        self._runs = [
+            (piece, code, piece.computes, last_reads.pop()) for piece, code in zip(pieces, codes, strict=True)
+        ]
 
     def run(self, seed: torch.Tensor | None, values: list[Any], compiled: Compiled | None) -> tuple[list[Any], ...]:
         """The sinks' tensors and the saved ones. `values` holds the received ones and the sources, and is emptied."""
@@ -60,7 +92,9 @@ class Routine:
             for buffer in last_read:
                 del held[buffer]
             own_seed = seed + piece.first_draw if piece.first_draw and seed is not None else seed
-            if compiled and computes:
+            if isinstance(stage, _Chunked):
+                held.update(zip(piece.outputs, stage.run(inputs, compiled), strict=True))
+            elif compiled and computes:
                 held.update(zip(piece.outputs, compiled(stage, own_seed, inputs), strict=True))
             else:
                 held.update(

@@ -32,7 +32,7 @@ from autoparallel.runtime.inputs import check_input, check_updates, meta_constan
 from autoparallel.runtime.padding import Padded, Padder
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
-from compat.compile.stages import Compiler
+from compat.compile.stages import INDUCTOR, Compiler
 from compat.distributed.dtensors import shards_of
 from compat.eager.autocast import autocast_dtype, without_autocast
 from compat.kernels import kernel_flags
@@ -73,6 +73,7 @@ class Runner:
 
     def call(self, compiler: Compiler | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         mode = Mode(torch.is_grad_enabled(), autocast_dtype(self.state.device.type), torch.get_default_dtype())
+        compiler = compiler or (INDUCTOR if self.job.settings.compile else None)
         with without_autocast():  # its casts are in the graph
             while True:
                 padded = self._padder(args, kwargs) if self._padder else Padded(args, kwargs)

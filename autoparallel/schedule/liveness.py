@@ -11,10 +11,12 @@ import numpy as np
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.memory import optimizer_scratch_nbytes, workspace_nbytes
 from autoparallel.graph.nodes import Node
-from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
+from autoparallel.schedule.fusion import Group, fusion_groups
+from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Chunking, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging
+from autoparallel.sharding.layout import PENDING
 
 KINDS = ("parameters", "optimizer", "gradients", "activations", "gathered weights", "temporaries")
 
@@ -37,6 +39,7 @@ class Lifetimes:
         staging: Mapping[Transfer, Staging],
         placed: Placed,
         cluster: Cluster,
+        groups: Sequence[Group] = (),
     ) -> None:
         born, dies = self.born, self.dies = dict.fromkeys(given, 0), defaultdict[Buffer, int](int)
         self.spans: list[tuple[str, int, int, int]] = []
@@ -49,6 +52,8 @@ class Lifetimes:
             if step.kind == COMPUTE:
                 if nbytes := workspace_nbytes(step.node, placed.menus[step.node], placed.choices[step.node], cluster):
                     self.spans.append(("temporaries", nbytes, at, at))
+            elif step.chunks:
+                self.spans.append(("temporaries", _chunk_nbytes(step.chunks, cluster), at, at))
             elif step.handover:
                 largest = max((parcel.step.moved_nbytes for parcel in step.handover.parcels), default=0)
                 self.spans.append(("temporaries", sum(step.handover.nbytes(placed.stages)) + largest, at, at))
@@ -59,6 +64,24 @@ class Lifetimes:
                 self.spans.append(("temporaries", staged.scratch, began, at))
                 born |= dict.fromkeys(staged.filled, began)
                 dies |= dict.fromkeys(staged.lent, at)
+        self.unwritten = {buffer for group in groups for buffer in group.unwritten}
+        for group in groups:
+            born |= dict.fromkeys(group.written, group.steps[0])
+            dies |= {buffer: max(dies[buffer], group.steps[-1]) for buffer in group.read}
+        for buffer in self.unwritten:
+            del born[buffer], dies[buffer]
+
+
+def _chunk_nbytes(chunks: Chunking, cluster: Cluster) -> int:
+    """The most that one chunk holds, and the sums that are kept in float32 until the last."""
+    steps, taken = chunks.all_steps, [buffer for buffer in chunks.inputs if buffer.layout[-1]]
+    groups = fusion_groups(steps, chunks.outputs.__contains__, chunks.placed)
+    lives, changes = Lifetimes(steps, taken, {}, chunks.placed, cluster, groups), np.zeros(len(steps) + 1, dtype=int)
+    for buffer in lives.born.keys() - {*chunks.inputs, *chunks.products} | {*taken}:
+        changes[lives.born[buffer]] += buffer.nbytes
+        changes[len(steps) if buffer in chunks.outputs else lives.dies[buffer] + 1] -= buffer.nbytes
+    narrow = [each for each in chunks.outputs if each.layout[-1] == PENDING and each.value.itemsize == 2]
+    return int(changes.cumsum().max()) + 2 * sum(each.nbytes for each in narrow)
 
 
 def optimizer_nbytes(shards: Sequence[int], loop: Training, cluster: Cluster) -> tuple[int, int]:
@@ -73,6 +96,7 @@ def memory_changes(
     cluster: Cluster,
     loop: Training,
     counts: Mapping[Node, int],
+    groups: Sequence[Group],
 ) -> np.ndarray:
     """The bytes taken before, and freed after, each step: (2, kinds, steps). One more step is the optimizer's.
 
@@ -81,7 +105,7 @@ def memory_changes(
     forward = schedule.forward
     steps, turn = forward.steps + backward.steps, len(forward.steps)
     end = len(steps)
-    lives = Lifetimes(steps, forward.sources.values(), staging, schedule.placed, cluster)
+    lives = Lifetimes(steps, forward.sources.values(), staging, schedule.placed, cluster, groups)
     born, dies, spans = lives.born | dict.fromkeys(backward.sources.values(), turn), lives.dies, lives.spans
     dies |= dict.fromkeys([*forward.sources.values(), *backward.sources.values()], end)
     saved = {buffer.root for buffer in schedule.saved}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autoparallel.graph.nodes import AFTER
-from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
+from autoparallel.schedule.phases import CHUNKS, COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, REDUCTIONS
 
@@ -54,7 +54,7 @@ def _windows(steps: Sequence[Step], placed: Placed, hoisted: set[Step]) -> dict[
     current = windows[-1]
     for step in steps:
         segment = placed.segments.index[step.node]
-        works = step in hoisted or (step.kind == COMPUTE and not step.node.is_view) or step.node.time == AFTER
+        works = step in hoisted or (step.kind in (COMPUTE, CHUNKS) and not step.node.is_view) or step.node.time == AFTER
         if segment not in windows and works:
             current = windows[segment] = []
         current.append(step)

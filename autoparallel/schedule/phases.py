@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 
 from autoparallel.graph.nodes import Node, Value
+from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import Layout
 from autoparallel.sharding.route import LOCAL_MOVES, Move
 
 COMPUTE, MOVE, ZEROS, COPY, ADD, START, WAIT = "compute", "move", "zeros", "copy", "add", "start", "wait"
-ACCUMULATE, HAND_OVER = "accumulate", "hand over"
+ACCUMULATE, HAND_OVER, CHUNKS = "accumulate", "hand over", "chunks"
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +42,7 @@ class Step:
     move: Move | None = None
     transfer: Transfer | None = None
     handover: Handover | None = None
+    chunks: Chunking | None = None
     for_gradient: bool = False  # nothing but a parameter's gradient waits for it
     is_for_state: bool = False  # of routed experts: only what they keep for backward is read
 
@@ -65,6 +67,29 @@ class Transfer:
     @property
     def moves(self) -> list[Step]:
         return [step for packet in self.packets for step in packet]
+
+
+@dataclass(frozen=True, eq=False)
+class Chunking:
+    """Steps that run once for each place on the last axis of `placed`, which is laid out in time.
+
+    `inputs` and `outputs` are one chunk's, in the order of the whole step's. An output that is a pending sum on that
+    axis is accumulated: by the product itself if it is among `products`, which are not among the steps.
+    """
+
+    placed: Placed
+    steps: list[Step]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    products: dict[Buffer, Step]
+
+    @property
+    def count(self) -> int:
+        return self.placed.mesh[-1]
+
+    @property
+    def all_steps(self) -> list[Step]:
+        return [*self.steps, *self.products.values()]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,15 +14,20 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import copy_seconds
+from autoparallel.cost.kernels import stream_seconds
 from autoparallel.cost.moves import Interlude, collective_cost, send_cost
 from autoparallel.cost.node_time import node_price
 from autoparallel.graph.bodies import Bodies, Repeat, Shortened
 from autoparallel.graph.tangents import expected_tangents
+from autoparallel.schedule.fusion import Group, fusion_groups
 from autoparallel.schedule.liveness import KINDS, Training, memory_changes
-from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, START, Phase, Step, Transfer
+from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, START, Chunking, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging, staging_of
+from autoparallel.sharding.layout import PENDING
+
+Price = tuple[float, list[Interlude]]  # a step's own seconds, and the collectives that it runs
 
 
 class Flight(NamedTuple):
@@ -99,7 +104,7 @@ class Simulator:
         self, cluster: Cluster, optimizer_states: int, steps_optimizer: bool = False, keeps_outputs: bool = False
     ) -> None:
         self.cluster, self.loop = cluster, Training(optimizer_states, steps_optimizer, keeps_outputs)
-        self.known: dict[Hashable, tuple[float, list[Interlude]]] = {}
+        self.known: dict[Hashable, Price] = {}
 
     def run(self, placed: Placed, bodies: Bodies) -> Simulation:
         repeats = bodies.repeats(placed.menus.__getitem__, placed.choices.__getitem__, placed.recomputed.__contains__)
@@ -118,18 +123,32 @@ class Simulator:
         order = np.array([*orders[0], *(turn + at for at in orders[1])], dtype=int)
         started = [step.transfer for step in steps if step.kind == START and step.transfer]
         staging = {transfer: staging_of(transfer, schedule.placed.mesh, self.cluster) for transfer in started}
-        changes = memory_changes(schedule, backward, staging, self.cluster, self.loop, short.counts)
+        sinks = {sink.root for sink in (forward.sinks | backward.sinks).values() if sink}
+        groups = fusion_groups(
+            steps, {*sinks, *(each.root for each in schedule.saved)}.__contains__, schedule.placed, turn
+        )
+        changes = memory_changes(schedule, backward, staging, self.cluster, self.loop, short.counts, groups)
         taken, freed = changes[:, :, [*order, len(steps)]]
         memory = (taken - freed).cumsum(1) + freed
-        return Simulation(short, steps, turn, *self.time(steps, schedule.placed, staging), order, memory)
+        return Simulation(short, steps, turn, *self.time(steps, schedule.placed, staging, groups), order, memory)
 
-    def _price(self, step: Step, placed: Placed) -> tuple[float, list[Interlude]]:
+    def _prices(self, steps: Sequence[Step], placed: Placed, groups: Sequence[Group]) -> list[Price]:
+        """The steps of a group share its time as they would have shared a longer one."""
+        prices = [(0.0, []) if step.transfer else self._price(step, placed) for step in steps]
+        for group in groups:
+            share = min(1.0, group.seconds(self.cluster) / sum(prices[at][0] for at in group.steps))
+            prices[group.steps.start : group.steps.stop] = [(share * prices[at][0], []) for at in group.steps]
+        return prices
+
+    def _price(self, step: Step, placed: Placed) -> Price:
         if step.handover:
             sent, received = step.handover.nbytes(placed.stages)
             latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, self.cluster)
             launches = self.cluster.launch_seconds * sum(len(parcel.takers) + 1 for parcel in step.handover.sent)
             wire = latency + max(sent, received) * (1 - 1 / placed.stages) * per_byte
             return launches + wire + copy_seconds(sent + received, self.cluster), []
+        if step.chunks:
+            return self._price_chunks(step.chunks)
         if step.kind not in (COMPUTE, ACCUMULATE):
             return self.cluster.launch_seconds + copy_seconds(step.outputs[0].nbytes, self.cluster), []
         node, cluster = step.node, self.cluster
@@ -139,8 +158,20 @@ class Simulator:
             self.known[key] = node_price(node, menu, choice, cluster, step.is_for_state)
         return self.known[key]
 
+    def _price_chunks(self, chunks: Chunking) -> Price:
+        cluster, placed, steps = self.cluster, chunks.placed, chunks.all_steps
+        prices = self._prices(steps, placed, fusion_groups(steps, chunks.outputs.__contains__, placed))
+        seconds = sum(own for own, _ in prices)
+        for buffer in (buffer for buffer in (*chunks.inputs, *chunks.outputs) if buffer.layout[-1]):
+            traffic = 2 * buffer.nbytes
+            if buffer.layout[-1] == PENDING:
+                wide = buffer.nbytes * max(1, 4 // buffer.value.itemsize)
+                traffic = wide if buffer in chunks.products else buffer.nbytes + 2 * wide
+            seconds += cluster.launch_seconds + stream_seconds(traffic, cluster)
+        return chunks.count * seconds, chunks.count * [each for _, own in prices for each in own]
+
     def time(
-        self, steps: list[Step], placed: Placed, staging: dict[Transfer, Staging]
+        self, steps: list[Step], placed: Placed, staging: dict[Transfer, Staging], groups: Sequence[Group]
     ) -> tuple[np.ndarray, dict[int, list[Flight]]]:
         cluster = self.cluster
         now, free, arrival = 0.0, [0.0] * len(placed.mesh), {}
@@ -156,10 +187,9 @@ class Simulator:
                 free[axis] = end
             return end
 
-        for step in steps:
+        for step, (own, interludes) in zip(steps, self._prices(steps, placed, groups), strict=True):
             began, transfer = now, step.transfer
             if transfer is None:
-                own, interludes = self._price(step, placed)
                 now += own - sum(interlude.beside for interlude in interludes)
                 for kind, axes, nbytes, beside in interludes:
                     now = max(now + beside, send(kind, axes, nbytes))

@@ -17,6 +17,7 @@ from compat.compile.boxes import KNOWN, Hollow, register, tensors_of
 from compat.version import inductor_overwrites_sums
 
 Compiler = Any  # Dynamo's hook on new frames, which carries the user's backend and options
+INDUCTOR: Compiler = object()  # for a module that compiles itself, and needs no Dynamo
 
 
 def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,6 +84,8 @@ class Stage:
 
     def run(self, compiler: Compiler, seed: Tensor | None, values: list[Any]) -> Any:
         """Through the user's backend. Its arguments live until it returns."""
+        if compiler is INDUCTOR:
+            return self.run_freeing(seed, values)
         tensors = self._take(seed, values)
         with _inductor_settings():
             before = set_eval_frame(compiler)

@@ -6,6 +6,7 @@ from compat.kernels.flex_attention import flex_attention_backward, flex_options
 from compat.kernels.grouped import grouped_mm_kernel
 from compat.kernels.ordered import in_fixed_order
 from compat.kernels.rms_norm import rms_norm, rms_norm_backward
+from compat.kernels.scale import scale
 from compat.kernels.sdpa import attention, attention_backward, call_named_kernel, logsumexp_in
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "packed",
     "rms_norm",
     "rms_norm_backward",
+    "scale",
 ]

@@ -69,6 +69,10 @@ def is_view(target: Any) -> bool:
     return is_operator(target) and (target.is_view or operator_name(target) == "aten::_unsafe_view")
 
 
+def in_place_variant(op: Any) -> Any:
+    return getattr(getattr(torch.ops.aten, f"{op.overloadpacket.__name__}_"), op._overloadname)
+
+
 def has_tag(target: Any, tag: str) -> bool:
     return is_operator(target) and getattr(torch.Tag, tag, None) in target.tags
 

@@ -1,4 +1,4 @@
-"""Device-neutral ops: one node for attention and one for RMSNorm, whichever kernel a device would pick.
+"""Device-neutral ops: one node for attention or for RMSNorm, whichever kernel a device would pick.
 
 They also run, so that a portable graph can be checked in one process. Attention does so by plain arithmetic, which
 shares nothing with the kernels that ranks run.
@@ -24,6 +24,7 @@ _library.define(
 )
 _library.define("rms_norm(Tensor x, Tensor? weight, float eps) -> (Tensor, Tensor)")
 _library.define("rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor rstd) -> (Tensor, Tensor)")
+_library.define("scale(Tensor x, Tensor factor) -> Tensor")
 
 ops = torch.ops.autoparallel
 
@@ -147,3 +148,4 @@ _register("attention", _attention, _attention_shapes, _differentiate_attention, 
 _register("attention_backward", _attention_backward, _attention_backward_shapes)
 _register("rms_norm", _contiguous(kernels.rms_norm), _rms_norm_shapes, _differentiate_rms_norm, _save_rms_norm)
 _register("rms_norm_backward", _contiguous(kernels.rms_norm_backward), _rms_norm_backward_shapes)
+_register("scale", kernels.scale, lambda x, factor: torch.empty_like(x))

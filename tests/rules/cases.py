@@ -237,6 +237,7 @@ def images():
 @case
 def norms():
     yield F.layer_norm(real(3, 4, 5), [5], real(5), real(5)), F.layer_norm(real(4, 2, 5), [2, 5])
+    yield neutral.scale(real(3, 4).detach(), real().detach())
     yield neutral.rms_norm(real(3, 4, 5), real(5), 1e-3), neutral.rms_norm(real(4, 5), None, 1e-3)
     yield aten._weight_norm_interface(real(4, 3, 2), real(4, 1, 1), 0)
     yield F.group_norm(real(3, 8, 5), 4, real(8), real(8)), F.group_norm(real(4, 2, 2, 3), 1)

@@ -1,0 +1,1 @@
+"""A projection to a vocabulary and its loss, arranged so that the logits need never exist whole."""

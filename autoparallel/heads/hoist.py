@@ -1,0 +1,88 @@
+"""Run a head's backward in forward, for a gradient of 1, and scale its results once the real one is known.
+
+Nothing of the logits' size is then kept or computed again. It is exact where one number carries all of the gradient
+that reaches the head, and every op from there on is proportional to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+import torch
+
+from autoparallel.graph.kinds import SCALE
+from autoparallel.graph.nodes import Node, Value, is_inexact, viewed
+from autoparallel.heads.head import Head, is_plain
+from autoparallel.rules.registry import is_heavy, rule_of
+from compat.ops.neutral import ops
+
+_FILLS = {"aten::scalar_tensor": "s", "aten::full": "fill_value"}
+
+
+def _is_zero(value: Value) -> bool:
+    node = viewed(value).node
+    return node.kind == "aten::zeros" or (node.kind in _FILLS and node[_FILLS[node.kind]] == 0)
+
+
+def _is_proportional(node: Node, dependent: Container[Node]) -> bool:
+    """Float16 is not: it needs the loss's scale to keep small gradients."""
+    scaled = {at for at, value in enumerate(node.operands) if value.node in dependent}
+    if not scaled:
+        return True
+    if not all(is_inexact(value.dtype) and value.dtype != torch.float16 for value in node.values):
+        return False
+    groups = list(rule_of(node).linear)
+    if node.kind == "aten::_to_copy" or node.kind.endswith(("_backward", "_backward_data")):
+        groups.append((0,))
+    elif node.kind == "aten::where" and len(node.operands) == 3:
+        groups.append((1, 2))
+    vanishing = scaled | {at for at, value in enumerate(node.operands) if _is_zero(value)}
+    return any(scaled <= {*group} <= vanishing for group in groups)
+
+
+def _from_one_number(head: Head, nodes: Sequence[Node]) -> tuple[Value, list[Node], set[Node]] | None:
+    """The earliest such number, the nodes from there through the head, and which of all nodes a tangent reaches."""
+    dependent, late = set[Node](), head.late_values(nodes)
+    for node in nodes:
+        if node.kind == "tangent" or any(value.node in dependent for value in node.inputs):
+            dependent.add(node)
+    needed, taken, found = set(head.backward), list[Node](), None
+    for node in (node for node in reversed(nodes) if node in needed):
+        if taken and needed == {node} and node in dependent and len(node.values) == 1 and not node.result.ndim:
+            found = node.result, taken[::-1], dependent
+        is_light = node in head.backward or not is_heavy(node)
+        if not (is_light and is_plain(node) and _is_proportional(node, dependent) and late.isdisjoint(node.inputs)):
+            break
+        taken.append(node)
+        needed.remove(node)
+        needed.update(value.node for value in node.inputs if value.node.backward)
+    return found
+
+
+def hoist(head: Head, nodes: list[Node], replaced: dict[Value, Value]) -> list[Node] | None:
+    """None where it would not be exact. The nodes that it replaces are left for dead."""
+    if not (found := _from_one_number(head, nodes)):
+        return None
+    number, taken, dependent = found
+    one = taken[0].sibling("one", "aten::ones", torch.ops.aten.ones.default, {"size": [], "dtype": number.dtype})
+    early, copies, scalings = {number: one.add_result((), number.dtype, ())}, [one], dict[Node, list[Node]]()
+    for node in taken:
+        copies.append(copy := node.copy())
+        copy.substitute(early)
+        early.update(zip(node.values, copy.values, strict=True))
+        for value in node.values if node in head.backward else ():
+            replaced[value] = early[value]
+            if node in dependent:
+                args = {"x": early[value], "factor": number}
+                scaling = node.sibling(f"scaled{value.index}", SCALE, ops.scale.default, args)
+                replaced[value] = scaling.add_result(value.shape, value.dtype, value.stride)
+                scalings.setdefault(node, []).append(scaling)
+    for copy in copies:
+        copy.name += ".early"
+        copy.backward, copy.checkpointed, copy.hoisted, copy.in_head = False, False, True, True
+    read = head.forward | {value.node for copy in copies for value in copy.inputs}
+    after = 1 + max(at for at, node in enumerate(nodes) if node in read)
+    rest = [each for node in nodes[after:] for each in (node, *scalings.get(node, ()))]
+    for node in rest:
+        node.substitute(replaced)
+    return [*nodes[:after], *copies, *rest]
