@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from autoparallel.report.plan import Plan
     from autoparallel.rules.custom import register_rule
     from autoparallel.runtime.backend import autoparallel_backend
+    from autoparallel.runtime.measuring import measure
     from autoparallel.runtime.module import eager
     from autoparallel.saving.checkpoints import load_checkpoint, save_checkpoint
     from autoparallel.saving.weights import full_state_dict, load_safetensors
@@ -33,6 +34,7 @@ __all__ = [
     "full_state_dict",
     "load_checkpoint",
     "load_safetensors",
+    "measure",
     "plan",
     "register_rule",
     "save_checkpoint",
@@ -52,6 +54,7 @@ _HOMES = {
     "full_state_dict": "autoparallel.saving.weights",
     "load_checkpoint": "autoparallel.saving.checkpoints",
     "load_safetensors": "autoparallel.saving.weights",
+    "measure": "autoparallel.runtime.measuring",
     "plan": "autoparallel.api",
     "register_rule": "autoparallel.rules.custom",
     "save_checkpoint": "autoparallel.saving.checkpoints",

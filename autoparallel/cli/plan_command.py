@@ -1,5 +1,7 @@
 """`autoparallel plan`."""
 
+import contextlib
+import functools
 import math
 import time
 from enum import StrEnum
@@ -28,6 +30,7 @@ from autoparallel.cli.terminal import NO, answer, tell, working
 from autoparallel.files import write_atomically
 from autoparallel.plans.plan_file import plan_json
 from autoparallel.preflight import require_environment
+from autoparallel.report.diff import beside
 from autoparallel.units import parse_nbytes
 
 
@@ -93,22 +96,22 @@ def plan(
     policy = MixedPrecisionPolicy(getattr(torch, dtype.name), torch.float32) if dtype else None
     job, began = f"{target} on {devices} x {asked.cluster.name}", time.monotonic()
     tell(f"Planning {job} ...")
+    solve = functools.partial(
+        api.plan,
+        model,
+        inputs,
+        cluster=asked.cluster,
+        mp_policy=policy,
+        memory_budget=budget,
+        optimizer=asked.optimizer,
+        pins=pins,
+        time_limit=time_limit,
+        microbatch_statistics=microbatch_statistics,
+        **timing,
+    )
     try:
         with working("Capturing, solving and simulating"):
-            found = api.plan(
-                model,
-                inputs,
-                gpus or shape,
-                asked.cluster,
-                policy,
-                budget,
-                asked.optimizer,
-                pins,
-                recompute,
-                time_limit,
-                microbatch_statistics=microbatch_statistics,
-                **timing,
-            )
+            found = solve(mesh_shape=gpus or shape, recompute=recompute)
     except InfeasibleError as error:
         tell(f"Does not fit: {job}. {error}" if error.smallest_nbytes < math.inf else f"error: {error}")
         raise typer.Exit(NO) from None
@@ -118,3 +121,8 @@ def plan(
     for path, text in files.items():
         write_atomically(path, text)
         tell(f"Wrote {path}.")
+    if any(timing["roles"] or ()) and not json:
+        with contextlib.suppress(InfeasibleError, TimeoutError):
+            with working("Planning without those roles"):
+                ours = solve(mesh_shape=shape if pins else devices, roles=None, microbatches="auto")
+            answer(f"\n{beside(found, ours)}")

@@ -18,6 +18,7 @@ from autoparallel.lower.pieces import Piece
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seams import Accumulator
 from autoparallel.lower.seeding import is_random
+from autoparallel.lower.strips import ProductInStrips
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.local import Here, KernelCall, bind, laid_out_as
 from autoparallel.schedule.phases import ACCUMULATE, ADD, COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
@@ -85,6 +86,8 @@ class _Emitter:
         mesh, coords, out = self.placed.mesh, self.rank.coords, step.outputs[0]
         if step.kind == COMPUTE:
             self._compute(step, inputs)
+        elif step.strips:
+            self.nodes[out] = self._call(ProductInStrips(step.strips, mesh, self.rank).run, "in_strips", inputs)
         elif step.kind == MOVE:
             assert step.move is not None
             self.nodes[out] = self._call(local_move(out.value.shape, step.move, mesh, coords), "keep_own", inputs)

@@ -34,7 +34,7 @@ def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
     Then each run of one segment's steps is a piece. So is each start and each wait, since a collective may span many.
     """
     runs = [phase.steps] if phase.steps else []
-    sending = {step for step in phase.steps if step.kind == COMPUTE and placed.circle(step.node)}
+    sending = {step for step in phase.steps if step.strips or (step.kind == COMPUTE and placed.circle(step.node))}
     alone = sending | {step for step in phase.steps if step.chunks}
     if placed.segments.most_copies >= _LEAST_COPIES or placed.timing or alone:
 
@@ -70,8 +70,8 @@ def likeness(piece: Piece, placed: Placed) -> Hashable:
         node = step.node
         if step.handover:
             rows.append(step)
-        elif step.transfer:
-            rows += [tuple((s.move, *map(_form, s.inputs + s.outputs)) for s in p) for p in step.transfer.packets]
+        elif transfer := step.exchange:
+            rows += [tuple((s.move, *map(_form, s.inputs + s.outputs)) for s in p) for p in transfer.packets]
         elif step.kind == COMPUTE:
             rows += (
                 placed.graph.signatures[node],

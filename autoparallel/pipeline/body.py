@@ -11,7 +11,7 @@ from autoparallel.graph.nodes import LOOP, Node, Value
 from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.pipeline.chunks import Chunks, is_sendable
 from autoparallel.pipeline.timetable import BACKWARD, FORWARD, WEIGHTS, Link, Turn
-from autoparallel.schedule.chunks import run_in_chunks
+from autoparallel.schedule.loops import with_loops
 from autoparallel.schedule.overlap import arrange
 from autoparallel.schedule.phases import ACCUMULATE, COPY, MOVE, Buffer, Step
 from autoparallel.schedule.placed import Placed
@@ -49,7 +49,7 @@ class Body:
         self.crossings: dict[Link, list[Crossing]] = {}
         for turn, writer in reversed(self._writers.items()):
             drop_unread(writer.phase, wanted)
-            run_in_chunks(writer.phase, wanted, placed)
+            with_loops(writer.phase, wanted, placed)
             wanted.update(writer.phase.borrowed())
             for link in (link for link in self._crossings if link.target == turn):
                 if crossings := [each for each in self._crossings[link] if each.received in wanted]:

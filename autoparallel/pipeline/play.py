@@ -55,6 +55,10 @@ class LoopSimulation:
         return max(own[-1].end for own in self.busy)
 
     @property
+    def has_strips(self) -> bool:
+        return any(step.strips for played in self.turns.values() for step in played.phase.steps)
+
+    @property
     def stage_peaks(self) -> list[int]:
         return [int(own.sum(1).max()) for own in self.memory]
 

@@ -153,6 +153,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu, plan.joined_axes)
     sub_axes = SubAxes.of(plan.mesh_shape, plan.sub_axes)
     placed = Placed(graph, workload.segments, sub_axes, menus, choices, redone, *lowering, plan.flattens)
+    placed = replace(placed, overlaps_products=plan.overlaps_products)
     if plan.loop and (way := way_of(plan)):
         cuts = sorted(graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts)
         placed = _timed(placed, workload, way.order, cuts)

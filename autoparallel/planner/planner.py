@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from autoparallel.planner.pricing import Pricing
 from autoparallel.planner.recompute import build_ladder
 from autoparallel.planner.restrictions import restrict
 from autoparallel.planner.roles import PIPELINE, hold_to_roles
-from autoparallel.planner.settings import Constraints, Settings
+from autoparallel.planner.settings import OVERLAPPED_PRODUCTS, Constraints, Settings
 from autoparallel.planner.styles import labels_in_style, looped_style, standard_styles
 from autoparallel.planner.timings import Way
 from autoparallel.planner.usage import EARLY, LATE
@@ -135,6 +136,7 @@ class Planner:
             self.joined_axes,
             self.flattens,
             self._timing(choices, recomputed),
+            prefetch and self.settings.cluster.overlaps and OVERLAPPED_PRODUCTS not in self.settings.without,
             self.settings.compile,
         )
 
@@ -209,12 +211,8 @@ class Planner:
         self.styled = {name: self.in_style(name) for name in self.styles if self.workload.loop}
         rival = next(iter(self.styled.values()), None)
         best = self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
-        if self.flattens and not (
-            self.is_late or self.workload.loop
-        ):  # one long ring may still lose to several short ones
-            placed = replace(best.placed, flattens=False)
-            other = replace(best, placed=placed, simulation=self.simulate(placed))
-            best = min(filter(self.fits, [best, other]), key=_step_time)
+        if self.flattens and not self.workload.loop:  # one long ring may still lose to several short ones
+            best = self._or_else(best, flattens=False)
         bound, self.ran_ilp = best.solution.bound, search.ran_ilp
         for name in () if self.workload.loop else self.styles:
             if self.is_late:
@@ -224,7 +222,17 @@ class Planner:
                 self.styled[name] = found
             if found and found.simulation.step_time < best.simulation.step_time:
                 best = found
+        if best.placed.overlaps_products and best.simulation.has_strips:
+            best = self._or_else(best, overlaps_products=False)
         return replace(best, solution=replace(best.solution, bound=bound))
+
+    def _or_else(self, best: Candidate, **changes: Any) -> Candidate:
+        """The same choices, lowered otherwise, if that is faster."""
+        if self.is_late:
+            return best
+        placed = replace(best.placed, **changes)
+        other = replace(best, placed=placed, simulation=self.simulate(placed))
+        return min(filter(self.fits, [best, other]), key=_step_time)
 
     def _fit_from_leanest(self, search: Search) -> Candidate:
         """Where the rows' guess at temporaries leaves nothing, the simulator judges the leanest plans."""

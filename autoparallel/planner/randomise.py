@@ -71,6 +71,7 @@ def random_candidate(planner: Planner, seed: int) -> Candidate:
     placed = replace(
         placed, bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5), flattens=bool(rng.random() < 0.6)
     )
+    placed = replace(placed, overlaps_products=seed % 3 != 1)
     if placed.timing and planner.cutter.places:
         cuts = sorted(map(int, rng.choice(list(planner.cutter.places), len(placed.timing.cuts))))
         placed = replace(placed, timing=replace(placed.timing, cuts=tuple(cuts)))

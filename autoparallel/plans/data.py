@@ -74,6 +74,7 @@ class PlanData:
     microbatches: Positive = 1
     roles: tuple[str, ...] = ()  # the word that best describes each axis
     loop: LoopPlan | None = None  # None for a step in one piece
+    overlaps_products: bool = False  # whether products run beside the collectives of activations
 
     def __repr__(self) -> str:
         return (
@@ -83,5 +84,6 @@ class PlanData:
     def digest(self) -> str:
         """Equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
-        later = (self.sub_axes, self.flattens, *((self.microbatches, self.loop) if self.loop else ()))
+        looped = (self.microbatches, self.loop) if self.loop else ()
+        later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products)
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]

@@ -11,7 +11,7 @@ import numpy as np
 from autoparallel.graph.nodes import LOOP, SHARE, Node
 from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane
 from autoparallel.schedule.liveness import KINDS
-from autoparallel.schedule.phases import CHUNKS, COMPUTE, Step, Transfer
+from autoparallel.schedule.phases import CHUNKS, COMPUTE, STRIPS, Step, Transfer
 from autoparallel.schedule.simulate import Flight, Simulation
 from autoparallel.sharding.route import ALL_GATHER
 
@@ -32,7 +32,7 @@ class Profile:
         if step.transfer or step.handover:
             return "w"
         again = (
-            step.kind in (COMPUTE, CHUNKS)
+            step.kind in (COMPUTE, CHUNKS, STRIPS)
             and not step.node.backward
             and step.node not in self.weights
             and step.node.time == LOOP

@@ -55,6 +55,7 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
         sub_axes=placed.sub_axes.sizes if placed.sub_axes.divides else (),
         joined_axes=placed.joined_axes,
         flattens=placed.flattens,
+        overlaps_products=placed.overlaps_products,
         microbatches=workload.loop.count if workload.loop else 1,
         roles=roles_of(placed, planner.settings.roles),
         loop=_loop_plan(workload.loop, placed.timing) if workload.loop and placed.timing else None,

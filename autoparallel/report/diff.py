@@ -13,10 +13,36 @@ from autoparallel.report.text import columns, printable
 from autoparallel.sharding.placements import spell
 from autoparallel.units import format_nbytes, format_seconds
 
+_CLEARLY_FASTER = 0.995
+
 
 def compare(first: PlanData, second: PlanData, names: tuple[str, str]) -> str:
     if first == second:
         return "The plans are identical."
+    lines = _figures(first, second, names)
+    for title, old, new in (
+        ("Layouts", _layouts(details_of(first)), _layouts(details_of(second))),
+        ("Stored placements", _placements(first), _placements(second)),
+    ):
+        lines += ["", *_section(title, old, new)]
+    return printable(lines)
+
+
+def beside(theirs: PlanData, ours: PlanData) -> str:
+    """A plan that is held to the user's layout, and the best that was found without."""
+    if ours.step_time >= _CLEARLY_FASTER * theirs.step_time:
+        return "No other layout was found that is predicted faster."
+    old, new = details_of(theirs)["seconds"], details_of(ours)["seconds"]
+    gains = {name: old.get(name, 0) - new.get(name, 0) for name in {**old, **new}}
+    most = max(gains, key=gains.__getitem__)
+    verdict = (
+        f"Without your layout, the step is predicted {theirs.step_time / ours.step_time:.2f} times as fast. "
+        f"The largest gain is {format_seconds(gains[most])} less of {most}."
+    )
+    return printable([verdict, "", *_figures(theirs, ours, ("yours", "ours"))])
+
+
+def _figures(first: PlanData, second: PlanData, names: tuple[str, str]) -> list[str]:
     a, b = details_of(first), details_of(second)
     rows: list[Sequence[str]] = [("", f"A: {names[0]}", f"B: {names[1]}", "")]
     facts = _facts(first, a), _facts(second, b)
@@ -29,13 +55,7 @@ def compare(first: PlanData, second: PlanData, names: tuple[str, str]) -> str:
     peaks = ({"predicted peak memory": plan.peak_memory} for plan in (first, second))
     rows += _amounts(next(peaks), next(peaks), format_nbytes)
     rows += _amounts(a["peak_nbytes"], b["peak_nbytes"], format_nbytes, "  ")
-    lines = columns(rows, "")
-    for title, old, new in (
-        ("Layouts", _layouts(a), _layouts(b)),
-        ("Stored placements", _placements(first), _placements(second)),
-    ):
-        lines += ["", *_section(title, old, new)]
-    return printable(lines)
+    return columns(rows, "")
 
 
 def _facts(plan: PlanData, details: Details) -> dict[str, str]:
@@ -43,6 +63,7 @@ def _facts(plan: PlanData, details: Details) -> dict[str, str]:
         "model": f"{plan.model}, {phrases.parameter_count(plan)} parameters",
         "devices": phrases.devices(plan),
         "mesh": phrases.mesh(plan),
+        "roles": ", ".join(plan.roles) or "not recorded",
         "memory budget": format_nbytes(plan.memory_budget),
         "batch": f"{details['batch_size']:,} {details['batch_unit']}",
         "over time": phrases.timing(plan) or "in one piece",

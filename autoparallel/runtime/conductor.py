@@ -70,7 +70,7 @@ class Conductor:
         turns = [phase for body in self._bodies.values() for phase in body.phases.values()]
         steps = (step for phase in (*schedule.prologues, *schedule.epilogues, *turns) for step in phase.steps)
         circles = (body.placed.circle(node) for body in self._bodies.values() for node in body.placed.graph.nodes)
-        for axes in sorted({*(step.transfer.axes for step in steps if step.transfer), *circles} - {()}):
+        for axes in sorted({*(step.exchange.axes for step in steps if step.exchange), *circles} - {()}):
             rank.group(axes)
         self.stages = [Stages(body.placed, rank) for body in self._bodies.values()]
         self._turns: dict[tuple[int, Turn], _Turn] = {}

@@ -15,7 +15,7 @@ from autoparallel.schedule.fusion import Group, fusion_groups
 from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Chunking, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
-from autoparallel.schedule.staging import Staging
+from autoparallel.schedule.staging import Staging, staging_of
 from autoparallel.sharding.layout import PENDING
 
 KINDS = ("parameters", "optimizer", "gradients", "activations", "gathered weights", "temporaries")
@@ -54,6 +54,10 @@ class Lifetimes:
                     self.spans.append(("temporaries", nbytes, at, at))
             elif step.chunks:
                 self.spans.append(("temporaries", _chunk_nbytes(step.chunks, cluster), at, at))
+            elif step.strips:  # every strip may be on its way at once, and they are joined when all have arrived
+                (move,), staged = step.strips.transfer.moves, staging_of(step.strips.transfer, placed.mesh, cluster)
+                nbytes = move.inputs[0].nbytes + move.outputs[0].nbytes + staged.scratch
+                self.spans.append(("temporaries", step.strips.count * nbytes, at, at))
             elif step.handover:
                 largest = max((parcel.step.moved_nbytes for parcel in step.handover.parcels), default=0)
                 self.spans.append(("temporaries", sum(step.handover.nbytes(placed.stages)) + largest, at, at))

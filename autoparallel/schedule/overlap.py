@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autoparallel.graph.kinds import MATRIX_PRODUCTS
 from autoparallel.graph.nodes import AFTER
-from autoparallel.schedule.phases import CHUNKS, COMPUTE, START, WAIT, Buffer, Phase, Step, Transfer
+from autoparallel.schedule.phases import CHUNKS, COMPUTE, START, STRIPS, WAIT, Buffer, Phase, Step, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, REDUCTIONS
 
@@ -25,10 +26,12 @@ def arrange(phase: Phase, placed: Placed) -> Phase:
     windows = _windows(phase.steps, placed, hoisted)
     gathers = [_stages([step for step in window if step in hoisted]) for window in windows.values()]
     reductions = [_stages([step for step in window if step.for_gradient]) for window in windows.values()]
+    leisurely = _for_gradients_alone(phase) if placed.overlaps_products else set()
     ordered, spans = _joined(gathers[0]) if placed.prefetch else [], {}
     for at, (segment, window) in enumerate(windows.items()):
         began = len(ordered)
         body = _with_early_starts([step for step in window if step not in hoisted and not step.for_gradient])
+        body = _filling_waits(body, leisurely) if leisurely else body
         if placed.prefetch:
             ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]])
         else:
@@ -54,7 +57,11 @@ def _windows(steps: Sequence[Step], placed: Placed, hoisted: set[Step]) -> dict[
     current = windows[-1]
     for step in steps:
         segment = placed.segments.index[step.node]
-        works = step in hoisted or (step.kind in (COMPUTE, CHUNKS) and not step.node.is_view) or step.node.time == AFTER
+        works = (
+            step in hoisted
+            or (step.kind in (COMPUTE, CHUNKS, STRIPS) and not step.node.is_view)
+            or step.node.time == AFTER
+        )
         if segment not in windows and works:
             current = windows[segment] = []
         current.append(step)
@@ -162,3 +169,37 @@ def _with_early_starts(steps: list[Step]) -> list[Step]:
         if step not in moved:
             add(step)
     return ordered + list(waits.values())
+
+
+def _for_gradients_alone(phase: Phase) -> set[Step]:
+    """The products that only a parameter's gradient waits for, and what follows them on the way."""
+    ends = {buffer for node, buffer in phase.sinks.items() if node.kind == "parameter_gradient"}
+    ends |= {buffer for step in phase.steps if step.for_gradient for buffer in step.inputs}
+    urgent, idle = set[Buffer](), set[Step]()
+    for step in (step for step in reversed(phase.steps) if not step.for_gradient):
+        if step.kind == COMPUTE and urgent.isdisjoint(step.outputs) and not ends.isdisjoint(step.outputs):
+            idle.add(step)
+            ends.update(step.inputs)
+        else:
+            urgent.update(step.inputs)
+    found, made = set[Step](), set[Buffer]()
+    for step in phase.steps:
+        if step in idle and (step.node.kind in MATRIX_PRODUCTS or not made.isdisjoint(step.inputs)):
+            found.add(step)
+            made.update(step.outputs)
+    return found
+
+
+def _filling_waits(body: list[Step], leisurely: set[Step]) -> list[Step]:
+    """Weights' gradients are held back, and shared out among the waits for activations that are still to come."""
+    ordered, held, waits = list[Step](), list[list[Step]](), sum(step.kind == WAIT for step in body)
+    for step in body:
+        if step in leisurely and waits and (held or step.node.kind in MATRIX_PRODUCTS):
+            held += [[]] * (step.node.kind in MATRIX_PRODUCTS)
+            held[-1].append(step)
+            continue
+        if step.kind == WAIT:
+            count = -(-len(held) // waits)
+            ordered, held, waits = ordered + _joined(held[:count]), held[count:], waits - 1
+        ordered.append(step)
+    return ordered

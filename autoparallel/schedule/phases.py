@@ -12,7 +12,7 @@ from autoparallel.sharding.layout import Layout
 from autoparallel.sharding.route import LOCAL_MOVES, Move
 
 COMPUTE, MOVE, ZEROS, COPY, ADD, START, WAIT = "compute", "move", "zeros", "copy", "add", "start", "wait"
-ACCUMULATE, HAND_OVER, CHUNKS = "accumulate", "hand over", "chunks"
+ACCUMULATE, HAND_OVER, CHUNKS, STRIPS = "accumulate", "hand over", "chunks", "strips"
 
 
 @dataclass(eq=False, slots=True)
@@ -43,12 +43,18 @@ class Step:
     transfer: Transfer | None = None
     handover: Handover | None = None
     chunks: Chunking | None = None
+    strips: Strips | None = None
     for_gradient: bool = False  # nothing but a parameter's gradient waits for it
     is_for_state: bool = False  # of routed experts: only what they keep for backward is read
 
     @property
     def is_collective(self) -> bool:
         return self.move is not None and self.move.kind not in LOCAL_MOVES
+
+    @property
+    def exchange(self) -> Transfer | None:
+        """What it starts, waits for, or runs for each strip."""
+        return self.strips.transfer if self.strips else self.transfer
 
     @property
     def moved_nbytes(self) -> int:
@@ -90,6 +96,14 @@ class Chunking:
     @property
     def all_steps(self) -> list[Step]:
         return [*self.steps, *self.products.values()]
+
+
+@dataclass(frozen=True, eq=False)
+class Strips:
+    """A product in `count` strips of its columns. Each is reduced by `transfer` while the next is computed."""
+
+    transfer: Transfer
+    count: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,6 +54,7 @@ class Placed:
     joined_axes: tuple[int, ...] = ()  # that the menus were made with
     flattens: bool = False  # whether a move over several axes is one collective
     timing: Timing | None = None
+    overlaps_products: bool = False  # whether products run beside the collectives of activations
     compiles: bool = False  # whether it is priced with fused kernels
 
     @property

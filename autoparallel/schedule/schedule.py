@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from autoparallel.graph.nodes import Node
-from autoparallel.schedule.chunks import run_in_chunks
+from autoparallel.schedule.loops import with_loops
 from autoparallel.schedule.overlap import arrange
 from autoparallel.schedule.phases import Phase
 from autoparallel.schedule.placed import Placed
@@ -20,13 +20,10 @@ class Schedule:
         self._complete = self._steps.backward(self._tangents)
         self.saved = self._complete.borrowed()
         drop_unread(self._steps.forward, self.saved)
-        run_in_chunks(self._steps.forward, self.saved, placed)
-        run_in_chunks(self._complete, (), placed)
-        self.forward = arrange(self._steps.forward, placed)
+        self.forward = arrange(with_loops(self._steps.forward, self.saved, placed), placed)
+        with_loops(self._complete, (), placed)
 
     def backward(self, present: frozenset[Node], carrying: Carrying = NOTHING_CARRIED) -> Phase:
         if present == self._tangents and carrying == NOTHING_CARRIED:
             return arrange(self._complete, self.placed)
-        phase = self._steps.backward(present, carrying)
-        run_in_chunks(phase, (), self.placed)
-        return arrange(phase, self.placed)
+        return arrange(with_loops(self._steps.backward(present, carrying), (), self.placed), self.placed)

@@ -5,6 +5,7 @@ Of a stretch of blocks that are planned alike, only a few are scheduled. The ste
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +22,7 @@ from autoparallel.graph.bodies import Bodies, Repeat, Shortened
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.schedule.fusion import Group, fusion_groups
 from autoparallel.schedule.liveness import KINDS, Training, memory_changes
-from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, START, Chunking, Phase, Step, Transfer
+from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, START, Chunking, Phase, Step, Strips, Transfer
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging, staging_of
@@ -73,6 +74,10 @@ class Simulation:
             for at, began in zip(self.order.tolist(), self._clock, strict=False)
             for flight in self.flights.get(at, ())
         ]
+
+    @property
+    def has_strips(self) -> bool:
+        return any(step.strips for step in self.steps)
 
     @property
     def forward_steps(self) -> int:
@@ -149,6 +154,8 @@ class Simulator:
             return launches + wire + copy_seconds(sent + received, self.cluster), []
         if step.chunks:
             return self._price_chunks(step.chunks)
+        if step.strips:
+            return self._price_strips(step, step.strips, placed)
         if step.kind not in (COMPUTE, ACCUMULATE):
             return self.cluster.launch_seconds + copy_seconds(step.outputs[0].nbytes, self.cluster), []
         node, cluster = step.node, self.cluster
@@ -169,6 +176,17 @@ class Simulator:
                 traffic = wide if buffer in chunks.products else buffer.nbytes + 2 * wide
             seconds += cluster.launch_seconds + stream_seconds(traffic, cluster)
         return chunks.count * seconds, chunks.count * [each for _, own in prices for each in own]
+
+    def _price_strips(self, step: Step, strips: Strips, placed: Placed) -> Price:
+        """Nothing hides the last strip's reduction. Each strip reads the left operand again."""
+        cluster, transfer, count = self.cluster, strips.transfer, strips.count
+        whole = self._price(Step(COMPUTE, step.node, [], []), placed)[0]
+        staging, launch = staging_of(transfer, placed.mesh, cluster), cluster.launch_seconds
+        strip = math.hypot(whole / count, stream_seconds(step.inputs[-2].nbytes, cluster)) + 3 * launch
+        strip += staging.packing_seconds
+        joining = count * staging.unpacking_seconds + launch + copy_seconds(step.outputs[0].nbytes, cluster)
+        besides = [strip * cluster.overlaps] * (count - 1) + [0.0]
+        return count * strip + joining, [Interlude(transfer.kind, transfer.axes, staging.wire, x) for x in besides]
 
     def time(
         self, steps: list[Step], placed: Placed, staging: dict[Transfer, Staging], groups: Sequence[Group]

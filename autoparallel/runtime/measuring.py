@@ -1,0 +1,52 @@
+"""Set a running module's step beside its plan's prediction."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from autoparallel.report.phrases import ratio
+from autoparallel.report.plan import Plan
+from autoparallel.runtime.module import runner_of
+from autoparallel.units import format_nbytes, format_seconds
+
+
+@dataclass
+class Measurement:
+    """This rank's seconds and peak bytes, once the block has ended. The CPU's allocator keeps no peak."""
+
+    plan: Plan
+    step_time: float | None = None
+    peak_memory: int | None = None
+
+    def __str__(self) -> str:
+        figures = (
+            ("Step", self.step_time, self.plan.step_time, format_seconds),
+            ("Peak", self.peak_memory, self.plan.peak_memory, format_nbytes),
+        )
+        return "\n".join(
+            f"{name}: predicted {show(planned)}, "
+            + ("not measured" if real is None else f"measured {show(real)} ({ratio(real - planned, planned):+.0%})")
+            for name, real, planned, show in figures
+        )
+
+
+@contextlib.contextmanager
+def measure(module: nn.Module) -> Iterator[Measurement]:
+    """Put one forward and backward in the block. It waits for the device at both ends, and resets its peak."""
+    job = runner_of(module).job
+    found, device = Measurement(job.plan), job.rank.device
+    accelerator, keeps_peak = torch.get_device_module(device), device.type != "cpu"
+    accelerator.synchronize(device)
+    if keeps_peak:
+        accelerator.reset_peak_memory_stats(device)
+    began = time.perf_counter()
+    yield found
+    accelerator.synchronize(device)
+    found.step_time = time.perf_counter() - began
+    found.peak_memory = accelerator.max_memory_allocated(device) if keeps_peak else None
