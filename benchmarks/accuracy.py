@@ -1,41 +1,32 @@
-"""The cost model's predictions against measured kernels, steps and training runs, as Markdown. It needs no GPU.
+"""The cost model's predictions against measured kernels and steps, as Markdown. It needs no GPU.
 
-python benchmarks/accuracy.py [kernels] [steps] [runs]
+python benchmarks/accuracy.py [kernels] [steps]
 """
 
 from __future__ import annotations
 
-import csv
 import functools
 import json
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import chosen_parts, print_table
-from llama import BF16, SEQUENCE, llama, tokens
+from harness import chosen_parts, print_table, read
+from llama import tokens
 from torch import nn
 
 from autoparallel.cost.cluster import GIB, Cluster, resolve_cluster
 from autoparallel.cost.compute import compute_seconds
-from autoparallel.cost.kernels import stream_seconds
 from autoparallel.offline import plan_offline
-from autoparallel.planner.planner import Planner
-from autoparallel.planner.request import precision
-from autoparallel.planner.settings import Constraints, Settings
+from autoparallel.planner.settings import IDEAS, Settings
 from autoparallel.planner.workload import Workload
 
-DATA = Path(__file__).parent / "data"
-# Reads and writes of a parameter-sized fp32 tensor: 3 to clip the gradients and 20 in torch's default AdamW.
-OPTIMIZER_PASSES = 23
-# A step of fewer tokens than this waits for Python, which the model does not predict.
+# A step of fewer tokens than this waits for Python, and the measured host was slow.
 GPU_BOUND_TOKENS = 1024
 
 # By the name of a measured kernel: the call, and its operands' shapes from the measured shape.
@@ -61,11 +52,6 @@ class Call(nn.Module):
 
     def forward(self) -> Any:
         return self.function(*self.operands)
-
-
-def read(name: str) -> list[dict[str, str]]:
-    with (DATA / name).open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def compared(predicted: float, measured: float, digits: int) -> list[str]:
@@ -113,7 +99,7 @@ def language_model(model_type: str, options: dict[str, Any]) -> nn.Module:
 
 def steps() -> None:
     rows, time_errors, memory_errors = [], [], []
-    settings = Settings(resolve_cluster("h200"), None, "none", keeps_outputs=False)  # as the measured step did not
+    settings = Settings(resolve_cluster("h200"), None, "none", keeps_outputs=False, without=IDEAS)  # as measured
     for row in read("h200-steps.csv"):
         batch, length = int(row["batch"]), int(row["seq"])
         model = language_model(row["model_type"], json.loads(row["config"]))
@@ -132,52 +118,8 @@ def steps() -> None:
     print_table("GPU-bound rows, median error, worst error", summary)
 
 
-def torchtitan_step(workload: Workload, mesh: tuple[int, ...], settings: Settings) -> tuple[float, int]:
-    """Seconds of a step with its optimizer, and peak bytes, in torchtitan's layout, even if another is faster."""
-    style, pins = "FSDP", {"*.weight": ("S0",) * len(mesh)}
-    if len(mesh) > 1:
-        style = "FSDP with tensor parallelism"
-        pins |= {f"*.{name}.weight": ("S0", "S1") for name in ("o_proj", "down_proj")}
-    planner = Planner(workload, mesh, settings, Constraints(pins=pins, budget_nbytes=1024 * GIB))
-    styled = planner.in_style(style)
-    assert styled is not None
-    # The ladder's last rung gathers every weight again in backward, as FSDP does.
-    resharded = replace(styled.solution, rung=len(planner.ladder.rungs) - 1)
-    simulation = planner.candidate(resharded, planner.everything).simulation
-    optimizer_seconds = stream_seconds(OPTIMIZER_PASSES * simulation.peak_by_kind["parameters"], settings.cluster)
-    return simulation.step_time + optimizer_seconds, simulation.peak_memory
-
-
-@functools.cache
-def predicted_run(size: str, mesh: tuple[int, ...], local_batch: int, recompute: str) -> tuple[float, float, int]:
-    """Seconds, seconds if the card had the full arithmetic rate of an H100, and peak bytes."""
-    cluster = resolve_cluster(DATA / "h100-500w.toml")
-    settings = Settings(cluster, "adam", recompute, keeps_outputs=False, **precision(BF16))
-    workload = Workload.capture(llama(size), (), tokens(local_batch * mesh[0]).kwargs, settings)
-    seconds, peak = torchtitan_step(workload, mesh, settings)
-    unthrottled = replace(settings, cluster=replace(cluster, half_flops=resolve_cluster("h100").half_flops))
-    return seconds, torchtitan_step(workload, mesh, unthrottled)[0], peak
-
-
-def runs() -> None:
-    rows = []
-    for row in read("torchtitan-runs.csv"):
-        gpus, split, batch = (int(row[name]) for name in ("gpus", "tensor_parallel", "local_batch"))
-        mesh = (gpus // split, split) if split > 1 else (gpus,)
-        seconds, unthrottled, peak = predicted_run(row["model"], mesh, batch, row["recompute"])
-        measured = batch * SEQUENCE / split / float(row["tokens_per_s_per_gpu"])
-        run = [row["model"], "FSDP " + " x TP ".join(map(str, mesh)), row["recompute"], row["compiled"]]
-        times = [*compared(seconds, measured, 2), f"{unthrottled / measured - 1:+.1%}"]
-        rows.append([*run, *times, f"{peak / GIB:.1f}", row["peak_gib"]])
-    print_table(
-        "model, layout, recomputation, compiled, predicted s, measured s, error, error at 989 TFLOP/s, "
-        "predicted GiB, reserved GiB",
-        rows,
-    )
-
-
 def main() -> None:
-    parts = chosen_parts(__doc__, kernels, steps, runs)
+    parts = chosen_parts(__doc__, kernels, steps)
     transformers.logging.set_verbosity_error()
     print(", ".join(f"{package} {version(package)}" for package in ("torch", "transformers")))
     for part in parts:

@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import csv
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+DATA = Path(__file__).parent / "data"
+
+
+def read(name: str) -> list[dict[str, str]]:
+    with (DATA / name).open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def chosen_parts(description: str | None, *parts: Callable[[], None]) -> list[Callable[[], None]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import warnings
@@ -33,7 +34,7 @@ class Cluster:
     collective_seconds: float = 14e-6
     node_hop_seconds: float = 1.9e-6
     network_hop_seconds: float = 4e-6
-    overlaps: bool = True  # whether collectives run beside compute without slowing it
+    overlaps: bool = True  # whether collectives run beside compute
     element_rate: float = 354e9  # elements through a kernel that is not vectorised
     matmul_efficiency: float = 0.76
     attention_efficiency: float = 0.65
@@ -42,11 +43,26 @@ class Cluster:
     native_reduce_scatter: bool = True  # otherwise a rank receives every term of its shard and adds them itself
     # For one real mesh: per axis, the fewest members of a group that share a node. Otherwise ranks fill nodes in order.
     neighbours: tuple[int, ...] | None = None
+    # These three are of GPUs alone.
+    host_seconds: float = 10e-6  # that the host takes to issue a kernel
+    overlap_slowdown: float = 0.15  # the share of a device that a collective takes from the compute beside it
+    clock_spread: float = 0.04  # the standard deviation of the devices' rates of arithmetic, over their mean
 
     @property
     def is_gpu(self) -> bool:
         """A CPU has no tensor cores, and gloo no reduce-scatter."""
         return self.tensor_cores or self.native_reduce_scatter
+
+    def together(self, work: float, flight: float) -> float:
+        """The seconds that work takes, if a collective is on its way for the first `flight` of them."""
+        share = self.overlap_slowdown * self.is_gpu
+        return work + share * min(work / (1 - share), flight)
+
+    def slowest_of(self, devices: int) -> Cluster:
+        """Collectives hold every device to the slowest, which is expected this many deviations below the mean."""
+        slower = 1 + self.is_gpu * self.clock_spread * math.sqrt(2 * math.log(devices))
+        matmul, attention = self.matmul_efficiency / slower, self.attention_efficiency / slower
+        return replace(self, matmul_efficiency=matmul, attention_efficiency=attention)
 
     def peak_flops(self, itemsize: int) -> float:
         return self.half_flops if itemsize <= 2 else self.float_flops * 4 / itemsize

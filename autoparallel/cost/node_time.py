@@ -41,5 +41,6 @@ def node_seconds(node: Node, menu: Menu, choice: int, cluster: Cluster) -> float
     seconds, exchanges = node_price(node, menu, choice, cluster)
     for kind, axes, nbytes, beside in exchanges:
         latency, per_byte = collective_cost(kind, axes, menu.mesh, cluster)
-        seconds += max(0.0, latency + nbytes * per_byte - beside)
+        flight = latency + nbytes * per_byte
+        seconds += max(flight, cluster.together(beside, flight)) - beside
     return seconds

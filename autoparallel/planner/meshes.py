@@ -71,7 +71,8 @@ def sub_axes_to_try(mesh: MeshShape, cluster: Cluster) -> tuple[tuple[int, ...],
 
 
 def seen_by(sub_axes: SubAxes, cluster: Cluster) -> Cluster:
-    """With the ranks that share a node counted by sub-axis."""
+    """At the pace of the mesh's slowest device, and with the ranks that share a node counted by sub-axis."""
+    cluster = cluster.slowest_of(math.prod(sub_axes.mesh))
     if not cluster.neighbours:
         return cluster
     neighbours = [

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autoparallel.cost.compute import copy_seconds
 from autoparallel.cost.moves import MoveTables
 from autoparallel.cost.node_time import node_seconds
 from autoparallel.graph.kinds import ADD_PART, TAKE_PART
@@ -19,11 +20,10 @@ from autoparallel.planner.variables import Binding, Variables
 from autoparallel.planner.workload import Workload
 from autoparallel.rules.choices import Menu
 from autoparallel.schedule.placed import Order
-from autoparallel.sharding.layout import MeshShape
+from autoparallel.sharding.layout import MeshShape, share
 from autoparallel.solve.problem import FORBIDDEN, Problem
 
-# Even a collective that hides behind compute slows it a little. This also keeps needless ones out of a plan.
-_HIDDEN_SHARE = 0.02
+_LEAST_HIDDEN_SHARE = 0.02  # of a hidden collective's time, which keeps needless ones out of a plan
 _IDLE_WEIGHT = 1e-3
 
 
@@ -39,6 +39,7 @@ class _Edge(NamedTuple):
     hidden_seconds: float | None = None  # the compute that the move can run beside
     may_reduce: bool = True
     agreeing: bool = False  # its replicas must end up equal to the bit
+    widens: bool = False  # it is cast before it is reduced
 
 
 class Pricing:
@@ -106,7 +107,8 @@ class Pricing:
             # Backward takes twice as long as forward, and may have to gather the weight again.
             nbytes = value.numel * wire.itemsize if wire else value.nbytes
             agreeing, hidden = self.settings.for_gpu and sink is node, 1.5 * seconds * (node.time == LOOP)
-            return edge._replace(nbytes=nbytes, bucketed_with=count, hidden_seconds=hidden, agreeing=agreeing)
+            edge = edge._replace(nbytes=nbytes, widens=nbytes > value.nbytes)
+            return edge._replace(bucketed_with=count, hidden_seconds=hidden, agreeing=agreeing)
         if value.node in workload.graph.weights:
             parameter = workload.graph.weights[value.node]
             count, seconds = self.cover[parameter]
@@ -128,10 +130,14 @@ class Pricing:
             terms = self.tables.pairwise(sources, targets, edge.agreeing)
         else:
             terms = self.tables.between(sources, targets, edge.agreeing)
-        latency, launches, wire, copy, reductions = terms
+        (latency, launches, wire, copy, reductions), cluster = terms, self.settings.cluster
         seconds = latency / edge.bucketed_with + wire * edge.nbytes
         if edge.hidden_seconds is not None:
-            seconds = np.maximum(_HIDDEN_SHARE * seconds, seconds - edge.hidden_seconds)
+            slowdown = max(_LEAST_HIDDEN_SHARE, cluster.overlap_slowdown * cluster.is_gpu)
+            seconds = np.maximum(slowdown * seconds, seconds - (1 - slowdown) * edge.hidden_seconds)
+        if edge.widens:
+            casts = np.array([copy_seconds(share(source, self.mesh), cluster) for source in sources])
+            copy = copy + (reductions > 0) * casts.reshape(-1, *[1] * (copy.ndim - 1))
         seconds = seconds + launches + copy * edge.nbytes
         return seconds if edge.may_reduce else np.where(reductions > 0, FORBIDDEN / _IDLE_WEIGHT, seconds)
 
@@ -149,9 +155,9 @@ class Pricing:
         edges: Counter[tuple[_Edge, tuple[float, ...]]] = Counter()
         examples: dict[Binding, Node] = {}
         for node, count in self.variables.counts.items():
-            times, share = self.times_run(node), self.workload.share(node, self.settings)
+            times, left = self.times_run(node), self.workload.share(node, self.settings)
             examples.setdefault(bindings[node], node)
-            nodes[bindings[node], tuple([share * each for each in times])] += count
+            nodes[bindings[node], tuple([left * each for each in times])] += count
             for position, value in enumerate(node.operands):
                 edges[self.edge(node, position), self.times_run(value.node) if value.node in idle else times] += count
         unary = [np.zeros((levels, size)) for size in self.variables.sizes]

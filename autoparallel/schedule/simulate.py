@@ -21,6 +21,7 @@ from autoparallel.cost.node_time import node_price
 from autoparallel.graph.bodies import Bodies, Repeat, Shortened
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.schedule.fusion import Group, fusion_groups
+from autoparallel.schedule.host import calls_by_stretch
 from autoparallel.schedule.liveness import KINDS, Training, memory_changes
 from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, START, Chunking, Phase, Step, Strips, Transfer
 from autoparallel.schedule.placed import Placed
@@ -205,18 +206,22 @@ class Simulator:
                 free[axis] = end
             return end
 
+        calls, stretch_began = calls_by_stretch(steps, placed, groups) if cluster.is_gpu else {}, 0.0
         for step, (own, interludes) in zip(steps, self._prices(steps, placed, groups), strict=True):
             began, transfer = now, step.transfer
             if transfer is None:
-                now += own - sum(interlude.beside for interlude in interludes)
+                now += cluster.together(own - sum(each.beside for each in interludes), max(now, *free) - now)
                 for kind, axes, nbytes, beside in interludes:
-                    now = max(now + beside, send(kind, axes, nbytes))
+                    end = send(kind, axes, nbytes)
+                    now = max(now + cluster.together(beside, end - now), end)
             elif step.kind == START:
                 now += cluster.launch_seconds + staging[transfer].packing_seconds
                 arrival[transfer] = send(transfer.kind, transfer.axes, staging[transfer].wire)
                 now = now if cluster.overlaps else arrival[transfer]
             else:
                 now = max(now, arrival[transfer]) + staging[transfer].unpacking_seconds
+            if len(seconds) in calls:
+                now = stretch_began = max(now, stretch_began + calls[len(seconds)] * cluster.host_seconds)
             seconds.append(now - began)
         return np.array(seconds), flights
 

@@ -23,4 +23,7 @@ PAPER = Cluster(
     matmul_efficiency=1.0,
     attention_efficiency=1.0,
     memory_efficiency=1.0,
+    host_seconds=0.0,
+    overlap_slowdown=0.0,
+    clock_spread=0.0,
 )

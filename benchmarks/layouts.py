@@ -1,0 +1,103 @@
+"""Price a training run in the layout that someone chose for it, through `roles`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import transformers
+from harness import DATA
+from llama import BF16, tokens
+from torch import nn
+
+from autoparallel.cost.cluster import Cluster
+from autoparallel.cost.kernels import stream_seconds
+from autoparallel.offline import plan_offline
+from autoparallel.planner.planner import Candidate, Planner
+from autoparallel.planner.request import precision
+from autoparallel.planner.settings import IDEAS, Constraints, Settings
+from autoparallel.planner.timings import Timings, Way
+from autoparallel.planner.workload import Workload
+from autoparallel.schedule.placed import Order
+
+# Reads and writes of a parameter-sized fp32 tensor: 3 to clip the gradients, and 7 in a fused AdamW.
+OPTIMIZER_PASSES = 10
+_NO_BUDGET = 1 << 50  # the run did fit
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    sequence: int
+    batch: int
+
+    def build(self) -> nn.Module:
+        entry = json.loads((DATA / "models.json").read_text())[self.model]
+        positions = "n_positions" if "n_positions" in entry["config"] else "max_position_embeddings"
+        options = entry["config"] | {"use_cache": False, positions: self.sequence}
+        with torch.device("meta"):
+            config = transformers.AutoConfig.for_model(entry["model_type"], **options)
+            return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+@dataclass(frozen=True)
+class Layout:
+    axes: tuple[tuple[str, int], ...]  # each role with its ranks, the slowest links first
+    microbatches: int
+    rounds: int = 1
+    recompute: str = "none"
+    is_fused: bool = True
+    without: tuple[str, ...] = IDEAS
+
+    @property
+    def devices(self) -> int:
+        return math.prod(ranks for _, ranks in self.axes)
+
+
+def settings_for(cluster: Cluster, **changes: object) -> Settings:
+    plain = Settings(cluster, time_limit=600, outputs=("loss",), keeps_outputs=False, **precision(BF16))
+    return replace(plain, **changes)
+
+
+@functools.lru_cache(maxsize=1)
+def captured(job: Job, cluster: Cluster) -> Workload:
+    inputs = tokens(job.batch, job.sequence).kwargs
+    return Workload.capture(job.build(), (), inputs, settings_for(cluster, without=IDEAS))
+
+
+def optimizer_seconds(job: Job, devices: int, cluster: Cluster) -> float:
+    """Every run here shards its optimizer's state over all devices."""
+    return stream_seconds(OPTIMIZER_PASSES * captured(job, cluster).graph.parameter_nbytes / devices, cluster)
+
+
+def planned(job: Job, layout: Layout, cluster: Cluster) -> Candidate:
+    """The solver's best choices within the layout."""
+    roles, mesh = zip(*[(role, ranks) for role, ranks in layout.axes if ranks > 1], strict=True)
+    asked = {"recompute": layout.recompute, "compile": layout.is_fused, "without": layout.without}
+    settings = settings_for(cluster, roles=roles, microbatches=layout.microbatches, **asked)
+    workload, constraints, way = captured(job, cluster), Constraints(budget_nbytes=_NO_BUDGET), None
+    if layout.microbatches > 1 or "pipeline" in roles:
+        stage_axis = roles.index("pipeline") if "pipeline" in roles else None
+        loop = Timings(workload, settings, constraints).loop(mesh, stage_axis, layout.microbatches)
+        way = Way(mesh, loop, Order(layout.rounds))
+    planner = Planner(workload, mesh, settings, constraints, way=way)
+    best = planner.best()
+    if way:
+        return best
+    # The ladder's last rung gathers every weight again in backward, as FSDP does.
+    return planner.candidate(replace(best.solution, rung=len(planner.ladder.rungs) - 1), planner.everything)
+
+
+def step_seconds(job: Job, layout: Layout, cluster: Cluster) -> float:
+    return planned(job, layout, cluster).simulation.step_time + optimizer_seconds(job, layout.devices, cluster)
+
+
+@functools.cache
+def our_seconds(job: Job, devices: int, cluster: Cluster, is_fused: bool, without: tuple[str, ...] = ()) -> float:
+    """With the mesh and the microbatches searched, under the default budget."""
+    settings = settings_for(cluster, microbatches="auto", compile=is_fused, without=without)
+    found = plan_offline(job.build(), (), tokens(job.batch, job.sequence).kwargs, devices, settings, {}, None)
+    return found.step_time + optimizer_seconds(job, devices, cluster)
