@@ -43,6 +43,8 @@ def build_graph(
         spell_out_strides,
         rewrite.drop_identity,
         rewrite.drop_empty_parts,
+        rewrite.drop_copies_for_slices,
+        rewrite.join_filled_slices,
         rewrite.forget_template,
         rewrite.divide_mean_loss,
     )

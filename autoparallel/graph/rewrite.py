@@ -61,6 +61,42 @@ def drop_empty_parts(node: Node, replaced: dict[Value, Value]) -> list[Node]:
     return [node]
 
 
+def _copied(value: Value) -> Value:
+    """What it is a copy of, with no cast and no broadcast, or else itself."""
+    source = value.node["src"] if value.node.kind == "aten::copy" else value
+    is_alike = value.is_static and source.is_static and (source.shape, source.dtype) == (value.shape, value.dtype)
+    return source if is_alike else value
+
+
+def drop_copies_for_slices(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+    """A write into a slice is traced with a copy of what is written, and its backward with one of the gradient."""
+    if node.kind == "aten::slice_scatter":
+        node.set_args(node.args | {"src": _copied(node["src"])})
+    elif node.kind == "aten::copy" and node.backward:
+        source = _copied(node.result)
+        if source is not node.result and source.stride == node.result.stride:
+            replaced[node.result] = source
+            return []
+    return [node]
+
+
+def join_filled_slices(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+    """A tensor that is written slice by slice is copied whole for each. If they cover it, it is their concatenation."""
+    if node.kind != "aten::slice_scatter":
+        return [node]
+    dim, parts, write = node["dim"] % node.result.ndim, dict[range, Value](), node
+    while write.kind == node.kind and write.result.is_static and not write.scalars and write["dim"] == node["dim"]:
+        if write["step"] != 1 or write["src"].dtype != node.result.dtype:
+            break
+        parts.setdefault(range(node.result.shape[dim])[write["start"] : write["end"]], write["src"])
+        write = write["self"].node
+    spans = sorted(parts, key=lambda span: span.start)
+    if len(spans) > 1 and [0, *(x.stop for x in spans)] == [*(x.start for x in spans), node.result.shape[dim]]:
+        node.kind, node.op = "aten::cat", aten.cat.default
+        node.set_args({"tensors": [parts[span] for span in spans], "dim": dim})
+    return [node]
+
+
 def forget_template(node: Node, replaced: dict[Value, Value]) -> list[Node]:
     """`zeros_like(x)` needs only the shape of `x`, which then need not be moved or kept for it."""
     factory = FACTORIES.get(node.kind)
