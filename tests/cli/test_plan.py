@@ -174,5 +174,5 @@ def test_a_layout_of_roles_is_printed_beside_ours_and_is_the_one_written(cli):
     code, out, _ = cli(f"{MLP} --mesh 2,2 --roles fsdp,tensor --recompute full --out plan.json")
     mine = Plan.load("plan.json")
     assert code == 0 and mine.roles == ("fsdp", "tensor") and out.startswith(f"{mine}\n")
-    assert all(words in out for words in ("times as fast", "less of waiting for collectives", "A: yours", "B: ours"))
+    assert all(words in out for words in ("times as fast", "The largest gain is", "A: yours", "B: ours"))
     assert json.loads(cli(f"{MLP} --mesh 2,2 --roles fsdp,tensor --compile --json").out)["roles"] == ["fsdp", "tensor"]

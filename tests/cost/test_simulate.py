@@ -37,7 +37,9 @@ def exchange(kind, *pairs):
 
 def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer_states=0):
     schedule = SimpleNamespace(
-        placed=SimpleNamespace(graph=Graph([], {}), mesh=(4,)),
+        placed=SimpleNamespace(
+            graph=Graph([], {}), mesh=(4,), compiles=False, segments=SimpleNamespace(index={NODE: 0})
+        ),
         forward=forward if isinstance(forward, Phase) else Phase(steps=forward),
         backward=lambda present: backward or Phase(),
         saved=saved,
@@ -56,6 +58,19 @@ def test_a_gather_hides_behind_the_work_before_its_wait(work_mb, overlaps, total
     start, wait = exchange(ALL_GATHER, (buffer(1, ROWS), buffer(4)))  # 16 + 3/4 * 40 us
     simulation = simulate([start, work(buffer(work_mb)), wait], cluster=replace(PAPER, overlaps=overlaps))
     assert simulation.step_time / US == pytest.approx(total_us)
+
+
+@pytest.mark.parametrize(("work_mb", "total_us"), [(10, 1 + 46), (20, 1 + 41 + 23), (100, 1 + 201 + 23)])
+def test_a_gather_slows_the_work_beside_it(work_mb, total_us):
+    start, wait = exchange(ALL_GATHER, (buffer(1, ROWS), buffer(4)))
+    simulation = simulate([start, work(buffer(work_mb)), wait], cluster=replace(PAPER, overlap_slowdown=0.5))
+    assert simulation.step_time / US == pytest.approx(total_us)
+
+
+@pytest.mark.parametrize(("work_mb", "total_us"), [(1, 3 * 10), (20, 41 + 2 * 3)])
+def test_short_kernels_wait_for_the_host_unless_a_long_one_gives_it_time(work_mb, total_us):
+    steps = [work(buffer(megabytes)) for megabytes in (work_mb, 1, 1)]
+    assert simulate(steps, cluster=replace(PAPER, host_seconds=10 * US)).step_time / US == pytest.approx(total_us)
 
 
 def test_collectives_on_one_axis_queue():

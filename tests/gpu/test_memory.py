@@ -83,7 +83,7 @@ def _runs_out(mesh, phase):
 
     class Exhausted(LiveBytes):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op is getattr(torch.ops.aten, phase).default:
+            if op.overloadpacket.__name__.removesuffix("_") == phase:
                 raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
             return op(*args, **kwargs or {})
 

@@ -24,6 +24,7 @@ PAPER = replace(
     collective_seconds=1e-8,
     node_hop_seconds=0.0,
     overlaps=False,
+    clock_spread=0.0,
 )
 SECONDS_PER_BYTE = collective_cost("all_gather", (0,), (4,), PAPER)[1] / 0.75
 
@@ -83,3 +84,15 @@ def test_across_a_slow_axis_weights_are_replicated_when_memory_allows():
     across = sum(nbytes for phase in (False, True) for _, axis, nbytes in collectives(best, phase) if axis == 0)
     # Sharded inside the node first, only half of each gradient crosses the slow axis.
     assert across <= 8 * 512 * 1024
+
+
+def test_arithmetic_goes_at_the_pace_of_the_slowest_device():
+    with torch.device("meta"):
+        model, args = models.mlp(1 << 18, 512, 1024, bias=False)
+
+    def working(mesh, spread):
+        best = planner_for(model, args, mesh, replace(PAPER, clock_spread=spread)).best()
+        return best.simulation.step_time - exposed_seconds(best)
+
+    assert working((1,), 0.1) == working((1,), 0.0)
+    assert working((4,), 0.1) / working((4,), 0.0) == pytest.approx(1.1665, rel=0.01)  # the root of 2 ln 4 is 1.665

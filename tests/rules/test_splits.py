@@ -65,7 +65,7 @@ def test_grouped_queries_split_by_key_head():
 
 def test_norms_split_by_sequence_between_a_scatter_and_a_gather():
     placed = sequence_parallel_llama()
-    assert choices(placed, "aten::rsqrt", "layernorm") == {"d1"}
+    assert choices(placed, "autoparallel::rms_norm", "layernorm") == {"d1"}
     assert {"reduce_scatter", "all_gather"} <= {kind for kind, value in transfers(placed) if value.numel == 512 * 4096}
 
 
