@@ -58,11 +58,9 @@ class Cluster:
         share = self.overlap_slowdown * self.is_gpu
         return work + share * min(work / (1 - share), flight)
 
-    def slowest_of(self, devices: int) -> Cluster:
-        """Collectives hold every device to the slowest, which is expected this many deviations below the mean."""
-        slower = 1 + self.is_gpu * self.clock_spread * math.sqrt(2 * math.log(devices))
-        matmul, attention = self.matmul_efficiency / slower, self.attention_efficiency / slower
-        return replace(self, matmul_efficiency=matmul, attention_efficiency=attention)
+    def pace(self, devices: int) -> float:
+        """Collectives hold all devices to the slowest, which is expected the root of 2 ln n deviations behind."""
+        return 1 / (1 + self.is_gpu * self.clock_spread * math.sqrt(2 * math.log(devices)))
 
     def peak_flops(self, itemsize: int) -> float:
         return self.half_flops if itemsize <= 2 else self.float_flops * 4 / itemsize

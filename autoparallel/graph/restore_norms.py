@@ -98,8 +98,10 @@ def _match_backward(norm: _Norm) -> None:
     halved = _is(_other_factor(scaled, cube.result).node, "mul", other=-0.5)
     product = _reduces(halved["self"].node, "sum", [x.ndim - 1])["self"].node
     _require(_other_factor(product, x) is grad and (grad.shape, grad.dtype) == (x.shape, x.dtype))
-    spread = _is(norm.only_user(scaled.result), "expand")
-    averaged = _is(norm.only_user(spread.result), "div", other=x.shape[-1], rounding_mode=None)
+    averaged = norm.only_user((first := norm.only_user(scaled.result)).result)
+    divided, spread = sorted((first, averaged), key=lambda node: node.kind)  # their order differs between torches
+    _is(divided, "div", other=x.shape[-1], rounding_mode=None)
+    _is(spread, "expand")
     through_mean = norm.only_user(averaged.result)
     doubled = _is(_other_factor(through_mean, averaged.result).node, "mul", other=2)
     again = _is(doubled["self"].node, "pow", exponent=1, self=x)

@@ -17,6 +17,7 @@ from autoparallel.sharding.layout import MeshShape
 _CLEARLY_FASTER = 0.995  # sub-axes take groups of their own, so they must gain more than the solver's tolerance
 # Of the ways to split over time, this many are tried, or fewer once the graphs with a plan have this many nodes.
 _MOST_WAYS, _SOLVED_NODES = 3, 15_000
+_LEANER = (4, 32)  # times the microbatches
 _HOPELESS = 1.5  # a step in one piece that is guessed this much slower is solved for only if nothing else fits
 _MOST_SHARES = 4  # of the time that is left
 
@@ -26,6 +27,7 @@ class View(NamedTuple):
     mesh: MeshShape
     sub_axes: tuple[tuple[int, ...], ...] = ()
     way: Way | None = None
+    is_reserve: bool = False  # tried only if nothing fits yet, or the guess has proved far too hopeful
 
     def planner(self, settings: Settings, constraints: Constraints) -> Planner:
         return Planner(self.workload, self.mesh, settings, constraints, self.sub_axes, self.way)
@@ -46,26 +48,45 @@ def with_timings(
     workload = views[0].workload
     timings = Timings(workload, settings, constraints)
     meshes = [*dict.fromkeys(view.mesh for view in views if view.workload is workload), *(deeper or ())]
-    ways = timings.ranked(meshes, deeper is not None)[:_MOST_WAYS]
+    ranked = timings.ranked(meshes, deeper is not None)
+    ways = ranked[:_MOST_WAYS]
+    reserves = [View(workload, way.mesh, (), way, True) for way in _reserves(ways, ranked[_MOST_WAYS:])]
     looped = [View(workload, way.mesh, (), way) for way in ways]
     if not timings.is_optional:
-        return looped
+        return [*looped, *reserves]
     shallow = (timings.in_one_piece(view.mesh) for view in views)
     is_hopeless = bool(ways) and _HOPELESS * ways[0].guessed_seconds < min(shallow)
-    return [*looped, *views] if is_hopeless else [*views, *looped]
+    return [*looped, *reserves, *views] if is_hopeless else [*views, *looped, *reserves]
+
+
+def _reserves(tried: Sequence[Way], others: Sequence[Way]) -> list[Way]:
+    """The best with no pipeline, and the best with many more microbatches."""
+    most, limit = (max((way.loop.count for way in ways), default=1) for ways in (tried, others))
+    counts = [min(factor * most, limit) for factor in _LEANER if limit > most]
+    flat = [way for way in (*tried, *others) if way.loop.stage_axis is None][:1]
+    return list(dict.fromkeys([*flat, *(next(way for way in others if way.loop.count >= count) for count in counts)]))
+
+
+def _is_worth_solving(view: View, best: Candidate, solved: int) -> bool:
+    seconds = best.simulation.step_time
+    if view.way and view.is_reserve:
+        return bool(best.placed.timing) and _HOPELESS * view.way.guessed_seconds < seconds
+    return not view.way or (solved <= _SOLVED_NODES and view.way.guessed_seconds <= seconds)
 
 
 def fastest(views: Sequence[View], settings: Settings, constraints: Constraints) -> tuple[Planner, Candidate]:
     deadline = time.monotonic() + settings.time_limit
     best: tuple[Planner, Candidate] | None = None
     failures: list[InfeasibleError | TimeoutError] = []
-    solved = 0
+    solved, tried = 0, list[Way | None]()
     for at, view in enumerate(views):
-        seconds = (deadline - time.monotonic()) / min(len(views) - at, _MOST_SHARES)
+        left = 1 + sum(not other.is_reserve for other in views[at + 1 :])
+        seconds = (deadline - time.monotonic()) / min(left, _MOST_SHARES)
         if best and (seconds <= 0 or (views[0].way and not view.way)):
             break
-        if best and view.way and (solved > _SOLVED_NODES or view.way.guessed_seconds > best[1].simulation.step_time):
+        if (view.way and view.way in tried) or (best and not _is_worth_solving(view, best[1], solved)):
             continue
+        tried.append(view.way)
         try:
             planner = view.planner(replace(settings, time_limit=max(seconds, 1e-6)), constraints)
             found = planner.best()

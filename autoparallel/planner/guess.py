@@ -25,6 +25,7 @@ from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
 
 _FORWARD_SHARE = 1 / 3
 _LIVE_LOGITS = 3  # tensors of the largest size that exist at once
+_LIVE_BLOCKS = 2  # backward holds one block's activations, and as much in their gradients
 _DEFERRED_BUBBLE = 0.45  # of the usual one
 
 
@@ -97,7 +98,8 @@ class Guess:
         data = devices // (stages * wide)
         share = math.ceil(math.ceil(self._rows / count) / data) / self._rows  # of the batch, in a rank's microbatch
         busiest = self._imbalance(stages, order.rounds) if stages > 1 else 1.0
-        compute = busiest * (self._seconds.sum() * share / wide + self._launches * cluster.launch_seconds)
+        pace = cluster.pace(devices)
+        compute = busiest * (self._seconds.sum() * share / (wide * pace) + self._launches * cluster.launch_seconds)
         exchange = send = handover = gather = lag = 0.0
         if tensor_axis is not None and wide > 1:
             latency, per_byte = collective_cost(ALL_REDUCE, (tensor_axis,), mesh, cluster)
@@ -127,7 +129,8 @@ class Guess:
         # The first stage has the most microbatches in flight, and the last the most gradients deferred.
         deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._most_kept
         loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
-        fixed = (self._stored + self._outputs) / devices + _LIVE_LOGITS * self._largest * share / wide
+        working = max(_LIVE_LOGITS * self._largest, _LIVE_BLOCKS * self._most_kept / self._blocks)
+        fixed = (self._stored + self._outputs) / devices + working * share / wide
         options = []
         for resident in (True, False) if count > 1 or stages > 1 else (False,):
             room = budget - fixed - (weights + gradients) / (1 if resident else data)

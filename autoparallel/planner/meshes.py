@@ -72,7 +72,9 @@ def sub_axes_to_try(mesh: MeshShape, cluster: Cluster) -> tuple[tuple[int, ...],
 
 def seen_by(sub_axes: SubAxes, cluster: Cluster) -> Cluster:
     """At the pace of the mesh's slowest device, and with the ranks that share a node counted by sub-axis."""
-    cluster = cluster.slowest_of(math.prod(sub_axes.mesh))
+    pace = cluster.pace(math.prod(sub_axes.mesh))
+    matmul, attention = pace * cluster.matmul_efficiency, pace * cluster.attention_efficiency
+    cluster = replace(cluster, matmul_efficiency=matmul, attention_efficiency=attention)
     if not cluster.neighbours:
         return cluster
     neighbours = [

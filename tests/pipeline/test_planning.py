@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, plan
 from autoparallel.cost.cluster import PRESETS
+from autoparallel.planner.guess import Guess
 from autoparallel.report.html import render
 from tests import models
 from tests.models import BF16
@@ -38,6 +40,13 @@ def test_a_job_that_does_not_fit_says_what_would_and_then_does():
     assert found.microbatches > 1 and found.peak_memory <= 6 << 30
     with pytest.raises(InfeasibleError, match="Add devices: the parameters"):
         plan(*job[:-1], "100MiB", microbatches=2)
+
+
+def test_more_microbatches_are_tried_when_the_guess_misses_memory():
+    job = (*large(256, 2048, layers=2), (8,), "h100", BF16, "3GiB")
+    with mock.patch.object(Guess, "seconds", lambda self, mesh, stage_axis, wide, count, *_: count):
+        found = plan(*job, microbatches="auto", outputs=("loss",), roles=("fsdp",))
+    assert found.microbatches > 8 and found.peak_memory <= 3 << 30
 
 
 def test_weights_travel_once_a_step_unless_memory_is_short():
