@@ -63,6 +63,9 @@ def ours(model: Any, mesh: DeviceMesh, **options: Any) -> Any:
 def against_both(model: Any, mesh: DeviceMesh, ids: torch.Tensor, compiles: bool) -> None:
     local, sharded, split = ids.chunk(2)[dist.get_rank()], copy.deepcopy(model), copy.deepcopy(model)
     with_tensor_parallelism(split, mesh)
+    if compiles:  # a compiled function's backward fails on an input whose collective is still pending
+        for module in (split.model.embed_tokens, split.lm_head):
+            module.register_forward_hook(lambda module, args, output: output.clone())
     for other in (sharded, split) if compiles else ():
         other.loss_function = torch.compile(other.loss_function)
         for layer in other.model.layers:

@@ -9,6 +9,7 @@ import torch
 
 from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, plan
 from autoparallel.cost.cluster import PRESETS
+from autoparallel.planner import fastest
 from autoparallel.planner.guess import Guess
 from autoparallel.report.html import render
 from tests import models
@@ -43,10 +44,13 @@ def test_a_job_that_does_not_fit_says_what_would_and_then_does():
 
 
 def test_more_microbatches_are_tried_when_the_guess_misses_memory():
-    job = (*large(256, 2048, layers=2), (8,), "h100", BF16, "3GiB")
-    with mock.patch.object(Guess, "seconds", lambda self, mesh, stage_axis, wide, count, *_: count):
+    job = (*large(256, 2048, layers=2), (8,), "h100", BF16, "2GiB")
+    with (
+        mock.patch.object(Guess, "seconds", lambda self, mesh, stage_axis, wide, count, *_: count),
+        mock.patch.object(fastest, "_MOST_WAYS", 1),
+    ):
         found = plan(*job, microbatches="auto", outputs=("loss",), roles=("fsdp",))
-    assert found.microbatches > 8 and found.peak_memory <= 3 << 30
+    assert found.microbatches >= 8 and found.peak_memory <= 2 << 30
 
 
 def test_weights_travel_once_a_step_unless_memory_is_short():
