@@ -17,6 +17,7 @@ from autoparallel.sharding.layout import MeshShape
 _CLEARLY_FASTER = 0.995  # sub-axes take groups of their own, so they must gain more than the solver's tolerance
 # Of the ways to split over time, this many are tried, or fewer once the graphs with a plan have this many nodes.
 _MOST_WAYS, _SOLVED_NODES = 3, 15_000
+_UNGUESSED = 1.05  # a simulated step is at least this much longer than its guess
 _LEANER = (4, 32)  # times the microbatches
 _HOPELESS = 1.5  # a step in one piece that is guessed this much slower is solved for only if nothing else fits
 _MOST_SHARES = 4  # of the time that is left
@@ -71,7 +72,7 @@ def _is_worth_solving(view: View, best: Candidate, solved: int) -> bool:
     seconds = best.simulation.step_time
     if view.way and view.is_reserve:
         return bool(best.placed.timing) and _HOPELESS * view.way.guessed_seconds < seconds
-    return not view.way or (solved <= _SOLVED_NODES and view.way.guessed_seconds <= seconds)
+    return not view.way or (solved <= _SOLVED_NODES and _UNGUESSED * view.way.guessed_seconds <= seconds)
 
 
 def fastest(views: Sequence[View], settings: Settings, constraints: Constraints) -> tuple[Planner, Candidate]:

@@ -22,6 +22,7 @@ from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import axes_of, by_batch
 
 _ROUNDS, _RUNNERS_UP = (1, 2, 4, 8), 3
+_TIE = 1.01
 
 
 class Way(NamedTuple):
@@ -98,7 +99,8 @@ class Timings:
                 best, *others = (Way(mesh, self.loop(mesh, axis, count), o, s, w) for s, o, w in options[:_RUNNERS_UP])
                 found.append(best)
                 spare += others
-        return [way for ways in (found, spare) for way in sorted(ways, key=_promise)]
+        tied = _TIE * min((way.guessed_seconds for way in found), default=0.0)
+        return [way for ways in (found, spare) for way in sorted(ways, key=lambda way: _promise(way, tied))]
 
     def _tensor_axes(self, mesh: MeshShape, stage_axis: int | None) -> list[int | None]:
         roles, last = self._settings.roles or (None,) * len(mesh), len(mesh) - 1
@@ -117,9 +119,9 @@ class Timings:
         return Way(mesh, self.loop(mesh, axis, count), Order() if axis is None else order)
 
 
-def _promise(way: Way) -> tuple[float, int, int]:
-    """Where nothing is guessed to fit, more microbatches are the leanest."""
-    return way.guessed_seconds, -way.loop.count, -way.mesh[-1]
+def _promise(way: Way, tied: float) -> tuple[float, int, int]:
+    """Where the guess cannot tell, or nothing is guessed to fit, more microbatches are the leanest."""
+    return max(way.guessed_seconds, tied), -way.loop.count, -way.mesh[-1]
 
 
 def _orders(stages: int, count: int, segments: int) -> Iterator[Order]:
