@@ -12,6 +12,7 @@ from autoparallel.graph.convert import Converter
 from autoparallel.graph.nodes import SINKS, Graph, Node, Value, without_dead
 from autoparallel.graph.restore_attention import restore_attention
 from autoparallel.graph.strides import spell_out_strides
+from autoparallel.graph.tangents import mark_zero_gradients
 from compat import JointGraph
 
 ENTER, LEAVE = "autoparallel::enter_local", "autoparallel::leave_local"
@@ -38,6 +39,7 @@ def build_graph(
     converter = Converter(joint, evaluate, has_rule)
     nodes = converter.run()
     _mark_manual(nodes)
+    mark_zero_gradients(nodes)
     outputs = converter.module_outputs()
     edits = (
         spell_out_strides,

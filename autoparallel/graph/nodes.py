@@ -93,6 +93,7 @@ class Node:
     time: int = LOOP
     in_head: bool = False  # of a projection to a vocabulary and its loss, which may run in chunks
     hoisted: bool = False  # of a head's backward, but run in forward, for a gradient of 1
+    zeros_for: frozenset[Any] = frozenset()  # of `zeros_like(gradient)`: the keys of the tangents that reach that
     leader: Node | None = None  # the node whose choice of split this one must repeat
     operands: list[Value] = field(default_factory=list)
     operand_names: list[str] = field(default_factory=list)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from autoparallel.graph.nodes import Graph, Node
 
@@ -15,12 +16,23 @@ def expected_tangents(graph: Graph) -> frozenset[Node]:
     return frozenset([*([node for node in returned if not node.result.ndim] or returned), *side_losses] or tangents)
 
 
+def mark_zero_gradients(nodes: Sequence[Node]) -> None:
+    """A gradient of zeros is still a gradient, though nothing links it to a tangent once it loses its template."""
+    reached: dict[Node, frozenset[Any]] = {}
+    for node in (node for node in nodes if node.backward):
+        own = [node.key] * (node.kind == "tangent")
+        reached[node] = frozenset(own).union(*(reached.get(value.node, ()) for value in node.inputs))
+        if node.kind == "aten::zeros_like":
+            node.zeros_for = reached[node]
+
+
 def idle_nodes(graph: Graph, present: Collection[Node]) -> set[Node]:
     """The nodes that only absent gradients reach. Their results are zero, since backward is linear in them."""
     tangents = graph.of_kind("tangent")
     idle = {node for node in tangents if node not in present and not node.result.ragged}
     if idle:
-        dependent = graph.downstream(tangents)
+        keys = {node.key for node in present}
+        dependent = graph.downstream([*tangents, *(node for node in graph.nodes if node.zeros_for & keys)])
         for node in graph.nodes:
             if node in dependent and node.inputs and all(value.is_static for value in node.values):
                 feeding = [value.node for value in node.inputs if value.node in dependent]

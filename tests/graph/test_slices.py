@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from autoparallel import auto_parallel
 from tests.graph.graphs import workload_of
 from tests.parity import check_parity
 
@@ -49,3 +50,22 @@ def _all_equal(mesh):
 
 def test_they_equal_one_process(ranks):
     ranks.run(_all_equal, (2,))
+
+
+class Overwritten(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        filled = y * 2
+        filled[:, :2], filled[:, 2:] = x[:, :2], x[:, 2:]
+        return filled.sum(), y * y
+
+
+def _gradient_of_the_overwritten(mesh):
+    x = torch.ones(4, 6, requires_grad=True)
+    module = auto_parallel(Overwritten(6, 6), mesh, x)
+    module(x)[0].backward()
+    return module.weight.grad.to_local().count_nonzero().item()
+
+
+def test_what_is_overwritten_gets_zeros_and_not_none(ranks):
+    assert ranks.run(_gradient_of_the_overwritten, (1,)) == [0]
