@@ -188,7 +188,8 @@ class Planner:
             previous, unmodelled = unmodelled, found.simulation.peaks - solution.usage[_MEMORY]
             if not self.fits(found):
                 margin += attempt * (found.simulation.peak_memory - self.budget)
-                if (self.is_late or rival) and attempt:
+                is_between = best is not None and attempt < _MAX_FITS - 2  # one more try may land between the two
+                if attempt and (self.is_late or (rival and not is_between)):
                     break
                 continue
             if best is None or found.simulation.step_time < best.simulation.step_time:
