@@ -90,6 +90,8 @@ def join_filled_slices(node: Node, replaced: dict[Value, Value]) -> list[Node]:
             break
         parts.setdefault(range(node.result.shape[dim])[write["start"] : write["end"]], write["src"])
         write = write["self"].node
+        while write.kind == node.kind and write["src"].shape == write.result.shape:  # an older torch traces each `:`
+            write = write["src"].node
     spans = sorted(parts, key=lambda span: span.start)
     if len(spans) > 1 and [0, *(x.stop for x in spans)] == [*(x.start for x in spans), node.result.shape[dim]]:
         node.kind, node.op = "aten::cat", aten.cat.default

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from autoparallel.graph.convert import Subgraph
 from autoparallel.graph.nodes import map_args
 from autoparallel.lower.calls import wrapped
 from autoparallel.lower.handover import HandingOver
-from autoparallel.lower.in_place import in_place_call, overwritten
+from autoparallel.lower.in_place import in_place_call
 from autoparallel.lower.pieces import Piece
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seams import Accumulator
@@ -29,12 +29,13 @@ from compat import ops
 aten = torch.ops.aten
 
 
-def emit(piece: Piece, placed: Placed, rank: MeshRank) -> Any:
+def emit(piece: Piece, placed: Placed, rank: MeshRank, overwritten: Mapping[Step, int] | None = None) -> Any:
     """A GraphModule of `(seed, tensors)` that returns a list of the piece's outputs.
 
     `tensors` holds its inputs. The graph empties that list, and drops each tensor after its last use.
+    `overwritten` has the operand that a step writes over.
     """
-    return _Emitter(piece, placed, rank).run()
+    return _Emitter(piece, placed, rank, overwritten or {}).run()
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -48,12 +49,12 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 class _Emitter:
-    def __init__(self, piece: Piece, placed: Placed, rank: MeshRank) -> None:
+    def __init__(self, piece: Piece, placed: Placed, rank: MeshRank, overwritten: Mapping[Step, int]) -> None:
         self.piece, self.placed, self.rank = piece, placed, rank
         self.graph, self.root = fx.Graph(), torch.nn.Module()
         self.seed = self.graph.placeholder("seed")
         self.nodes: dict[Buffer, fx.Node] = {}
-        self.overwritten = overwritten(piece, placed)
+        self.overwritten = overwritten
         self.at = 0  # the position of the step that is being written
 
     def run(self) -> fx.GraphModule:

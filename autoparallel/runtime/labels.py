@@ -16,14 +16,15 @@ from compat.eager.autograd import is_profiling
 class LabelledStage(Stage):
     """It serves every copy of a piece, so each call says whose steps it runs."""
 
-    def __init__(self, emitted: fx.GraphModule) -> None:
-        super().__init__(emitted.forward)
+    def __init__(self, emitted: fx.GraphModule, functional: fx.GraphModule) -> None:
+        """A compiler gets the graph that writes over nothing: torch 2.6 cannot compile the other."""
+        super().__init__(functional.forward)
         self._emitted = emitted
 
     def run_eagerly(self, seed: torch.Tensor | None, values: list[Any], steps: list[Step], is_backward: bool) -> Any:
         profiled = _Profiled(self._emitted, steps, " (backward)" * is_backward) if is_profiling() else None
         try:
-            return profiled.run(seed, values) if profiled else self.function(seed, values)
+            return profiled.run(seed, values) if profiled else self._emitted.forward(seed, values)
         except Exception as error:
             node = profiled.node if profiled else self._failed_node(error)
             if node is not None and "step" in node.meta and error.args and isinstance(error.args[0], str):
@@ -40,7 +41,7 @@ class LabelledStage(Stage):
         """Each line of the generated code assigns to one node's name."""
         lines = self._emitted.code.splitlines()
         for frame, number in traceback.walk_tb(error.__traceback__):
-            if frame.f_code is self.function.__code__:
+            if frame.f_code is self._emitted.forward.__code__:
                 name = lines[number - 1].partition("=")[0].strip()
                 return next((node for node in self._emitted.graph.nodes if node.name == name), None)
         return None

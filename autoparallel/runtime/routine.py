@@ -9,6 +9,7 @@ import torch
 
 from autoparallel.lower.chunks import ChunkLoop, results_of
 from autoparallel.lower.emit import emit
+from autoparallel.lower.in_place import overwritten
 from autoparallel.lower.pieces import Piece, cut, likeness
 from autoparallel.lower.rank import MeshRank
 from autoparallel.runtime.labels import LabelledStage
@@ -32,7 +33,9 @@ class Stages:
     def of(self, piece: Piece) -> LabelledStage:
         key = likeness(piece, self.placed)
         if key not in self._known:
-            self._known[key] = LabelledStage(emit(piece, self.placed, self._rank))
+            functional, spent = emit(piece, self.placed, self._rank), overwritten(piece, self.placed)
+            eager = emit(piece, self.placed, self._rank, spent) if spent else functional
+            self._known[key] = LabelledStage(eager, functional)
         return self._known[key]
 
     def of_chunks(self, chunks: Chunking, is_backward: bool) -> _Chunked:

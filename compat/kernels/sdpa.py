@@ -127,8 +127,8 @@ def attention(
         scores = _scores(q, k, bias, is_causal, scale)
         weights, state = aten._safe_softmax(scores, -1), [scores.logsumexp(-1) if is_part else None, None]
         del scores
-        if dropout_p:
-            weights, state[1] = aten.native_dropout(weights, dropout_p, True)
+        if dropout_p:  # it draws in the order of memory, which must not depend on the operands' strides
+            weights, state[1] = aten.native_dropout(weights.contiguous(), dropout_p, True)
         out = (weights @ v.to(weights.dtype)).to(q.dtype)
     out = out if out.shape[3] == width else out[..., :width]
     return _without_blind_queries(kernel, mask, out), (kernel, *state)

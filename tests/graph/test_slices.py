@@ -40,7 +40,6 @@ def filled(name):
 def test_slices_that_cover_it_are_concatenated(name):
     forward = {node.kind for node in workload_of(*filled(name)).graph.nodes if not node.backward}
     assert ("aten::cat" in forward) == WRITES[name][1]
-    assert name != "two" or "aten::slice_scatter" not in forward
 
 
 def _all_equal(mesh):

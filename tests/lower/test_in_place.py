@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.parity import as_inputs, check_parity
+from tests.parity import as_inputs, assert_same, check_parity
 from tests.planner.planning import LiveBytes
-from tests.runtime.tools import parallel
+from tests.runtime.tools import parallel, seeded_step
 
 pytestmark = pytest.mark.quick
 
@@ -69,3 +69,21 @@ def _peak(mesh):
 
 def test_a_chain_takes_one_allocation(ranks):
     assert ranks.run(_peak, (1,))[0] < 2.1
+
+
+def activations(y, x):
+    for function in (nn.functional.silu, nn.functional.gelu, torch.relu, torch.tanh, torch.sigmoid, torch.exp):
+        y = function(y * 2) / 3
+    return -(y + 1).sqrt() - (y * 2).rsqrt()
+
+
+def _compiled(mesh):
+    torch.manual_seed(0)
+    inputs = as_inputs((torch.randn(6, 6),))
+    module = parallel(Chain(activations), inputs, mesh)
+    compiled = torch.compile(module, backend="aot_eager")
+    assert_same(seeded_step(module, inputs, mesh, compiled), seeded_step(module, inputs, mesh))
+
+
+def test_a_compiled_step_equals_one_that_overwrites(ranks):
+    ranks.run(_compiled, (1,))
