@@ -1,5 +1,6 @@
 """Real ranks that many tests share."""
 
+import faulthandler
 import gc
 import math
 import multiprocessing
@@ -35,7 +36,8 @@ def _serve(rank, store, pipe, device_type, world, like_torchrun):
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world)
     while True:
         try:
-            function, shape, args, kwargs = pipe.recv()
+            function, shape, args, kwargs, timeout = pipe.recv()
+            faulthandler.dump_traceback_later(timeout * 0.95)  # to show where a rank hangs
             if shape not in _MESHES:
                 _MESHES[shape] = _make_mesh(device_type, shape)
             mesh = _MESHES[shape]
@@ -44,6 +46,7 @@ def _serve(rank, store, pipe, device_type, world, like_torchrun):
             os._exit(0)
         except BaseException:
             pipe.send((False, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _make_mesh(device_type, shape):
@@ -88,7 +91,7 @@ class Ranks:
         results, deadline = {}, time.monotonic() + timeout
         try:
             for pipe in pipes:
-                pipe.send((function, tuple(mesh_shape), args, kwargs))
+                pipe.send((function, tuple(mesh_shape), args, kwargs, timeout))
             while len(results) < self.world:
                 ready = wait([pipe for pipe in pipes if pipe not in results], deadline - time.monotonic())
                 assert ready, f"the ranks hung for {timeout} s"

@@ -101,7 +101,7 @@ def _compiled(stage, seed, values, spy):
 
 def _eager(stage, seed, values, spy):
     with spy, mock.patch.object(Opaque, "__call__", lambda self, *args, **kwargs: self._shapes(*args, **kwargs)):
-        return stage.function(seed, values)
+        return stage._emitted.forward(seed, values)
 
 
 def rehearse(build, args, kernel, seeds, compiled=False, carries=False, **options):

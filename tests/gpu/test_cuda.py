@@ -13,6 +13,9 @@ from autoparallel.cli import main
 from autoparallel.lower.rank import device_of
 from tests import models, zoo
 from tests.gpu.test_autocast import Diffusion
+from tests.heads import test_heads
+from tests.heads.losses import CLUSTER, small_heads
+from tests.lower import test_strips
 from tests.masks.samples import decoder
 from tests.models import BF16
 from tests.module import test_eager, test_effects, test_guards
@@ -61,6 +64,58 @@ def test_tokens_sent_to_their_experts_equal_one_process(pool, name):
 @pytest.mark.parametrize("roles", [("pipeline", None), (None, "pipeline"), None], ids=str)
 def test_microbatches_and_pipelines_equal_one_process(pool, roles):
     pool.run(check_parity, (2, 2), zoo.build, "gpt2", seeds=(0, 1), microbatches=3, roles=roles)
+
+
+@pytest.mark.sweep
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_the_zoo_equals_one_process(cuda_ranks, name):
+    cuda_ranks.run(check_parity, (2,), zoo.build, name, seeds=(1,), optimal=False)
+
+
+def test_products_in_strips_equal_one_process(pool):
+    assert min(pool.run(test_strips._in_strips, (2, 2), "llama", ("fsdp", "tensor"), {})) > 0
+
+
+def test_a_head_in_chunks_equals_one_process(pool):
+    assert pool.run(test_heads._losses, (2,), ["plain", "z-loss"], (0,))[0] == [1, 1]
+
+
+def every_expert(name):
+    """No rounding can change its routing."""
+    return zoo.MODELS[name](num_experts_per_tok=4, hidden_size=64, output_router_logits=False)
+
+
+def _in_bf16(mesh, build, args, options):
+    torch.manual_seed(0)
+    model, inputs = build(*args)
+    expected = step(copy.deepcopy(model).to(mesh.device_type), _on(mesh.device_type, inputs))
+    with small_heads():
+        module = parallel(model, inputs, mesh, mp_policy=BF16, **options)
+    found = seeded_step(module, inputs, mesh)
+    compared = [name for name in expected if name.startswith(("grad", "output.loss"))]
+    assert_same({name: found[name] for name in compared}, {name: expected[name] for name in compared}, 5e-2)
+
+
+CONTEXT, EXPERT = {"roles": ("context", "context")}, {"roles": ("expert", "expert")}
+IN_BF16 = {
+    "short padded": (decoder, ("padded", 100), {}),
+    "padded": (decoder, ("padded", 4500), {}),
+    "packed window": (decoder, ("packed window", 4500), {}),
+    "causal by queries": (models.llama, (2, 1024), CONTEXT),
+    "packed by queries": (decoder, ("packed", 4500), CONTEXT),
+    "experts": (every_expert, ("mixtral",), {}),
+    "sent to experts": (every_expert, ("mixtral",), EXPERT),
+    "compiled": (models.llama, (4, 64), {"compile": True, "outputs": ("loss",), "cluster": CLUSTER}),
+    "compiled experts": (every_expert, ("mixtral",), {"compile": True, **EXPERT}),
+    "compiled pipeline": (models.llama, (8, 64), {"compile": True, "microbatches": 2, "roles": ("pipeline", "tensor")}),
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", IN_BF16)
+def test_the_kernels_of_bf16_follow_one_process_in_fp32(cuda_ranks, case):
+    cuda_ranks.run(_in_bf16, (2, 2), *IN_BF16[case])
 
 
 def _compiled_dropout(mesh):
@@ -158,6 +213,7 @@ def test_verify_runs_on_gpus():
     assert main(["verify", "tests.cli.targets:mlp", "--mesh", "2", "--random", "1", "--device", "cuda"]) == 0
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("local", [True, False])
 @pytest.mark.parametrize(
     "story",
