@@ -53,10 +53,14 @@ class Cluster:
         """A CPU has no tensor cores, and gloo no reduce-scatter."""
         return self.tensor_cores or self.native_reduce_scatter
 
+    @property
+    def slowdown(self) -> float:
+        """The share of its rate that compute loses beside a collective."""
+        return self.overlap_slowdown * self.is_gpu
+
     def together(self, work: float, flight: float) -> float:
         """The seconds that work takes, if a collective is on its way for the first `flight` of them."""
-        share = self.overlap_slowdown * self.is_gpu
-        return work + share * min(work / (1 - share), flight)
+        return work + self.slowdown * min(work / (1 - self.slowdown), flight)
 
     def pace(self, devices: int) -> float:
         """Collectives hold all devices to the slowest, which is expected the root of 2 ln n deviations behind."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from autoparallel.lower.transfer import take_piece
 from autoparallel.schedule.phases import Buffer, Chunking
 from autoparallel.sharding.layout import PENDING, Coords, Cut, Split, cut, local_shape, splits_of
+from compat import kernels
 
 # Given a chunk's number and its inputs, which it empties, it returns what `results_of` names.
 RunChunk = Callable[[int, list[Any]], Sequence[Tensor]]
@@ -20,6 +21,10 @@ def results_of(chunks: Chunking) -> list[Buffer]:
     """A product that adds to a sum is left to the loop, which then needs its operands."""
     found = (chunks.products[each].inputs if each in chunks.products else [each] for each in chunks.outputs)
     return [buffer for buffers in found for buffer in buffers]
+
+
+def _summed_in(term: Tensor) -> torch.dtype:
+    return torch.float32 if term.is_floating_point() and term.itemsize < 4 else term.dtype
 
 
 class ChunkLoop:
@@ -51,13 +56,13 @@ class ChunkLoop:
         for at, (buffer, where) in enumerate(zip(self._chunks.outputs, self._put[chunk], strict=True)):
             result = results.pop(0)
             if buffer in self._chunks.products:
-                wholes[at] = wholes[at].addmm_(result, results.pop(0)) if chunk else result @ results.pop(0)
+                wholes[at] = wholes[at] if chunk else result.new_empty(self._shapes[at], dtype=_summed_in(result))
+                kernels.add_product(wholes[at], result, results.pop(0), not chunk)
             elif where:
                 wholes[at] = wholes[at] if chunk else result.new_empty(self._shapes[at])
                 place = wholes[at].view(where.before, where.length, where.after).narrow(1, where.start, where.held)
                 place.copy_(result.reshape(place.shape))
             elif not chunk:
-                is_narrow = result.is_floating_point() and result.itemsize < 4
-                wholes[at] = result.to(torch.float32 if is_narrow else result.dtype, copy=True)
+                wholes[at] = result.to(_summed_in(result), copy=True)
             elif buffer.layout[-1] == PENDING:
                 wholes[at] += result

@@ -98,6 +98,8 @@ class _Emitter:
             self.nodes[out] = self._call(aten.zeros.default, "zeros", [list(shape)], options)
         elif step.kind == ADD:
             self.nodes[out] = self._call(aten.add.Tensor, "accumulate", inputs)
+        elif step.product:
+            self.nodes[out] = self._call(Accumulator.add_product, "add_product", inputs)
         elif step.kind == ACCUMULATE:
             self.nodes[out] = self._call(Accumulator.add, "add_part", inputs)
         elif step.kind == COPY:

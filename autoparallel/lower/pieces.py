@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     def computes(self) -> bool:
         """Whether a compiler could gain anything on it."""
         works = (step for step in self.steps if not (step.transfer or step.kind == ACCUMULATE))
-        return not self.sends and any(not (step.kind == COMPUTE and step.node.is_view) for step in works)
+        return not self.sends and any(not step.is_view for step in works)
 
 
 def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from autoparallel.graph.kinds import PUT_PART
 from autoparallel.graph.nodes import Node
 from autoparallel.rules.local import Here
+from compat import kernels
 
 
 class Rows:
@@ -43,3 +44,9 @@ class Accumulator:
             self.total = part.to(node.result.dtype, memory_format=torch.contiguous_format, copy=True)
         else:  # a Python number, of the only microbatch
             self.total = part
+
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        is_first = self.total is None
+        if self.total is None:
+            self.total = left.new_empty(len(left), right.shape[1], dtype=self._node.result.dtype)
+        kernels.add_product(self.total, left, right, is_first)

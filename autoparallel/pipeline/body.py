@@ -16,6 +16,7 @@ from autoparallel.schedule.overlap import arrange
 from autoparallel.schedule.phases import ACCUMULATE, COPY, MOVE, Buffer, Step
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.steps import Writer, drop_unread
+from autoparallel.schedule.sums import with_products_adding
 from autoparallel.sharding.route import REDUCTIONS
 
 
@@ -55,7 +56,10 @@ class Body:
                 if crossings := [each for each in self._crossings[link] if each.received in wanted]:
                     self.crossings[link] = crossings
                     wanted.update(each.sent for each in crossings)
-        self.phases = {turn: arrange(writer.phase, placed) for turn, writer in self._writers.items()}
+        self.phases = {
+            turn: with_products_adding(arrange(writer.phase, placed), wanted, placed)
+            for turn, writer in self._writers.items()
+        }
         self.kept = {
             turn: [buffer for buffer in phase.made() if buffer in wanted] for turn, phase in self.phases.items()
         }

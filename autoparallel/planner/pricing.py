@@ -133,7 +133,7 @@ class Pricing:
         (latency, launches, wire, copy, reductions), cluster = terms, self.settings.cluster
         seconds = latency / edge.bucketed_with + wire * edge.nbytes
         if edge.hidden_seconds is not None:
-            slowdown = max(_LEAST_HIDDEN_SHARE, cluster.overlap_slowdown * cluster.is_gpu)
+            slowdown = max(_LEAST_HIDDEN_SHARE, cluster.slowdown)
             seconds = np.maximum(slowdown * seconds, seconds - (1 - slowdown) * edge.hidden_seconds)
         if edge.widens:
             casts = np.array([copy_seconds(share(source, self.mesh), cluster) for source in sources])

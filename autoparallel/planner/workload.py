@@ -29,6 +29,7 @@ from autoparallel.planner.request import require_outputs
 from autoparallel.planner.settings import CHUNKED_HEAD, FUSED_NORMS, Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
+from autoparallel.schedule.sums import product_of
 from compat import JointGraph
 from compat.capture import capture_portable
 from compat.eager.autocast import without_autocast
@@ -36,6 +37,7 @@ from compat.patching import without_collecting
 from compat.python.guards import Guards
 
 _FUSIONS = {FUSED_NORMS: restore_norms, CHUNKED_HEAD: find_heads}
+_BESIDE_A_PRODUCT = 0.2
 
 
 class Workload:
@@ -152,7 +154,9 @@ class Workload:
         return workload
 
     def share(self, node: Node, settings: Settings) -> float:
-        """Of a node's time, that a compiler leaves."""
+        """Of a node's time, that a compiler leaves, or a product that adds to its sum."""
+        if product_of(node, settings.for_gpu):
+            return _BESIDE_A_PRODUCT
         return fused_share(node, self.graph, self.analysis.rules) if settings.compile else 1.0
 
     def seconds(self, node: Node, settings: Settings) -> float:

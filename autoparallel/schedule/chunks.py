@@ -34,17 +34,13 @@ def run_in_chunks(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> N
         phase.steps = next(filter(None, options), phase.steps)
 
 
-def _numel(buffer: Buffer) -> int:
-    return buffer.nbytes // buffer.value.itemsize
-
-
 def _ways(steps: Sequence[Step], placed: Placed) -> Iterator[tuple[dict[Step, Part], int]]:
     """The part that each step would split, and the number of chunks. Those that give enough chunks come first."""
     products = [step for step in steps if placed.menus[step.node].rule.flops]
     if not products:
         return
     first = products[0]
-    menu, sizes = placed.menus[first.node], sorted(map(_numel, first.inputs[-2:] + first.outputs))
+    menu, sizes = placed.menus[first.node], sorted(each.numel for each in first.inputs[-2:] + first.outputs)
     wanted = round(sizes[-1] / max(LEAST_NUMEL[placed.replicas_drift], sizes[-2] / 2))
     own = menu.choices[placed.choices[first.node]]
     offered = dict.fromkeys(part for choice in menu.choices for part in choice if isinstance(part, Part))
@@ -121,8 +117,8 @@ def _rearranged(
         return None
     pairs = zip(outputs, chunking[0].outputs, strict=True)
     gathered = [whole for whole, own in pairs if own.layout[-1] != PENDING]
-    spared = max((_numel(buffer) for buffer in made - {*outputs} if buffer.base is None), default=0)
-    if not spared or any(5 * _numel(buffer) > 2 * spared for buffer in gathered):
+    spared = max((buffer.numel for buffer in made - {*outputs} if buffer.base is None), default=0)
+    if not spared or any(5 * buffer.numel > 2 * spared for buffer in gathered):
         return None
     main = next((step for step in members if placed.menus[step.node].rule.flops), members[0])
     return [*before, Step(CHUNKS, main.node, chunking[1], outputs, chunks=chunking[0]), *after]
@@ -158,7 +154,7 @@ def _chunking(
         result: step
         for step in steps
         if step.node.kind == "aten::mm" and (result := step.outputs[0]) not in read
-        if result.layout[-1] == PENDING and result.value.itemsize >= 4
+        if result.layout[-1] == PENDING and (result.value.itemsize >= 4 or placed.replicas_drift)
     }
     rest = [step for step in steps if step not in products.values()]
     return Chunking(inner, rest, list(given.values()), results, products), [buffer for buffer, _ in given]

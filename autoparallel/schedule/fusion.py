@@ -54,7 +54,7 @@ def fusion_groups(
     last_reads = {buffer.root: at for at, step in enumerate(steps) for buffer in step.inputs}
     for fuses, run in itertools.groupby(range(len(steps)), run_of):
         places = list(run)
-        works = [steps[at] for at in places if not (steps[at].kind == COMPUTE and steps[at].node.is_view)]
+        works = [steps[at] for at in places if not steps[at].is_view]
         if fuses and works:
             made, read = {buffer for step in works for buffer in step.outputs}, dict[Buffer, int]()
             for buffer in (buffer for step in works for buffer in step.inputs if buffer.root not in made):

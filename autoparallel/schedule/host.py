@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from autoparallel.schedule.fusion import Group
-from autoparallel.schedule.phases import COMPUTE, START, WAIT, Step
+from autoparallel.schedule.phases import START, WAIT, Step
 from autoparallel.schedule.placed import Placed
 
 _CALLS_TO_START = 5  # a collective also passes through its group, events and a stream of its own
@@ -17,7 +17,7 @@ def _calls(step: Step) -> float:
         return step.chunks.count * sum(map(_calls, step.chunks.all_steps))
     if step.strips:
         return step.strips.count * (_CALLS_TO_START + 2)
-    return _CALLS_TO_START if step.kind == START else not (step.kind == COMPUTE and step.node.is_view)
+    return _CALLS_TO_START if step.kind == START else not step.is_view
 
 
 def calls_by_stretch(steps: Sequence[Step], placed: Placed, groups: Sequence[Group]) -> dict[int, float]:

@@ -52,6 +52,8 @@ class Lifetimes:
             if step.kind == COMPUTE:
                 if nbytes := workspace_nbytes(step.node, placed.menus[step.node], placed.choices[step.node], cluster):
                     self.spans.append(("temporaries", nbytes, at, at))
+            elif step.product and step.product.outputs[0].dtype != step.node.result.dtype:  # for an older torch
+                self.spans.append(("temporaries", step.product.outputs[0].nbytes, at, at))
             elif step.chunks:
                 self.spans.append(("temporaries", _chunk_nbytes(step.chunks, cluster), at, at))
             elif step.strips:  # every strip may be on its way at once, and they are joined when all have arrived
@@ -81,7 +83,10 @@ def _chunk_nbytes(chunks: Chunking, cluster: Cluster) -> int:
     steps, taken = chunks.all_steps, [buffer for buffer in chunks.inputs if buffer.layout[-1]]
     groups = fusion_groups(steps, chunks.outputs.__contains__, chunks.placed)
     lives, changes = Lifetimes(steps, taken, {}, chunks.placed, cluster, groups), np.zeros(len(steps) + 1, dtype=int)
-    for buffer in lives.born.keys() - {*chunks.inputs, *chunks.products} | {*taken}:
+    for buffer in lives.born.keys() - {
+        *chunks.inputs,
+        *(each for each in chunks.products if each.value.itemsize >= 4),
+    } | {*taken}:
         changes[lives.born[buffer]] += buffer.nbytes
         changes[len(steps) if buffer in chunks.outputs else lives.dies[buffer] + 1] -= buffer.nbytes
     narrow = [each for each in chunks.outputs if each.layout[-1] == PENDING and each.value.itemsize == 2]

@@ -30,6 +30,10 @@ class Buffer:
     def root(self) -> Buffer:
         return self.base or self
 
+    @property
+    def numel(self) -> int:
+        return self.nbytes // self.value.itemsize
+
 
 @dataclass(eq=False, slots=True)
 class Step:
@@ -44,12 +48,17 @@ class Step:
     handover: Handover | None = None
     chunks: Chunking | None = None
     strips: Strips | None = None
+    product: Step | None = None  # that an accumulating step computes itself
     for_gradient: bool = False  # nothing but a parameter's gradient waits for it
     is_for_state: bool = False  # of routed experts: only what they keep for backward is read
 
     @property
     def is_collective(self) -> bool:
         return self.move is not None and self.move.kind not in LOCAL_MOVES
+
+    @property
+    def is_view(self) -> bool:
+        return self.kind == COMPUTE and self.node.is_view
 
     @property
     def exchange(self) -> Transfer | None:

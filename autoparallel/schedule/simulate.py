@@ -157,6 +157,9 @@ class Simulator:
             return self._price_chunks(step.chunks)
         if step.strips:
             return self._price_strips(step, step.strips, placed)
+        if step.product:  # it reads and writes the sum while it multiplies
+            nbytes = step.product.outputs[0].numel * step.node.result.itemsize
+            return math.hypot(self._price(step.product, placed)[0], copy_seconds(nbytes, self.cluster)), []
         if step.kind not in (COMPUTE, ACCUMULATE):
             return self.cluster.launch_seconds + copy_seconds(step.outputs[0].nbytes, self.cluster), []
         node, cluster = step.node, self.cluster

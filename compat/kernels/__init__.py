@@ -5,12 +5,14 @@ from compat.kernels.backends import FUSED, choose_attention, kernel_flags
 from compat.kernels.flex_attention import flex_attention_backward, flex_options
 from compat.kernels.grouped import grouped_mm_kernel
 from compat.kernels.ordered import in_fixed_order
+from compat.kernels.products import add_product
 from compat.kernels.rms_norm import rms_norm, rms_norm_backward
 from compat.kernels.scale import scale
 from compat.kernels.sdpa import attention, attention_backward, call_named_kernel, logsumexp_in
 
 __all__ = [
     "FUSED",
+    "add_product",
     "attention",
     "attention_backward",
     "call_named_kernel",

@@ -31,7 +31,7 @@ from compat import ops
 from compat.compile.boxes import unpacked
 from compat.compile.opaque import Opaque
 from compat.distributed.groups import init_fake_group
-from compat.kernels import grouped
+from compat.kernels import grouped, products
 from tests.gpu import stand_ins
 
 CUDA = torch.device("cuda", 0)
@@ -122,6 +122,7 @@ def _step(runner, kernel, run, spy, carries):
         mock.patch.object(seeding, "default_generator", lambda device: torch.default_generator),
         mock.patch.object(torch, "_fused_sdp_choice", functools.partial(stand_ins.choice, kernel, sees_fakes=True)),
         mock.patch.object(grouped, "_has_kernel", lambda device, dtype: False),
+        mock.patch.object(products, "_has_kernel", lambda *_: False),
         mock.patch.object(Piece, "sends", False) if run is _eager else contextlib.nullcontext(),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),

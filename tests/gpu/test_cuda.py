@@ -104,6 +104,8 @@ IN_BF16 = {
     "packed window": (decoder, ("packed window", 4500), {}),
     "causal by queries": (models.llama, (2, 1024), CONTEXT),
     "packed by queries": (decoder, ("packed", 4500), CONTEXT),
+    "microbatches": (models.llama, (8, 64), {"microbatches": 2, "roles": ("data", "data")}),
+    "chunked head": (models.llama, (8, 64), {"outputs": ("loss",), "roles": ("fsdp", "fsdp")}),
     "experts": (every_expert, ("mixtral",), {}),
     "sent to experts": (every_expert, ("mixtral",), EXPERT),
     "compiled": (models.llama, (4, 64), {"compile": True, "outputs": ("loss",), "cluster": CLUSTER}),
