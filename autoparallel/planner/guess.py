@@ -26,6 +26,7 @@ from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
 _FORWARD_SHARE = 1 / 3
 _LIVE_LOGITS = 3  # tensors of the largest size that exist at once
 _LIVE_BLOCKS = 2  # backward holds one block's activations, and as much in their gradients
+_STALLING = 0.3  # of the time that the stages would lose if each round waited for its longest chunk
 _DEFERRED_BUBBLE = 0.45  # of the usual one
 
 
@@ -70,8 +71,9 @@ class Guess:
 
     def _busiest_share(self, stages: int, rounds: int) -> float:
         edges = [0, *balanced(list(self._seconds), stages, rounds), self.segments]
-        chunks = [self._seconds[start:end].sum() for start, end in itertools.pairwise(edges)]
-        return max(sum(chunks[stage::stages]) for stage in range(stages)) / (self._seconds.sum() or 1)
+        chunks = np.reshape([self._seconds[start:end].sum() for start, end in itertools.pairwise(edges)], (-1, stages))
+        busiest, in_step = chunks.sum(0).max(), chunks.max(1).sum()
+        return (busiest + _STALLING * (in_step - busiest)) / (self._seconds.sum() or 1)
 
     def seconds(
         self, mesh: MeshShape, stage_axis: int | None, tensor_axis: int | None, count: int, order: Order, budget: int

@@ -15,8 +15,8 @@ from autoparallel.sharding.placements import Codes
 AUTO = "auto"
 RECOMPUTE_MODES = ("auto", "none", "selective", "full")
 # What other trainers do not do. A benchmark leaves these out to price their runs, and to see what each one gives.
-FUSED_NORMS, CHUNKED_HEAD, RECOMPUTE_BY_VALUE, OVERLAPPED_PRODUCTS = IDEAS = (
-    "fused norms",
+FUSED_KERNELS, CHUNKED_HEAD, RECOMPUTE_BY_VALUE, OVERLAPPED_PRODUCTS = IDEAS = (
+    "fused kernels",
     "chunked head",
     "recomputation by value",
     "overlapped products",

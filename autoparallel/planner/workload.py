@@ -18,6 +18,7 @@ from autoparallel.graph.build import build_graph
 from autoparallel.graph.kinds import SCALE
 from autoparallel.graph.names import node_names, output_names
 from autoparallel.graph.nodes import SHARE, Graph, Node, Value
+from autoparallel.graph.restore_activations import restore_activations
 from autoparallel.graph.restore_norms import restore_norms
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
 from autoparallel.heads.find import find_heads
@@ -26,7 +27,7 @@ from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, bat
 from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
 from autoparallel.microbatches.proof import Proof, prove
 from autoparallel.planner.request import require_outputs
-from autoparallel.planner.settings import CHUNKED_HEAD, FUSED_NORMS, Settings
+from autoparallel.planner.settings import CHUNKED_HEAD, FUSED_KERNELS, Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
 from autoparallel.schedule.sums import product_of
@@ -36,7 +37,7 @@ from compat.eager.autocast import without_autocast
 from compat.patching import without_collecting
 from compat.python.guards import Guards
 
-_FUSIONS = {FUSED_NORMS: restore_norms, CHUNKED_HEAD: find_heads}
+_FUSIONS = {restore_norms: FUSED_KERNELS, restore_activations: FUSED_KERNELS, find_heads: CHUNKED_HEAD}
 _BESIDE_A_PRODUCT = 0.2
 
 
@@ -63,7 +64,7 @@ class Workload:
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
-            fusions = [fuse_experts, *(fuse for idea, fuse in _FUSIONS.items() if idea not in without)]
+            fusions = [fuse_experts, *(fuse for fuse, idea in _FUSIONS.items() if idea not in without)]
             self._analyse(build_graph(joint, dtypes, evaluate, has_rule, is_heavy, fusions))
 
     def _analyse(self, graph: Graph) -> None:

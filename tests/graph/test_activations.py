@@ -1,0 +1,73 @@
+"""GELUs and SiLUs that are written out by hand."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests import zoo
+from tests.graph.graphs import workload_of
+from tests.models import Function
+from tests.parity import check_parity
+
+pytestmark = pytest.mark.quick
+
+
+def cubic(x, factor=0.044715):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + factor * torch.pow(x, 3.0))))
+
+
+def read_inside(x):
+    gate = x.sigmoid()
+    return torch.cat([x * gate, gate.detach()])
+
+
+# Each with the kernel that takes its place.
+FORMS = {
+    "cubic": (cubic, "gelu"),
+    "factored": (lambda x: 0.5 * x * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), "gelu"),
+    "erf": (lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))), "gelu"),
+    "swish": (lambda x: x * x.sigmoid(), "silu"),
+    "scaled after": (lambda x: 3 * cubic(x) + 1, "gelu"),
+    "twice": (lambda x: cubic(cubic(x)), "gelu"),
+    "read inside": (read_inside, "silu"),
+    "another constant": (lambda x: cubic(x, 0.0447), None),
+    "quick": (lambda x: x * (1.702 * x).sigmoid(), None),
+    "a detached gate": (lambda x: x * x.sigmoid().detach(), None),
+    "clamped inside": (lambda x: x.clamp(max=1e6) * x.sigmoid(), None),
+}
+
+
+def activated(form, dtype=torch.float32):
+    model = nn.Sequential(nn.Linear(6, 9), Function(FORMS[form][0]), nn.Linear(9, 5))
+    return model.to(dtype), (3 * torch.randn(4, 6, dtype=dtype),)
+
+
+def kernels_in(model, inputs):
+    kinds = {node.kind.removeprefix("aten::") for node in workload_of(model, inputs).graph.nodes}
+    return {kind for kind in kinds if kind.startswith(("gelu", "silu"))}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_only_the_same_function_is_replaced(form):
+    name = FORMS[form][1]
+    assert kernels_in(*activated(form)) == ({name, f"{name}_backward"} if name else set())
+
+
+def test_a_constant_of_ten_digits_is_another_in_float64():
+    assert kernels_in(*activated("cubic", torch.float64)) and not kernels_in(*activated("factored", torch.float64))
+
+
+def _all_forms(mesh):
+    for form in FORMS:
+        check_parity(mesh, activated, form, seeds=())
+
+
+def test_each_equals_one_process(ranks):
+    ranks.run(_all_forms, (2,))
+
+
+def test_nothing_is_left_of_a_stock_models():
+    graph = workload_of(*zoo.build("gpt2")).graph
+    assert len(graph.of_kind("aten::gelu_backward")) == 2 and not graph.of_kind("aten::tanh")
