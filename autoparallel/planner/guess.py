@@ -140,7 +140,9 @@ class Guess:
             redone = max(0, *((self._most_kept * held + extra - room) / (spare * held) for held, extra in loads))
             if redone <= 1:
                 turn = (compute + exchange) * (1 + _FORWARD_SHARE * redone**1.5)
-                turn = turn if resident else max(turn, (2 * weights + gradients) * gather + 3 * lag)
+                if not resident:  # its gradients are widened and packed, and the collectives slow what they hide behind
+                    flight = (2 * weights + gradients) * gather + 3 * lag
+                    turn = max(cluster.together(turn, flight), flight) + stream_seconds(weights + gradients, cluster)
                 sending = 2 * order.rounds * send
                 if not cluster.overlaps:
                     turn += sending
