@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import json
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import chosen_parts, print_table, read
+from harness import chosen_parts, print_table, read, spread
 from llama import tokens
 from torch import nn
 
@@ -56,10 +55,6 @@ class Call(nn.Module):
 
 def compared(predicted: float, measured: float, digits: int) -> list[str]:
     return [f"{predicted:,.{digits}f}", f"{measured:,.{digits}f}", f"{predicted / measured - 1:+.1%}"]
-
-
-def spread(errors: Sequence[float]) -> list[str]:
-    return [f"{statistics.median(map(abs, errors)):.1%}", f"{max(map(abs, errors)):.1%}"]
 
 
 def kernel_seconds(op: str, shape: Sequence[int], dtype: torch.dtype, cluster: Cluster) -> float:

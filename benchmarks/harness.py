@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import csv
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,11 @@ def chosen_parts(description: str | None, *parts: Callable[[], None]) -> list[Ca
     if unknown := set(names) - set(by_name):
         parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(by_name)}")
     return [by_name[name] for name in names]
+
+
+def spread(errors: Sequence[float]) -> list[str]:
+    """The median and the worst."""
+    return [f"{statistics.median(map(abs, errors)):.1%}", f"{max(map(abs, errors)):.1%}"]
 
 
 def print_row(*cells: Any) -> None:

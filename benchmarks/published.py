@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import torch
 import transformers
-from harness import DATA, chosen_parts, print_header, print_row, print_table, read
+from harness import DATA, chosen_parts, print_header, print_row, print_table, read, spread
 from layouts import Job, Layout, our_seconds, step_seconds
 
 from autoparallel import InfeasibleError
@@ -96,8 +96,7 @@ def runs() -> None:
             errors[group].append(predicted / measured - 1)
     print_header("runs", "count", "median error", "worst error", "from", "to")
     for group, own in errors.items():
-        sizes = f"{statistics.median(map(abs, own)):.1%}", f"{max(map(abs, own)):.1%}"
-        print_row(group, len(own), *sizes, f"{min(own):+.0%}", f"{max(own):+.0%}")
+        print_row(group, len(own), *spread(own), f"{min(own):+.0%}", f"{max(own):+.0%}")
     reasons = ((row["id"], reason_to_leave_out(row)) for row in read("published-runs.csv"))
     print_table("left out, because", (each for each in reasons if each[1]))
 

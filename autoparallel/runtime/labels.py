@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +17,15 @@ from compat.eager.autograd import is_profiling
 class LabelledStage(Stage):
     """It serves every copy of a piece, so each call says whose steps it runs."""
 
-    def __init__(self, emitted: fx.GraphModule, functional: fx.GraphModule) -> None:
-        """A compiler gets the graph that writes over nothing: torch 2.6 cannot compile the other."""
-        super().__init__(functional.forward)
-        self._emitted = emitted
+    def __init__(self, emitted: fx.GraphModule, functional: Callable[[], fx.GraphModule] | None) -> None:
+        """`functional` emits a graph that writes over nothing, if this one does: torch 2.6 cannot compile that."""
+        super().__init__(emitted.forward)
+        self._emitted, self._functional = emitted, functional
+
+    def _take(self, seed: torch.Tensor | None, values: list[Any]) -> list[torch.Tensor]:
+        if self._functional:
+            self.function, self._functional = self._functional().forward, None
+        return super()._take(seed, values)
 
     def run_eagerly(self, seed: torch.Tensor | None, values: list[Any], steps: list[Step], is_backward: bool) -> Any:
         profiled = _Profiled(self._emitted, steps, " (backward)" * is_backward) if is_profiling() else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -33,9 +34,8 @@ class Stages:
     def of(self, piece: Piece) -> LabelledStage:
         key = likeness(piece, self.placed)
         if key not in self._known:
-            functional, spent = emit(piece, self.placed, self._rank), overwritten(piece, self.placed)
-            eager = emit(piece, self.placed, self._rank, spent) if spent else functional
-            self._known[key] = LabelledStage(eager, functional)
+            functional, spent = functools.partial(emit, piece, self.placed, self._rank), overwritten(piece, self.placed)
+            self._known[key] = LabelledStage(functional(spent), functional if spent else None)
         return self._known[key]
 
     def of_chunks(self, chunks: Chunking, is_backward: bool) -> _Chunked:

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from autoparallel import AutoParallel
+from autoparallel.graph.sharing import is_kernel_state
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower import seeding
 from autoparallel.lower.pieces import Piece
@@ -28,7 +29,6 @@ from autoparallel.runtime.program import Program
 from autoparallel.schedule.steps import Carrying
 from autoparallel.sharding.layout import local_shape
 from compat import ops
-from compat.compile.boxes import unpacked
 from compat.compile.opaque import Opaque
 from compat.distributed.groups import init_fake_group
 from compat.kernels import grouped, products
@@ -80,7 +80,7 @@ class Calls(TorchDispatchMode):
 
 def _checked(buffers, tensors, placed, rank):
     for buffer, tensor in zip(buffers, tensors, strict=True):
-        if buffer is not None and torch.is_tensor(tensor) and unpacked(tensor, tensor) is tensor:
+        if buffer and not is_kernel_state(buffer.value) and torch.is_tensor(tensor):
             shape = local_shape(buffer.value.shape, buffer.layout, placed.mesh, rank.coords)
             assert (tensor.device, tensor.shape, tensor.dtype) == (CUDA, shape, buffer.dtype), buffer.value.node
 
@@ -123,7 +123,7 @@ def _step(runner, kernel, run, spy, carries):
         mock.patch.object(torch, "_fused_sdp_choice", functools.partial(stand_ins.choice, kernel, sees_fakes=True)),
         mock.patch.object(grouped, "_has_kernel", lambda device, dtype: False),
         mock.patch.object(products, "_has_kernel", lambda *_: False),
-        mock.patch.object(Piece, "sends", False) if run is _eager else contextlib.nullcontext(),
+        mock.patch.object(Piece, "computes", True) if run is _eager else contextlib.nullcontext(),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):
