@@ -3,7 +3,6 @@
 This takes a process of its own: it joins a fake process group, and replaces CUDA's device guard.
 """
 
-import contextlib
 import copy
 import ctypes
 import functools
@@ -22,8 +21,8 @@ from autoparallel import AutoParallel
 from autoparallel.graph.sharing import is_kernel_state
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower import seeding
-from autoparallel.lower.pieces import Piece
 from autoparallel.runtime.conductor import Conductor
+from autoparallel.runtime.labels import LabelledStage
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
 from autoparallel.schedule.steps import Carrying
@@ -123,7 +122,9 @@ def _step(runner, kernel, run, spy, carries):
         mock.patch.object(torch, "_fused_sdp_choice", functools.partial(stand_ins.choice, kernel, sees_fakes=True)),
         mock.patch.object(grouped, "_has_kernel", lambda device, dtype: False),
         mock.patch.object(products, "_has_kernel", lambda *_: False),
-        mock.patch.object(Piece, "computes", True) if run is _eager else contextlib.nullcontext(),
+        mock.patch.object(
+            LabelledStage, "run_eagerly", lambda stage, seed, values, *_: _eager(stage, seed, values, spy)
+        ),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):

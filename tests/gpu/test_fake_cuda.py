@@ -31,7 +31,7 @@ def test_attention_with_dropout_is_fused(fake_cuda, kernel):
     ],
 )
 def test_masked_models_run_under_random_plans(fake_cuda, name, kernel, compiled):
-    # Attention that is split by sequence runs outside the compiled graphs.
+    # Attention that is split by sequence would run outside the compiled graphs.
     seeds, roles = ([1], ("fsdp", "tensor")) if compiled else ([1, 2], None)
     plans = fake_cuda(rehearse, zoo.build, (name,), kernel, seeds, compiled, mp_policy=BF16, roles=roles)
     # Short rows that are not split hide their padding by one bias for each key, which cuDNN does not take.
