@@ -165,6 +165,7 @@ GPU_PARTS = {
     "trainer": [on_four_ranks("finetune.py --steps 4 --out build/finetune")],
     "eager": ["benchmarks/step.py gpu --rounds 3 --eager-only"],
     "compiled": ["benchmarks/step.py gpu --rounds 3 --compiled-only"],
+    "card": ["benchmarks/card.py"],
 }
 
 
