@@ -118,7 +118,8 @@ def ours() -> None:
             gains[group].append(theirs / own)
     print_header("runs", "count", "geometric mean", "least", "most")
     for group, found in gains.items():
-        print_row(group, len(found), *(f"{of(found):.2f}" for of in (statistics.geometric_mean, min, max)))
+        mean = statistics.geometric_mean(found)
+        print_row(group, len(found), f"{mean:.3f}", f"{min(found):.2f}", f"{max(found):.2f}")
 
 
 def ideas() -> None:
