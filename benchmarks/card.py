@@ -106,6 +106,6 @@ def memory() -> None:
 if __name__ == "__main__":
     parts = chosen_parts(__doc__, eager, compiled, memory)
     init_fake_group(RANKS)
-    print(torch.cuda.get_device_name(), torch.__version__)
+    print(torch.cuda.get_device_name())
     for part in parts:
         part()
