@@ -8,15 +8,13 @@ python benchmarks/card.py [eager] [compiled] [memory]
 from __future__ import annotations
 
 import gc
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from harness import chosen_parts, print_header, print_row
 from llama import BF16, llama, tokens
-from step import with_fsdp
+from step import compile_layers_and_loss, seconds_and_peak, with_fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autoparallel import auto_parallel, measure
@@ -29,7 +27,7 @@ SIZES = {"vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads":
 
 class Result(NamedTuple):
     seconds: float
-    peak_nbytes: int
+    peak_nbytes: float
     against_plan: str
 
 
@@ -43,34 +41,27 @@ def theirs(mesh: DeviceMesh, compiles: bool = False, checkpoints: bool = False) 
     if checkpoints:
         model.gradient_checkpointing_enable()
     if compiles:
-        model.loss_function = torch.compile(model.loss_function)
-        for layer in model.model.layers:
-            layer.compile()
+        compile_layers_and_loss(model)
     return with_fsdp(model, mesh, mp_policy=BF16)
 
 
 def timed(module: Any, is_ours: bool) -> Result:
     optimizer = torch.optim.AdamW(module.to_empty(device=DEVICE).parameters(), fused=True)
-    ids, seconds = torch.randint(SIZES["vocab_size"], (ROWS, LENGTH), device=DEVICE), []
+    ids = torch.randint(SIZES["vocab_size"], (ROWS, LENGTH), device=DEVICE)
 
     def step() -> None:
         module(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    for _ in range(2 + ROUNDS):
-        # A fake reduction leaves garbage in the weights, and a card is faster on zeros and NaNs than on numbers.
+    def refill() -> None:
+        """A fake reduction leaves garbage in the weights, and a card is faster on zeros and NaNs than on numbers."""
         for name, tensor in module.state_dict().items():
             tensor.to_local().normal_(float("norm" in name), 0.02)
         for buffer in module.buffers():
             buffer.fill_(0.1)
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        began = time.perf_counter()
-        step()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - began)
-    median, peak = statistics.median(seconds[2:]), torch.cuda.max_memory_allocated()
+
+    median, peak = seconds_and_peak(step, ROUNDS, DEVICE, before=refill)
     if not is_ours:
         return Result(median, peak, "")
     with measure(module) as found:

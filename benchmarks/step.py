@@ -49,6 +49,12 @@ def with_tensor_parallelism(model: Any, mesh: DeviceMesh) -> nn.Module:
     return parallelize_module(model, mesh, styles)
 
 
+def compile_layers_and_loss(model: Any) -> None:
+    model.loss_function = torch.compile(model.loss_function)
+    for layer in model.model.layers:
+        layer.compile()
+
+
 def stepper(module: nn.Module, ids: torch.Tensor) -> Callable[[], None]:
     """As a usual loop, it holds the outputs until it has the next ones."""
     optimizer, outputs = torch.optim.AdamW(module.parameters(), lr=1e-4), None
@@ -81,6 +87,23 @@ def in_turn(steps: Mapping[str, Callable[[], Any]], rounds: int, warmups: int) -
             dist.barrier()
             seconds[name].append(time.perf_counter() - began)
     return {name: statistics.median(times[warmups:]) for name, times in seconds.items()}
+
+
+def seconds_and_peak(
+    step: Callable[[], None], rounds: int, device: str, before: Callable[[], None] = lambda: None
+) -> tuple[float, float]:
+    """The median after two warm-ups, and the last round's peak on a GPU. `before` is not timed."""
+    accelerator, seconds = torch.get_device_module(device), []
+    for _ in range(2 + rounds):
+        before()
+        accelerator.synchronize()
+        if device == "cuda":
+            accelerator.reset_peak_memory_stats()
+        began = time.perf_counter()
+        step()
+        accelerator.synchronize()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds[2:]), accelerator.max_memory_allocated() if device == "cuda" else float("nan")
 
 
 def cpu_rank(rank: int, store: str, rounds: int) -> None:
@@ -138,7 +161,7 @@ def applying(options: argparse.Namespace) -> None:
 def on_gpu(options: argparse.Namespace) -> None:
     """Two modules do not fit at once, so they take turns, each built anew. Both recompute every block in full."""
     init_fake_group(64)
-    device, accelerator = options.device, torch.get_device_module(options.device)
+    device = options.device
     mesh, sizes = init_device_mesh(device, (64,)), SMALL if options.small else {}
     sequence = 64 if options.small else SEQUENCE
     ids = torch.randint(SMALL["vocab_size"], (2, sequence), device=device)
@@ -161,22 +184,11 @@ def on_gpu(options: argparse.Namespace) -> None:
             nn.init.constant_(tensor, 0.01)
         return model
 
-    def measure(module: nn.Module) -> tuple[float, float]:
-        step, seconds = stepper(module, ids), []
-        for _ in range(options.rounds + 2):
-            if device == "cuda":
-                accelerator.reset_peak_memory_stats()
-            began = time.perf_counter()
-            step()
-            accelerator.synchronize()
-            seconds.append(time.perf_counter() - began)
-        return statistics.median(seconds[2:]), accelerator.max_memory_allocated() if device == "cuda" else float("nan")
-
     print_header("mode", "time over FSDP2's", "peak over FSDP2's", "peak over the plan's")
     for compiled in [False] * (not options.compiled_only) + [True] * (not options.eager_only):
         results: dict[Any, list[tuple[float, float]]] = {ours: [], fsdp: []}
         for build in (ours, fsdp) if compiled else (ours, fsdp, fsdp, ours):  # each build compiles anew
-            results[build].append(measure(build(compiled)))
+            results[build].append(seconds_and_peak(stepper(build(compiled), ids), options.rounds, device))
             gc.collect()
         (seconds, peak), (their_seconds, their_peak) = min(results[ours]), min(results[fsdp])
         ratios = seconds / their_seconds, peak / their_peak, peak / plan.peak_memory

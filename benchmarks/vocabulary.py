@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from harness import chosen_parts, print_header, print_row
 from llama import llama, tokens
-from step import SMALL, in_turn, with_fsdp, with_tensor_parallelism
+from step import SMALL, compile_layers_and_loss, in_turn, with_fsdp, with_tensor_parallelism
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.profiler import ProfilerActivity, profile
 
@@ -67,9 +67,7 @@ def against_both(model: Any, mesh: DeviceMesh, ids: torch.Tensor, compiles: bool
         for module in (split.model.embed_tokens, split.lm_head):
             module.register_forward_hook(lambda module, args, output: output.clone())
     for other in (sharded, split) if compiles else ():
-        other.loss_function = torch.compile(other.loss_function)
-        for layer in other.model.layers:
-            layer.compile()
+        compile_layers_and_loss(other)
     compare(
         {
             "AutoParallel": stepping(ours(model, mesh, compile=compiles), local),
