@@ -36,7 +36,9 @@ def test_masked_models_run_under_random_plans(fake_cuda, name, kernel, compiled)
     plans = fake_cuda(rehearse, zoo.build, (name,), kernel, seeds, compiled, mp_policy=BF16, roles=roles)
     # Short rows that are not split hide their padding by one bias for each key, which cuDNN does not take.
     assert ("autoparallel::opaque" if compiled else FUSED.format("efficient")) in plans[-1]
-    assert all(any("reduce_scatter" in name for name in names) for names in plans)
+    for names in plans:
+        assert names & ({"autoparallel::opaque"} if compiled else {FUSED.format("efficient"), FUSED.format(kernel)})
+        assert any("reduce_scatter" in name for name in names)
 
 
 @pytest.mark.sweep
