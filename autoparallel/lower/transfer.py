@@ -166,4 +166,6 @@ class Exchange:
 def viewed_as(flat: Tensor, dtype: torch.dtype) -> Tensor:
     if flat.dtype == dtype:
         return flat
+    if torch.bool in (flat.dtype, dtype) and type(flat) is not Tensor:
+        return flat.to(dtype)  # it is being traced, and Inductor's C++ for such a view does not compile
     return flat.view(dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)

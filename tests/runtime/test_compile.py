@@ -10,6 +10,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from autoparallel import AutoParallel, autoparallel_backend
+from autoparallel.lower.transfer import viewed_as
 from compat.compile.opaque import Opaque
 from compat.compile.stages import Stage
 from tests import models
@@ -163,3 +164,14 @@ def test_our_backend_frees_an_argument_after_its_last_use():
     probe = Opaque(lambda x: alive.append(first() is not None) or x + 1, lambda x: x + 1)
     result = Stage(lambda _, values: [probe(values[0] @ values[0])]).run_freeing(None, values)
     assert alive == [False] and result[0].eq(9).all()
+
+
+@pytest.mark.sweep
+def test_inductor_takes_a_mask_that_travels_as_bytes():
+    def sends_and_receives(_, values):
+        x, arrived = values
+        return [viewed_as(x > 0, torch.uint8), x * viewed_as(arrived, torch.bool)]
+
+    x, mask = torch.randn(256), torch.rand(256) > 0.5
+    sent, masked = Stage(sends_and_receives).run_freeing(None, [x, mask.to(torch.uint8)])
+    assert torch.equal(sent, (x > 0).to(torch.uint8)) and torch.equal(masked, x * mask)
