@@ -1,4 +1,8 @@
-"""The models of the stored plans and of the stored checkpoint. Commit 0ccf486 wrote those of format 1."""
+"""The models of the stored plans and checkpoints.
+
+Commit 0ccf486 wrote the plans of format 1 and `checkpoints/`. Commit 56c622e wrote `classifier-compiled.json` and
+`checkpoints-*-v1/`.
+"""
 
 import torch
 from torch import nn
@@ -32,6 +36,36 @@ class Storing(Classifier):
         loss, logits = super().forward(ids)
         self.confidence = logits.softmax(-1).amax(-1).mean()
         return loss, logits
+
+
+class Noting(Classifier):
+    """Its extra state starts empty."""
+
+    notes = None
+
+    def get_extra_state(self):
+        return {"version": 1, "by_id": {0: "start"}} | (self.notes or {})
+
+    def set_extra_state(self, state):
+        self.notes = state
+
+
+NOTES = {"by_id": {0: "again"}, "best": {"loss": 0.5, "rows": [torch.arange(3), "seen"]}, "scale": torch.ones(2, 3)}
+
+
+class LocalMomentum(torch.optim.Optimizer):
+    """SGD that keeps its momentum as plain tensors of the shards' shapes."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                shard, gradient = parameter.to_local(), parameter.grad.to_local()
+                momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(shard))
+                shard.sub_(momentum.mul_(0.9).add_(gradient), alpha=group["lr"])
 
 
 def build(kind):

@@ -36,6 +36,7 @@ def _applies(mesh, name, kind):
         ("storing", Storing, 2),
         ("classifier-v2", Classifier, 4),
         ("classifier-pipeline", Classifier, 2),
+        ("classifier-compiled", Classifier, 2),
     ],
 )
 def test_a_plan_applies_with_its_layouts(ranks, name, kind, size):
