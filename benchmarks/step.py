@@ -177,8 +177,8 @@ def on_gpu(options: argparse.Namespace) -> None:
     def fsdp(compiled: bool) -> nn.Module:
         model = llama("8B", **sizes)
         model.gradient_checkpointing_enable()
-        for layer in model.model.layers if compiled else ():
-            layer.compile()
+        if compiled:
+            compile_layers_and_loss(model)
         with_fsdp(model, mesh, mp_policy=BF16).to_empty(device=device)
         for tensor in (*model.parameters(), *model.buffers()):
             nn.init.constant_(tensor, 0.01)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autoparallel.lower.transfer import take_piece
 from autoparallel.schedule.phases import Buffer, Chunking
+from autoparallel.schedule.sums import sum_dtype
 from autoparallel.sharding.layout import PENDING, Coords, Cut, Split, cut, local_shape, splits_of
 from compat import kernels
 
@@ -21,10 +21,6 @@ def results_of(chunks: Chunking) -> list[Buffer]:
     """A product that adds to a sum is left to the loop, which then needs its operands."""
     found = (chunks.products[each].inputs if each in chunks.products else [each] for each in chunks.outputs)
     return [buffer for buffers in found for buffer in buffers]
-
-
-def _summed_in(term: Tensor) -> torch.dtype:
-    return torch.float32 if term.is_floating_point() and term.itemsize < 4 else term.dtype
 
 
 class ChunkLoop:
@@ -56,13 +52,12 @@ class ChunkLoop:
         for at, (buffer, where) in enumerate(zip(self._chunks.outputs, self._put[chunk], strict=True)):
             result = results.pop(0)
             if buffer in self._chunks.products:
-                wholes[at] = wholes[at] if chunk else result.new_empty(self._shapes[at], dtype=_summed_in(result))
-                kernels.add_product(wholes[at], result, results.pop(0), not chunk)
+                wholes[at] = kernels.add_product(wholes[at], result, results.pop(0), sum_dtype(result.dtype))
             elif where:
                 wholes[at] = wholes[at] if chunk else result.new_empty(self._shapes[at])
                 place = wholes[at].view(where.before, where.length, where.after).narrow(1, where.start, where.held)
                 place.copy_(result.reshape(place.shape))
             elif not chunk:
-                wholes[at] = result.to(_summed_in(result), copy=True)
+                wholes[at] = result.to(sum_dtype(result.dtype), copy=True)
             elif buffer.layout[-1] == PENDING:
                 wholes[at] += result

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.distributed import ProcessGroup
 
-from autoparallel.lower.transfer import viewed_as
+from autoparallel.lower.transfer import as_bytes, viewed_as
 from autoparallel.sharding.layout import Coords
 from compat.distributed import functional as collectives
 
@@ -21,6 +21,6 @@ class GroupCircle:
         """As bytes, since gloo rejects the rarer dtypes."""
         dtype, shape = rows.dtype, rows.shape[1:]
         width = math.prod(shape) * dtype.itemsize
-        flat = viewed_as(rows.resolve_conj().contiguous().view(-1), torch.uint8)
+        flat = as_bytes(rows)
         arriving = collectives.all_to_all(flat, [n * width for n in received], [n * width for n in sent], self._group)
         return lambda: viewed_as(collectives.wait(arriving), dtype).view(sum(received), *shape)

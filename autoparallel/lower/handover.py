@@ -11,18 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autoparallel.lower.rank import MeshRank
-from autoparallel.lower.transfer import Item, item_of
+from autoparallel.lower.transfer import Item, as_bytes, item_of, viewed_as
 from autoparallel.schedule.phases import Buffer, Handover, Parcel
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import local_shape
 from compat.distributed import functional as collectives
 
 _ALIGNMENT = 16
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
 
 
 class HandingOver:
@@ -56,9 +51,9 @@ class HandingOver:
             rows = self._items[parcel].pack(tensor, parcel.dtype)
             for other, row in zip(self._stages, itertools.cycle(rows)):
                 if (parcel, other) in slots:
-                    flat[slots[parcel, other]] = _as_bytes(row)
+                    flat[slots[parcel, other]] = as_bytes(row)
                 elif parcel.goes(own, other):
-                    staying[parcel] = _as_bytes(row)
+                    staying[parcel] = as_bytes(row)
         slots, received = self._slots([(other, own) for other in self._stages], handover.received)
         flat = collectives.wait(collectives.all_to_all(flat, received, sent, self._group))
         results = []
@@ -67,8 +62,7 @@ class HandingOver:
             pieces = torch.cat(
                 [staying.pop(parcel) if other == own else flat[slots[parcel, other]] for other in senders]
             )
-            pieces = pieces.view(parcel.dtype) if len(pieces) else pieces.new_empty(0, dtype=parcel.dtype)
-            results.append(self._items[parcel].unpack(pieces))
+            results.append(self._items[parcel].unpack(viewed_as(pieces, parcel.dtype)))
         return results
 
 
@@ -80,14 +74,14 @@ class Post:
 
     def send(self, tensors: Sequence[Tensor], stage: int) -> list[Any]:
         """Returns what to wait for. It holds the tensors until then."""
-        peer, flats = dist.get_global_rank(self._group, stage), [_as_bytes(tensor) for tensor in tensors]
+        peer, flats = dist.get_global_rank(self._group, stage), [as_bytes(tensor) for tensor in tensors]
         return [(dist.isend(flat, peer, self._group), flat) for flat in flats if len(flat)]
 
     def receive(self, buffers: Sequence[Buffer], stage: int) -> tuple[list[Tensor], list[Any]]:
         peer, rank = dist.get_global_rank(self._group, stage), self._rank
         shapes = (local_shape(buffer.value.shape, buffer.layout, self._mesh, rank.coords) for buffer in buffers)
         tensors = [torch.empty(s, dtype=b.dtype, device=rank.device) for s, b in zip(shapes, buffers, strict=True)]
-        return tensors, [(dist.irecv(flat, peer, self._group), flat) for flat in map(_as_bytes, tensors) if len(flat)]
+        return tensors, [(dist.irecv(flat, peer, self._group), flat) for flat in map(as_bytes, tensors) if len(flat)]
 
 
 def settle(pending: list[Any]) -> None:

@@ -46,7 +46,4 @@ class Accumulator:
             self.total = part
 
     def add_product(self, left: Tensor, right: Tensor) -> None:
-        is_first = self.total is None
-        if self.total is None:
-            self.total = left.new_empty(len(left), right.shape[1], dtype=self._node.result.dtype)
-        kernels.add_product(self.total, left, right, is_first)
+        self.total = kernels.add_product(self.total, left, right, self._node.result.dtype)

@@ -169,3 +169,9 @@ def viewed_as(flat: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.bool in (flat.dtype, dtype) and type(flat) is not Tensor:
         return flat.to(dtype)  # it is being traced, and Inductor's C++ for such a view does not compile
     return flat.view(dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return the tensor's elements as flat bytes. They are a view of it, if it is contiguous."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return viewed_as(flat.as_strided(flat.shape, (1,)), torch.uint8)  # a single element may have any stride

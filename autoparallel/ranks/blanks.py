@@ -5,14 +5,9 @@ from __future__ import annotations
 import torch
 
 from autoparallel.graph.nodes import is_inexact
+from autoparallel.lower.transfer import as_bytes
 
 _NAN, _UNLIKELY_INTEGER = 0xFF, 0x5A  # in every byte
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view, if the tensor is contiguous."""
-    flat = tensor.detach().reshape(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8) if flat.is_contiguous() else as_bytes(flat.clone())
 
 
 def blank_(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from autoparallel.lower.rank import MeshRank
-from autoparallel.ranks.blanks import as_bytes
+from autoparallel.lower.transfer import as_bytes
 from autoparallel.sharding.layout import Coords, MeshShape, Shape, span
 from autoparallel.sharding.placements import Codes, axes_of, decode, encode
 from compat.distributed.dtensors import wrapper_like

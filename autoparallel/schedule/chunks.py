@@ -14,6 +14,7 @@ from autoparallel.rules.choices import Menu, Part
 from autoparallel.rules.slots import Slot, may_split, shrinking, slot_of
 from autoparallel.schedule.phases import CHUNKS, COMPUTE, Buffer, Chunking, Phase, Step
 from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.sums import can_add_product, sum_dtype
 from autoparallel.sharding.layout import PENDING, Layout, local_shape, span
 from autoparallel.sharding.sub_axes import SubAxes
 
@@ -41,7 +42,7 @@ def _ways(steps: Sequence[Step], placed: Placed) -> Iterator[tuple[dict[Step, Pa
         return
     first = products[0]
     menu, sizes = placed.menus[first.node], sorted(each.numel for each in first.inputs[-2:] + first.outputs)
-    wanted = round(sizes[-1] / max(LEAST_NUMEL[placed.replicas_drift], sizes[-2] / 2))
+    wanted = round(sizes[-1] / max(LEAST_NUMEL[placed.for_gpu], sizes[-2] / 2))
     own = menu.choices[placed.choices[first.node]]
     offered = dict.fromkeys(part for choice in menu.choices for part in choice if isinstance(part, Part))
     counts = {}
@@ -154,7 +155,8 @@ def _chunking(
         result: step
         for step in steps
         if step.node.kind == "aten::mm" and (result := step.outputs[0]) not in read
-        if result.layout[-1] == PENDING and (result.value.itemsize >= 4 or placed.replicas_drift)
+        if result.layout[-1] == PENDING and result.dtype
+        if can_add_product(result.dtype, sum_dtype(result.dtype), placed.for_gpu)
     }
     rest = [step for step in steps if step not in products.values()]
     return Chunking(inner, rest, list(given.values()), results, products), [buffer for buffer, _ in given]

@@ -16,6 +16,7 @@ from autoparallel.schedule.phases import COMPUTE, START, WAIT, Buffer, Chunking,
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.staging import Staging, staging_of
+from autoparallel.schedule.sums import sum_dtype
 from autoparallel.sharding.layout import PENDING
 
 KINDS = ("parameters", "optimizer", "gradients", "activations", "gathered weights", "temporaries")
@@ -83,14 +84,12 @@ def _chunk_nbytes(chunks: Chunking, cluster: Cluster) -> int:
     steps, taken = chunks.all_steps, [buffer for buffer in chunks.inputs if buffer.layout[-1]]
     groups = fusion_groups(steps, chunks.outputs.__contains__, chunks.placed)
     lives, changes = Lifetimes(steps, taken, {}, chunks.placed, cluster, groups), np.zeros(len(steps) + 1, dtype=int)
-    for buffer in lives.born.keys() - {
-        *chunks.inputs,
-        *(each for each in chunks.products if each.value.itemsize >= 4),
-    } | {*taken}:
+    sums = [each for each in chunks.outputs if each.layout[-1] == PENDING]
+    widened = {each: wide for each in sums if each.dtype and (wide := sum_dtype(each.dtype)) != each.dtype}
+    for buffer in lives.born.keys() - {*chunks.inputs, *(chunks.products.keys() - widened.keys())} | {*taken}:
         changes[lives.born[buffer]] += buffer.nbytes
         changes[len(steps) if buffer in chunks.outputs else lives.dies[buffer] + 1] -= buffer.nbytes
-    narrow = [each for each in chunks.outputs if each.layout[-1] == PENDING and each.value.itemsize == 2]
-    return int(changes.cumsum().max()) + 2 * sum(each.nbytes for each in narrow)
+    return int(changes.cumsum().max()) + sum(each.numel * wide.itemsize for each, wide in widened.items())
 
 
 def optimizer_nbytes(shards: Sequence[int], loop: Training, cluster: Cluster) -> tuple[int, int]:

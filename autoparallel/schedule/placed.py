@@ -50,12 +50,17 @@ class Placed:
     reduce_dtype: torch.dtype | None = None
     prefetch: bool = True
     bucket_nbytes: int = 0  # neighbouring segments share their collectives up to this size
-    replicas_drift: bool = False  # whether two devices may round the same work differently
+    for_gpu: bool = False
     joined_axes: tuple[int, ...] = ()  # that the menus were made with
     flattens: bool = False  # whether a move over several axes is one collective
     timing: Timing | None = None
     overlaps_products: bool = False  # whether products run beside the collectives of activations
     compiles: bool = False  # whether it is priced with fused kernels
+
+    @property
+    def replicas_drift(self) -> bool:
+        """Whether two devices may round the same work differently."""
+        return self.for_gpu
 
     @property
     def stage_axis(self) -> int | None:

@@ -14,16 +14,26 @@ from autoparallel.schedule.phases import ACCUMULATE, COMPUTE, Buffer, Phase, Ste
 from autoparallel.schedule.placed import Placed
 
 
+def sum_dtype(term: torch.dtype) -> torch.dtype:
+    """Return the dtype in which terms are summed: float32 for half precision, and otherwise their own."""
+    return torch.float32 if term.is_floating_point and term.itemsize < 4 else term
+
+
+def can_add_product(term: torch.dtype, total: torch.dtype, for_gpu: bool) -> bool:
+    """Return whether a matrix product can add to a sum as it goes. Only a GPU's products can widen."""
+    return term == total or (for_gpu and total == sum_dtype(term))
+
+
 def product_of(node: Node, for_gpu: bool) -> Node | None:
-    """The one that the node sums, if it is at most widened on its way. Only a GPU's products widen."""
+    """Return the matrix product that the node sums over the microbatches, if it can add to that sum itself."""
     if node.kind != ADD_PART:
         return None
     value, total = node.operands[0], node.result
     while value.node.kind == SHARE or (value.node.kind == "aten::_to_copy" and value.dtype == total.dtype):
         (value,) = value.node.operands
-    widens = for_gpu and (value.itemsize, total.dtype) == (2, torch.float32)
-    is_plain = value.node.kind == "aten::mm" and value.is_static
-    return value.node if is_plain and (widens or value.dtype == total.dtype) else None
+    if value.node.kind == "aten::mm" and value.is_static and value.dtype and total.dtype:
+        return value.node if can_add_product(value.dtype, total.dtype, for_gpu) else None
+    return None
 
 
 def with_products_adding(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> Phase:
@@ -34,7 +44,7 @@ def with_products_adding(phase: Phase, wanted: Collection[Buffer], placed: Place
     }
     changed: dict[Step, list[Step]] = {}
     for step in (step for step in phase.steps if step.kind == ACCUMULATE):
-        product, chain = product_of(step.node, placed.replicas_drift), [step]
+        product, chain = product_of(step.node, placed.for_gpu), [step]
         while product and reads[read := chain[-1].inputs[-1]] == 1 and read in makers:
             chain.append(maker := makers[read])
             if maker.node is product:

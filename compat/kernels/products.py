@@ -27,11 +27,15 @@ def _has_kernel(device: torch.device, narrow: torch.dtype, wide: torch.dtype) ->
     return bool((total == 17).all())
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
-    """The first writes over `total`, whatever that holds. Call it outside any trace."""
+def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Add `left @ right` to `total` in place, or to a new sum of `dtype` if that is None. Call it outside any trace."""
+    is_first = total is None
+    if total is None:
+        total = left.new_empty(len(left), right.shape[1], dtype=dtype)
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=int(not is_first))
     elif left.numel() and right.numel() and _has_kernel(total.device, left.dtype, total.dtype):
         _widening(total, left, right, int(not is_first))
     else:
         (total.copy_ if is_first else total.add_)(left @ right)
+    return total

@@ -73,9 +73,10 @@ def test_the_first_writes_over_the_sum_and_the_others_add(device, dtype, depth):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     left, right = (torch.randint(-1, 2, (depth, width), device=device).to(dtype) for width in (24, 7))
-    total = torch.full((24, 7), torch.nan, device=device)
-    for at in range(3):
-        kernels.add_product(total, left.t(), right, not at)
+    with mock.patch.object(torch.Tensor, "new_empty", return_value=torch.full((24, 7), torch.nan, device=device)):
+        total = kernels.add_product(None, left.t(), right, torch.float32)
+    for _ in range(2):
+        assert kernels.add_product(total, left.t(), right, torch.float32) is total
     assert torch.equal(total, 3 * left.t().float() @ right.float())
 
 
