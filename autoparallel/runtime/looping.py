@@ -52,7 +52,7 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, program: LoopProgram, call: Call, around: Around, *tensors: torch.Tensor) -> tuple[Any, ...]:
         outputs, ctx.kept = program.step(call, tensors)
         ctx.program, ctx.call, ctx.around, anchor = program, call, around, torch.empty(0, device=program.rank.device)
-        ctx.plain = {at for at, tensor in enumerate(tensors) if type(tensor) is not DTensor}
+        ctx.plain = {at for at, tensor in enumerate(tensors) if not isinstance(tensor, DTensor)}
         ctx.save_for_backward(anchor)
         ctx.set_materialize_grads(False)
         pairs = zip(program.sinks, outputs, strict=True)

@@ -78,7 +78,7 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, program: Program, call: Call, around: Around, *tensors: torch.Tensor) -> tuple[Any, ...]:
         outputs, saved = program.run_forward(call, tensors)
         ctx.program, ctx.call, ctx.around, anchor = program, call, around, torch.empty(0, device=program.rank.device)
-        ctx.plain = {at for at, tensor in enumerate(tensors) if type(tensor) is not DTensor}
+        ctx.plain = {at for at, tensor in enumerate(tensors) if not isinstance(tensor, DTensor)}
         ctx.extras = {at: value for at, value in enumerate(saved) if not isinstance(value, torch.Tensor)}
         for at in ctx.extras:
             saved[at] = None

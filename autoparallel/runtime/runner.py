@@ -128,7 +128,7 @@ class Runner:
         if job.peers.group is None:
             return []
         state = zip(capture.state, live, strict=False)
-        own = {f"The {role} {name}": x for (role, name), x in state if type(x) is not DTensor and not x.is_meta}
+        own = {f"The {role} {name}": x for (role, name), x in state if not isinstance(x, DTensor) and not x.is_meta}
         own |= {capture.describe(name): x for name, x in changeable.items() if not isinstance(x, DTensor)}
         inputs = [
             Replicated(f"Input {name}", shards_of([leaves[at]])[0], sharding.codes)

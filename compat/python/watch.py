@@ -104,7 +104,7 @@ class _Found:
         test = g.EMPTY if read.test == g.KEYS and not read.expected else read.test
         if test == g.CODE:
             self._note_field(value, _FIELDS[test])
-        elif test == g.TENSOR and type(value) is DTensor:  # its shape is slow to ask for, and goes with its shard
+        elif test == g.TENSOR and isinstance(value, DTensor):  # its shape is slow to ask for, and goes with its shard
             self._note_field(value, "_local_tensor")
             self._note_field(value, "requires_grad")
         elif test == g.KEYS and type(value) is dict:
