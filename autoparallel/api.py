@@ -31,7 +31,7 @@ from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.peers import Peers
-from autoparallel.ranks.sameness import require_same_model
+from autoparallel.ranks.sameness import register_in_first_order, same_on_every_rank
 from autoparallel.record.writing import solve_again, write_plan
 from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
@@ -122,15 +122,22 @@ class AutoParallel:
             self._rank = MeshRank(self._mesh, self._peers.agree)
             model = module_of(self._model)
             args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
-            with mesh_scope(self._shape, self._mesh.mesh_dim_names):
-                self._captured = workload = Workload.capture(model, args, kwargs, self._settings)
+        workload = self._capture(model, args, kwargs)
+        if register_in_first_order(model, self._peers):
+            workload = self._capture(model, args, kwargs)
+        with self._peers.together():
+            self._captured = workload
             self._fills = None if self._pad is None else Fills(self._pad, model, workload.joint)
             leaves = workload.joint.flatten_inputs(args, kwargs)
             self._mode = Mode(True, self._settings.autocast, torch.get_default_dtype())
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
-        require_same_model(workload, self._peers)
         self._peers.require_same({"pad": self._pad, "outputs": self._settings.outputs}, "arguments")
         return self
+
+    def _capture(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Workload:
+        with self._peers.together(), mesh_scope(self._shape, self._mesh.mesh_dim_names):
+            workload = Workload.capture(model, args, kwargs, self._settings)
+        return same_on_every_rank(workload, self._peers, self._settings)
 
     def _find_cluster(self) -> Cluster:
         peers, device_type = self._peers, self._mesh.device_type

@@ -1,6 +1,7 @@
 """Real ranks that many tests share."""
 
 import faulthandler
+import functools
 import gc
 import math
 import multiprocessing
@@ -9,9 +10,13 @@ import sys
 import tempfile
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 WORLD = 4
+HASH_SEEDS = (1, 4)  # they order transformers' layer types differently, and alternate along both axes of (2, 2)
+_PRELOADED = ["autoparallel.api", "torch._dynamo", "transformers.models.llama.modeling_llama", "tests.parity"]
 _MESHES = {}
 
 
@@ -59,14 +64,26 @@ def _make_mesh(device_type, shape):
 
 def forking_context():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["autoparallel.api", "torch._dynamo", "transformers.models.llama.modeling_llama", "tests.parity"]
-    )
+    context.set_forkserver_preload(_PRELOADED)
     return context
 
 
+@functools.cache
+def _fork_servers():
+    """A forked process has its server's hash seed. Each server imports torch, so there are only two."""
+    servers = [forkserver.ForkServer() for _ in HASH_SEEDS]
+    for server, seed in zip(servers, HASH_SEEDS, strict=True):
+        server.set_forkserver_preload(_PRELOADED)
+        with mock.patch.dict(os.environ, PYTHONHASHSEED=str(seed)):
+            server.ensure_running()
+    return servers
+
+
 class Ranks:
-    """Processes with a process group. They start on first use, and again after a failure."""
+    """Processes with a process group. They start on first use, and again after a failure.
+
+    Neighbouring ranks have different hash seeds, as under `torchrun`.
+    """
 
     def __init__(self, device_type="cpu", world=WORLD, like_torchrun=False):
         self.device_type, self.world, self.like_torchrun = device_type, world, like_torchrun
@@ -79,7 +96,9 @@ class Ranks:
             ours, theirs = context.Pipe()
             args = (rank, f"{self.folder.name}/store", theirs, self.device_type, self.world, self.like_torchrun)
             process = context.Process(target=_serve, args=args)
-            process.start()
+            server = _fork_servers()[rank.bit_count() % 2]
+            with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+                process.start()
             theirs.close()
             self.workers.append((process, ours))
 

@@ -68,8 +68,9 @@ class Converter:
         self.guesses: dict[str, int] = {}
 
     def run(self) -> list[Node]:
-        slots = iter(self.joint.inputs)
+        slots, numbering = iter(self.joint.inputs), self.joint.numbering
         for fx_node in self.joint.graph.nodes:
+            first_new = len(self.nodes)
             if fx_node.op == "placeholder":
                 node = self._boundary(next(slots), {})
                 self.converted[fx_node] = self._add_results(node, fx_node.meta["val"])
@@ -77,10 +78,15 @@ class Converter:
             elif fx_node.op == "get_attr":
                 self.converted[fx_node] = Subgraph(self.joint.root.get_submodule(fx_node.target))
             elif fx_node.op == "output":
+                numbers = {slot: at for at, slot in enumerate(numbering.outputs, len(numbering.numbers))}
                 for slot, result in zip(self.joint.outputs, fx_node.args[0], strict=True):
-                    self.nodes.append(self._boundary(slot, {"self": self.converted[result]}))
+                    self.nodes.append(sink := self._boundary(slot, {"self": self.converted[result]}))
+                    sink.number = numbers[slot]
+                break
             else:
                 self.converted[fx_node] = self._call(fx_node, fx_node.name, fx_node.meta, 0)
+            for node in self.nodes[first_new:]:
+                node.number = numbering.number_of(fx_node)
         return sorted(self.nodes, key=lambda node: node.backward)
 
     def _argument(self, arg: Any) -> Any:

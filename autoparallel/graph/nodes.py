@@ -98,6 +98,7 @@ class Node:
     operands: list[Value] = field(default_factory=list)
     operand_names: list[str] = field(default_factory=list)
     scalars: list[Value] = field(default_factory=list)
+    number: int = 0  # the structural number of the traced node that it came from; see `compat.capture.numbering`
 
     def __post_init__(self) -> None:
         if not self.operands:
@@ -146,6 +147,7 @@ class Node:
             checkpointed=self.checkpointed,
             manual=self.manual,
             is_view=is_view,
+            number=self.number,
         )
 
     @property
@@ -335,10 +337,15 @@ class Graph:
         return hashlib.sha256(text.encode()).hexdigest()
 
     @cached_property
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> tuple[str, tuple[Any, ...]]:
         """Unlike the digest, equal only for graphs that compute the same."""
+        return self.arithmetic, tuple(node.key for node in self.nodes if node.is_boundary)
+
+    @cached_property
+    def arithmetic(self) -> str:
+        """The fingerprint without the keys of the sources and sinks, whose numbering may differ between ranks."""
         text = "\n".join(
-            f"{self.signatures[node]}{node.key}{node.module}{node.stored}{[value.stride for value in node.values]}"
+            f"{self.signatures[node]}{node.module}{node.stored}{[value.stride for value in node.values]}"
             f"{[(self.position[value.node], value.index) for value in node.inputs]}"
             for node in self.nodes
         )

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.graph.kinds import ACCUMULATORS, TAKE_PART
-from autoparallel.graph.names import family_of, input_names, output_names
+from autoparallel.graph.names import family_of, input_names, node_names, output_names
 from autoparallel.graph.nodes import LOOP, Node
 from autoparallel.microbatches.loop import Loop
 from autoparallel.planner.recompute import may_run_again
@@ -74,11 +74,22 @@ def shape_and_dtype(node: Node) -> tuple[tuple[int, ...], str]:
     return value.shape, format_dtype(value.dtype)
 
 
+def _planned_ops(plan: Plan, workload: Workload) -> Sequence[str]:
+    """Return the names of the plan's ops as `workload.names` spells them."""
+    if not plan.ops_as_traced:
+        return plan.ops
+    present = dict(
+        zip(node_names(workload.graph, workload.joint, as_traced=True), workload.names.values(), strict=True)
+    )
+    return [present.get(name, f"{name} of an earlier graph") for name in plan.ops]
+
+
 def kept_choices(plan: Plan, workload: Workload) -> dict[str, str]:
     """Where a module now runs more or fewer light ops of one kind, their ordinals no longer tell them apart."""
     workload = as_planned(plan, workload)
-    before, now = (Counter(map(family_of, names)) for names in (plan.ops, workload.names.values()))
-    planned = dict(zip(plan.ops, plan.choices, strict=False))
+    ops = _planned_ops(plan, workload)
+    before, now = (Counter(map(family_of, names)) for names in (ops, workload.names.values()))
+    planned = dict(zip(ops, plan.choices, strict=False))
     return {
         name: planned[name]
         for node, name in workload.names.items()
@@ -123,11 +134,11 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings
         return "it divides an axis, which needs fixed sizes"
     workload = as_planned(plan, workload)
     is_same = plan.graph_digest == workload.graph.digest
-    if not plan.ops:
+    if not (ops := _planned_ops(plan, workload)):
         return "" if is_same else "the model now runs other ops"
-    if others := set(plan.ops) ^ set(workload.names.values()):
+    if others := set(ops) ^ set(workload.names.values()):
         return f"the model now runs other ops, such as {min(others)!r}"
-    menus, texts = _menus(plan, workload), dict(zip(plan.ops, plan.choices, strict=True))
+    menus, texts = _menus(plan, workload), dict(zip(ops, plan.choices, strict=True))
     for node, name in () if is_same else workload.names.items():
         if texts[name] not in menus[node].by_text:
             return f"{name!r} can no longer be split as planned"
@@ -139,7 +150,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     workload = as_planned(plan, workload)
     graph, menus = workload.graph, _menus(plan, workload)
     by_name = {name: node for node, name in workload.names.items()}
-    nodes = [by_name[name] for name in plan.ops] or graph.nodes
+    nodes = [by_name[name] for name in _planned_ops(plan, workload)] or graph.nodes
     if len(nodes) != len(plan.choices):
         raise ValueError(f"The plan is damaged: it has {len(plan.choices)} choices for {len(nodes)} ops.")
     texts = dict(zip(nodes, plan.choices, strict=True))

@@ -75,6 +75,7 @@ class PlanData:
     roles: tuple[str, ...] = ()  # the word that best describes each axis
     loop: LoopPlan | None = None  # None for a step in one piece
     overlaps_products: bool = False  # whether products run beside the collectives of activations
+    ops_as_traced: bool = True  # up to format 2, the ordinals in `ops` follow the order in which the ops were traced
 
     def __repr__(self) -> str:
         return (

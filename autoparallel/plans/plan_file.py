@@ -13,7 +13,7 @@ from autoparallel.files import write_atomically
 from autoparallel.plans.data import LoopPlan, PlanData, Positive
 from autoparallel.sharding.sub_axes import SubAxes
 
-FORMAT, VERSION = "autoparallel-plan", 2
+FORMAT, VERSION = "autoparallel-plan", 3
 
 
 class _Header(msgspec.Struct):

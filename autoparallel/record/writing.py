@@ -51,6 +51,7 @@ def write_plan(planner: Planner, candidate: Candidate, axis_names: Sequence[str]
         details=dict(write_details(planner, candidate, placed.sub_axes.names(axis_names))),
         delivered=delivered(workload, placed.sub_axes.mesh, planner.constraints),
         ops=tuple(workload.names.values()),
+        ops_as_traced=False,
         solver="ilp" if planner.ran_ilp else "reductions",
         sub_axes=placed.sub_axes.sizes if placed.sub_axes.divides else (),
         joined_axes=placed.joined_axes,

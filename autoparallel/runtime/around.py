@@ -88,7 +88,7 @@ class Effects(NamedTuple):
             for node, tangent in tangents.items()
             if has_replicas(codes[node], job.mesh.shape) and not isinstance(tangent, DTensor)
         ]
-        kind, digest = (capture.serial, *(node.key for node in tangents)), quick_digest(replicated)
+        kind, digest = (capture.serial, *(node.number for node in tangents)), quick_digest(replicated)
         subject = stable_hash(job.identity, self.number, kind, carried)
         highest, lowest = job.peers.agree([digest, -digest], Purpose.BACKWARD, subject)
         if highest != -lowest or self.backwards.counts[kind] < FIRST_CALLS:

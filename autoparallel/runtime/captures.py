@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from autoparallel.planner.counting import counted_size
 from autoparallel.planner.matching import as_planned, delivered, read_plan, reuse, stored_layouts
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
-from autoparallel.ranks.sameness import different_ways, require_same_model
+from autoparallel.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.ranks.shards import Sharding
 from autoparallel.record.writing import solve_again
 from autoparallel.report.plan import Plan
@@ -97,6 +98,7 @@ class Captures:
             leaves, tree = flatten(self.first.joint.respell(args, kwargs))
         names = argument_names(tree)
         tensors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, torch.Tensor)}
+        tensors = dict(sorted(tensors.items()))  # a dict among the arguments may have another order on each rank
         wants = [mode.grad and tensor.requires_grad for tensor in (*model.parameters(), *tensors.values())]
         kinds = {name: isinstance(tensor, DTensor) for name, tensor in tensors.items()}
         in_eval = [path for path, module in model.named_modules() if not module.training]
@@ -128,7 +130,10 @@ class Captures:
         """Of these inputs' dimensions, those whose size the model computes with, and where. Another size shows it."""
         for dim in {dim for _, dim in padded} - capture.counted.keys():
             like = (each for each in self._recent if dim in each.counted and each.kinds == capture.kinds)
-            capture.counted[dim] = other.counted[dim] if (other := next(like, None)) else self._probe(capture, dim)
+            probe = functools.partial(self._probe, capture, dim)  # only the first rank traces in its graph's order
+            capture.counted[dim] = (
+                other.counted[dim] if (other := next(like, None)) else self._job.peers.from_first(probe)
+            )
         return {dim: where for dim, where in capture.counted.items() if where}
 
     def _probe(self, capture: Capture, dim: int) -> str:
@@ -166,7 +171,7 @@ class Captures:
             workload = self._trace_plainly(mode, tree, samples, inputs)
             _refuse_foreign_state(self._original, workload)
             workload = self._with_varying(workload, mode, tree, samples)
-        require_same_model(workload, job.peers)
+        workload = same_on_every_rank(workload, job.peers, settings)
         self._churn.warn()
         leaves = {name: at for at, name in enumerate(input_names(workload.joint))}
         by_leaf = {leaves[name]: sharding.codes for name, sharding in inputs.items()}

@@ -116,7 +116,7 @@ class Delivery:
                 watchers = [(self._names[each], gradient_watcher(done[each])) for each in earlier]
                 tensor = _Through.apply(tensor, watchers, peers, *[done[each] for each in earlier])
             if at in self._later and not as_dtensors:
-                tensor = _Later.apply(tensor, self._later[at], trims.get(at, Trim()), peers, at)
+                tensor = _Later.apply(tensor, self._later[at], trims.get(at, Trim()), peers, self._names[at])
             elif is_locked:
                 tensor = _locked(tensor)
             if at in self._relations.retained and tensor.requires_grad:
@@ -187,14 +187,14 @@ class _Later(torch.autograd.Function):
     """This rank's rows of a DTensor that is laid out otherwise. They are fetched when they are first used."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, codes: Codes, trim: Trim, peers: Peers, index: int) -> Tensor:
+    def forward(ctx: Any, tensor: DTensor, codes: Codes, trim: Trim, peers: Peers, name: str) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.trim = trim
         ctx.rows = rows = Sharding(tuple(tensor.shape), codes, tensor.device_mesh)
         held: Any = tensor.detach()
 
         def fetch() -> Tensor:
-            peers.agree((), Purpose.OUTPUT, stable_hash(index, rows.shape))
+            peers.agree((), Purpose.OUTPUT, stable_hash(name, rows.shape))
             return trim.cut(wait(shards_of([held.redistribute(rows.mesh, rows.placements)])[0].detach()))
 
         return Deferred(trim.shape(rows.local_shape), shards_of([held])[0], fetch)

@@ -47,7 +47,9 @@ class Padder:
             leaves, tree = flatten(self._joint.respell(args, kwargs))
         names = argument_names(tree)
         local = {
-            name: x for name, x in zip(names, leaves, strict=True) if torch.is_tensor(x) and not isinstance(x, DTensor)
+            name: x
+            for name, x in sorted(zip(names, leaves, strict=True))
+            if torch.is_tensor(x) and not isinstance(x, DTensor)
         }
         given = self._shapes_by_rank(local)
         sizes = {

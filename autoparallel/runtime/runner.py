@@ -20,7 +20,7 @@ from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.peers import Purpose
 from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
-from autoparallel.ranks.sameness import different_ways
+from autoparallel.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.record.writing import solve_again
 from autoparallel.rules.scope import mesh_scope
 from autoparallel.runtime.around import Backwards, Effects
@@ -65,6 +65,7 @@ class Runner:
         with job.peers.together(), mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names):
             args, kwargs = first.joint.input_tree.unflatten(first.samples())
             workload = Workload.capture(part, args, kwargs, job.settings)
+        workload = same_on_every_rank(workload, job.peers, job.settings)
         constraints = replace(stored_layouts(job.plan, workload), parameters=State(part, job).storage())
         plan = job.peers.from_first(lambda: solve_again(job.plan, workload, job.settings, constraints))
         placed = read_plan(plan, workload, job.settings)

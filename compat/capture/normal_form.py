@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from compat.capture.numbering import Numbering
+
 if TYPE_CHECKING:
     from compat.capture.arguments import Arguments
     from compat.capture.relations import Relations
@@ -47,6 +49,11 @@ class NormalForm:
     @functools.cached_property
     def graph_module(self) -> fx.GraphModule:
         return fx.GraphModule(self.root, self.graph, "JointGraphModule")
+
+    @functools.cached_property
+    def numbering(self) -> Numbering:
+        """Numbers for the nodes that do not depend on the order in which independent ops were traced."""
+        return Numbering(self)
 
     def __repr__(self) -> str:
         return (

@@ -13,7 +13,7 @@ from compat.capture.arguments import Arguments
 from compat.capture.diagnosis import reason_of
 from compat.capture.front.forward import Forward, Trace
 from compat.capture.joint import JointGraph
-from compat.capture.sizes import SYMBOLIC, known_value
+from compat.capture.sizes import SYMBOLIC, known_value, layout_of
 from compat.capture.slots import Slot
 from compat.capture.tracer.annotate import RETURNED_BY, Origin
 from compat.capture.tracer.whole import ORIGINALS
@@ -115,13 +115,7 @@ def _is_needless_copy(node: Any, output_node: fx.Node) -> bool:
     copy, source = node.meta["val"], node.args[0].meta.get("val")
     if output_node in node.users:  # the caller may write to it
         return False
-    return source is None or _layout(copy) == _layout(source)
-
-
-def _layout(tensor: torch.Tensor) -> list[Any]:
-    return [
-        size.node.expr if isinstance(size, SYMBOLIC) else size for size in (*tensor.stride(), tensor.storage_offset())
-    ]
+    return source is None or layout_of(copy) == layout_of(source)
 
 
 def _refuse_mutations(graph: fx.Graph, outputs: dict[Slot, fx.Node]) -> None:

@@ -73,6 +73,13 @@ def known_value(value: Any) -> int | float | bool | None:
     return _number(value.node.expr)
 
 
+def layout_of(tensor: torch.Tensor) -> list[Any]:
+    """Return a tensor's strides and offset in a form that can be compared without adding a guard."""
+    return [
+        size.node.expr if isinstance(size, SYMBOLIC) else size for size in (*tensor.stride(), tensor.storage_offset())
+    ]
+
+
 def _number(expression: Any) -> int | float | bool | None:
     expression = sympy.sympify(expression)
     if expression.free_symbols:

@@ -70,6 +70,26 @@ def place_of(model: nn.Module, name: str) -> Place:
     return (owner._parameters if key in owner._parameters else owner._buffers), key
 
 
+def _tables(model: nn.Module) -> dict[tuple[str, str], Any]:
+    modules = model.named_modules(remove_duplicate=False)
+    names = ("_modules", "_parameters", "_buffers")
+    return {(path, name): vars(module)[name] for path, module in modules for name in names}
+
+
+def registration_order(model: nn.Module) -> dict[tuple[str, str], list[str]]:
+    """Return the names of each module's submodules, parameters and buffers, in the order that it lists them."""
+    return {place: [name for name, _ in table.items()] for place, table in _tables(model).items()}
+
+
+def set_registration_order(model: nn.Module, order: dict[tuple[str, str], list[str]]) -> None:
+    """Reorder the tables that hold the same names as in `order`, which `registration_order` has returned."""
+    own = registration_order(model)
+    for place, table in _tables(model).items():
+        if (names := order.get(place, [])) != own[place] and sorted(names) == sorted(own[place]):
+            for name in names:
+                table[name] = table.pop(name)
+
+
 def reset_parameters(module: nn.Module) -> None:
     """Run the initialisation that the module's constructor ran, if it has one apart."""
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

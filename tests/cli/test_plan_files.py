@@ -24,7 +24,7 @@ def test_a_plan_saved_on_windows_is_the_same_plan(cli, encoding):
         (b"\x89PNG\xff\xfe", "not a plan"),
         (b'{"model_type": "gpt2"}', "not a plan"),
         (b"[" * 100_000, "not a plan"),
-        (TEXT.replace('"version": 1', '"version": 3').encode(), "newer release"),
+        (TEXT.replace('"version": 1', '"version": 4').encode(), "newer release"),
         (TEXT.replace('"step_time": ', '"time": ').encode(), "missing required field `step_time`"),
         (TEXT.replace('"mesh_shape": [2,2]', '"mesh_shape": [2,0]').encode(), "damaged"),
         (TEXT.replace('"placements":["S0"', '"placements":["Sx"').encode(), "damaged"),
