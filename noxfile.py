@@ -145,6 +145,13 @@ def zoo(session: nox.Session) -> None:
 
 
 @nox.session
+def census(session: nox.Session) -> None:
+    """Train a tiny version of every language model in transformers on two ranks. `-- --help` lists the options."""
+    install_checkout(session)
+    session.run("python", "-m", "tests.census", *session.posargs)
+
+
+@nox.session
 def sweep(session: nox.Session) -> None:
     """Run the other tests that are too long for CI, 2,000 random programs among them."""
     install_checkout(session)
