@@ -20,14 +20,17 @@ class Meeting:
         self._devices = torch.get_device_module(device.type)
         self._stream = self._devices.Stream(priority=-1)
         self._posted: list[tuple[Any, torch.Tensor]] = []
+        self.count = 0  # of those that this rank has taken part in
 
     def largest(self, words: np.ndarray) -> np.ndarray:
+        self.count += 1
         with self._devices.stream(self._stream):
             self._settle()
             return self._exchange(words)
 
     def post(self, words: np.ndarray) -> None:
         """Take part without waiting. `words` reaches every rank, unless another rank's posted ones do."""
+        self.count += 1
         with self._devices.stream(self._stream):
             self._posted += self._start(words)
 

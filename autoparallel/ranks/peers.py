@@ -19,6 +19,7 @@ from autoparallel.lower.rank import device_of
 from autoparallel.planner.settings import InfeasibleError
 from autoparallel.ranks.meetings import GlooMeeting, Meeting
 from compat import CaptureError
+from compat.distributed.alone import default_store
 from compat.distributed.groups import backend_of, is_fake, own_group, timeout_of
 
 T = TypeVar("T")
@@ -55,6 +56,15 @@ def _out_of_step(one: int, other: int) -> RuntimeError:
     return RuntimeError(f"The ranks are out of step: {what}. Every rank must make the same calls in the same order.")
 
 
+def _encoded(error: BaseException) -> bytes:
+    kind = max((at for at, cls in enumerate(_ERRORS) if isinstance(error, cls)), default=0)
+    return bytes([kind]) + f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}".encode()
+
+
+def _decoded(text: bytes) -> Exception:
+    return _ERRORS[text[0]](text[1:].decode(errors="ignore"))
+
+
 def _meeting_of(mesh: DeviceMesh, ranks: Sequence[int]) -> Meeting:
     """On the mesh's backend and with its timeout, but in a group of its own: a failure must not pair up with data."""
     groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
@@ -79,6 +89,11 @@ class Peers:
         self.group = self._meeting.group if self._meeting else None
         self.is_first = self.group is None or dist.get_rank() == self.ranks[0]
 
+    @property
+    def index(self) -> int:
+        """This rank's place in the mesh's order."""
+        return self.ranks.index(dist.get_rank())
+
     def agree(self, numbers: Sequence[int] = (), purpose: Purpose = Purpose.OTHER, subject: int = 0) -> list[int]:
         """The largest of each number over the ranks. Raises if a rank has failed, or has come for something else."""
         if self._meeting is None:
@@ -88,8 +103,7 @@ class Peers:
         words[: 2 + len(numbers)] = tag, -tag, *numbers
         words = self._meeting.largest(words)
         if words[-1]:
-            text = words[_NUMBERS:].astype(np.uint32).tobytes().rstrip(b"\0")
-            error = _ERRORS[text[0]](text[1:].decode(errors="ignore"))
+            error = _decoded(words[_NUMBERS:].astype(np.uint32).tobytes().rstrip(b"\0"))
         elif words[0] != -words[1]:
             error = _out_of_step(int(words[0]), -int(words[1]))
         else:
@@ -120,8 +134,7 @@ class Peers:
         if self._meeting is None or getattr(error, _KNOWN, False):
             return
         setattr(error, _KNOWN, True)
-        kind = max((at for at, cls in enumerate(_ERRORS) if isinstance(error, cls)), default=0)
-        text = bytes([kind]) + f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}".encode()
+        text = _encoded(error)
         words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
         words[_NUMBERS:] = np.frombuffer(text[: 4 * _MESSAGE_WORDS].ljust(4 * _MESSAGE_WORDS, b"\0"), dtype=np.uint32)
         words[_NUMBERS:] += (dist.get_world_size() - dist.get_rank()) << 32  # the lowest rank's words are the largest
@@ -162,6 +175,26 @@ class Peers:
         if self.group is not None:
             dist.broadcast_object_list(box, self.ranks[0], self.group)
         return box[0]
+
+    def from_first_alone(self, compute: Callable[[], bool]) -> bool:
+        """Like `from_first`, but the first rank waits for no other, so it may also be the only one to call this."""
+        if self._meeting is None:
+            return compute()
+        store, group = default_store(), self._meeting.group
+        since = f"autoparallel/{group.group_name}/{self._meeting.count}"
+        key = f"{since}/call {store.add(f'{since}/rank {self.index}', 1)}"
+        if not self.is_first:
+            store.wait([key], timeout_of([group], self._meeting.device.type))
+            if (text := store.get(key)) not in (b"True", b"False"):
+                raise _decoded(text)
+            return text == b"True"
+        try:
+            result = compute()
+        except Exception as error:
+            store.set(key, _encoded(error))  # type: ignore[arg-type]
+            raise
+        store.set(key, str(result))
+        return result
 
     def require_same(self, facts: dict[str, Any], what: str, causes: dict[str, Any] | None = None) -> None:
         """Raise on every rank, naming the first difference, unless all hold the same facts. `causes` may explain it."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +12,6 @@ from torch import nn
 
 from autoparallel.state.entries import State
 from compat.eager.modules import place_of
-
-
-def is_peft(kind: type) -> bool:
-    return "peft" in sys.modules and issubclass(kind, sys.modules["peft"].PeftModel)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,11 +14,12 @@ from torch import nn
 
 from autoparallel.ranks.blanks import blank_
 from autoparallel.ranks.peers import stable_hash
-from autoparallel.runtime.adapters import is_peft, merging
+from autoparallel.runtime.adapters import merging
 from autoparallel.runtime.runner import Runner
 from autoparallel.state.copying import copy_model, dress
 from autoparallel.state.entries import State
-from autoparallel.storage.pretrained import save_pretrained
+from autoparallel.storage.conversions import is_from
+from autoparallel.storage.pretrained import intercept_save_pretrained, save_pretrained
 from compat.compile.stages import Compiler, untraced
 from compat.eager.autograd import Trappings
 from compat.eager.facade import Facade, facade_class
@@ -56,6 +56,7 @@ class ParallelModule(Facade):
     def _start(self, runner: Runner, like: Facade | None = None) -> Self:
         self._face(runner.state.model, like)
         object.__setattr__(self, "_runner", runner)
+        intercept_save_pretrained(runner.state)
         return self
 
     def to_empty(self, *, device: Any = None, recurse: bool = True) -> Self:
@@ -120,8 +121,9 @@ def _generate(runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
     return runner.eager.call(model, model.generate, args, kwargs)
 
 
-def _save_pretrained(runner: Runner, /, *args: Any, **kwargs: Any) -> None:
-    save_pretrained(runner.state, *args, **kwargs)
+def _save_pretrained(runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+    model: Any = runner.state.model
+    return save_pretrained(runner.state, types.MethodType(type(model).save_pretrained, model), *args, **kwargs)
 
 
 def _merged(name: str, runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,20 +139,15 @@ def _as_method(function: Callable[..., Any], own: Callable[..., Any]) -> Callabl
 
 @functools.cache
 def _class_for(base: Any) -> Any:
-    own = {name: getattr(base, name, None) for name in ("generate", "save_pretrained")}
     members = {}
-    if isinstance(own["generate"], types.FunctionType):
-        members["generate"] = _as_method(_generate, own["generate"])
-    if isinstance(own["save_pretrained"], types.FunctionType) and _takes(own["save_pretrained"], "state_dict"):
-        members["save_pretrained"] = _as_method(_save_pretrained, own["save_pretrained"])
-    for name in ("merge_adapter", "unmerge_adapter", "merge_and_unload", "unload") if is_peft(base) else ():
+    for name, function in (("generate", _generate), ("save_pretrained", _save_pretrained)):
+        if isinstance(own := getattr(base, name, None), types.FunctionType):
+            members[name] = _as_method(function, own)
+    for name in (
+        ("merge_adapter", "unmerge_adapter", "merge_and_unload", "unload") if is_from("peft", "PeftModel", base) else ()
+    ):
         members[name] = _as_method(functools.partial(_merged, name), _merged)
     return facade_class(ParallelModule, base, untraced(_forward), ("_runner",), **members)
-
-
-def _takes(function: Callable[..., Any], keyword: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return keyword in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
 
 
 def parallel_module(runner: Runner) -> nn.Module:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,9 +14,19 @@ from autoparallel.ranks.job import Job
 from autoparallel.ranks.peers import stable_hash
 from autoparallel.ranks.shards import Sharding, from_first_rank, whole_of
 from autoparallel.sharding.placements import Codes, spell
+from autoparallel.state.values import is_dense
 from compat.distributed.dtensors import shards_of
 from compat.eager.autograd import Trappings
 from compat.eager.modules import Place, place_of
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Return a key that a tensor shares with its `detach()`, and with no tensor that may hold other values."""
+    shard = shards_of([tensor])[0]
+    if not is_dense(shard):
+        return id(tensor)
+    layout = getattr(tensor, "placements", None)
+    return shard.untyped_storage(), shard.storage_offset(), shard.stride(), tensor.shape, tensor.dtype, layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,29 +140,31 @@ class State:
     def storage(self) -> dict[str, Codes]:
         return {entry.name: entry.sharding.codes for entry in self.entries if entry.is_parameter}
 
+    def saved(self) -> dict[str, Entry]:
+        """Return the entry behind each key of the state dict that has one. A hook may have renamed the key."""
+        by_name = {name: entry for entry in self.entries for name in entry.names}
+        by_memory = {memory_of(entry.tensor): entry for entry in self.entries}
+        tensors = {key: value for key, value in self.model.state_dict().items() if isinstance(value, torch.Tensor)}
+        return {key: e for key, value in tensors.items() if (e := by_name.get(key) or by_memory.get(memory_of(value)))}
+
     def saved_entries(self) -> list[Entry]:
         """Those that a state dict holds."""
-        saved = self.model.state_dict().keys()
-        return [entry for entry in self.entries if not saved.isdisjoint(entry.names)]
+        saved = set(self.saved().values())
+        return [entry for entry in self.entries if entry in saved]
+
+    def of_part(self, part: nn.Module) -> State:
+        """Return the state of a submodule."""
+        other = State(part, self.job)
+        unfilled = {id(entry.tensor) for entry in self.entries if entry.name in self.unfilled}
+        other.unfilled |= {entry.name for entry in other.entries if id(entry.tensor) in unfilled}
+        other._admitted = self._admitted
+        return other
 
     def require_values(self) -> None:
         blanks = self.blanks()
         for entry in self.saved_entries():
             if entry.name in blanks:
                 raise RuntimeError(f"{entry.name} has no values yet. Call init_weights or load a checkpoint first.")
-
-    def gathered(self, keeps: bool, names: Set[str] | None = None) -> dict[str, Any]:
-        """The state dict, or `names` of it, whole and on the CPU, if this rank `keeps` it. Every rank calls this."""
-        result = self.model.state_dict()
-        if names is not None:
-            result = {name: value for name, value in result.items() if name in names}
-        with self.job.peers.together():
-            self.require_values()
-        for entry in self.entries:
-            if wanted := result.keys() & entry.names:
-                whole = self.whole(entry)
-                result.update(dict.fromkeys(wanted, whole.cpu() if keeps else None))
-        return result if keeps else {}
 
     def whole(self, entry: Entry) -> torch.Tensor:
         """Every rank calls this, and gets it."""

@@ -12,7 +12,8 @@ from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seeding import default_generators
 from autoparallel.ranks.blanks import blank_, is_blank
 from autoparallel.ranks.peers import Peers
-from autoparallel.ranks.shards import from_first_rank, whole_of
+from autoparallel.ranks.shards import from_first_rank
+from autoparallel.state.changes import INITIALISED, Changes, repeat
 from autoparallel.state.copying import copy_model
 from autoparallel.state.entries import Entry, State
 from autoparallel.state.paging import Pager, check_assigned, release
@@ -47,14 +48,16 @@ class Initialiser:
                 raise TypeError(f"{type(state.model).__name__} has no init_weights that could take these arguments.")
             state.allocate(state.entries)
         before = self._random_states()
-        self._run(lambda model: _init(model, args, kwargs), {entry.name for entry in state.entries})
+        record = self._run(lambda model: _init(model, args, kwargs), {entry.name for entry in state.entries})
         if blanks := self._blanks():  # it counts on what the constructors do, which on `meta` was nothing
             self._run(lambda model: _init(model.apply(reset_parameters), args, kwargs), blanks)
         # Ranks that were seeded alike stay alike, as if each had run it.
-        first_before, first_after = self._peers.from_first(lambda: (before, self._random_states()))
+        first_before, first_after, record = self._peers.from_first(lambda: (before, self._random_states(), record))
         for generator, ours, old, new in zip(self._generators, before, first_before, first_after, strict=True):
             if torch.equal(ours, old):
                 generator.set_state(new)
+        with self._peers.together():
+            repeat(record, state)
 
     def complete(self) -> None:
         """Recompute the buffers that no checkpoint holds. Raise if anything else has no values."""
@@ -92,18 +95,21 @@ class Initialiser:
     def _blanks(self) -> set[str]:
         return set().union(*self._peers.gather(self._state.blanks()))
 
-    def _run(self, function: Callable[[nn.Module], None], kept: Set[str], with_parameters: bool = True) -> None:
-        """Run `function` on a single-device copy of the model, and keep what it leaves in the tensors named `kept`."""
+    def _run(self, function: Callable[[nn.Module], None], kept: Set[str], with_parameters: bool = True) -> bytes:
+        """Run `function` on a single-device copy of the model, and keep what it leaves in the tensors named `kept`.
+
+        The first rank gets the record of what else it has changed.
+        """
         blanks = self._blanks()
         with torch.inference_mode(False), torch.no_grad():
             if not self._peers.is_first:
                 while (request := self._peers.agree([_DONE, 0]))[0] != _DONE:
                     self._serve(request[0], self._state.entries[request[1]], None)
-                return
+                return b""
             with self._peers.together():
-                self._lead(function, kept, blanks, with_parameters)
+                return self._lead(function, kept, blanks, with_parameters)
 
-    def _lead(self, function: Callable[..., None], kept: Set[str], blanks: set[str], with_parameters: bool) -> None:
+    def _lead(self, function: Callable[..., None], kept: Set[str], blanks: set[str], with_parameters: bool) -> bytes:
         entries = self._state.entries
         numbers = {entry.name: at for at, entry in enumerate(entries)}
 
@@ -123,26 +129,30 @@ class Initialiser:
                 blanks.discard(name)
 
         model = copy_model(self._state.model, {id(e.tensor): self._stand_in(e, with_parameters) for e in entries})
-        for module in model.modules():  # transformers skips the modules that it has initialised once
-            vars(module).pop("_is_hf_initialized", None)
+        for module in model.modules():
+            vars(module).pop(INITIALISED, None)
         paged = {e.name: [place_of(model, name) for name in e.names] for e in entries if e.is_parameter}
         pager = Pager(paged if with_parameters else {}, fetch, store)
         buffers = [entry for entry in entries if not entry.is_parameter]
+        changes = Changes(model, self._state, pager.holds) if with_parameters else None
         try:
             with pager:
                 function(model)
+            record = changes.record() if changes else b""
+            for entry in entries:  # a submodule may have been replaced whole
+                for name, (table, key) in zip(entry.names, paged.get(entry.name, ()), strict=False):
+                    table[key] = place_of(model, name)[0].get(key)
+            for entry in buffers:
+                shape, dtype = entry.sharding.shape, entry.dtype if entry.name in kept else None
+                with pager:
+                    found = [check_assigned(name, model.get_buffer(name), shape, dtype).clone() for name in entry.names]
+                if values := [tensor for tensor in found if not is_blank(tensor, False)]:
+                    store(entry.name, values[0])
+            pager.finish()
         except BaseException:
             pager.discard()
             raise
-        for entry in entries:  # a submodule may have been replaced whole
-            for name, (table, key) in zip(entry.names, paged.get(entry.name, ()), strict=False):
-                table[key] = place_of(model, name)[0].get(key)
-        for entry in buffers:
-            with pager:
-                found = [check_assigned(n, model.get_buffer(n), entry.sharding.shape).clone() for n in entry.names]
-            if values := [tensor for tensor in found if not is_blank(tensor, False)]:
-                store(entry.name, values[0].to(entry.dtype))
-        pager.finish()
+        return record
 
     def _stand_in(self, entry: Entry, with_parameters: bool) -> torch.Tensor:
         if not entry.is_parameter:
@@ -156,7 +166,7 @@ class Initialiser:
 
     def _serve(self, request: int, entry: Entry, whole: torch.Tensor | None) -> None:
         if request == _FETCH:
-            gathered = whole_of(entry.shard, entry.sharding, self._rank)
+            gathered = self._state.whole(entry)
             if whole is not None:
                 whole.copy_(gathered)
             return

@@ -32,10 +32,16 @@ def release(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def check_assigned(name: str, tensor: Tensor | None, shape: Sequence[int]) -> Tensor:
+def check_assigned(name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
+    """Return the tensor if it can take the place of a planned one. With no `dtype`, any dtype will do."""
     if tensor is None or tensor.shape != tuple(shape):
         found = "None" if tensor is None else f"a tensor of shape {tuple(tensor.shape)}"
         raise ValueError(f"init_weights replaces {name}, of shape {tuple(shape)}, by {found}.")
+    if dtype not in (None, tensor.dtype):
+        raise ValueError(
+            f"init_weights makes {name} a {tensor.dtype} tensor, but it was planned as {dtype}. Give it that dtype "
+            "before the model is parallelized, or keep its dtype by assigning with copy_."
+        )
     return tensor
 
 
@@ -91,9 +97,13 @@ class Pager(TorchFunctionMode):
     def discard(self) -> None:
         """Leave no tensor without its memory: a debugger that printed one would crash."""
         for page in self._pages.values():
-            for tensor in (page.whole, *(table[key] for table, key in page.places)):
+            for tensor in (page.whole, *(table.get(key) for table, key in page.places)):
                 if tensor is not None and not tensor.untyped_storage().nbytes():
                     tensor.data = tensor.new_empty(0)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Return whether a tensor shares a parameter's memory, which may have been released."""
+        return tensor.layout == torch.strided and self._page_of(tensor) is not None
 
     def _page_of(self, tensor: Tensor) -> _Page | None:
         return self._pages.get(tensor.untyped_storage())
@@ -117,10 +127,10 @@ class Pager(TorchFunctionMode):
     def _adopt_assigned(self, final: bool) -> None:
         for page in list(self._pages.values()):
             for table, key in page.places:
-                tensor = table[key]
-                if tensor is None and not final:
+                tensor = table.get(key)
+                if not final and (tensor is None or tensor.dtype != page.whole.dtype):  # it may yet be put right
                     continue
-                check_assigned(page.name, tensor, page.whole.shape)
+                tensor = check_assigned(page.name, tensor, page.whole.shape, page.whole.dtype)
                 if not (self._page_of(tensor) is page and tensor.stride() == page.whole.stride()):
                     self._adopt(page, tensor, final)
 

@@ -1,167 +1,195 @@
-"""`save_pretrained` for a parallel module. Every rank helps to gather, and the first one writes."""
+"""`save_pretrained` for a sharded model of any library. The first rank runs the library's method on a whole copy."""
 
 from __future__ import annotations
 
+import copy
 import inspect
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from autoparallel.files import write_atomically
-from autoparallel.state.entries import Entry, State
-from autoparallel.storage.conversions import is_from
+from autoparallel.ranks.job import Job
+from autoparallel.state.entries import State
+from autoparallel.state.rebinding import Rebinder
+from autoparallel.state.values import tensors_within, with_tensors
+from autoparallel.storage.conversions import inherits
+from autoparallel.storage.streaming import can_stream, stream
+from autoparallel.storage.wholes import gather_tensors
+from compat.distributed.alone import Alone
 
-_INDEX, _PATTERN = "model.safetensors.index.json", "model{suffix}.safetensors"
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-# With these, transformers writes other files than plain weights.
-_UNUSUAL_OPTIONS = ("variant", "push_to_hub", "distributed_checkpoint")
-_UNUSUAL_ATTRIBUTES = ("hf_quantizer", "_hf_peft_config_loaded")
-
-
-def save_pretrained(state: State, /, *args: Any, **kwargs: Any) -> None:
-    model: Any = state.model
-    peers = state.job.peers
-    state.refresh()
-    with peers.together():
-        state.require_values()
-        options = inspect.signature(model.save_pretrained).bind(*args, **kwargs)
-        options.apply_defaults()
-    is_unusual = any(map(options.arguments.get, _UNUSUAL_OPTIONS)) or any(
-        getattr(model, a, 0) for a in _UNUSUAL_ATTRIBUTES
-    )
-    is_given = options.arguments.get("state_dict", kwargs.get("state_dict")) is not None
-    if not peers.from_first(lambda: is_given):
-        if (
-            is_from("transformers", "PreTrainedModel", model)
-            and "max_shard_size" in options.arguments
-            and not is_unusual
-        ):
-            return _save_by_file(state, options)
-        names = peers.from_first(lambda: _adapter_names(state, options.arguments))
-        kwargs["state_dict"] = _blanks(state) | state.gathered(peers.is_first, names)
-    peers.from_first(lambda: model.save_pretrained(*args, **kwargs))
+_NAME = "save_pretrained"
 
 
-def _blanks(state: State) -> dict[str, Any]:
-    blanks = {name: _blank(entry) for entry in state.entries for name in entry.names}
-    return {name: blanks.get(name, value) for name, value in state.model.state_dict().items()}
+def save_pretrained(state: State, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `method`, the model's own `save_pretrained`, on whole weights. The first rank gets its result."""
+    with state.job.peers.telling():
+        call = _Call(state, method, args, kwargs)
+    return call.run()
 
 
-def _blank(entry: Entry) -> Tensor:
-    return torch.empty(entry.sharding.shape, dtype=entry.dtype, device="meta")
+def intercept_save_pretrained(state: State) -> None:
+    """Send the submodules' `save_pretrained` through the function above, and one that was set on the model itself."""
+    for module in state.model.modules():
+        patched = vars(module).pop(_NAME, None)
+        patched = patched.patched if isinstance(patched, _SavePretrained) else patched
+        has_method = isinstance(getattr(type(module), _NAME, None), types.FunctionType)
+        if patched or (has_method and module is not state.model):
+            vars(module)[_NAME] = _SavePretrained(module, weakref.ref(state), state.job, patched)
 
 
-def _adapter_names(state: State, options: Mapping[str, Any]) -> set[str] | None:
-    """All that peft saves, which leaves out the frozen model. None stands for everything."""
-    model: Any = state.model
-    if not is_from("peft", "PeftModel", model):
-        return None
-    from peft import get_peft_model_state_dict
+class _SavePretrained:
+    """Stands in for one module's method. Its references are weak, so that no cycle keeps the shards alive."""
 
-    blanks, embeddings = _blanks(state), options["save_embedding_layers"]
-    names = {id(blank): name for name, blank in blanks.items()}
-    saved = (
-        get_peft_model_state_dict(model, blanks, each, save_embedding_layers=embeddings) for each in model.peft_config
-    )
-    picked = {id(tensor) for each in list(saved) for tensor in each.values()}
-    return {names[each] for each in picked} if picked <= names.keys() else None
+    def __init__(self, module: nn.Module, state: Callable[[], State | None], job: Job, patched: Any) -> None:
+        self._module, self._state, self._job = weakref.ref(module), state, job
+        self.patched = patched  # a method that was set on the instance
 
+    @property
+    def method(self) -> Callable[..., Any]:
+        """The method that the module would have without this one."""
+        module = self._module()
+        return self.patched or types.MethodType(getattr(type(module), _NAME), module)
 
-def _save_by_file(state: State, options: inspect.BoundArguments) -> None:
-    """The files have their names only once all are whole."""
-    model: Any = state.model
-    peers, folder = state.job.peers, Path(options.arguments["save_directory"])
-    tied, ignored = getattr(model, "all_tied_weights_keys", ()), getattr(model, "_keys_to_ignore_on_save", None) or ()
-    saved = model.state_dict().keys() - set(ignored)
-    entries = {
-        name: entry
-        for entry in state.entries
-        for name in [name for name in entry.names if name not in tied] or entry.names[:1]
-        if name in saved
-    }
-    with peers.together():
-        writer = _Writer(model, folder, entries, options.arguments) if peers.is_first else None
-    for name, entry in entries.items():
-        whole = state.whole(entry)
-        with peers.together():
-            if writer:
-                writer.add(name, whole.cpu())
-        del whole
-    with peers.together():
-        if writer:
-            options.arguments["state_dict"] = {}
-            model.save_pretrained(*options.args, **options.kwargs)  # the configs alone
-            writer.finish()
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.method)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
+        module = copy.deepcopy(self._module(), memo)
+        assert module is not None
+        return _SavePretrained(module, self._state, self._job, Rebinder(memo)(self.patched))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, root = self._module(), self._state()
+        if module is None:
+            raise RuntimeError("The module was freed before its save_pretrained ran. Keep it in a variable.")
+        state = root.of_part(module) if root else State(module, self._job)
+        return save_pretrained(state, self.method, *args, **kwargs)
 
 
-class _Writer:
-    """Holds one file's tensors, and those of one conversion."""
+class _Absent(Tensor):
+    """A `meta` tensor in the place of one that was not gathered. `torch.save` would write a plain one in silence."""
 
-    def __init__(self, model: Any, folder: Path, entries: Mapping[str, Entry], options: Mapping[str, Any]) -> None:
-        from huggingface_hub import split_torch_state_dict_into_shards
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("save_pretrained writes a tensor that its state_dict lacks. Pass them all, or no state_dict.")
 
-        self._model, self._folder, self._reverts = model, folder, options.get("save_original_format", True)
-        units = list(self._units({name: _blank(entry) for name, entry in entries.items()}))
-        self._ends = {names[-1] for names, _ in units}
-        blanks = {name: blank for _, converted in units for name, blank in converted.items()}
-        self._split = split_torch_state_dict_into_shards(
-            blanks, filename_pattern=_PATTERN, max_shard_size=options["max_shard_size"]
+    __reduce_ex__ = data_ptr = cpu = to = _refuse
+
+
+def _absent(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="meta").as_subclass(_Absent)
+
+
+class _Call:
+    """One call of a model's `save_pretrained`, on one rank."""
+
+    def __init__(self, state: State, method: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._state, self._method, self._peers = state, method, state.job.peers
+        self._bound = inspect.signature(method).bind(*args, **kwargs)
+        self._keywords = next(
+            (p.name for p in self._bound.signature.parameters.values() if p.kind == p.VAR_KEYWORD), ""
         )
-        self._unit: dict[str, Tensor] = {}
-        self._held: dict[str, Tensor] = {}
-        self._unwritten = list(self._split.filename_to_tensors.items())
-        folder.mkdir(parents=True, exist_ok=True)
+        self._has_state_dict = "state_dict" in self._options
+        self._bound.apply_defaults()
+        self._result = None
 
-    def _revert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        from transformers.core_model_loading import revert_weight_conversion
+    @property
+    def _options(self) -> dict[str, Any]:
+        return self._bound.arguments | self._bound.arguments.get(self._keywords, {})
 
-        return revert_weight_conversion(self._model, tensors) if self._reverts else tensors
+    def _set(self, name: str, value: Any) -> None:
+        arguments = self._bound.arguments
+        (arguments if name in arguments else arguments[self._keywords])[name] = value
 
-    def _units(self, blanks: Mapping[str, Tensor]) -> Iterator[tuple[Sequence[str], dict[str, Tensor]]]:
-        """The shortest runs of tensors that convert by themselves as they do among all."""
-        shapes = {name: blank.shape for name, blank in self._revert(dict(blanks)).items()}
-        unit: dict[str, Tensor] = {}
-        for at, (name, blank) in enumerate(blanks.items(), 1):
-            unit[name] = blank
-            try:
-                converted = self._revert(dict(unit))
-            except Exception:  # a conversion that lacks an operand may raise anything
-                if at < len(blanks):
-                    continue
-                raise
-            if at == len(blanks) or all(shapes.get(key) == each.shape for key, each in converted.items()):
-                yield list(unit), converted
-                unit = {}
+    def run(self) -> Any:
+        """Save, and return the library's result on the first rank."""
+        if not (self._has_state_dict and self._peers.from_first_alone(self._save_if_whole)):
+            self._save_together()
+        return self._result
 
-    def add(self, name: str, whole: Tensor) -> None:
-        from safetensors.torch import save_file
+    def _save_if_whole(self) -> bool:
+        """Whole weights need no other rank, so scripts often save them on the first one only."""
+        given = self._options["state_dict"]
+        if given is None or any(isinstance(each, DTensor) for each in tensors_within(given)):
+            return False
+        self._state.reread()
+        self._save({id(entry.tensor): given[key] for key, entry in self._state.saved().items() if key in given})
+        return True
 
-        self._unit[name] = whole
-        if name in self._ends:
-            self._held |= self._revert(self._unit)
-            self._unit = {}
-        while self._unwritten and self._held.keys() >= set(self._unwritten[0][1]):
-            file, names = self._unwritten.pop(0)
-            tensors = {name: self._held.pop(name).contiguous() for name in names}
-            save_file(tensors, self._draft(file), {"format": "pt"})
+    def _save_together(self) -> None:
+        state, peers = self._state, self._peers
+        state.refresh()
+        with peers.together():
+            state.require_values()
+        is_main = peers.agree([bool(self._options.get("is_main_process", True))])[0]
+        if "is_main_process" in self._options:
+            self._set("is_main_process", bool(is_main))
+        if is_main and peers.from_first(lambda: can_stream(state, self._method, self._options)):
+            self._set("state_dict", {})
+            return stream(state, self._options, lambda: self._save({}))
+        spared = peers.from_first(self._keys_that_peft_omits)
+        with peers.together():
+            given, saved = self._options.get("state_dict"), state.saved()
+            kept = given and {key: value for key, value in given.items() if key not in spared}
+            rest = [value for key, value in state.model.state_dict().items() if key not in saved]
+            own = [entry.tensor for key, entry in saved.items() if key not in spared]
+            own += [entry.tensor for entry in state.entries if not (entry.is_parameter or entry.tensor.is_meta)]
+            tensors = [*own, *tensors_within([rest, kept])]
+        wholes = gather_tensors(tensors, state.job, peers.is_first)
+        with peers.together():
+            if peers.is_first:
+                if given:
+                    absent = {id(each): _absent(each) for each in tensors_within(given) if id(each) not in wholes}
+                    self._set("state_dict", with_tensors(given, absent | wholes))
+                self._save(wholes)
 
-    def _draft(self, file: str) -> Path:
-        return self._folder / f".{file}.partial"
+    def _keys_that_peft_omits(self) -> set[str]:
+        """Return the keys of the frozen model, which need not be gathered. It is empty for any other library."""
+        options = self._options
+        if not inherits(self._method, "peft", "PeftModel") or options["path_initial_model_for_weight_conversion"]:
+            return set()
+        from peft import get_peft_model_state_dict
 
-    def finish(self) -> None:
-        split, folder = self._split, self._folder
-        for file in split.filename_to_tensors:
-            self._draft(file).replace(folder / file)
-        if split.is_sharded:
-            metadata = {"total_parameters": self._model.num_parameters(), **split.metadata}
-            index = {"metadata": metadata, "weight_map": split.tensor_to_filename}
-            write_atomically(folder / _INDEX, json.dumps(index, indent=2, sort_keys=True) + "\n")
-        current = {*split.filename_to_tensors, *[_INDEX] * split.is_sharded}
-        for path in list(folder.iterdir()):  # an earlier save's would be loaded in place of these
-            if _WEIGHTS.fullmatch(path.name) and path.name not in current:
-                path.unlink()
+        model: Any = self._copy({})[0]
+        tensors, embeddings = model.state_dict(keep_vars=True), options["save_embedding_layers"]
+        try:
+            saved = [get_peft_model_state_dict(model, tensors, name, False, embeddings) for name in model.peft_config]
+        except Exception:  # some kinds of adapter compute what they save, which needs values
+            return set()
+        picked = {id(tensor) for each in saved for tensor in each.values()}
+        is_derived = not picked <= set(map(id, tensors.values()))
+        return set() if is_derived else {key for key, tensor in tensors.items() if id(tensor) not in picked}
+
+    def _copy(self, wholes: Mapping[int, Tensor]) -> tuple[nn.Module, Callable[..., Any]]:
+        """Return a copy of the model that has the whole tensors, given by the sharded ones' ids, and its method.
+
+        Only the modules and their tables are copied. The rest is shared, since it may be large or lead to other models.
+        """
+        originals = list(self._state.model.modules())
+        memo: dict[int, Any] = {**wholes, **{id(module): object.__new__(type(module)) for module in originals}}
+        for entry in self._state.entries:
+            whole = wholes[id(entry.tensor)] if id(entry.tensor) in wholes else _absent(entry.tensor)
+            trains = entry.tensor.requires_grad and whole.is_floating_point()
+            memo[id(entry.tensor)] = nn.Parameter(whole, trains) if entry.is_parameter else whole
+        rebind = Rebinder(memo)
+        for module in originals:
+            attributes = vars(memo[id(module)])
+            for name, value in nn.Module.__getstate__(module).items():
+                if type(value) in (dict, OrderedDict):
+                    attributes[name] = type(value)((key, rebind(item)) for key, item in value.items())
+                else:
+                    attributes[name] = rebind(value.method if isinstance(value, _SavePretrained) else value)
+            if hasattr(type(module), "should_save_on_this_rank"):  # transformers would write on rank 0 and no other
+                attributes["should_save_on_this_rank"] = bool
+        return memo[id(self._state.model)], rebind(self._method)
+
+    def _save(self, wholes: Mapping[int, Tensor]) -> None:
+        method = self._copy(wholes)[1]
+        with Alone(_NAME):
+            self._result = method(*self._bound.args, **self._bound.kwargs)

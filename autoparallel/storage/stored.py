@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 Piece = tuple[slice, ...]
+_ADAPTER = "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"([\w][\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)")
 
 
@@ -24,6 +25,7 @@ class Stored:
     """`torch.stack` and `torch.cat` take these, and give another."""
 
     shape: tuple[int, ...]
+    dtype: torch.dtype
     read: Callable[[Piece], Tensor]
 
     def whole(self) -> Tensor:
@@ -35,7 +37,22 @@ class Stored:
             return NotImplemented
         parts, dim = args[0], args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
         shape = tuple(func([torch.empty(part.shape, device="meta") for part in parts], dim).shape)
-        return Stored(shape, functools.partial(_stacked if func is torch.stack else _joined, parts, dim % len(shape)))
+        read = functools.partial(_stacked if func is torch.stack else _joined, parts, dim % len(shape))
+        return Stored(shape, narrowest(parts), read)
+
+
+def narrowest(parts: Iterable[Stored]) -> torch.dtype:
+    """Return the dtype of the part that is most likely to be quantised."""
+    return min((part.dtype for part in parts), key=lambda dtype: (dtype.is_floating_point, dtype.itemsize))
+
+
+def by_name(pairs: Iterable[tuple[str, Stored]]) -> dict[str, Stored]:
+    """Return the pairs as a dict, and raise where that would drop a tensor."""
+    found: dict[str, Stored] = {}
+    for name, each in pairs:
+        if found.setdefault(name, each) is not each:
+            raise ValueError(f"Two tensors in the files would both be loaded as {name}. Remove or skip one of them.")
+    return found
 
 
 def _stacked(parts: Sequence[Stored], dim: int, piece: Piece) -> Tensor:
@@ -63,15 +80,17 @@ def open_all(source: str | os.PathLike[str], stack: ExitStack) -> dict[str, Stor
     except ImportError:
         raise ImportError("load_safetensors needs the safetensors package: pip install safetensors") from None
     is_remote = isinstance(source, str) and not os.path.exists(source) and _HUB_NAME.fullmatch(source)
-    stored = {}
+    stored = []
     for each in _files(_download(str(source)) if is_remote else Path(source)):
         try:
             file = stack.enter_context(safe_open(each, framework="pt"))
         except SafetensorError as error:
             raise ValueError(f"{each} is not a whole safetensors file: {error}") from None
         for name in file.keys():  # noqa: SIM118
-            stored[name] = Stored(tuple(file.get_slice(name).get_shape()), functools.partial(_read, file, name))
-    return stored
+            shape = tuple((lazy := file.get_slice(name)).get_shape())
+            dtype = (lazy[:0] if shape and all(shape) else file.get_tensor(name)).dtype
+            stored.append((name, Stored(shape, dtype, functools.partial(_read, file, name))))
+    return by_name(stored)
 
 
 def _read(file: Any, name: str, piece: Piece) -> Tensor:
@@ -91,7 +110,10 @@ def _download(name: str) -> Path:
 
 def _files(path: Path) -> list[Path]:
     if path.is_dir():
-        found = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
+        indices = sorted(path.glob("*.safetensors.index.json"))
+        # from_pretrained prefers a single file to the index of the same name, and adds an adapter to either.
+        rivals = [path / name for each in indices for name in (each.name.removesuffix(".index.json"), _ADAPTER)]
+        found = [*indices, *filter(Path.exists, rivals)] or sorted(path.glob("*.safetensors"))
         if len(found) != 1:
             names = listed([each.name for each in found]) or "neither"
             raise FileNotFoundError(f"{path} must hold one safetensors file or one index, but has {names}.")

@@ -100,3 +100,9 @@ def reset_parameters(module: nn.Module) -> None:
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or else `module`."""
     return getattr(module, "_orig_mod", module)
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own attributes, without its parameters, buffers, submodules and compiled call."""
+    tables = ("_parameters", "_buffers", "_modules", "_compiled_call_impl")
+    return {name: value for name, value in vars(module).items() if name not in tables}

@@ -200,7 +200,7 @@ def _refusals(mesh, folder):
         load_checkpoint(path, module)
     with pytest.raises(ValueError, match=r"shape \(3, 7\) in .* but \(3, 8\)"):
         load_checkpoint(folder, build(mesh, kind=lambda: Net(8))[0])
-    for content, message in [({"format": "autoparallel-checkpoint", "version": 2}, "version 2"), (0, "damaged")]:
+    for content, message in [({"format": "autoparallel-checkpoint", "version": 3}, "version 3"), (0, "damaged")]:
         if not mesh.get_rank():
             torch.save(content, path / "autoparallel.pt")
         with pytest.raises(ValueError, match=message):

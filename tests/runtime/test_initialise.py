@@ -7,7 +7,7 @@ from torch import nn
 from autoparallel import full_state_dict
 from autoparallel.state.paging import Pager, release
 from tests import models
-from tests.parity import assert_same, by_batch, mapped, step, whole
+from tests.parity import as_inputs, assert_same, by_batch, mapped, step, whole
 from tests.runtime.tools import parallel, state_of
 
 TABLE = torch.arange(35.0).view(5, 7)
@@ -168,6 +168,57 @@ def _faults(mesh):
 
 def test_a_faulty_init_weights_raises_on_every_rank(ranks):
     ranks.run(_faults, (2,))
+
+
+REFUSED = [
+    (lambda model: model[1].bfloat16(), r"makes 1\.weight a torch\.bfloat16 tensor"),
+    (lambda model: setattr(model[0].bias, "data", torch.ones(4).double()), r"makes 0\.bias a torch\.float64"),
+    (lambda model: setattr(model[2], "running_var", torch.ones(4).half()), r"makes 2\.running_var a torch\.float16"),
+    (lambda model: model[0].register_parameter("gain", nn.Parameter(torch.ones(1))), r"adds the parameter 0\.gain"),
+    (lambda model: model[0].register_buffer("mask", torch.ones(1)), r"adds the buffer 0\.mask"),
+    (lambda model: model.__setitem__(3, nn.ReLU()), "replaces the LeakyReLU 3 by a ReLU"),
+    (lambda model: nn.utils.parametrizations.weight_norm(model[0]), "replaces the Linear 0 by a ParametrizedLinear"),
+    (lambda model: model[0].register_forward_hook(lambda *_: None), "changes _forward_hooks of 0"),
+    (lambda model: model[0].bias.register_hook(torch.neg), r"changes gradient hooks of 0\.bias"),
+    (lambda model: setattr(model[0], "row", model[0].weight.data[0]), "changes row of 0"),
+]
+
+
+def more_than_values(model):
+    model.double()
+    for layer in list(model)[:3]:
+        layer.reset_parameters()
+    model.float()
+    model[0].bias.requires_grad_(False)
+    model[1].weight.no_decay = True
+    model[2].eval()
+    model[3].negative_slope = torch.rand(()).item()
+    model.options["start"], model.alias = model[1].bias.detach().clone(), [model[1].weight]
+
+
+def _more_than_values(mesh):
+    def build():
+        model = Misbehaves(nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LeakyReLU())
+        model.options = {}
+        return model
+
+    torch.manual_seed(0)
+    x, model = torch.randn(4, 4), build()
+    module = parallel(on_meta(build), (x,), mesh)
+    for fault, message in REFUSED:
+        with pytest.raises(ValueError, match=message):
+            module.init_weights(fault)
+    for each, seed in ((model, 0), (module, mesh.get_rank())):
+        torch.manual_seed(seed)
+        each.init_weights(more_than_values)
+    assert_same(step(module, mapped(as_inputs((x,)), lambda x: by_batch(x, mesh))), step(model, as_inputs((x,))))
+    assert torch.equal(module.options["start"], model.options["start"])
+    assert module.alias[0] is module.get_parameter("1.weight") and module.alias[0].no_decay
+
+
+@pytest.mark.quick
+def test_what_else_init_weights_changes_is_repeated_on_every_rank_or_refused(ranks):
+    ranks.run(_more_than_values, (2,))
 
 
 @pytest.mark.parametrize("assigns", [False, True])

@@ -76,6 +76,70 @@ def test_one_file_loads_and_a_wrong_one_changes_nothing(ranks, tmp_path):
     ranks.run(_one_file, (3,), tmp_path)
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(4, 4), nn.Linear(4, 4, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("order", torch.arange(4))
+        self.register_state_dict_post_hook(self.shorten)
+        self.scale = torch.ones(())
+
+    @staticmethod
+    def shorten(module, state_dict, *_):
+        state_dict["o"] = state_dict.pop("order")
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale = state
+
+    def forward(self, ids):
+        return self.head(self.embed(ids))[..., self.order]
+
+
+WEIGHT, FP8 = torch.arange(16.0).view(4, 4), torch.float8_e4m3fn
+LAST_DIFFERS = torch.cat([WEIGHT.flatten()[:-1], torch.zeros(1)]).view(4, 4)
+REFUSED = {
+    "fp8": ({"embed.weight": WEIGHT.to(FP8), "embed.weight_scale_inv": torch.ones(1)}, "float8_e4m3fn beside embed"),
+    "int8": ({"embed.weight": WEIGHT.char(), "embed.SCB": torch.ones(4)}, "int8 beside embed.SCB"),
+    "scaled": ({"embed.weight": WEIGHT, "embed.weight_scale": torch.ones(1)}, "beside embed.weight_scale"),
+    "skipped": ({"embed.weight": WEIGHT.to(FP8), "skip.scale": torch.ones(1)}, "beside skip.scale"),
+    "untied": ({"embed.weight": WEIGHT, "head.weight": LAST_DIFFERS}, "embed.weight and head.weight are one tied"),
+    "twice": ({"embed.weight": WEIGHT, "old.embed.weight": -WEIGHT}, "both be loaded as embed.weight"),
+    "fractions": ({"embed.weight": WEIGHT, "o": torch.rand(4)}, "int64 cannot hold"),
+}
+
+
+def _as_stored(mesh, folder):
+    def rename(name):
+        return None if name.startswith("skip.") else name.removeprefix("old.")
+
+    module = parallel(Tied(), (torch.zeros(2, 3, dtype=torch.long),), mesh)
+    before = full_state_dict(module, every_rank=True)
+    for name, (_, message) in REFUSED.items():
+        with pytest.raises(ValueError, match=message):
+            load_safetensors(module, folder / f"{name}.safetensors", rename=rename)
+    with pytest.raises(FileNotFoundError, match=r"has model\.safetensors, model\.safetensors\.index\.json"):
+        load_safetensors(module, folder / "stale")
+    assert_same(full_state_dict(module, every_rank=True), before, tolerance=0)
+    load_safetensors(module, folder / "right.safetensors")
+    found = full_state_dict(module, every_rank=True)
+    assert torch.equal(found["head.weight"], WEIGHT) and found["o"].tolist() == [3, 2, 1, 0] and module.scale == 3
+
+
+def test_files_whose_numbers_are_not_the_models_values_are_refused(ranks, tmp_path):
+    rest = {"o": torch.arange(4).flip(0), "_extra_state": torch.tensor(3.0)}
+    for name, (tensors, _) in REFUSED.items():
+        save_file(rest | tensors, tmp_path / f"{name}.safetensors")
+    save_file(rest | {"embed.weight": WEIGHT.to(FP8), "head.weight": WEIGHT}, tmp_path / "right.safetensors")
+    (tmp_path / "stale").mkdir()
+    save_file(rest | {"embed.weight": WEIGHT}, tmp_path / "stale/model.safetensors")
+    (tmp_path / "stale/model.safetensors.index.json").write_text('{"weight_map": {"o": "../right.safetensors"}}')
+    ranks.run(_as_stored, (2,), tmp_path)
+
+
 def _both_ways(mesh, name, folder):
     torch.manual_seed(0)
     (model, inputs), (other, _) = zoo.build(name), zoo.build(name)

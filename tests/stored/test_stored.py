@@ -10,7 +10,8 @@ from autoparallel import AutoParallel, Plan, auto_parallel, load_checkpoint
 from autoparallel.cost.cluster import resolve_cluster
 from autoparallel.sharding.placements import decode
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
-from tests.stored.models import Classifier, Storing, build
+from tests.runtime.tools import parallel, state_of
+from tests.stored.models import NOTES, Classifier, LocalMomentum, Noting, Storing, build
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.quick
@@ -43,20 +44,34 @@ def test_a_plan_applies_with_its_layouts(ranks, name, kind, size):
     ranks.run(_applies, (size,), name, kind)
 
 
-def _resumes(mesh):
-    model, (ids,) = build(Classifier)
+def _resumes(mesh, name, kind):
+    model, (ids,) = build(kind)
     module = auto_parallel(model, mesh, (ids,))
     ours, theirs = (torch.optim.AdamW(each.parameters(), 0.1) for each in (module, model))
-    assert load_checkpoint(HERE / "checkpoints", module, ours) == (1, {"epoch": 3})
+    assert load_checkpoint(HERE / name, module, ours) == (1, {"epoch": 3})
     for each, optimizer, given in ((model, theirs, ids), (model, theirs, ids), (module, ours, by_batch(ids, mesh))):
         optimizer.zero_grad()
         each(given)[0].backward()
         optimizer.step()
-    assert_same(module.state_dict(), model.state_dict())
+    assert_same(state_of(module), state_of(model))
+    assert kind is not Noting or repr(sorted(module.notes.items())) == repr(sorted(({"version": 1} | NOTES).items()))
 
 
-def test_a_checkpoint_resumes_on_another_mesh(ranks):
-    ranks.run(_resumes, (3,))
+@pytest.mark.parametrize(("name", "kind"), [("checkpoints", Classifier), ("checkpoints-notes-v1", Noting)])
+def test_a_checkpoint_resumes_on_another_mesh(ranks, name, kind):
+    ranks.run(_resumes, (3,), name, kind)
+
+
+def _one_ranks_momentum(mesh):
+    model, inputs = build(Classifier)
+    module = parallel(model, inputs, mesh)
+    with pytest.raises(ValueError, match=r"only the first rank's part of the optimizer's state for embed\.weight"):
+        load_checkpoint(HERE / "checkpoints-local-v1", module, LocalMomentum(module.parameters()))
+    assert load_checkpoint(HERE / "checkpoints-local-v1", module).step == 1
+
+
+def test_local_optimizer_state_of_which_version_1_kept_one_ranks_is_refused(ranks):
+    ranks.run(_one_ranks_momentum, (2,))
 
 
 def test_a_cluster_file_keeps_its_figures():
