@@ -32,6 +32,7 @@ from autoparallel.state.entries import State
 from compat import CaptureError
 from compat.capture.program_module import ProgramModule
 from compat.python.guards import differences
+from compat.python.redirection import foreign_tensor
 from compat.python.watch import Watch
 from compat.trees import Tree, Varying, flatten
 
@@ -50,7 +51,7 @@ class Captures:
         self._churn.note(_facts(workload))
         guards = workload.guards
         if self.watch(self.first)() is None and not _stores(workload) and (relaxed := guards.for_a_copy())(state.model):
-            # Its code reaches the original through a global, so a capture of the copy would use the original's weights.
+            # Its code reaches the original through a global, which the copy's guards cannot match.
             self.first.guards, self.first.also = relaxed, Watch(guards, workload.model)
             self._watches.clear()
 
@@ -240,12 +241,10 @@ def _course(workload: Workload) -> tuple[int, bool]:
 
 
 def _refuse_foreign_state(original: nn.Module, later: Workload) -> None:
-    foreign = {id(tensor) for tensor in (*original.parameters(), *original.buffers())}
-    if not foreign.isdisjoint(map(id, later.joint.constants.values())):
-        raise ValueError(
-            "The model reaches its parameters through a global or another object, so its parallel copy cannot be "
-            "captured again: it would use the original's weights. Reach them through `self` in forward."
-        )
+    used = set(map(id, later.joint.constants.values()))
+    for name, tensor in (*original.named_parameters(), *original.named_buffers()):
+        if id(tensor) in used:
+            raise foreign_tensor(name)
 
 
 def _refuse_baked_mode(model: nn.Module, first: Capture) -> None:

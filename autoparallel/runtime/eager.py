@@ -22,6 +22,7 @@ from compat.eager.modules import intercept_parts, lending
 from compat.frames import is_user_file
 from compat.python.guards import checksum
 from compat.python.hooks import versions
+from compat.python.redirection import redirected
 from compat.trees import map_tensors, tensors_in
 
 
@@ -106,7 +107,8 @@ class Eager:
     def _calling(self) -> Iterator[None]:
         self._calls.append({})
         try:
-            yield
+            with redirected(self._state.model) if len(self._calls) == 1 else contextlib.nullcontext():
+                yield
         finally:
             gathered = self._calls.pop()
         if any(versions([whole]) != before for whole, before in gathered.values()):

@@ -15,14 +15,16 @@ from torch import nn
 from autoparallel.ranks.blanks import blank_
 from autoparallel.ranks.peers import stable_hash
 from autoparallel.runtime.adapters import merging
+from autoparallel.runtime.patches import as_patch, bound_to_module, patched_method, patched_names
 from autoparallel.runtime.runner import Runner
 from autoparallel.state.copying import copy_model, dress
 from autoparallel.state.entries import State
+from autoparallel.state.rebinding import Rebinder
 from autoparallel.storage.conversions import is_from
 from autoparallel.storage.pretrained import intercept_save_pretrained, save_pretrained
 from compat.compile.stages import Compiler, untraced
 from compat.eager.autograd import Trappings
-from compat.eager.facade import Facade, facade_class
+from compat.eager.facade import Facade, Patchable, facade_class
 from compat.eager.modules import uncompiled
 from compat.patching import setting
 from compat.python.hooks import has_hooks
@@ -44,11 +46,20 @@ class ParallelModule(Facade):
             dress(memo[id(parameter)], parameter, memo)
         job = replace(runner.job, identity=stable_hash(runner.job.identity, next(runner.copies)))
         other._start(Runner(model, job, runner.captures.for_a_copy), like=self)
+        other._patch_like(self, memo)
         other._runner.state.unfilled = set(state.unfilled)
         return other
 
     def __copy__(self) -> nn.Module:
-        return object.__new__(type(self))._start(self._runner, like=self)
+        other = object.__new__(type(self))._start(self._runner, like=self)
+        other._patch_like(self, {id(self): other})
+        return other
+
+    def _patch_like(self, other: Facade, memo: dict[int, Any]) -> None:
+        self._patches.update({name: Rebinder(memo)(patch) for name, patch in other._patches.items()})
+
+    def _as_patch(self, name: str, function: Callable[..., Any], value: Any) -> Any:
+        return as_patch(self, name, function, value)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("A parallel module cannot be pickled. Use save_checkpoint, or save its full_state_dict.")
@@ -80,14 +91,16 @@ class ParallelModule(Facade):
             "autoparallel.huggingface.Trainer, or the recipes for accelerate, Fabric and TRL in docs/fine-tuning.md."
         )
 
+    @Patchable
     def init_weights(self, *args: Any, **kwargs: Any) -> None:
         """Run the original's `init_weights` as on one device, and `reset_parameters` for what that leaves out."""
         self._runner.initialiser.init_weights(args, kwargs)
 
+    @Patchable
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = self._runner.state
         state.reread()
-        result = super().load_state_dict(*args, **kwargs)
+        result = self._behind.load_state_dict(*args, **kwargs)
         state.tie()
         return result
 
@@ -115,44 +128,49 @@ def _forward(module: ParallelModule, compiler: Compiler | None, /, *args: Any, *
     return runner.eager.call(model, python, args, kwargs) if runner.eager.is_open else python(*args, **kwargs)
 
 
-def _generate(runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+def _generate(module: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
     """Its lengths grow and its loop looks at values, so it runs in Python."""
-    model: Any = runner.state.model
-    return runner.eager.call(model, model.generate, args, kwargs)
+    return module._runner.eager.call(module._behind, bound_to_module(module, "generate"), args, kwargs)
 
 
-def _save_pretrained(runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
-    model: Any = runner.state.model
-    return save_pretrained(runner.state, types.MethodType(type(model).save_pretrained, model), *args, **kwargs)
+def _save_pretrained(module: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
+    model: Any = module._behind
+    return save_pretrained(module._runner.state, types.MethodType(type(model).save_pretrained, model), *args, **kwargs)
 
 
-def _merged(name: str, runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+def _merged(name: str, module: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
     """One of peft's methods. The model that `merge_and_unload` leaves is a parallel module too."""
+    runner = module._runner
     with merging(runner.state):
         result = getattr(runner.state.model, name)(*args, **kwargs)
     return parallel_module(runner.for_part(result)) if isinstance(result, nn.Module) else result
 
 
 def _as_method(function: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(own)(lambda self, /, *args, **kwargs: function(self._runner, *args, **kwargs))
+    return functools.wraps(own)(lambda self, /, *args, **kwargs: function(self, *args, **kwargs))
 
 
 @functools.cache
-def _class_for(base: Any) -> Any:
-    members = {}
-    for name, function in (("generate", _generate), ("save_pretrained", _save_pretrained)):
-        if isinstance(own := getattr(base, name, None), types.FunctionType):
-            members[name] = _as_method(function, own)
+def _class_for(base: Any, patched: tuple[str, ...]) -> Any:
+    """Return the class of a parallel `base` that has functions of these names set on the instance."""
+    members: dict[str, Any] = {}
+    if isinstance(own := getattr(base, "generate", None), types.FunctionType) or "generate" in patched:
+        members["generate"] = Patchable(_as_method(_generate, own or _generate))
+    if isinstance(own := getattr(base, "save_pretrained", None), types.FunctionType):
+        members["save_pretrained"] = _as_method(_save_pretrained, own)
     for name in (
         ("merge_adapter", "unmerge_adapter", "merge_and_unload", "unload") if is_from("peft", "PeftModel", base) else ()
     ):
-        members[name] = _as_method(functools.partial(_merged, name), _merged)
+        members[name] = Patchable(_as_method(functools.partial(_merged, name), _merged))
+    ours = {"forward", "save_pretrained", *members, *vars(ParallelModule), *vars(Facade)}
+    members |= {name: patched_method(name) for name in patched if name not in ours}
     return facade_class(ParallelModule, base, untraced(_forward), ("_runner",), **members)
 
 
 def parallel_module(runner: Runner) -> nn.Module:
-    base: Any = type(runner.state.model)
-    return object.__new__(_class_for(base))._start(runner)
+    model = runner.state.model
+    base: Any = type(model)
+    return object.__new__(_class_for(base, patched_names(model)))._start(runner)
 
 
 def runner_of(module: nn.Module) -> Runner:

@@ -20,6 +20,7 @@ from autoparallel.state.rebinding import Rebinder
 from compat.distributed.dtensors import shards_of
 from compat.eager.autograd import Trappings
 from compat.python.hooks import hook_tables
+from compat.python.redirection import redirect_to_copy
 
 
 def distribute_model(model: nn.Module, constants: Iterable[torch.Tensor], job: Job) -> nn.Module:
@@ -42,6 +43,7 @@ def distribute_model(model: nn.Module, constants: Iterable[torch.Tensor], job: J
         for parameter in model.parameters():
             dress(memo[id(parameter)], parameter, memo)
             _shard_hooks(memo[id(parameter)], Sharding.of(memo[id(parameter)]), job.rank)
+        redirect_to_copy(model, replica)
     for tensor in constants:
         first = from_first_rank(tensor, job.rank)
         if id(tensor) in memo and not tensor.is_meta and not torch.equal(first, tensor.to(first.device)):
@@ -90,7 +92,7 @@ def copy_model(model: nn.Module, replacements: Mapping[int, Any], memo: dict[int
             kept = given | {id(module): module for module in model.modules()}
             shared = {id(value): value for value in attributes if not _copies(value, kept)}
             replica = copy.deepcopy(model, filled := given | shared)
-    rebind = Rebinder(filled)
+    rebind = Rebinder(filled | {id(vars(module)): vars(filled[id(module)]) for module in model.modules()})
     rebind.inside([value for key, value in filled.items() if key not in memo and key not in (id(value), id(filled))])
     for table in tables:
         filled[id(table)].update({key: rebind(hook) for key, hook in table.items()})

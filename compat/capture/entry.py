@@ -115,10 +115,12 @@ def _capture_by(
     from compat.capture.front.forward import Forward, Options
     from compat.capture.joint import as_arguments
     from compat.capture.normalize import normalize
+    from compat.python.redirection import redirected
 
     trace = importlib.import_module(f"compat.capture.routes.{route}").trace
     options = Options(**settings)
     with (
+        redirected(module),
         capture_environment(options.portable, options.for_gpu),
         contextlib.closing(Forward(module, as_arguments(args), kwargs, options)) as forward,
     ):

@@ -20,10 +20,11 @@ _REGISTERS = [name for name in vars(nn.Module) if name.startswith("register_") a
 
 
 class Facade(nn.Module):
-    """Shares its `__dict__` with `_behind`. Only its `forward`, its compiler and its call's hooks are its own."""
+    """Shares its `__dict__` with `_behind`. Only its `Patchable` methods, compiler and call's hooks are its own."""
 
     __slots__ = ()
     _behind: nn.Module
+    _patches: dict[str, Any]  # what was assigned to its `Patchable` methods
     __call__ = nn.Module.__call__
 
     def _face(self, behind: nn.Module, like: Facade | None = None) -> None:
@@ -31,7 +32,7 @@ class Facade(nn.Module):
         hooked = nn.Module() if like is None else like
         own = {name: getattr(hooked, name) for name in _OWN}
         own = {name: value.copy() if isinstance(value, dict) else value for name, value in own.items()}
-        own |= {"__dict__": vars(behind), "_behind": behind, "_compiled_call_impl": None, "_outer_forward": None}
+        own |= {"__dict__": vars(behind), "_behind": behind, "_compiled_call_impl": None, "_patches": {}}
         for name, value in own.items():
             object.__setattr__(self, name, value)
 
@@ -39,6 +40,10 @@ class Facade(nn.Module):
     def _converting(self) -> Iterator[None]:
         """`to`, `to_empty` and their like run inside this, also those of an enclosing module."""
         yield
+
+    def _as_patch(self, name: str, function: Callable[..., Any], value: Any) -> Any:
+        """Return what the `Patchable` method `function` becomes when `value` is assigned to it."""
+        return value
 
     def _wrapped_in_ddp(self) -> None:
         """DistributedDataParallel calls this before it does anything to the module."""
@@ -68,23 +73,30 @@ for _name in _REGISTERS:
     setattr(Facade, _name, _registering(_name))
 
 
-class _Forward:
-    """Tools wrap `forward` by assigning to it. That must wrap the facade's, and not the one behind it."""
+class Patchable:
+    """A method of a facade. Tools wrap one by assigning to it, which must not reach the method behind it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
     def __get__(self, module: Any, cls: Any = None) -> Any:
-        return self._function if module is None else module._outer_forward or types.MethodType(self._function, module)
+        if module is None:
+            return self._function
+        return module._patches.get(self._name) or types.MethodType(self._function, module)
 
-    def __set__(self, module: Any, forward: Any) -> None:
-        object.__setattr__(module, "_outer_forward", forward)
+    def __set__(self, module: Facade, value: Any) -> None:
+        module._patches[self._name] = module._as_patch(self._name, self._function, value)
 
-    def __delete__(self, module: Any) -> None:
-        self.__set__(module, None)
+    def __delete__(self, module: Facade) -> None:
+        """Without a patch of its own, this deletes the one that the model came with."""
+        if module._patches.pop(self._name, None) is None:
+            delattr(module._behind, self._name)
 
 
-skip_code(_Forward.__get__.__code__)  # torch.compile would take it for the model
+skip_code(Patchable.__get__.__code__)  # torch.compile would take it for the model
 
 
 class _Mirror(type):
@@ -105,8 +117,8 @@ def facade_class(mixin: type, base: Any, forward: Any, slots: tuple[str, ...], *
         forward.__signature__ = inspect.signature(base.forward)
     forward.__doc__ = getattr(base.forward, "__doc__", None)
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members["__slots__"] = (*_OWN, "_behind", "_compiled_call_impl", "_outer_forward", *slots)
-    members |= {"forward": _Forward(forward), "__new__": lambda cls, *args, **kwargs: base(*args, **kwargs)}
+    members["__slots__"] = (*_OWN, "_behind", "_compiled_call_impl", "_patches", *slots)
+    members |= {"forward": Patchable(forward), "__new__": lambda cls, *args, **kwargs: base(*args, **kwargs)}
     metaclass = _Mirror if type(base) is type else type("_Mirror", (_Mirror, type(base)), {})
     cls = metaclass(base.__name__, (mixin, base), members)
     cls._mirrored = base  # type: ignore[attr-defined]

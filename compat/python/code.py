@@ -51,14 +51,18 @@ def package_of(value: Any) -> str:
     return str(name or "builtins" * isinstance(value, types.BuiltinFunctionType)).partition(".")[0]
 
 
+def is_ours(package: str) -> bool:
+    return package in _OURS
+
+
 def is_trusted(package: str) -> bool:
     """Whether its globals are assumed to hold nothing that a model depends on."""
-    return package in _TRUSTED and (package in _OURS or not _is_users(package))
+    return package in _TRUSTED and (package in _OURS or not is_users(package))
 
 
 def is_followed(package: str, caller: str) -> bool:
     """Names are followed within a package and into the user's own code, but not from one library to the next."""
-    return not is_trusted(package) and (package == caller or _is_users(package))
+    return not is_trusted(package) and (package == caller or is_users(package))
 
 
 def is_pure(package: str) -> bool:
@@ -66,7 +70,8 @@ def is_pure(package: str) -> bool:
 
 
 @functools.cache
-def _is_users(package: str) -> bool:
+def is_users(package: str) -> bool:
+    """Return whether the package is the user's own code, and not an installed library."""
     module = sys.modules.get(package)
     if module is None or package == "__main__":
         return package not in _TRUSTED

@@ -31,6 +31,7 @@ from compat.python import guards as g
 from compat.python.code import is_followed, is_pure, is_trusted, names_in, package_of
 from compat.python.guards import ABSENT, Read
 from compat.python.holders import WATCHABLE, Container, Holder, Namespace, Stateful, Watched, entries, state_of
+from compat.python.references import referent_of
 
 Lend = Callable[[Any], bool]  # puts a stand-in where a value was found, if it can
 
@@ -109,6 +110,7 @@ class Paths:
         self._on_instance = on_instance
         self.holders: list[Holder] = []
         self.instances: dict[int, Instance] = {}
+        self._by_attributes: dict[int, Instance] = {}  # by the id of its `__dict__`
         self.iterators: list[Read] = []
         self.generators: list[Read] = []
         self._found: dict[int, tuple[Any, Read]] = {}  # the value is kept alive, so that its id stays its own
@@ -182,6 +184,8 @@ class Paths:
             self.child(read, read.name, g.CALL, _context_value, _context_value(value))
         elif issubclass(kind, weakref.ref):
             self.child(read, read.name, g.CALL, weakref.ref.__call__, value())
+        elif kind in weakref.ProxyTypes:
+            self.child(read, read.name, g.CALL, referent_of, referent_of(value))
         elif issubclass(kind, type | types.ModuleType):
             read.expecting(g.IDENTICAL, value)
         elif hasattr(kind, "cache_info") and hasattr(value, "__wrapped__"):
@@ -199,6 +203,9 @@ class Paths:
         elif behind := self.instances.get(id(getattr(value, "_behind", None))):  # the parallel module, through a global
             self.instances[id(value)] = behind
             read.implied.append(Read(read.name, read, g.FIELD, "_behind", same_as=behind.read))
+        elif twin := self._by_attributes.get(id(vars(value))):  # the original, redirected to the copy that is traced
+            self.instances[id(value)] = twin
+            read.expecting(g.IDENTICAL, value)
         else:  # it is no submodule
             instance = self.open_instance(read, value)
             for name in ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks"):
@@ -346,6 +353,7 @@ class Paths:
         if hasattr(value, "__dict__"):
             instance.vars = Namespace(Read(read.name, read, g.VARS), vars(value), whole=True)
             self.holders.append(instance.vars)
+            self._by_attributes[id(vars(value))] = instance
         own_classes = [base for base in _bases(instance.cls) if not is_trusted(package_of(base))]
         for name in _SPECIAL:
             methods = [vars(base)[name] for base in own_classes if name in vars(base)]

@@ -375,17 +375,3 @@ def _fresh_entropy(mesh):
 
 def test_a_generator_that_the_system_seeds_draws_in_every_step(ranks):
     ranks.run(_fresh_entropy, (1,))
-
-
-def _through_a_global(mesh):
-    global MODEL
-    MODEL = Net(lambda self, x: MODEL.first(x))
-    m = auto_parallel(MODEL, mesh, (X,))
-    m(X).sum().backward()
-    assert m.first.weight.grad is not None and MODEL.first.weight.grad is None
-    with pytest.raises((ValueError, CaptureError), match=r"through a global|neither a registered parameter"):
-        m.eval()(X)
-
-
-def test_a_model_that_reaches_itself_through_a_global_trains_until_it_must_be_captured_again(ranks):
-    ranks.run(_through_a_global, (1,))
