@@ -20,9 +20,9 @@ from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
 from autoparallel.lower.rank import MeshRank
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
-from autoparallel.planner.fastest import View, fastest, views_of, with_timings
+from autoparallel.planner.fastest import View, fastest_over_time, views_of
 from autoparallel.planner.fills import Fills
-from autoparallel.planner.matching import mismatch, read_plan, require_met, stored_layouts
+from autoparallel.planner.matching import mismatch, read_plan, require_met, settings_under, stored_layouts
 from autoparallel.planner.meshes import default_axis_names
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.randomise import random_of
@@ -120,6 +120,7 @@ class AutoParallel:
         )
         with self._peers.together():
             self._rank = MeshRank(self._mesh, self._peers.agree)
+            self._settings = replace(self._settings, can_flatten=self._rank.can_flatten)
             model = module_of(self._model)
             args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
         workload = self._capture(model, args, kwargs)
@@ -206,7 +207,7 @@ class AutoParallel:
 
     def optimize_placement(self, verbose: bool = False) -> Plan:
         """The fastest plan found within the constraints. With `verbose`, the first rank prints it."""
-        best = self._plan(lambda views, *rest: fastest(with_timings(views, *rest), *rest))
+        best = self._plan(fastest_over_time)
         if verbose and self._peers.is_first:
             print(best)
         return best
@@ -244,7 +245,8 @@ class AutoParallel:
         return adapted
 
     def _module_under(self, given: Plan, required: Constraints | None) -> nn.Module:
-        workload, peers, settings, chosen = self._workload, self._peers, self._settings, self._adapted(given)
+        workload, peers, chosen = self._workload, self._peers, self._adapted(given)
+        settings = settings_under(chosen, self._settings)
         held = {name: workload.joint.constants[name] for name in workload.joint.python.constants}
         with peers.together():
             placed = read_plan(chosen, workload, settings)

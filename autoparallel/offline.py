@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from autoparallel.graph.kinds import ROUTE
-from autoparallel.planner.fastest import View, fastest, views_of, with_timings
+from autoparallel.planner.fastest import View, fastest_over_time, views_of
 from autoparallel.planner.meshes import deeper_shapes, default_axis_names, mesh_shapes, wider_shapes
 from autoparallel.planner.request import check_mesh_shape
 from autoparallel.planner.settings import Constraints, Settings
@@ -52,5 +52,5 @@ def plan_offline(
             views[1:1] = [View(views[0].workload, mesh) for mesh in wider_shapes(mesh_shape, settings.cluster)]
         shapes = [] if depends_on_mesh else deeper_shapes(mesh_shape, settings.cluster)
         deeper = [mesh for mesh in shapes if not pins or len(mesh) == len(meshes[0])]
-    planner, found = fastest(with_timings(views, settings, constraints, deeper), settings, constraints)
+    planner, found = fastest_over_time(views, settings, constraints, deeper)
     return write_plan(planner, found, default_axis_names(planner.sub_axes.mesh, planner.stage_axis))

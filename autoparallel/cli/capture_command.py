@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from autoparallel.cli.options import Batch, Seq, TargetName
+from autoparallel.cli.options import Batch, Seq, TargetName, check_target
 from autoparallel.cli.terminal import NO, answer, working
 from autoparallel.preflight import require_environment
 
@@ -17,15 +17,19 @@ def capture(
     seq: Seq = None,
 ) -> None:
     """Print the joint graph and check it against eager."""
+    check_target(target, batch, seq)
     with working(f"Capturing {target}"):
         require_environment()
         from autoparallel.checks.listing import list_graph
         from autoparallel.checks.one_process import check_capture, obstacle
         from autoparallel.cli.target import Target
+        from autoparallel.planner.request import check_sizes
         from compat import capture_joint
+        from compat.capture import module_of
 
         source = Target(target, batch, seq)
         model, inputs = source.load("meta")
+        check_sizes(module_of(model), inputs.args, inputs.kwargs)
         joint = capture_joint(model, inputs.args, inputs.kwargs, route, dynamic)
     answer(list_graph(joint))
     with working("Checking against eager"):

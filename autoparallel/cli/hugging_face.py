@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from autoparallel.cli.options import config_file
+from autoparallel.limits import check_config
 from autoparallel.planner.request import ForwardInputs
 from autoparallel.report.failures import describe_error
 
@@ -36,8 +38,9 @@ def build(name: str, batch: int, seq: int, device: str) -> tuple[Any, ForwardInp
 def _config(name: str) -> Any:
     try:
         if not os.path.exists(name):
+            check_config(transformers.PreTrainedConfig.get_config_dict(name)[0], name)
             return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        fields = json.loads((Path(name, "config.json") if os.path.isdir(name) else Path(name)).read_bytes())
+        fields = json.loads(config_file(name).read_bytes())
         with tempfile.TemporaryDirectory() as folder:  # transformers reads only UTF-8 without a byte order mark
             Path(folder, "config.json").write_text(json.dumps(fields))
             if "model_type" not in fields:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from autoparallel import limits
 from autoparallel.sharding.placements import Codes
 
 TargetName = Annotated[
@@ -77,6 +80,8 @@ def parse_timing(microbatches: str, roles: str | None, outputs: str | None) -> d
     count = microbatches.strip().lower()
     if count != "auto" and not re.fullmatch("0*[1-9][0-9]{0,17}", count):
         raise ValueError(f"--microbatches takes a positive whole number or auto; got {microbatches!r}.")
+    if count != "auto":
+        limits.check_microbatches(int(count))
     words = roles and [None if word in ("auto", "none", "") else word for word in _items(roles, ",")]
     names = outputs and [name.strip() for name in outputs.split(",") if name.strip()]
     return {
@@ -84,6 +89,20 @@ def parse_timing(microbatches: str, roles: str | None, outputs: str | None) -> d
         "roles": words or None,
         "outputs": [int(name) if re.fullmatch("-?[0-9]{1,9}", name) else name for name in names] if names else None,
     }
+
+
+def config_file(target: str) -> Path:
+    return Path(target, "config.json") if os.path.isdir(target) else Path(target)
+
+
+def check_target(target: str, batch: int | None, seq: int | None) -> None:
+    """Refuse, before torch is imported, a batch or a local Hugging Face config that is past the limits."""
+    limits.check_input_shape((batch or 1, seq or 1), "The batch")
+    fields = None
+    with contextlib.suppress(OSError, ValueError, RecursionError):  # loading the target says what is wrong with it
+        fields = json.loads(config_file(target).read_bytes()) if batch and config_file(target).is_file() else None
+    if isinstance(fields, dict):
+        limits.check_config(fields, target)
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path] = ()) -> None:

@@ -22,6 +22,7 @@ from autoparallel.cli.options import (
     Statistics,
     TargetName,
     check_outputs,
+    check_target,
     parse_mesh,
     parse_pins,
     parse_timing,
@@ -75,6 +76,7 @@ def plan(
     shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
     timing: dict[str, Any] = {**parse_timing(microbatches, roles, outputs), "compile": compile}
     budget = None if memory is None else parse_nbytes(memory)
+    check_target(target, batch, seq)
     check_outputs([out, html], [target, Path(target, "config.json"), cluster])
     with working(f"Loading {target}"):
         require_environment()

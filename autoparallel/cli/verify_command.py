@@ -15,6 +15,7 @@ from autoparallel.cli.options import (
     Roles,
     Seq,
     TargetName,
+    check_target,
     parse_mesh,
     parse_pins,
     parse_timing,
@@ -52,6 +53,7 @@ def verify(
     ranks, timing = math.prod(shape), parse_timing(microbatches, roles, outputs) | {"compile": compile}
     if ranks > _MAX_RANKS:
         raise ValueError(f"The mesh {shape} is past verify's limit of {_MAX_RANKS} ranks: each is a local process.")
+    check_target(target, batch, seq)
     with working(f"Loading {target}"):
         require_environment()
         import torch

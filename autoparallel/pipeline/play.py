@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from autoparallel.schedule.simulate import Flight, Simulator
 from autoparallel.schedule.staging import staging_of
 
 PROLOGUE, EPILOGUE = "prologue", "epilogue"
+# A step with more turns than about this many is played with fewer microbatches, though with enough groups of them to
+# reach its steady state. The rest is drawn in so many parts.
+_MOST_TURNS, _LEAST_GROUPS, _INSERTED_PARTS = 2048, 4, 256
 
 
 class Played(NamedTuple):
@@ -85,6 +89,35 @@ class LoopSimulation:
 def play(placed: Placed, simulator: Simulator) -> LoopSimulation:
     """Every microbatch is priced as the largest."""
     return _Player(LoopSchedule(placed), simulator).run()
+
+
+def counts_to_play(count: int, stages: int, rounds: int) -> tuple[int, ...]:
+    """Return the count of microbatches itself, or two smaller ones whose difference shows the steady state's pace.
+
+    Microbatches go through the chunks in groups. The smaller counts keep the groups' size, and so the peak memory.
+    """
+    groups, enough = max(1, count // stages), max(_LEAST_GROUPS, _MOST_TURNS // (2 * stages * stages * rounds))
+    return (count,) if groups <= 3 * enough else tuple(-(-count * each // groups) for each in (enough, 2 * enough))
+
+
+def _lengthen(
+    busy: list[list[Busy]], moments: list[list[float]], turns: Mapping[Turn, Played], count: int, period: float
+) -> None:
+    """Insert `count` more microbatches of the steady state into the middle of each stage's times."""
+    loads: list[dict[str, float]] = [defaultdict(float) for _ in busy]
+    for turn, played in turns.items():
+        loads[turn.chunk % len(busy)][turn.kind] += count * float(played.seconds.sum())
+    added = max(count * period, *(sum(load.values()) for load in loads))
+    for own, times, load in zip(busy, moments, loads, strict=True):
+        middle = len(own) // 2
+        cut, inserted = own[middle - 1].end, []
+        for part in range(_INSERTED_PARTS):
+            edges = itertools.accumulate(
+                (s / _INSERTED_PARTS for s in load.values()), initial=cut + added * part / _INSERTED_PARTS
+            )
+            inserted += [Busy(kind, *span) for kind, span in zip(load, itertools.pairwise(edges), strict=True)]
+        own[middle:] = [*inserted, *(Busy(kind, start + added, end + added) for kind, start, end in own[middle:])]
+        times[:] = [time + added * (time > cut) for time in times]
 
 
 class _Player:
@@ -154,14 +187,23 @@ class _Player:
         )
 
     def run(self) -> LoopSimulation:
-        placed, cluster, table = self.placed, self.simulator.cluster, self.schedule.timetable()
+        placed, cluster = self.placed, self.simulator.cluster
         turns, ends = self._turns(), [self._ends(stage) for stage in range(placed.stages)]
         sends = {}
         for link, crossings in self.body.crossings.items():
             latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, cluster)
             nbytes, is_local = sum(each.sent.nbytes for each in crossings), self._is_local(link)
             sends[link] = nbytes, 0.0 if is_local else len(crossings) * latency + nbytes * per_byte
-        busy, moments = self._time(table.sequence, turns, ends, sends)
+        count = len(self.schedule.timing.parts.ranges)
+        played = counts_to_play(count, placed.stages, self.schedule.timing.order.rounds)
+        step_times = []
+        for each in played:
+            table = self.schedule.timetable(count=each)
+            busy, moments = self._time(table.sequence, turns, ends, sends)
+            step_times.append(max(own[-1].end for own in busy))
+        if left_out := count - played[-1]:
+            period = (step_times[1] - step_times[0]) / (played[1] - played[0])
+            _lengthen(busy, moments, turns, left_out, period)
         memory = [self._memory(stage, own, turns, *ends[stage]) for stage, own in enumerate(table.by_stage)]
         return LoopSimulation(self.schedule, turns, ends, busy, memory, moments, sends)
 

@@ -73,7 +73,7 @@ class LoopSchedule:
         self.prologues = prologues(largest.before.phase, self.lasting, placed)
         self.ends = Phase(largest.before.phase.sources, sinks=after.sinks)
 
-    def timetable(self, links: Mapping[Link, object] | None = None) -> Timetable:
-        body, count = self.largest.body, len(self.timing.parts.ranges)
+    def timetable(self, links: Mapping[Link, object] | None = None, count: int | None = None) -> Timetable:
+        body, count = self.largest.body, count or len(self.timing.parts.ranges)
         ordered = tuple(sorted(body.crossings if links is None else links))
         return timetable(self.placed.stages, count, self.timing.order, tuple(body.phases), ordered)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from autoparallel.limits import MAX_NBYTES, require_within
+from autoparallel.planner.clock import Clock
 from autoparallel.planner.meshes import sub_axes_to_try
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.settings import Constraints, InfeasibleError, Settings
@@ -20,6 +21,7 @@ _MOST_WAYS, _SOLVED_NODES = 3, 15_000
 _UNGUESSED = 1.05  # a simulated step is at least this much longer than its guess
 _LEANER = (4, 32)  # times the microbatches
 _HOPELESS = 1.5  # a step in one piece that is guessed this much slower is solved for only if nothing else fits
+_RANKING_SHARE = 0.4  # of the time limit, that guessing at the ways may take
 _MOST_SHARES = 4  # of the time that is left
 
 
@@ -30,8 +32,8 @@ class View(NamedTuple):
     way: Way | None = None
     is_reserve: bool = False  # tried only if nothing fits yet, or the guess has proved far too hopeful
 
-    def planner(self, settings: Settings, constraints: Constraints) -> Planner:
-        return Planner(self.workload, self.mesh, settings, constraints, self.sub_axes, self.way)
+    def planner(self, settings: Settings, constraints: Constraints, clock: Clock | None = None) -> Planner:
+        return Planner(self.workload, self.mesh, settings, constraints, self.sub_axes, self.way, clock)
 
 
 def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[View]:
@@ -42,14 +44,28 @@ def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[Vi
     return [whole, whole._replace(sub_axes=sub_axes)] if sub_axes and not is_fixed else [whole]
 
 
-def with_timings(
+def fastest_over_time(
     views: Sequence[View], settings: Settings, constraints: Constraints, deeper: Sequence[MeshShape] | None = None
+) -> tuple[Planner, Candidate]:
+    """Return the best of the views and of the ways to split them over time. `deeper` are more meshes for pipelines."""
+    clock = Clock(settings.time_limit)
+    nbytes = sum(value.nbytes for value in views[0].workload.graph.users if not value.node.is_view)
+    require_within(nbytes, MAX_NBYTES, "The step", "bytes in its tensors")
+    return fastest(_with_timings(views, settings, constraints, deeper, clock), settings, constraints, clock)
+
+
+def _with_timings(
+    views: Sequence[View],
+    settings: Settings,
+    constraints: Constraints,
+    deeper: Sequence[MeshShape] | None,
+    clock: Clock,
 ) -> list[View]:
-    """Those in one piece, if that is allowed, and then the most promising ways over time. `deeper` are more meshes."""
+    """Those in one piece, if that is allowed, and then the most promising ways over time."""
     workload = views[0].workload
-    timings = Timings(workload, settings, constraints)
+    timings = Timings(workload, settings, constraints, clock.check)
     meshes = [*dict.fromkeys(view.mesh for view in views if view.workload is workload), *(deeper or ())]
-    ranked = timings.ranked(meshes, deeper is not None)
+    ranked = timings.ranked(meshes, deeper is not None, clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
     ways = ranked[:_MOST_WAYS]
     reserves = [View(workload, way.mesh, (), way, True) for way in _reserves(ways, ranked[_MOST_WAYS:])]
     looped = [View(workload, way.mesh, (), way) for way in ways]
@@ -75,21 +91,22 @@ def _is_worth_solving(view: View, best: Candidate, solved: int) -> bool:
     return not view.way or (solved <= _SOLVED_NODES and _UNGUESSED * view.way.guessed_seconds <= seconds)
 
 
-def fastest(views: Sequence[View], settings: Settings, constraints: Constraints) -> tuple[Planner, Candidate]:
-    deadline = time.monotonic() + settings.time_limit
+def fastest(
+    views: Sequence[View], settings: Settings, constraints: Constraints, clock: Clock
+) -> tuple[Planner, Candidate]:
     best: tuple[Planner, Candidate] | None = None
     failures: list[InfeasibleError | TimeoutError] = []
     solved, tried = 0, list[Way | None]()
     for at, view in enumerate(views):
         left = 1 + sum(not other.is_reserve for other in views[at + 1 :])
-        seconds = (deadline - time.monotonic()) / min(left, _MOST_SHARES)
+        seconds = clock.seconds_left / min(left, _MOST_SHARES)
         if best and (seconds <= 0 or (views[0].way and not view.way)):
             break
         if (view.way and view.way in tried) or (best and not _is_worth_solving(view, best[1], solved)):
             continue
         tried.append(view.way)
         try:
-            planner = view.planner(replace(settings, time_limit=max(seconds, 1e-6)), constraints)
+            planner = view.planner(replace(settings, time_limit=max(seconds, 1e-6)), constraints, clock)
             found = planner.best()
         except (InfeasibleError, TimeoutError) as error:
             failures.append(error)

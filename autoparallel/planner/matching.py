@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+import torch
+
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.graph.kinds import ACCUMULATORS, TAKE_PART
 from autoparallel.graph.names import family_of, input_names, node_names, output_names
@@ -22,7 +24,7 @@ from autoparallel.plans.data import TensorPlan
 from autoparallel.report.plan import Plan
 from autoparallel.rules.choices import Menu, choice_codes
 from autoparallel.rules.registry import is_heavy
-from autoparallel.schedule.placed import Order, Placed, Timing
+from autoparallel.schedule.placed import Order, Placed, Timing, stored_options
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import Codes, spell
 from autoparallel.sharding.sub_axes import SubAxes
@@ -120,6 +122,15 @@ def _menus(plan: Plan, workload: Workload) -> Mapping[Node, Menu]:
     return workload.analysis.menus(SubAxes.of(plan.mesh_shape, plan.sub_axes).shape, plan.joined_axes)
 
 
+def reduction_name(dtype: torch.dtype | None) -> str:
+    return format_dtype(dtype) if dtype else "their own dtype"
+
+
+def settings_under(plan: Plan, settings: Settings) -> Settings:
+    """Return the settings of a module that applies the plan. A plan that was priced as compiled is compiled."""
+    return replace(settings, compile=settings.compile or plan.compiles)
+
+
 def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings) -> str:
     """Why the plan does not apply as it stands, or "" if it does. Raises if it is for another model or mesh."""
     if plan.mesh_shape != mesh:
@@ -132,6 +143,10 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings
             return difference
     if plan.sub_axes and settings.dynamic:
         return "it divides an axis, which needs fixed sizes"
+    if plan.flattens and not settings.can_flatten:
+        return "it runs one collective over several axes, which needs the mesh's ranks in ascending order"
+    if plan.reduce_dtype not in (None, asked := reduction_name(settings.reduce_dtype)):
+        return f"it reduces gradients in {plan.reduce_dtype}, but here they are reduced in {asked}"
     workload = as_planned(plan, workload)
     is_same = plan.graph_digest == workload.graph.digest
     if not (ops := _planned_ops(plan, workload)):
@@ -161,10 +176,19 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     redone = {nodes[at] for at in plan.recomputed if 0 <= at < len(nodes)}
     if len(redone) < len(set(plan.recomputed)) or not all(map(may_run_again, redone)):
         raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
-    lowering = (settings.reduce_dtype, plan.prefetch, plan.bucket_nbytes, settings.for_gpu, plan.joined_axes)
     sub_axes = SubAxes.of(plan.mesh_shape, plan.sub_axes)
-    placed = Placed(graph, workload.segments, sub_axes, menus, choices, redone, *lowering, plan.flattens)
-    placed = replace(placed, overlaps_products=plan.overlaps_products)
+    placed = Placed(
+        graph=graph,
+        segments=workload.segments,
+        sub_axes=sub_axes,
+        menus=menus,
+        choices=choices,
+        recomputed=redone,
+        timing=None,
+        reduce_dtype=settings.reduce_dtype,
+        for_gpu=settings.for_gpu,
+        **stored_options(replace(plan, compiles=settings_under(plan, settings).compile)),
+    )
     if plan.loop and (way := way_of(plan)):
         cuts = sorted(graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts)
         placed = _timed(placed, workload, way.order, cuts)

@@ -16,6 +16,7 @@ from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
 from autoparallel.cost.moves import pays_to_flatten, send_cost
 from autoparallel.graph.nodes import Node
 from autoparallel.pipeline.play import LoopSimulation, play
+from autoparallel.planner.clock import Clock
 from autoparallel.planner.cuts import Cutter
 from autoparallel.planner.infeasible import no_fit, out_of_time, share_out_of_reach
 from autoparallel.planner.meshes import join_axes, seen_by
@@ -65,8 +66,12 @@ class Planner:
         constraints: Constraints,
         sub_axes: Sequence[Sequence[int]] = (),
         way: Way | None = None,
+        clock: Clock | None = None,
     ) -> None:
+        self._check_time = clock.check if clock else lambda: None
+        self._check_time()
         workload = workload.looped(way.loop) if way else workload
+        self._check_time()
         self.order, self.stage_axis = (way.order, way.loop.stage_axis) if way else (Order(), None)
         self.sub_axes = SubAxes.of(mesh, sub_axes)
         mesh, settings = self.sub_axes.shape, replace(settings, cluster=seen_by(self.sub_axes, settings.cluster))
@@ -79,7 +84,8 @@ class Planner:
         self.ladder = build_ladder(workload, settings)
         inner = within_stage(mesh, self.stage_axis)
         weights = [node.result.nbytes for node in workload.graph.of_kind("parameter")]
-        self.flattens = pays_to_flatten(statistics.median(weights or [0]), inner, settings.cluster)
+        usual_nbytes = statistics.median(weights or [0])
+        self.flattens = settings.can_flatten and pays_to_flatten(usual_nbytes, inner, settings.cluster)
         asked = list(map(self.sub_axes.spread, constraints.placements))
         usual, hurried = (join_axes(inner, settings.cluster, asked, n) for n in (_MOST_FREE_AXES, 1))
         try:
@@ -96,6 +102,7 @@ class Planner:
         self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation | LoopSimulation]] = {}
 
     def _pose(self, joined_axes: tuple[int, ...], deadline: float) -> None:
+        self._check_time()
         workload, mesh, settings = self.workload, self.mesh, self.settings
         self.joined_axes, self.menus = joined_axes, workload.analysis.menus(mesh, joined_axes)
         masks = restrict(workload, self.menus, self.sub_axes, self.constraints, joined_axes)
@@ -119,25 +126,25 @@ class Planner:
         return np.array([*np.broadcast_to(memory, 2), *stored])
 
     def place(self, labels: Sequence[int], recomputed: Set[Node], prefetch: bool = True) -> Placed:
-        bindings = self.variables.bindings
+        bindings, settings = self.variables.bindings, self.settings
         chosen = {binding: int(binding.choices[labels[binding.variable]]) for binding in set(bindings.values())}
         choices = {node: chosen[binding] for node, binding in bindings.items()}
         return Placed(
-            self.workload.graph,
-            self.workload.segments,
-            self.sub_axes,
-            self.menus,
-            choices,
-            recomputed,
-            self.settings.reduce_dtype,
-            prefetch,
-            self.bucket_nbytes if prefetch else 0,
-            self.settings.for_gpu,
-            self.joined_axes,
-            self.flattens,
-            self._timing(choices, recomputed),
-            prefetch and self.settings.cluster.overlaps and OVERLAPPED_PRODUCTS not in self.settings.without,
-            self.settings.compile,
+            graph=self.workload.graph,
+            segments=self.workload.segments,
+            sub_axes=self.sub_axes,
+            menus=self.menus,
+            choices=choices,
+            recomputed=recomputed,
+            timing=self._timing(choices, recomputed),
+            reduce_dtype=settings.reduce_dtype,
+            for_gpu=settings.for_gpu,
+            prefetch=prefetch,
+            bucket_nbytes=self.bucket_nbytes if prefetch else 0,
+            joined_axes=self.joined_axes,
+            flattens=self.flattens,
+            overlaps_products=prefetch and settings.cluster.overlaps and OVERLAPPED_PRODUCTS not in settings.without,
+            compiles=settings.compile,
         )
 
     def _timing(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Timing | None:
@@ -168,6 +175,8 @@ class Planner:
         labels = tuple(int(among[label]) for among, label in zip(kept, solution.labels, strict=True))
         key = (labels, solution.rung, prefetch)
         if key not in self._simulated:
+            if not any(simulation.peak_memory <= self.budget for _, simulation in self._simulated.values()):
+                self._check_time()
             placed = self.place(labels, self.ladder.recomputed(solution.rung, self.workload), prefetch)
             self._simulated[key] = placed, self.simulate(placed)
         return Candidate(*self._simulated[key], replace(solution, labels=labels))
@@ -182,6 +191,8 @@ class Planner:
             solution = search.solve(self.limits(self.budget - unmodelled - margin))
             if solution is None:
                 break
+            if rival and self.is_late:  # simulating every stage again would overrun the limit
+                return replace(rival, solution=replace(rival.solution, bound=solution.bound))
             found = self.candidate(solution, kept)
             if rival and found.simulation.step_time >= rival.simulation.step_time:
                 return replace(rival, solution=replace(rival.solution, bound=solution.bound))

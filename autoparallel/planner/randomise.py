@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from autoparallel.microbatches.loop import NoMicrobatchesError
-from autoparallel.planner.fastest import View, fastest, with_timings
+from autoparallel.planner.fastest import View, fastest_over_time
 from autoparallel.planner.planner import Candidate, Planner
 from autoparallel.planner.recompute import may_run_again, recomputable
 from autoparallel.planner.settings import AUTO, Constraints, InfeasibleError, Settings
@@ -43,7 +43,7 @@ def random_of(
             planner = View(workload, mesh, (), way).planner(settings, constraints)
             return planner, random_candidate(planner, seed)
     if settings.microbatches == AUTO and (way or constraints.budget_nbytes):  # a draw need not fit
-        planner, _ = fastest(with_timings(views, settings, constraints), settings, constraints)
+        planner, _ = fastest_over_time(views, settings, constraints)
         return planner, random_candidate(planner, seed)
     for view in views[1:] if seed % 2 else ():
         with contextlib.suppress(InfeasibleError):
@@ -69,7 +69,9 @@ def random_candidate(planner: Planner, seed: int) -> Candidate:
     recomputed = {*found.placed.recomputed, *(node for node, redo in zip(optional, drawn, strict=True) if redo)}
     placed = planner.place(found.solution.labels, recomputed, prefetch=bool(rng.random() < 0.7))
     placed = replace(
-        placed, bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5), flattens=bool(rng.random() < 0.6)
+        placed,
+        bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5),
+        flattens=bool(rng.random() < 0.6) and settings.can_flatten,
     )
     placed = replace(placed, overlaps_products=seed % 3 != 1)
     if placed.timing and planner.cutter.places:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import operator
@@ -12,13 +13,14 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
-from autoparallel.graph.names import input_names, output_names
+from autoparallel import limits
+from autoparallel.graph.names import argument_names, input_names, output_names
 from autoparallel.planner.roles import PIPELINE, ROLES
 from autoparallel.planner.settings import AUTO
 from autoparallel.sharding.layout import MeshShape
 from autoparallel.sharding.placements import Codes, encode, for_rank
 from compat import JointGraph
-from compat.trees import Tree
+from compat.trees import Tree, flatten
 
 MAX_MESH_AXES = 4
 MAX_DEVICES = 1 << 20
@@ -54,7 +56,7 @@ def timing(microbatches: Any, roles: Any, outputs: Any, statistics: Any, mesh: M
     if microbatches != AUTO:
         if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral) or microbatches < 1:
             raise ValueError(f'microbatches must be a positive whole number or "auto", not {microbatches!r}.')
-        microbatches = int(microbatches)
+        limits.check_microbatches(microbatches := int(microbatches))
     roles = () if roles is None else tuple(roles) if isinstance(roles, list | tuple) else (roles,)
     for role in (role for role in roles if role is not None and role not in ROLES):
         raise ValueError(f"Unknown role {role!r}; choose from {', '.join(ROLES)}, or None.")
@@ -63,11 +65,26 @@ def timing(microbatches: Any, roles: Any, outputs: Any, statistics: Any, mesh: M
         raise ValueError(f"roles has {len(roles)} entries, one for each axis, but {shape}.")
     if roles.count(PIPELINE) > 1:
         raise ValueError('Only one axis can have the role "pipeline".')
+    if mesh and PIPELINE in roles:
+        limits.require_within(mesh[roles.index(PIPELINE)], limits.MAX_STAGES, "The pipeline", "stages")
     if outputs is not None:
         outputs = tuple(outputs) if isinstance(outputs, list | tuple | set | frozenset) else (outputs,)
         if not outputs:
             raise ValueError("outputs must name at least one output, or be None for all.")
     return {"microbatches": microbatches, "roles": roles, "outputs": outputs, "microbatch_statistics": bool(statistics)}
+
+
+def check_sizes(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raise if an input or the model is past the limits. Layers are the children of one module that have parameters."""
+    leaves, tree = flatten((tuple(args), dict(kwargs)))
+    for name, leaf in zip(argument_names(tree), leaves, strict=True):
+        if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
+            limits.check_input_shape(leaf.shape, f"The input {name}")
+    for name, module in model.named_modules():
+        children = list(module.children())
+        layers = (child for child in children if next(child.parameters(), None) is not None)
+        if len(children) > limits.MAX_LAYERS and any(itertools.islice(map(id, layers), limits.MAX_LAYERS, None)):
+            limits.require_within(len(children), limits.MAX_LAYERS, name or "The model", "layers")
 
 
 def require_outputs(outputs: Sequence[Any], tree: Tree) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from autoparallel.cost.memory import default_budget
+from autoparallel.limits import MAX_MICROBATCHES, MAX_STAGES
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, batch_rows
 from autoparallel.planner.guess import Guess
 from autoparallel.planner.roles import PIPELINE, TENSOR
@@ -23,6 +25,7 @@ from autoparallel.sharding.placements import axes_of, by_batch
 
 _ROUNDS, _RUNNERS_UP = (1, 2, 4, 8), 3
 _TIE = 1.01
+_MOST_COUNTS = 48
 
 
 class Way(NamedTuple):
@@ -36,7 +39,13 @@ class Way(NamedTuple):
 class Timings:
     """Of one workload. Raises NoMicrobatchesError if what the user asks for cannot be had."""
 
-    def __init__(self, workload: Workload, settings: Settings, constraints: Constraints) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        settings: Settings,
+        constraints: Constraints,
+        check_time: Callable[[], None] = lambda: None,
+    ) -> None:
         self._workload, self._settings, self._constraints = workload, settings, constraints
         self._rows, asked = batch_rows(workload.graph), settings.microbatches
         self.is_optional = asked in (1, AUTO) and PIPELINE not in settings.roles
@@ -46,20 +55,23 @@ class Timings:
         if asked == AUTO:
             with contextlib.suppress(NoMicrobatchesError):
                 workload.require_loss()
+                check_time()
                 workload.proof(self._rows, settings.microbatch_statistics)
-                self._counts += [count for count in range(2, self._rows + 1) if self._rows % count == 0]
+                self._counts += _even_counts(self._rows)
         elif isinstance(asked, int) and asked > 1:
             if asked > self._rows:
                 raise NoMicrobatchesError(f"The batch has {self._rows} rows, too few for {asked} microbatches.")
             workload.proof(self._rows, settings.microbatch_statistics)
             self._counts = [asked]
+        check_time()
 
     def _stage_axes(self, mesh: MeshShape) -> list[int | None]:
         roles = self._settings.roles or (None,) * len(mesh)
         if PIPELINE in roles:
             return [roles.index(PIPELINE) if mesh[roles.index(PIPELINE)] > 1 else None]
         is_free = self._settings.microbatches == AUTO and not self._workload.has_regions
-        return [None, *(axis for axis, role in enumerate(roles) if is_free and role is None and mesh[axis] > 1)]
+        free = (axis for axis, role in enumerate(roles) if is_free and role is None)
+        return [None, *(axis for axis in free if 1 < mesh[axis] <= MAX_STAGES)]
 
     def loop(self, mesh: MeshShape, stage_axis: int | None, count: int) -> Loop:
         first = next((node for node in self._workload.graph.of_kind("input") if node.result.ndim), None)
@@ -80,12 +92,19 @@ class Timings:
         budget = 2 * self._budget(mesh)
         return min(self._guess.seconds(mesh, None, wide, 1, Order(), budget) for wide in self._tensor_axes(mesh, None))
 
-    def ranked(self, meshes: Sequence[MeshShape], searches_meshes: bool = False) -> list[Way]:
-        """The best guess for each mesh, axis of the stages and count, the fastest first, and then other orders."""
+    def ranked(
+        self, meshes: Sequence[MeshShape], searches_meshes: bool = False, deadline: float = math.inf
+    ) -> list[Way]:
+        """The best guess for each mesh, axis of the stages and count, the fastest first, and then other orders.
+
+        Once `time.monotonic()` has passed the deadline, the remaining meshes are left out.
+        """
         if not self._counts:
             return []
         guess, found, spare = self._guess, list[Way](), list[Way]()
         for mesh in meshes:
+            if found and time.monotonic() > deadline:
+                break
             budget = self._budget(mesh)
             for axis, count in itertools.product(self._stage_axes(mesh), self._counts):
                 if searches_meshes and axis not in ((0,) if len(mesh) == 3 else (None, 0)):
@@ -117,6 +136,12 @@ class Timings:
         count = int(rng.integers(1 + (axis is None), min(self._rows, 7) + 1)) if is_free else self._counts[-1]
         order = Order(int(rng.choice([1, 1, 2, 3])), int(rng.choice([1, 2])), bool(rng.random() < 0.5))
         return Way(mesh, self.loop(mesh, axis, count), Order() if axis is None else order)
+
+
+def _even_counts(rows: int) -> list[int]:
+    """Return the counts of microbatches that divide the rows, or an even spread of them if there are very many."""
+    counts = [count for count in range(2, min(rows, MAX_MICROBATCHES) + 1) if rows % count == 0]
+    return counts[:: -math.ceil(len(counts) / _MOST_COUNTS) or 1][::-1]
 
 
 def _promise(way: Way, tied: float) -> tuple[float, int, int]:

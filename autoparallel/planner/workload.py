@@ -26,7 +26,7 @@ from autoparallel.microbatches.build import looped_graph
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, batch_rows
 from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
 from autoparallel.microbatches.proof import Proof, prove
-from autoparallel.planner.request import require_outputs
+from autoparallel.planner.request import check_sizes, require_outputs
 from autoparallel.planner.settings import CHUNKED_HEAD, FUSED_KERNELS, Settings
 from autoparallel.rules.menus import Analysis
 from autoparallel.rules.registry import has_rule, is_heavy
@@ -130,6 +130,7 @@ class Workload:
         grad: bool = True,
         varying: frozenset[str] = frozenset(),
     ) -> Workload:
+        check_sizes(model, args, kwargs)
         joint = capture_portable(
             model,
             args,

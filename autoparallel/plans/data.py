@@ -76,6 +76,9 @@ class PlanData:
     loop: LoopPlan | None = None  # None for a step in one piece
     overlaps_products: bool = False  # whether products run beside the collectives of activations
     ops_as_traced: bool = True  # up to format 2, the ordinals in `ops` follow the order in which the ops were traced
+    # Format 2 has neither of these.
+    compiles: bool = False  # whether it is priced with fused kernels, so that a module that applies it compiles itself
+    reduce_dtype: str | None = None  # that gradients are priced as being reduced in
 
     def __repr__(self) -> str:
         return (
@@ -86,5 +89,5 @@ class PlanData:
         """Equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
         looped = (self.microbatches, self.loop) if self.loop else ()
-        later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products)
+        later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products, *["compiles"] * self.compiles)
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]

@@ -57,7 +57,6 @@ class Ends:
         self, placed: Placed, mesh: DeviceMesh, rank: MeshRank, output_dtype: torch.dtype | None, plan: Plan
     ) -> None:
         rank, graph = rank.divided(placed.sub_axes), placed.graph
-        placed = placed if rank.can_flatten else placed.unflattened()
         self.placed, self.rank, self.output_dtype, self.plan = placed, rank, output_dtype, plan
         self.shardings = {
             node: Sharding((node.operands or node.values)[0].shape, placed.codes(node), mesh)

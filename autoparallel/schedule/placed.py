@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,23 +39,26 @@ class Timing:
     smaller: Mapping[int, Placed] = field(default_factory=dict)  # by their rows, for the smaller microbatches
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Placed:
+    """No field has a default, so that the planner cannot price one that reading a plan leaves out."""
+
     graph: Graph
     segments: Segments
     sub_axes: SubAxes
     menus: Mapping[Node, Menu]
     choices: Mapping[Node, int]
     recomputed: Set[Node]
-    reduce_dtype: torch.dtype | None = None
-    prefetch: bool = True
-    bucket_nbytes: int = 0  # neighbouring segments share their collectives up to this size
-    for_gpu: bool = False
-    joined_axes: tuple[int, ...] = ()  # that the menus were made with
-    flattens: bool = False  # whether a move over several axes is one collective
-    timing: Timing | None = None
-    overlaps_products: bool = False  # whether products run beside the collectives of activations
-    compiles: bool = False  # whether it is priced with fused kernels
+    timing: Timing | None
+    reduce_dtype: torch.dtype | None
+    for_gpu: bool
+    # A plan stores each field from here on under the same name.
+    prefetch: bool
+    bucket_nbytes: int  # neighbouring segments share their collectives up to this size
+    joined_axes: tuple[int, ...]  # that the menus were made with
+    flattens: bool  # whether a move over several axes is one collective
+    overlaps_products: bool  # whether products run beside the collectives of activations
+    compiles: bool  # whether kernels are fused
 
     @property
     def replicas_drift(self) -> bool:
@@ -86,10 +89,6 @@ class Placed:
             recomputed={node for node, original in pairs if original in self.recomputed},
         )
 
-    def unflattened(self) -> Placed:
-        smaller = {size: each.unflattened() for size, each in self.timing.smaller.items()} if self.timing else {}
-        return replace(self, flattens=False, timing=self.timing and replace(self.timing, smaller=smaller))
-
     def route(self, source: Layout, target: Layout) -> tuple[Move, ...]:
         return route(source, target, self.mesh, self.flattens, self.stage_axis)
 
@@ -106,3 +105,9 @@ class Placed:
         """The placements of a source or a sink."""
         menu = self.menus[node]
         return self.sub_axes.gathered(choice_codes(menu.choices[self.choices[node]], menu.rule))
+
+
+def stored_options(source: Any) -> dict[str, Any]:
+    """Return the options that a `Placed` and its plan share, from either, as keywords for the other."""
+    names = [each.name for each in fields(Placed)]
+    return {name: getattr(source, name) for name in names[names.index("prefetch") :]}

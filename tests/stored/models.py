@@ -1,7 +1,7 @@
 """The models of the stored plans and checkpoints.
 
 Commit 0ccf486 wrote the plans of format 1 and `checkpoints/`. Commit 56c622e wrote `classifier-compiled.json` and
-`checkpoints-*-v1/`.
+`checkpoints-*-v1/`. Version 0.2.0 wrote `classifier-v3.json` and `checkpoints-*-v2/`.
 """
 
 import torch

@@ -38,6 +38,7 @@ def _applies(mesh, name, kind):
         ("classifier-v2", Classifier, 4),
         ("classifier-pipeline", Classifier, 2),
         ("classifier-compiled", Classifier, 2),
+        ("classifier-v3", Classifier, 2),
     ],
 )
 def test_a_plan_applies_with_its_layouts(ranks, name, kind, size):
@@ -57,7 +58,9 @@ def _resumes(mesh, name, kind):
     assert kind is not Noting or repr(sorted(module.notes.items())) == repr(sorted(({"version": 1} | NOTES).items()))
 
 
-@pytest.mark.parametrize(("name", "kind"), [("checkpoints", Classifier), ("checkpoints-notes-v1", Noting)])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("checkpoints", Classifier), ("checkpoints-notes-v1", Noting), ("checkpoints-notes-v2", Noting)]
+)
 def test_a_checkpoint_resumes_on_another_mesh(ranks, name, kind):
     ranks.run(_resumes, (3,), name, kind)
 
@@ -72,6 +75,21 @@ def _one_ranks_momentum(mesh):
 
 def test_local_optimizer_state_of_which_version_1_kept_one_ranks_is_refused(ranks):
     ranks.run(_one_ranks_momentum, (2,))
+
+
+def _each_ranks_momentum(mesh):
+    model, (ids,) = build(Classifier)
+    with AutoParallel(model, lambda: (ids,), mesh) as autop, warnings.catch_warnings(action="ignore"):
+        module = autop.apply_placement(Plan.load(HERE / "classifier-v3.json"))
+    optimizer = LocalMomentum(module.parameters())
+    load_checkpoint(HERE / "checkpoints-local-v2", module, optimizer)
+    model(ids)[0].backward()
+    expected = model.head.bias.grad.chunk(2)[mesh.get_rank()]
+    torch.testing.assert_close(optimizer.state[module.head.bias]["momentum"], expected)
+
+
+def test_local_optimizer_state_of_version_2_is_each_ranks_own(ranks):
+    ranks.run(_each_ranks_momentum, (2,))
 
 
 def test_a_cluster_file_keeps_its_figures():
