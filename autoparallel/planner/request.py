@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 import operator
@@ -81,10 +80,9 @@ def check_sizes(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str
         if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
             limits.check_input_shape(leaf.shape, f"The input {name}")
     for name, module in model.named_modules():
-        children = list(module.children())
-        layers = (child for child in children if next(child.parameters(), None) is not None)
-        if len(children) > limits.MAX_LAYERS and any(itertools.islice(map(id, layers), limits.MAX_LAYERS, None)):
-            limits.require_within(len(children), limits.MAX_LAYERS, name or "The model", "layers")
+        if len(children := list(module.children())) > limits.MAX_LAYERS:
+            layers = sum(next(child.parameters(), None) is not None for child in children)
+            limits.require_within(layers, limits.MAX_LAYERS, name or "The model", "layers")
 
 
 def require_outputs(outputs: Sequence[Any], tree: Tree) -> None:

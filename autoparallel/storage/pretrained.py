@@ -135,12 +135,13 @@ class _Call:
             return stream(state, self._options, lambda: self._save({}))
         spared = peers.from_first(self._keys_that_peft_omits)
         with peers.together():
-            given, saved = self._options.get("state_dict"), state.saved()
-            kept = given and {key: value for key, value in given.items() if key not in spared}
+            given, saved = self._options.get("state_dict") or {}, state.saved()
+            kept = {key: given[key] for key in sorted(given) if key not in spared}  # in one order on all ranks
             rest = [value for key, value in state.model.state_dict().items() if key not in saved]
             own = [entry.tensor for key, entry in saved.items() if key not in spared]
             own += [entry.tensor for entry in state.entries if not (entry.is_parameter or entry.tensor.is_meta)]
             tensors = [*own, *tensors_within([rest, kept])]
+        peers.require_same(dict.fromkeys(kept, "present"), "state dicts")
         wholes = gather_tensors(tensors, state.job, peers.is_first)
         with peers.together():
             if peers.is_first:

@@ -75,6 +75,7 @@ def _every_way(mesh, folder, build, options):
     ways = {
         "plain": dict,
         "sharded": lambda: {"state_dict": module.state_dict()},
+        "in two orders": lambda: {"state_dict": dict(sorted(module.state_dict().items(), reverse=is_first))},
         "whole": lambda: {"state_dict": full_state_dict(module)},
         "whole or none": lambda: {"state_dict": full_state_dict(module) or None, "is_main_process": is_first},
         "none": lambda: {"state_dict": None, "is_main_process": not is_first},
