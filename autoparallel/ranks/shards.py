@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +15,8 @@ from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.transfer import as_bytes
 from autoparallel.sharding.layout import Coords, MeshShape, Shape, span
 from autoparallel.sharding.placements import Codes, axes_of, decode, encode
-from compat.distributed.dtensors import wrapper_like
 from compat.distributed.groups import is_fake
+from compat.dtensor import Layout, layout_for, splits_of, wrap
 
 
 def piece_of(shape: Shape, codes: Codes, mesh: MeshShape, coords: Coords) -> tuple[slice, ...]:
@@ -57,16 +55,12 @@ class Sharding:
         return tuple(part.stop - part.start for part in self.piece)
 
     @cached_property
-    def _wrappers(self) -> dict[torch.dtype, Callable[[torch.Tensor], DTensor]]:
-        return {}
+    def layout(self) -> Layout:
+        return layout_for(self.mesh, tuple(self.shape), splits_of(self.placements, len(self.shape)))
 
     def wrap(self, local: torch.Tensor) -> DTensor:
         """Outside autograd."""
-        if local.dtype not in self._wrappers:
-            whole, shard = (torch.empty(s, dtype=local.dtype, device="meta") for s in (self.shape, self.local_shape))
-            template = DTensor.from_local(shard, self.mesh, self.placements, shape=whole.shape, stride=whole.stride())
-            self._wrappers[local.dtype] = wrapper_like(template)
-        return self._wrappers[local.dtype](local.contiguous())
+        return wrap(local, self.layout)
 
     def holds(self, tensor: DTensor) -> bool:
         """Whether `tensor` is laid out so. On an axis of one rank all placements mean the same."""
@@ -100,27 +94,3 @@ def whole_of(shard: torch.Tensor, sharding: Sharding, rank: MeshRank) -> torch.T
         if code != "R" and group.size() > 1 and whole.numel() and not is_fake(group):
             dist.all_reduce(as_bytes(whole), dist.ReduceOp.MAX, group)
     return whole
-
-
-class ToWhole(torch.autograd.Function):
-    """With `FromWhole`, differentiable any number of times. On older torches DTensor's own calls lose the second."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
-        sharding = Sharding.of(tensor)
-        ctx.sharding = replace(sharding, codes=tuple("R" if code == "P" else code for code in sharding.codes))
-        return tensor.full_tensor().clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> DTensor:
-        return FromWhole.apply(gradient, ctx.sharding)
-
-
-class FromWhole(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, sharding: Sharding) -> DTensor:
-        return sharding.shard(whole)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[torch.Tensor, None]:
-        return ToWhole.apply(gradient), None

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.lower.seeding import default_generators
 from autoparallel.ranks.job import Job
-from autoparallel.ranks.shards import FromWhole, ToWhole
 from autoparallel.runtime.gathering import Gatherer
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
+from compat.dtensor import FromWhole, ToWhole
 from compat.eager.autograd import Trappings, in_backward
 from compat.eager.modules import intercept_parts, lending
 from compat.frames import is_user_file
@@ -95,12 +95,12 @@ class Eager:
         if settings.output_dtype and part is self._state.model:
             result = map_tensors(lambda tensor: _cast(tensor, settings.output_dtype), result)
         if is_global:
-            result = map_tensors(lambda tensor: FromWhole.apply(tensor, job.whole(tensor.shape)), result)
+            result = map_tensors(lambda tensor: FromWhole.apply(tensor, job.whole(tensor.shape).layout, None), result)
         return result
 
     def _taken(self, tensor: Tensor) -> Tensor:
         settings = self._job.settings
-        tensor = ToWhole.apply(tensor) if isinstance(tensor, DTensor) else tensor
+        tensor = ToWhole.apply(tensor, None) if isinstance(tensor, DTensor) else tensor
         return _cast(tensor, settings.param_dtype) if settings.cast_inputs and not in_backward() else tensor
 
     @contextlib.contextmanager

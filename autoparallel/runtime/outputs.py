@@ -22,8 +22,10 @@ from autoparallel.sharding.placements import Codes
 from compat import JointGraph, Slot
 from compat.distributed.dtensors import shards_of
 from compat.distributed.functional import wait
+from compat.dtensor import read_only
 from compat.eager.autograd import gradient_watcher
 from compat.eager.deferred import Deferred
+from compat.eager.subclasses import change_watcher
 from compat.python.effects import Computed
 from compat.python.follower import Python
 
@@ -57,6 +59,7 @@ class Delivery:
         outputs = {int(node.key or 0): node for node in program.sinks if node.kind == "output"}
         codes = {_slot(node): sharding.codes for node, sharding in shardings.items()}
         self._relations, self._sources = relations, {_slot(node): at for node, at in program.positions.items()}
+        self._codes = codes
         self._names = {at: name_of(node) for at, node in outputs.items()}
         wanted = {at: delivered[name] for at, name in self._names.items() if name in delivered}
         self._later = {at: rows for at, rows in wanted.items() if rows != codes[_output(at)]}
@@ -110,19 +113,32 @@ class Delivery:
             if slot := self._same.get(at):
                 done[at] = _itself(tensor_in(slot, done), tensor, slot, as_dtensors)
                 continue
-            is_locked = not all(_stay_aliases(tensor, tensor_in(slot, results)) for slot in self._partners[_output(at)])
+            partners = {slot: tensor_in(slot, results) for slot in self._partners[_output(at)]}
+            is_copy = not all(self._shares(at, tensor, slot, other, as_dtensors) for slot, other in partners.items())
             earlier = [each for each in self._relations.upstream.get(at, ()) if done[each].requires_grad]
             if earlier and tensor.requires_grad:
                 watchers = [(self._names[each], gradient_watcher(done[each])) for each in earlier]
                 tensor = _Through.apply(tensor, watchers, peers, *[done[each] for each in earlier])
             if at in self._later and not as_dtensors:
                 tensor = _Later.apply(tensor, self._later[at], trims.get(at, Trim()), peers, self._names[at])
-            elif is_locked:
-                tensor = _locked(tensor)
+            if is_copy:
+                changing = [other for slot, other in partners.items() if slot.role != "output"]
+                tensor = _Copy.apply(tensor, self._names[at], [*changing, *shards_of(changing)])
+            # A write would not reach the other's history.
+            if tensor.requires_grad and (is_copy or any(other.requires_grad for other in partners.values())):
+                tensor = OutputThatSharesMemory.apply(tensor)
             if at in self._relations.retained and tensor.requires_grad:
                 tensor.retain_grad()
             done[at] = tensor
         return done
+
+    def _shares(self, at: int, tensor: Tensor, slot: Slot, other: Tensor, as_dtensors: bool) -> bool:
+        """Return whether a write to an output reaches its alias `other` on every rank, as it does in eager mode."""
+        if not as_dtensors and (at in self._later or (slot.role == "output" and slot.index in self._later)):
+            return False
+        ours, theirs = (shard.untyped_storage() for shard in shards_of([tensor, other]))
+        pairs = zip(self._codes[_output(at)], self._codes[slot], self.shardings[at].mesh.shape, strict=True)
+        return ours is theirs and all(one[0] == another[0] or ranks == 1 for one, another, ranks in pairs)
 
 
 def _itself(first: Tensor, result: Tensor, slot: Slot, as_dtensors: bool) -> Tensor:
@@ -133,18 +149,22 @@ def _itself(first: Tensor, result: Tensor, slot: Slot, as_dtensors: bool) -> Ten
     return first if first.dtype == result.dtype and isinstance(first, DTensor) == is_wrapped else result.clone()
 
 
-def _stay_aliases(one: Tensor, other: Tensor) -> bool:
-    """Whether a write to one reaches the other as in eager mode. It would not reach its history."""
-    ours, theirs = (shard.untyped_storage() for shard in shards_of([one, other]))
-    return ours is theirs and not (one.requires_grad and other.requires_grad)
+class _Copy(torch.autograd.Function):
+    """An output that shares memory in eager mode and not here. It raises where that would show."""
 
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, name: str, changing: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        watchers = list(map(change_watcher, changing))
+        complaint = (
+            f"In eager mode {name} shares memory with another tensor, but here it is a copy. It cannot be changed in "
+            "place, or read after the other has changed. Clone it first."
+        )
+        return read_only(tensor, complaint, lambda: any(has_changed() for has_changed in watchers))
 
-def _locked(tensor: Tensor) -> Tensor:
-    """Torch refuses to change either kind in place."""
-    if tensor.requires_grad:
-        return OutputThatSharesMemory.apply(tensor)
-    with torch.inference_mode():
-        return tensor.clone()
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return gradient, None, None
 
 
 class OutputThatSharesMemory(torch.autograd.Function):

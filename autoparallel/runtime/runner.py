@@ -34,6 +34,7 @@ from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
 from compat.compile.stages import INDUCTOR, Compiler
 from compat.distributed.dtensors import shards_of
+from compat.dtensor import after_write
 from compat.eager.autocast import autocast_dtype, without_autocast
 from compat.kernels import kernel_flags
 
@@ -226,7 +227,9 @@ class Runner:
         results = {}
         for node, result in zip(program.sinks, program.run(call, effects, tensors), strict=True):
             if node.leader:
-                shards_of([targets[program.positions[node.leader]]])[0].detach().copy_(result)
+                target = targets[program.positions[node.leader]]
+                shards_of([target])[0].detach().copy_(result)
+                after_write(target)
             else:
                 results[int(node.key or 0)] = result
         sources = [padded.originals.get(id(target), target) for target in targets] if padded.sizes else targets

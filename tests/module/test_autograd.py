@@ -130,7 +130,7 @@ def a_view_of_another_output_changed(t):
     yield "OutputThatSharesMemory", lambda: view.mul_(2)
     yield "OutputThatSharesMemory", lambda: base.mul_(2)
     if not t.local:
-        yield "inference", lambda: of_input.mul_(2)
+        yield "shares memory", lambda: of_input.mul_(2)
 
 
 @refusal.quick
