@@ -1,6 +1,6 @@
 """Whole steps of Llama-2-7B on one GPU, as rank 0 of a fake group of 64, against `fully_shard`.
 
-The kernels and allocations are real, and the collectives move nothing. So ours is held to FSDP's layout too.
+The kernels and allocations are real, and each collective is a local copy. So ours is held to FSDP's layout too.
 
 python benchmarks/card.py [eager] [compiled] [memory]
 """
@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autoparallel import auto_parallel, measure
 from autoparallel.cost.cluster import GIB
+from compat.distributed.fake_collectives import one_copy_per_tensor
 from compat.distributed.groups import init_fake_group
 
 RANKS, ROWS, LENGTH, ROUNDS, DEVICE = 64, 2, 4096, 4, "cuda"
@@ -98,5 +99,6 @@ if __name__ == "__main__":
     parts = chosen_parts(__doc__, eager, compiled, memory)
     init_fake_group(RANKS)
     print(torch.cuda.get_device_name())
-    for part in parts:
-        part()
+    with one_copy_per_tensor(DEVICE):
+        for part in parts:
+            part()

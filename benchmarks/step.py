@@ -27,6 +27,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from autoparallel import AutoParallel, autoparallel_backend
+from compat.distributed.fake_collectives import one_copy_per_tensor
 from compat.distributed.groups import init_fake_group
 
 SMALL = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 2048}
@@ -188,7 +189,8 @@ def on_gpu(options: argparse.Namespace) -> None:
     for compiled in [False] * (not options.compiled_only) + [True] * (not options.eager_only):
         results: dict[Any, list[tuple[float, float]]] = {ours: [], fsdp: []}
         for build in (ours, fsdp) if compiled else (ours, fsdp, fsdp, ours):  # each build compiles anew
-            results[build].append(seconds_and_peak(stepper(build(compiled), ids), options.rounds, device))
+            with one_copy_per_tensor(device):
+                results[build].append(seconds_and_peak(stepper(build(compiled), ids), options.rounds, device))
             gc.collect()
         (seconds, peak), (their_seconds, their_peak) = min(results[ours]), min(results[fsdp])
         ratios = seconds / their_seconds, peak / their_peak, peak / plan.peak_memory
