@@ -165,11 +165,14 @@ def on_four_ranks(script: str) -> str:
 GPU_PARTS = {
     "tests": ["-m pytest -m cuda"],
     "examples": [
-        on_four_ranks("train_gpt2.py"),
-        on_four_ranks("train_gpt2.py --compile"),
+        on_four_ranks("train_gpt2.py --dtype bfloat16"),
+        on_four_ranks("train_gpt2.py --dtype bfloat16 --compile"),
         on_four_ranks("train_llama.py --mesh 2 2 --steps 20 --compile"),
     ],
-    "trainer": [on_four_ranks("finetune.py --steps 4 --out build/finetune")],
+    "trainer": [
+        on_four_ranks("finetune.py --dtype bfloat16 --steps 8 --out {folder}"),
+        on_four_ranks("finetune.py --dtype bfloat16 --steps 8 --out {folder} --compile"),
+    ],
     "eager": ["benchmarks/step.py gpu --rounds 3 --eager-only"],
     "compiled": ["benchmarks/step.py gpu --rounds 3 --compiled-only"],
     "card": ["benchmarks/card.py"],
@@ -187,9 +190,12 @@ def gpu(session: nox.Session, part: str) -> None:
     ):
         session.error("This session needs a GPU, and torch finds none.")
     for command in GPU_PARTS[part]:
-        model = ["--model", *session.posargs] if session.posargs and re.search("gpt2|finetune", command) else []
-        printed = session.run(sys.executable, *command.split(), *model, env=environment, silent="gpt2" in command)
-        if "gpt2" in command:
+        is_distilgpt2 = bool(re.search("gpt2|finetune", command))
+        model = ["--model", *session.posargs] if session.posargs and is_distilgpt2 else []
+        with tempfile.TemporaryDirectory() as folder:  # a run would resume from an earlier one's checkpoints
+            words = [word.format(folder=folder) for word in command.split()]
+            printed = session.run(sys.executable, *words, *model, env=environment, silent=is_distilgpt2)
+        if is_distilgpt2:
             print(printed)
             before, after = map(float, re.findall(r"held out, \w+ +loss (\S+)", printed))
             if not after < before:

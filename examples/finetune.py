@@ -2,6 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 examples/finetune.py --out runs/full
 torchrun --standalone --nproc-per-node 2 examples/finetune.py --out runs/lora --lora
+torchrun --standalone --nproc-per-node 2 examples/finetune.py --out runs/fast --dtype bfloat16 --compile
 
 Run it again after it was stopped, and it resumes.
 """
@@ -36,6 +37,8 @@ def main() -> None:
     parser.add_argument("--optim", default="adamw_torch_fused")
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--no-dropout", action="store_true")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), help="of the computation (default: by the device)")
+    parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
 
     args = TrainingArguments(
@@ -48,7 +51,8 @@ def main() -> None:
         save_steps=options.every,
         save_total_limit=2,
         logging_steps=1,
-        bf16=torch.cuda.is_available(),
+        bf16=options.dtype == "bfloat16" if options.dtype else torch.cuda.is_available(),
+        torch_compile=options.compile,
         use_cpu=not torch.cuda.is_available(),
         disable_tqdm=True,
     )
@@ -65,11 +69,13 @@ def main() -> None:
 
     collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
     trainer = Trainer(model, args, collator, train_dataset=rows[16:], eval_dataset=rows[:16])
+    before = trainer.evaluate()["eval_loss"]
     trainer.train(resume_from_checkpoint=any(options.out.glob("checkpoint-*/trainer_state.json")))
-    trainer.evaluate()
+    after = trainer.evaluate()["eval_loss"]
     trainer.save_model(str(options.out / "trained"))
 
     if trainer.is_world_process_zero():
+        print(f"held out, before loss {before:.3f}\nheld out, after  loss {after:.3f}")
         prompt = tokenizer("A function definition", return_tensors="pt").to(model.device)
         print("Generated:", tokenizer.decode(model.eval().generate(**prompt, max_new_tokens=20, use_cache=True)[0]))
 

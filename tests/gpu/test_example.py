@@ -9,15 +9,30 @@ import pytest
 from tests.paths import ROOT
 
 
+def learn(kernel, script, *options):
+    """Returns what two ranks print, after checking that the held-out loss falls."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m"]
+    command = [*launch, "tests.gpu.launch", kernel, f"examples/{script}", "--dtype=bfloat16", "--steps=4", *options]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    before, after = map(float, re.findall(r"held out, \w+ +loss (\S+)", run.stdout))
+    print(f"{script} {' '.join(options)}: the held-out loss went from {before} to {after}")
+    assert after < before - 0.05
+    return run.stdout
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(("kernel", "options"), [("flash", []), ("cudnn", ["--compile"])])
 def test_distilgpt2_learns_in_bf16_through_the_stand_ins(kernel, options):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m"]
-    script = ["examples/train_gpt2.py", "--dtype=bfloat16", "--cluster=h100", "--steps=4", "--batch=4", "--seq=32"]
-    run = subprocess.run(
-        [*launch, "tests.gpu.launch", kernel, *script, *options], cwd=ROOT, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    before, after = map(float, re.findall(r"held out, \w+ +loss (\S+)", run.stdout))
-    assert after < before - 0.05
-    assert f"'{kernel}_backward': 24" in run.stdout, "six layers, four steps"
+    printed = learn(kernel, "train_gpt2.py", "--cluster=h100", "--batch=4", "--seq=32", *options)
+    assert f"'{kernel}_backward': 24" in printed, "six layers, four steps"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("options", [[], ["--compile"]], ids=["eager", "compiled"])
+def test_the_trainer_learns_in_bf16_through_the_stand_ins(options, tmp_path, monkeypatch):
+    """Short padded rows go to the efficient kernel, also on a card that prefers cuDNN."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    printed = learn("cudnn", "finetune.py", f"--out={tmp_path / 'out'}", "--batch=2", "--length=32", *options)
+    assert "'efficient_backward': 24" in printed, "six layers, four steps"
+    assert any((tmp_path / "inductor").rglob("*.so")) == bool(options)
