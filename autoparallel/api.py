@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.cost.cluster import PRESETS, Cluster, detect_cluster, resolve_cluster
 from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
-from autoparallel.lower.rank import MeshRank
+from autoparallel.lower.rank import MeshRank, device_of
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
 from autoparallel.planner.fastest import View, fastest_over_time, views_of
@@ -40,7 +40,7 @@ from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.hosts import satisfy_fabric
 from autoparallel.runtime.inputs import meta_constant
 from autoparallel.runtime.module import parallel_module
-from autoparallel.runtime.room import check_room
+from autoparallel.runtime.room import check_room, most_allocated_nbytes
 from autoparallel.runtime.runner import Runner
 from autoparallel.sharding.placements import encode
 from autoparallel.state.copying import distribute_model
@@ -117,6 +117,7 @@ class AutoParallel:
             cluster=self._find_cluster(),
             autocast=autocast_dtype(device_type),
             expandable_segments=device_type != "cuda" or expand_segments(),
+            held_nbytes=most_allocated_nbytes(device_of(self._mesh), self._peers),
         )
         with self._peers.together():
             self._rank = MeshRank(self._mesh, self._peers.agree)
@@ -252,7 +253,7 @@ class AutoParallel:
             placed = read_plan(chosen, workload, settings)
             if required is not None:
                 require_met(chosen, placed, workload, settings, required)
-            check_room(chosen, self._rank.device)
+            check_room(chosen, self._rank.device, placed.stages)
             for name in (name for name, tensor in held.items() if tensor.is_meta and not peers.is_fake):
                 raise meta_constant(name)
         job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity(), self._fills, self._like_ddp)

@@ -32,6 +32,13 @@ def inductor_overwrites_sums() -> bool:
     return Version(str(torch.__version__)) < Version("2.7")
 
 
+def grouped_mm_hangs_on_empty_groups() -> bool:
+    """Whether CUDA's grouped matmul comes from a CUTLASS before 4.0, which hangs on one. A probe would hang too."""
+    import torch
+
+    return Version(str(torch.__version__)).release[:2] < (2, 9)
+
+
 @functools.cache
 def nccl_records_streams() -> bool:
     """Whether NCCL's groups do so by default. Later ones warn if they are told not to. It imports no torch."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autoparallel.checks.step import relative_error
-from autoparallel.masks.attend import MaskedAttention, Tiling
+from autoparallel.masks.attend import MaskedAttention
 from autoparallel.masks.formula import Flag
 from autoparallel.masks.tiles import Pace, Scores
 from compat import kernels
@@ -29,7 +29,7 @@ class _Case(NamedTuple):
 _CASES = (
     _Case(),
     _Case(key_heads=2, length=51, width=20),
-    _Case(mask=torch.bool),
+    _Case(length=128, mask=torch.bool),
     _Case(key_heads=1, length=51, mask=torch.bool),
     _Case(mask=torch.float32),
     _Case(dropout_p=0.25),
@@ -95,13 +95,11 @@ def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> b
     v = torch.eye(length, dtype=dtype, device=device).expand_as(v) if p else v
     shown = torch.stack([positions >= 21, positions < 53, positions < 0])[:, None, None]
     seen, only = shown & (positions <= positions[:, None]), "flash" if kernel == "cpu" else kernel
-    plain, biased = (
-        kernels.choose_attention(q, k, v, mask, p, False, device=device, backends=only) for mask in (None, seen)
-    )
-    if plain != kernel:
-        return False
     masked, scores = MaskedAttention(Flag(0), True, p, None), Scores(3, 4, length, length, Pace(16, 0.1, 0, 0))
-    out, state = masked.forward(q, k, v, [shown], Tiling(biased, plain, scores))
+    tiling = masked.tiling(q, k, v, device, only)
+    if tiling.plain != kernel:
+        return False
+    out, state = masked.forward(q, k, v, [shown], tiling._replace(scores=scores))
     gradients = masked.backward(grad, q, k, v, [shown], out, state)
 
     leaves = [x.double().requires_grad_() for x in (q, k, v)]

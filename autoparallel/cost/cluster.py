@@ -43,10 +43,12 @@ class Cluster:
     native_reduce_scatter: bool = True  # otherwise a rank receives every term of its shard and adds them itself
     # For one real mesh: per axis, the fewest members of a group that share a node. Otherwise ranks fill nodes in order.
     neighbours: tuple[int, ...] | None = None
-    # These three are of GPUs alone.
+    # These are of GPUs alone.
     host_seconds: float = 10e-6  # that the host takes to issue a kernel
     overlap_slowdown: float = 0.15  # the share of a device that a collective takes from the compute beside it
     clock_spread: float = 0.04  # the standard deviation of the devices' rates of arithmetic, over their mean
+    flash_speed: float = 0.55  # the rate of flash attention, over that of the device's fastest attention
+    grouped_matmul: bool = True  # whether torch has a grouped matmul kernel for bf16 on the device
 
     @property
     def is_gpu(self) -> bool:
@@ -72,7 +74,18 @@ class Cluster:
 
 # Memory is what CUDA reports, which is less than the name of the card says.
 PRESETS = {
-    "a100": Cluster("a100", 79 * GIB, 312e12, 19.5e12, 2.0e12, 300e9, element_rate=206e9, matmul_efficiency=0.82),
+    "a100": Cluster(
+        "a100",
+        79 * GIB,
+        312e12,
+        19.5e12,
+        2.0e12,
+        300e9,
+        element_rate=206e9,
+        matmul_efficiency=0.82,
+        flash_speed=1.0,
+        grouped_matmul=False,
+    ),
     "h100": Cluster("h100", 79 * GIB, 989e12, 67e12, 3.35e12, 450e9),
     "h200": Cluster("h200", 139 * GIB, 989e12, 67e12, 4.8e12, 450e9),
     "b200": Cluster(

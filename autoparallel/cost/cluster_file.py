@@ -43,11 +43,13 @@ _KEYS = {
     "elements_per_ns": _Key("element_rate", unit=1e9),
     "matmul_efficiency": _Key("matmul_efficiency", most=1),
     "attention_efficiency": _Key("attention_efficiency", most=1),
+    "flash_speed": _Key("flash_speed", most=1),
     "memory_efficiency": _Key("memory_efficiency", most=1),
     "overlap_slowdown": _Key("overlap_slowdown", most=0.9),
     "clock_spread": _Key("clock_spread", most=1),
     "overlaps": _Key("overlaps", bool),
     "tensor_cores": _Key("tensor_cores", bool),
+    "grouped_matmul": _Key("grouped_matmul", bool),
     "native_reduce_scatter": _Key("native_reduce_scatter", bool),
 }
 _WANTED = {

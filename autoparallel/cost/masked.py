@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autoparallel.cost import kernels
@@ -13,14 +13,12 @@ from autoparallel.graph.nodes import Node
 from autoparallel.masks import tiles
 from autoparallel.masks.attend import is_keyed
 from autoparallel.masks.context import known_tiles
-from autoparallel.masks.formula import CAUSAL, TRUE, Formula, all_of, literals
+from autoparallel.masks.formula import CAUSAL, TRUE, Formula, all_of, depends_on_data, literals
 from autoparallel.masks.loans import Loan, clipped, kept, loans_of
 from autoparallel.masks.tiles import BIASED, TRIANGLE, Scores, Tile
 from autoparallel.rules.choices import Menu
 
-_SURVEY_LAUNCHES = 24  # for each comparison or flag
 _MERGE_LAUNCHES = 9
-READ_SECONDS = 1e-4  # the device idles while the host reads from it and launches the next kernel
 
 
 class Masked(NamedTuple):
@@ -127,19 +125,26 @@ def _busiest(masked: Masked, chosen: tuple[Tile, ...], loans: Sequence[Loan]) ->
     return found
 
 
+def _calls(masked: Masked, chosen: Sequence[Tile], cluster: Cluster) -> Iterator[tuple[Tile, float]]:
+    """Yield each tile that a kernel gets, with that kernel's speed. What has no regular size goes to flash."""
+    is_split = cluster.flash_speed < 1 and masked.scores.pace == tiles.TENSOR_CORES and depends_on_data(masked.formula)
+    for tile in chosen:
+        regular, rest = masked.scores.regular_part(tile) if is_split and tile.kind != BIASED else ([tile], [])
+        yield from [(each, 1.0) for each in regular] + [(each, cluster.flash_speed) for each in rest]
+
+
 def tiled_seconds(masked: Masked, chosen: Sequence[Tile], cluster: Cluster) -> float:
-    scores = masked.scores
-    alike = Counter(Tile(tile.kind, *(range(len(side)) for side in tile[1:])) for tile in chosen)
+    """Return the time of one layer. All layers share one reading of the mask, which is left out."""
+    scores, calls = masked.scores, _calls(masked, chosen, cluster)
+    alike = Counter((Tile(tile.kind, *(range(len(side)) for side in tile[1:])), speed) for tile, speed in calls)
     seconds = sum(
-        count * (_tile_seconds(masked, tile, cluster) + _merge_seconds(masked, tile, cluster))
-        for tile, count in alike.items()
+        count * (_tile_seconds(masked, tile, cluster) / speed + _merge_seconds(masked, tile, cluster))
+        for (tile, speed), count in alike.items()
     )
     # The sums are zeroed and narrowed, which takes about as long as adding one tile of all the scores.
-    seconds += _merge_seconds(masked, Tile(BIASED, masked.held[0], range(scores.keys), range(scores.rows)), cluster)
-    if masked.call.backward or masked.known_tiles:
-        return seconds
-    launches = _SURVEY_LAUNCHES * len(list(literals(masked.formula)))
-    return seconds + launches * cluster.launch_seconds + READ_SECONDS * cluster.is_gpu
+    return seconds + _merge_seconds(
+        masked, Tile(BIASED, masked.held[0], range(scores.keys), range(scores.rows)), cluster
+    )
 
 
 def _tile_seconds(masked: Masked, tile: Tile, cluster: Cluster) -> float:

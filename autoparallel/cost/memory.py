@@ -21,18 +21,22 @@ _CONTEXT_NBYTES, _COMMUNICATOR_NBYTES = GIB, GIB // 2
 _USABLE_SHARE, _USABLE_SHARE_OF_FIXED_SEGMENTS = 0.9, 0.77
 
 
-def room_nbytes(card_nbytes: int, mesh: MeshShape, expandable_segments: bool = True) -> int:
-    """For live tensors, once CUDA, NCCL and the allocator's slack have had theirs."""
+def room_nbytes(
+    card_nbytes: int, mesh: MeshShape, expandable_segments: bool = True, stages: int = 1, held_nbytes: int = 0
+) -> int:
+    """Return what is left for a step's tensors after CUDA, NCCL, the tensors that are held already and the slack."""
     axes = sum(ranks > 1 for ranks in mesh)
     communicators = axes + 2 if axes else 0  # the default group's too, and that of the check before each call
     communicators += max(0, axes - 2)  # flattened groups; that of all axes is the default group
+    communicators += min(stages - 1, 2)  # for the sends to and from each neighbour in a pipeline
     outside = min(_CONTEXT_NBYTES + communicators * _COMMUNICATOR_NBYTES, card_nbytes // 2)
-    return int((card_nbytes - outside) * (_USABLE_SHARE if expandable_segments else _USABLE_SHARE_OF_FIXED_SEGMENTS))
+    share = _USABLE_SHARE if expandable_segments else _USABLE_SHARE_OF_FIXED_SEGMENTS
+    return max(int((card_nbytes - outside - held_nbytes) * share), 1)
 
 
-def default_budget(cluster: Cluster, mesh: MeshShape, expandable_segments: bool) -> int:
+def default_budget(cluster: Cluster, mesh: MeshShape, expandable_segments: bool, stages: int, held_nbytes: int) -> int:
     if cluster.is_gpu:
-        return room_nbytes(cluster.memory_nbytes, mesh, expandable_segments)
+        return room_nbytes(cluster.memory_nbytes, mesh, expandable_segments, stages, held_nbytes)
     return int(_USABLE_SHARE * cluster.memory_nbytes)
 
 

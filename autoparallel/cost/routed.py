@@ -6,12 +6,13 @@ import functools
 import math
 from typing import NamedTuple
 
+import torch
+
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.compute import VECTOR_NBYTES, copy_seconds, pass_of
-from autoparallel.cost.masked import READ_SECONDS
 from autoparallel.cost.moves import Interlude
-from autoparallel.experts.program import LOOKUP, PLAIN, TOTAL, Half, Line, Program
+from autoparallel.experts.program import GROUPED, LOOKUP, PLAIN, TOTAL, Half, Line, Program
 from autoparallel.experts.splits import IMBALANCE, half_of, line_flops, rounds_of
 from autoparallel.graph.kinds import ROUTE
 from autoparallel.graph.nodes import Node, Value
@@ -20,6 +21,7 @@ from autoparallel.sharding.route import ALL_TO_ALL
 
 # To sort a round's slots and count them, and to find where each token goes and what arrives.
 _SORTING_LAUNCHES, _SENDING_LAUNCHES = 16, 48
+_READ_SECONDS = 1e-4  # the device idles while the host reads from it and launches the next kernel
 
 
 class Load(NamedTuple):
@@ -50,6 +52,12 @@ class Load(NamedTuple):
         return self.rows + (self.travelling(repeats) if self.ranks > 1 else 0)
 
 
+def _is_looped(line: Line, cluster: Cluster) -> bool:
+    """Return whether a GPU has no kernel for this grouped product, and so runs one product for each expert."""
+    has_kernel = cluster.grouped_matmul and line.writes[0].dtype == torch.bfloat16
+    return line.role in GROUPED and cluster.is_gpu and not has_kernel
+
+
 def _line_seconds(line: Line, program: Program, rows: float, experts: int, cluster: Cluster) -> float:
     def numel(value: Value) -> float:
         if extent := program.extents.get(value):
@@ -61,9 +69,14 @@ def _line_seconds(line: Line, program: Program, rows: float, experts: int, clust
     values = [*line.reads[line.role == LOOKUP :], *line.writes]
     nbytes, result = sum(numel(value) * value.itemsize for value in values), line.writes[0]
     if flops := line_flops(line, program) * rows:
-        outputs = max(numel(result), 1)
-        return kernels.matmul_seconds(outputs, flops / (2 * outputs), nbytes, result.itemsize, VECTOR_NBYTES, cluster)
-    kind = pass_of(line.node) if line.role == PLAIN else kernels.SORTED if line.role == TOTAL else kernels.STRIDED
+        outputs, is_looped = max(numel(result), 1), _is_looped(line, cluster)
+        calls, depth = experts if is_looped else 1, flops / (2 * outputs)
+        each = kernels.matmul_seconds(outputs / calls, depth, nbytes / calls, result.itemsize, VECTOR_NBYTES, cluster)
+        if not is_looped:
+            return each
+        zeroing = kernels.pass_seconds(kernels.STREAM, outputs * result.itemsize, outputs, 0, cluster)
+        return zeroing + calls * max(each, cluster.host_seconds)
+    kind = pass_of(line.node) if line.role == PLAIN else kernels.REDUCTION if line.role == TOTAL else kernels.STRIDED
     return kernels.pass_seconds(kind, nbytes, max(map(numel, values)), rows, cluster)
 
 
@@ -94,7 +107,7 @@ def routed_price(
     if node.kind == ROUTE:
         launches = load.rounds * (_SORTING_LAUNCHES + _SENDING_LAUNCHES * bool(axes))
         seconds = launches * cluster.launch_seconds + copy_seconds(8 * launches * load.slots / load.rounds, cluster)
-        seconds += READ_SECONDS * (cluster.is_gpu and bool(axes or node["one_by_one"]))
+        seconds += _READ_SECONDS * (cluster.is_gpu and bool(axes))
         sizes = [
             8 * node["experts"] * load.rounds,
             *[8 * load.slots // load.rounds] * load.rounds * (node["per_token"] > 1),
@@ -111,7 +124,9 @@ def routed_price(
         hiding = per_byte * (at > 0), per_byte if at < load.rounds - 1 else rest / max(1, sum(back))
         for way, beside in zip((out, back), hiding, strict=True):
             interludes += [Interlude(ALL_TO_ALL, axes, nbytes, beside * nbytes * cluster.overlaps) for nbytes in way]
-    return load.rounds * (urgent + rest), interludes
+    needs_sizes = program.one_by_one or any(_is_looped(line, cluster) for line in half.lines)
+    reads = needs_sizes and cluster.is_gpu and not (axes or node.backward or is_for_state)  # sending has read them
+    return load.rounds * (urgent + rest) + _READ_SECONDS * reads, interludes
 
 
 @functools.lru_cache(maxsize=256)

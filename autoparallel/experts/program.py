@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autoparallel.graph.nodes import Node, Value, map_args
 from autoparallel.rules.groups import matrices_gradient
 from autoparallel.sharding.layout import Shape
-from compat import ops
+from compat import kernels, ops
 
 # What a line does: its node's op, a grouped product or one of its gradients, a lookup by expert, or a sum by expert.
 PLAIN, PRODUCT, ROWS_GRADIENT, STACK_GRADIENT, LOOKUP, TOTAL, KEYS = range(7)
@@ -56,7 +58,7 @@ class Arrived(NamedTuple):
     keys: Tensor  # each one's expert, among the rank's own
     ends: Tensor  # where each expert's rows end
     first: int  # the number of the rank's first expert
-    sizes: Sequence[int] = ()  # each expert's count, where the host has read them
+    sizes: Callable[[], Sequence[int]]  # returns each expert's count, for which the host waits at most once
 
 
 @dataclass(eq=False)
@@ -170,6 +172,12 @@ class Program:
         return self._text
 
 
+def _sums_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
+    """Sum each expert's rows in float32 and in a fixed order. `index_put_` would round the sum after each row."""
+    numbers, starts = torch.arange(len(rows), device=rows.device), F.pad(ends[:-1], (1, 0)).long()
+    return F.embedding_bag(numbers, rows.reshape(len(rows), -1), starts, mode="sum")
+
+
 class Interpreter:
     """One half of a program on one device. `kernel(dtype)` gives its grouped product."""
 
@@ -221,8 +229,9 @@ class Interpreter:
         if line.role == LOOKUP:
             return tensors[0].index_select(0, keys)
         if line.role == TOTAL:
-            return tensors[0].new_zeros(len(ends), *result.shape[1:]).index_put_((keys,), tensors[0], accumulate=True)
+            return _sums_by_expert(tensors[0], ends).view(len(ends), *result.shape[1:])
         kernel = self._kernels[result]
+        offs: Any = np.cumsum(arrived.sizes()) if kernel is kernels.looped_mm else ends
         if line.role == STACK_GRADIENT:
-            return matrices_gradient(kernel, tensors[0], tensors[1], tensors[2], ends)
-        return kernel(tensors[0], tensors[1].mT if line.role == ROWS_GRADIENT else tensors[1], ends)
+            return matrices_gradient(kernel, tensors[0], tensors[1], tensors[2], offs)
+        return kernel(tensors[0], tensors[1].mT if line.role == ROWS_GRADIENT else tensors[1], offs)

@@ -84,10 +84,11 @@ class Round:
     def counts(self) -> Tensor:
         return self._ends.diff(prepend=self._ends.new_zeros(1))
 
-    def stay(self, needs_sizes: bool) -> None:
+    def stay(self) -> None:
         self._ways[1] = _Way(_Picking(self._order, len(self._slots)))
         self._ways.setdefault(self._per_token, _Way(_Picking(self._tokens, self._token_count)))
-        self.arrived = Arrived(self._keys, self._ends.int(), 0, on_host(self.counts).tolist() if needs_sizes else ())
+        counts = self.counts
+        self.arrived = Arrived(self._keys, self._ends.int(), 0, functools.cache(lambda: on_host(counts).tolist()))
 
     def count_tokens(self, owners: Tensor, members: int) -> Tensor:
         """How many go to each member. `owners` has each expert's."""
@@ -105,7 +106,7 @@ class Round:
         counts, rows, tokens = coming[:, :-1], read[:, :-1].sum(1).tolist(), read[:, -1].tolist()
         groups = _repeated(counts.flatten(), sum(rows))
         keys, order = (groups % max(len(own), 1)).sort(stable=True)
-        self.arrived = Arrived(keys, counts.sum(0).cumsum(0).int(), own.start, read[:, :-1].sum(0).tolist())
+        self.arrived = Arrived(keys, counts.sum(0).cumsum(0).int(), own.start, read[:, :-1].sum(0).tolist)
         regrouping = _Picking(order, len(order)) if len(own) > 1 else None
         self._ways[1] = _Way(_Picking(self._order, len(self._slots)), sent[0].tolist(), rows, regrouping)
         if self._per_token > 1:
@@ -138,9 +139,7 @@ def _repeated(counts: Tensor, total: int) -> Tensor:
     return torch.searchsorted(counts.cumsum(0), _numbers(total, counts), right=True)
 
 
-def route(
-    choices: Tensor, per_token: int, count: int, homes: Sequence[range], circle: Circle | None, needs_sizes: bool
-) -> list[Round]:
+def route(choices: Tensor, per_token: int, count: int, homes: Sequence[range], circle: Circle | None) -> list[Round]:
     """`count` rounds. `homes` has each member's experts. The host reads the counts at most once."""
     keys, experts, widths = choices.long(), sum(map(len, homes)), np.array(list(map(len, homes)))
     owners, places, in_order = _tables(tuple(homes), keys.device)
@@ -148,7 +147,7 @@ def route(
     edges = [len(keys) // per_token * at // count * per_token for at in range(count + 1)]
     rounds = [Round(range(start, stop), keys, per_token, experts, circle) for start, stop in itertools.pairwise(edges)]
     if circle is None:
-        rounds[0].stay(needs_sizes)
+        rounds[0].stay()
         return rounds
     own, members = homes[circle.place], len(homes)
     going = torch.stack([torch.cat([each.counts, each.count_tokens(owners, members)])[places] for each in rounds], 1)

@@ -20,7 +20,7 @@ def _batches(program: Program, arrived: Arrived) -> list[tuple[slice, slice, int
     """The rows and the experts of each run of the program, and how many rows that is. No run is empty."""
     if not program.one_by_one:
         return [(slice(None), slice(None), len(arrived.keys))] * bool(len(arrived.keys))
-    spans = enumerate(itertools.pairwise(itertools.accumulate(arrived.sizes, initial=0)))
+    spans = enumerate(itertools.pairwise(itertools.accumulate(arrived.sizes(), initial=0)))
     return [(slice(start, stop), slice(at, at + 1), stop - start) for at, (start, stop) in spans if stop > start]
 
 
@@ -71,7 +71,8 @@ class Experts:
             del left
         returned += [[wait() for wait in leaving]] if leaving else []
         results = _joined(returned) if returned else [self._unread(value) for value in half.rows]
-        return results + [totals[at] if at in totals else self._zeros(at) for at in range(len(half.sums))], keeping
+        sums = [totals[at].to(value.dtype) if at in totals else self._zeros(at) for at, value in enumerate(half.sums)]
+        return results + sums, keeping
 
     def _inputs(
         self, rows: Sequence[Tensor], given: Sequence[Tensor], batches: Sequence[tuple[slice, slice, int]], kept: Any
@@ -103,9 +104,11 @@ class Experts:
 
     def _add(self, totals: dict[int, Tensor], terms: Sequence[Tensor], experts: slice) -> None:
         for at, term in enumerate(terms):
-            is_part = self._program.one_by_one and at < len(self._half.stack_sums)
-            if at not in totals:
-                totals[at] = self._zeros(at) if is_part else term
-                if not is_part:
-                    continue
-            (totals[at][experts] if is_part else totals[at]).add_(term)
+            if at >= len(self._half.stack_sums):  # every expert may add to it, too many terms for half precision
+                wide = term.to(torch.promote_types(term.dtype, torch.float32))
+                totals[at] = totals[at] + wide if at in totals else wide
+            elif self._program.one_by_one:
+                totals[at] = totals[at] if at in totals else self._zeros(at)
+                totals[at][experts].add_(term)
+            else:
+                totals[at] = totals[at].add_(term) if at in totals else term

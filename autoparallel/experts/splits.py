@@ -70,7 +70,7 @@ def routes(node: Node) -> Rule:
     def run(here: Here, choices: Tensor) -> Tensor:
         most = here.size("t", (0,) * len(here.mesh)) * node["per_token"]
         count, homes = rounds_of(node, most, bool(here.circle)), here.held_in_circle("e")
-        rounds = route(choices, node["per_token"], count, homes, here.circle, node["one_by_one"])
+        rounds = route(choices, node["per_token"], count, homes, here.circle)
         return packed_away(rounds, choices.device)
 
     def adapt(here: Here, args: Mapping[str, Any]) -> dict[str, Any]:

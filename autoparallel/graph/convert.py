@@ -45,6 +45,11 @@ def _moved(function: Any, device: torch.device) -> fx.GraphModule:
     graph.output(graph.graph_copy(function.graph, {}))
     attributes = {}
     for node in graph.nodes:
+        if "_for_cpu" in str(node.target):
+            raise ValueError(
+                f"Attention inside torch.cond was traced as the CPU's kernel, which cannot run on {device.type}. "
+                "Call it outside the branches, or write it there as matrix products and a softmax."
+            )
         node.meta = {}
         node.args, node.kwargs = fx.node.map_aggregate(
             (node.args, node.kwargs), lambda arg: device if isinstance(arg, torch.device) else arg

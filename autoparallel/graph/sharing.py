@@ -13,6 +13,8 @@ def is_kernel_state(value: Value) -> bool:
     kind = value.node.kind
     if kind in (ATTENTION, EXPERTS, ROUTE):
         return value is value.node.results[-1]
+    if kind in ("aten::_embedding_bag", "aten::_embedding_bag_forward_only"):  # each device gives them other sizes
+        return value.index > 0
     return kind in KERNELS and value.index > 1
 
 

@@ -21,8 +21,7 @@ from compat.compile.opaque import Opaque
 def wrapped(kernel: Callable[..., Any], node: Node, here: Here, placed: Placed, first_draw: int) -> Callable[..., Any]:
     """A random node's function takes the call's seed first. Compiled and eager steps draw the same numbers."""
     function, on_blanks = kernel, _on_blanks(kernel, here)
-    # Replicas that differ by a rounding in forward could go on to pick different experts. Backward decides nothing.
-    if placed.replicas_drift and here.is_repeated and not node.backward and _is_unordered(node):
+    if placed.must_round_alike(node) and _may_be_unordered(node, here):
         function = kernels.in_fixed_order(function)
     if is_random(node, here.rule):
         if node.kind != ATTENTION and not here.rule.foreign:
@@ -41,8 +40,10 @@ def _on_blanks(kernel: Callable[..., Any], here: Here) -> Callable[..., Any]:
     return functools.partial(kernel, is_blank=True) if takes_blanks else kernel
 
 
-def _is_unordered(node: Node) -> bool:
-    return node.kind in UNORDERED and node.args.get("transposed", True)
+def _may_be_unordered(node: Node, here: Here) -> bool:
+    """Nothing is known of the order in which one of torch's ops adds, if it has no rule."""
+    is_unknown = here.rule.fallback and node.kind.startswith("aten::")
+    return is_unknown or (node.kind in UNORDERED and node.args.get("transposed", True))
 
 
 def _on_packed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from autoparallel.graph.convert import Subgraph
+from autoparallel.graph.kinds import ATTENTION
 from autoparallel.graph.nodes import map_args
 from autoparallel.lower.calls import wrapped
 from autoparallel.lower.handover import HandingOver
@@ -19,6 +20,7 @@ from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seams import Accumulator
 from autoparallel.lower.seeding import is_random
 from autoparallel.lower.strips import ProductInStrips
+from autoparallel.lower.surveys import sharing_surveys
 from autoparallel.lower.transfer import Exchange, local_move
 from autoparallel.rules.local import Here, KernelCall, bind, laid_out_as
 from autoparallel.schedule.phases import ACCUMULATE, ADD, COMPUTE, COPY, MOVE, START, ZEROS, Buffer, Step
@@ -128,7 +130,9 @@ class _Emitter:
         call = bind(node, here, {name: self._lifted(arg) for name, arg in args.items()})
         if step in self.overwritten and call.function is node.op:
             call = KernelCall(*in_place_call(node, args, self.overwritten[step]))
-        function = wrapped(call.function, node, here, placed, self.piece.first_draw)
+        reads_mask = node.kind == ATTENTION and "formula" in node.args and not here.is_empty
+        kernel = sharing_surveys(call.function, self.at) if reads_mask else call.function
+        function = wrapped(kernel, node, here, placed, self.piece.first_draw)
         positional = (self.seed, *call.args) if is_random(node, here.rule) else call.args
         result = self._call(function, node.kind.rpartition("::")[2].strip("_"), positional, call.kwargs)
         if node.packed:

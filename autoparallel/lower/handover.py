@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -67,21 +67,42 @@ class HandingOver:
 
 
 class Post:
-    """Sends and receives between this rank and those in its place on the other stages."""
+    """Sends and receives between this rank and those in its place on the other stages.
+
+    NCCL makes a communicator for each pair of ranks that exchange a tensor, unless the call is batched. Neighbours get
+    one, which the budget counts, so that their sends do not queue behind each other. The others use the axis's.
+    """
 
     def __init__(self, placed: Placed, rank: MeshRank) -> None:
-        self._mesh, self._rank, self._group = placed.mesh, rank, rank.groups[placed.stage_axis or 0]
+        self._mesh, self._rank, self._axis = placed.mesh, rank, placed.stage_axis or 0
+        self._group = rank.groups[self._axis]
+
+    def connect(self, pairs: Collection[tuple[int, int]]) -> None:
+        """Send a byte for each (sender, receiver), so that NCCL takes its memory before the step's tensors do."""
+        byte, own = torch.zeros(1, dtype=torch.uint8, device=self._rank.device), self._rank.coords[self._axis]
+        self._rank.all_reduce(byte, "sum", self._axis)  # all its ranks must make the first call on a communicator
+        for source, target in sorted(pairs, key=lambda pair: (min(pair) % 2, pair)):  # half the neighbours at a time
+            if own == source:
+                settle(self._start(dist.isend, [byte], target))
+            elif own == target:
+                settle(self._start(dist.irecv, [byte], source))
 
     def send(self, tensors: Sequence[Tensor], stage: int) -> list[Any]:
         """Returns what to wait for. It holds the tensors until then."""
-        peer, flats = dist.get_global_rank(self._group, stage), [as_bytes(tensor) for tensor in tensors]
-        return [(dist.isend(flat, peer, self._group), flat) for flat in flats if len(flat)]
+        return self._start(dist.isend, tensors, stage)
 
     def receive(self, buffers: Sequence[Buffer], stage: int) -> tuple[list[Tensor], list[Any]]:
-        peer, rank = dist.get_global_rank(self._group, stage), self._rank
+        rank = self._rank
         shapes = (local_shape(buffer.value.shape, buffer.layout, self._mesh, rank.coords) for buffer in buffers)
         tensors = [torch.empty(s, dtype=b.dtype, device=rank.device) for s, b in zip(shapes, buffers, strict=True)]
-        return tensors, [(dist.irecv(flat, peer, self._group), flat) for flat in map(as_bytes, tensors) if len(flat)]
+        return tensors, self._start(dist.irecv, tensors, stage)
+
+    def _start(self, operation: Callable[..., Any], tensors: Sequence[Tensor], stage: int) -> list[Any]:
+        peer, flats = dist.get_global_rank(self._group, stage), [as_bytes(each) for each in tensors if each.numel()]
+        if abs(stage - self._rank.coords[self._axis]) in (1, self._mesh[self._axis] - 1):
+            return [(operation(flat, peer, self._group), flat) for flat in flats]
+        batch = [dist.P2POp(operation, flat, peer, self._group) for flat in flats]
+        return [(work, flats) for work in dist.batch_isend_irecv(batch)] if batch else []
 
 
 def settle(pending: list[Any]) -> None:

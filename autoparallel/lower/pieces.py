@@ -60,6 +60,11 @@ def _draws(step: Step, placed: Placed) -> bool:
     return step.kind == COMPUTE and is_random(step.node, placed.menus[step.node].rule)
 
 
+def has_replicas_to_keep_equal(piece: Piece, placed: Placed) -> bool:
+    """Return whether a compiler must give the piece kernels that round alike on every rank."""
+    return any(step.kind == COMPUTE and placed.must_round_alike(step.node) for step in piece.steps)
+
+
 def likeness(piece: Piece, placed: Placed) -> Hashable:
     """All that `emit` reads. Pieces for which it is equal run the same code."""
     numbers = {buffer: at for at, buffer in enumerate(piece.inputs)}

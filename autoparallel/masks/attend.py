@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from autoparallel.masks import tiles
-from autoparallel.masks.formula import CAUSAL, Flag, Formula, Mask, all_of, literals
+from autoparallel.masks.formula import CAUSAL, Flag, Formula, Mask, all_of, depends_on_data, literals
 from autoparallel.masks.survey import survey
 from autoparallel.masks.tiles import BIASED, TRIANGLE, Scores, Tile
 from compat import kernels
@@ -19,6 +21,7 @@ from compat.compile.boxes import packed_away, unpacked
 
 _TILED = "tiled"
 Done: TypeAlias = list[tuple[Tile, tuple[Any, ...]]]  # each tile with its kernel's state
+Surveys: TypeAlias = dict[Hashable, np.ndarray]  # what the host has already read of masks over the same vectors
 
 
 class Tiling(NamedTuple):
@@ -27,9 +30,29 @@ class Tiling(NamedTuple):
     biased: str
     plain: str
     scores: Scores
+    spare: str  # for the tiles without a bias that cuDNN must not get, where `plain` is cuDNN
 
-    def read(self, mask: Mask) -> tuple[Tile, ...]:
-        return self.scores.tiles(survey(mask, self.scores.side).cpu().numpy())
+    def read(self, mask: Mask, surveys: Surveys | None) -> tuple[Tile, ...]:
+        """Return the mask's tiles. The host waits for the device, unless `surveys` has the answer or no data counts."""
+        surveys, key = {} if surveys is None else surveys, (mask.formula, mask.queries, mask.keys, self.scores.side)
+        if key not in surveys:
+            located = mask if depends_on_data(mask.formula) else replace(mask, device=torch.device("cpu"))
+            squares = survey(located, self.scores.side)
+            surveys[key] = squares.cpu().numpy() if located is mask else squares.numpy()
+        return self.scores.tiles(surveys[key])
+
+    def calls(self, chosen: Sequence[Tile], formula: Formula) -> Iterator[tuple[Tile, str]]:
+        """Yield tiles that cover the same scores, each with a kernel that takes its sizes."""
+        varies = depends_on_data(formula)
+        for tile in chosen:
+            if tile.kind == BIASED or self.plain != "cudnn":
+                yield tile, self.biased if tile.kind == BIASED else self.plain
+                continue
+            regular, rest = self.scores.regular_part(tile) if varies else ([tile], [])
+            for each in regular:
+                is_safe = kernels.is_safe_for_cudnn(len(each.queries), len(each.keys), each.kind == TRIANGLE, False)
+                yield each, self.plain if is_safe else self.spare
+            yield from ((each, self.spare) for each in rest)
 
 
 def is_keyed(formula: Formula, shapes: Sequence[Sequence[int]]) -> bool:
@@ -48,11 +71,15 @@ class MaskedAttention:
 
     def tiling(self, q: Tensor, k: Tensor, v: Tensor, device: torch.device, backends: str) -> Tiling:
         """Only the tensors' shapes and dtypes count."""
-        plain = kernels.choose_attention(q, k, v, None, self.dropout_p, False, device=device, backends=backends)
+        options: dict[str, Any] = {"device": device, "backends": backends}
+        unbiased = functools.partial(kernels.choose_attention, q, k, v, None, self.dropout_p, False, **options)
+        plain = unbiased()
         on_gpu = device.type != "cpu" or plain in kernels.FUSED
         pace = tiles.TENSOR_CORES if plain in ("flash", "cudnn") else tiles.GPU if on_gpu else tiles.CPU
         scores = Scores(q.shape[0], q.shape[1], q.shape[2], k.shape[2], pace)
-        return Tiling(self._biased(q, k, v, False, device=device, backends=backends), plain, scores)
+        return Tiling(
+            self._biased(q, k, v, False, **options, without="cudnn"), plain, scores, unbiased(without="cudnn")
+        )
 
     def choose(
         self, q: Tensor, k: Tensor, v: Tensor, shapes: Sequence[Sequence[int]], device: torch.device, backends: str
@@ -63,7 +90,7 @@ class MaskedAttention:
         if not tiling.scores.is_one_call(self.with_causal, keyed):
             return tiling
         if not keyed:
-            return tiling.biased
+            return self._biased(q, k, v, False, device=device, backends=backends)
         # cuDNN takes a bias only as a whole matrix.
         return self._biased(q, k, v, self.is_causal, device=device, backends=backends, without="cudnn")
 
@@ -72,14 +99,21 @@ class MaskedAttention:
         return kernels.choose_attention(q, k, v, bias, self.dropout_p, is_causal, **options)
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, vectors: Sequence[Tensor], tiling: Tiling | str, is_blank: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        vectors: Sequence[Tensor],
+        tiling: Tiling | str,
+        is_blank: bool = False,
+        surveys: Surveys | None = None,
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """As `kernels.attention`. Blank tensors hold no data, so they get typical tiles."""
         if isinstance(tiling, str):
             bias, is_causal = self._whole(q, k, vectors)
             return kernels.attention(q, k, v, bias, self.dropout_p, is_causal, self.scale, tiling)
         mask = self._mask(q, k, vectors)
-        chosen = tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask)
+        chosen = tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask, surveys)
         if _is_alone(chosen, q, k):
             out, state = self._forward_tile(chosen[0], tiling.plain, None, q, k, v)
             done = [(chosen[0], state)]
@@ -94,9 +128,9 @@ class MaskedAttention:
         wide = torch.promote_types(q.dtype, torch.float32)
         out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), dtype=wide).transpose(1, 2)
         total, done = q.new_full(q.shape[:3], -math.inf, dtype=wide), []
-        for tile in chosen:
+        for tile, kernel in tiling.calls(chosen, mask.formula):
             seen, local = _bias_of(tile, mask), _shifted(tile, first)
-            part, state = self._forward_tile(local, tiling.plain if seen is None else tiling.biased, seen, q, k, v)
+            part, state = self._forward_tile(local, kernel, seen, q, k, v)
             own, so_far = kernels.logsumexp_in(state, len(tile.queries)), _of_queries(total, local)
             if seen is not None:  # kernels differ in what they give a query that sees nothing
                 own = own.masked_fill(~seen.any(3), -math.inf)

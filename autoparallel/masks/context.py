@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoparallel.masks.attend import Done, MaskedAttention, Tiling, wide_zeros
+from autoparallel.masks.attend import Done, MaskedAttention, Surveys, Tiling, wide_zeros
 from autoparallel.masks.formula import TRUE, Mask
 from autoparallel.masks.loans import Loan, causal_tiles, clipped, kept, loans_of
 from autoparallel.masks.tiles import BIASED, Scores, Tile
@@ -66,12 +66,18 @@ class SplitAttention:
     tiling: Tiling
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, vectors: Sequence[Tensor], is_blank: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        vectors: Sequence[Tensor],
+        is_blank: bool = False,
+        surveys: Surveys | None = None,
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """Blank tensors hold no data, so they get typical tiles."""
         mask, tiling = self._mask(k, vectors), self.tiling
         tiles = known_tiles(tiling.scores, self.whole.formula == TRUE)
-        tiles = tiles or (tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask))
+        tiles = tiles or (tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask, surveys))
         loans = loans_of(tiles, self.held, tiling.scores.pace.biased_speed)
         lending = _Lending(loans, self.held[self.circle.place], self.circle)
         done: list[Done] = []

@@ -97,6 +97,11 @@ def literals(formula: Formula) -> Iterator[Flag | Comparison]:
         yield formula
 
 
+def depends_on_data(formula: Formula) -> bool:
+    """Return whether the formula reads a vector, and so may differ from batch to batch."""
+    return not all(isinstance(each, Comparison) and each.is_positional for each in literals(formula))
+
+
 @dataclass(frozen=True)
 class Mask:
     """A formula with its vectors, on one rank."""

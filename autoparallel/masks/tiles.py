@@ -1,6 +1,6 @@
 """Cover what a mask shows with a few rectangles, each one call of an ordinary kernel.
 
-Their edges lie on a grid, so that few sizes occur: cuDNN builds a kernel for each.
+Their edges lie on a grid. cuDNN builds a kernel for each size, so it gets only the parts that have one of a few.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from autoparallel.masks.survey import AS_CAUSAL, EVERYTHING, HIDDEN, SEEN
 OPEN, TRIANGLE, BIASED = "open", "triangle", "biased"
 BIASED_SPEED = 0.35  # a bias rules out the flash kernels
 _SQUARES_ACROSS, _LARGEST_SIDE = 64, 4096
+_REGULAR_SIZES = 16
 _DOCUMENTS = (1, 2, 4, 8, 16, 32)
 
 
@@ -80,6 +81,24 @@ class Scores:
     def typical_tiles(self, formula: Formula) -> list[tuple[Tile, ...]]:
         """For the batches that a plan prices: rows that are padded at both ends, and rows of several documents."""
         return _typical_tiles(self, formula)
+
+    def regular_part(self, tile: Tile) -> tuple[list[Tile], list[Tile]]:
+        """Split a tile without a bias into at most one whose sides have one of a few sizes, and the rest.
+
+        Those sizes are the multiples of about a sixteenth of the length, and what they leave of the length.
+        """
+        unit = max(self.side, 1 << ((max(self.queries, self.keys) - 1) // _REGULAR_SIZES).bit_length())
+        (kind, queries, keys, rows), lengths = tile, (self.queries, self.keys)
+        down, across = (
+            len(span) if len(span) % unit == length % unit else len(span) // unit * unit
+            for span, length in zip((queries, keys), lengths, strict=True)
+        )
+        if not (down and across) or (kind == TRIANGLE and down != across):
+            return [], [tile]
+        beside = Tile(kind, queries[down:] if kind == TRIANGLE else queries, keys[across:], rows)
+        below = Tile(OPEN, queries[down:], keys[:across], rows)
+        rest = [each for each in (beside, below) if each.queries and each.keys]
+        return [Tile(kind, queries[:down], keys[:across], rows)], rest
 
     def _cost(self, tiles: tuple[Tile, ...]) -> float:
         pace, heads = self.pace, self.heads

@@ -53,6 +53,11 @@ def no_fit(
         f"{format_nbytes(simulation.peak_memory, round_up=True)} ({simulation.peak_memory} bytes). "
         f"The largest share is {kind} ({format_nbytes(nbytes)})."
     )
+    if settings.held_nbytes and not constraints.budget_nbytes:
+        message += (
+            f" Other tensors hold {format_nbytes(settings.held_nbytes)} of the device: keep the original model on the "
+            "CPU or on meta, or give a memory budget if they are freed before the first step."
+        )
     held = []
     for item, codes in pinned(workload, constraints).items():
         if isinstance(item, Value) or item.kind == "parameter":

@@ -78,7 +78,9 @@ class Planner:
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
         began = time.monotonic()
         self.deadline, self.ran_ilp = began + _SOLVING_SHARE * settings.time_limit, False
-        self.budget = constraints.budget_nbytes or default_budget(settings.cluster, mesh, settings.expandable_segments)
+        stages = 1 if self.stage_axis is None else mesh[self.stage_axis]
+        room = default_budget(settings.cluster, mesh, settings.expandable_segments, stages, settings.held_nbytes)
+        self.budget = constraints.budget_nbytes or room
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
         self.ladder = build_ladder(workload, settings)

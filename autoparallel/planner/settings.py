@@ -41,6 +41,7 @@ class Settings:
     autocast: torch.dtype | None = None  # that the module is called under
     expandable_segments: bool = True
     can_flatten: bool = True  # whether the order of the mesh's ranks lets several axes form one process group
+    held_nbytes: int = 0  # of the tensors that are on a device before the plan is made
     keeps_outputs: bool = True  # whether the caller holds a step's outputs until it has the next step's
     microbatches: int | str = 1
     microbatch_statistics: bool = False

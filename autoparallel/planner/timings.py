@@ -85,7 +85,8 @@ class Timings:
         return Guess(self._workload, self._settings)
 
     def _budget(self, mesh: MeshShape) -> int:
-        return self._constraints.budget_nbytes or default_budget(self._settings.cluster, mesh, True)
+        cluster, held = self._settings.cluster, self._settings.held_nbytes
+        return self._constraints.budget_nbytes or default_budget(cluster, mesh, True, 1, held)
 
     def in_one_piece(self, mesh: MeshShape) -> float:
         """The guess is rough, so it gets twice the budget."""

@@ -42,9 +42,6 @@ class Here:
         self.splits, self._synced_axes = menu.splits[choice], list(dict.fromkeys(menu.exchanges[choice]))
         self._circle_axes = menu.circles[choice]
         self.circle = rank.circle(self._circle_axes) if self._circle_axes else None
-        self.is_repeated = not node.manual and any(
-            step is None and ranks > 1 for step, ranks in zip(menu.choices[choice], self.mesh, strict=True)
-        )
         self._node, self._menu, self._choice = node, menu, choice
         self.result_shapes: list[Shape] = [
             local_shape(value.shape, layouts[choice], self.mesh, rank.coords) if value else ()

@@ -13,6 +13,7 @@ from autoparallel.graph.nodes import Node
 from autoparallel.lower.handover import Post, settle
 from autoparallel.lower.rank import MeshRank
 from autoparallel.lower.seams import Accumulator, Rows
+from autoparallel.lower.surveys import StepSurveys
 from autoparallel.pipeline.schedule import LoopSchedule, Microbatch
 from autoparallel.pipeline.timetable import FORWARD, POST, RUN, SEND, Link, Turn
 from autoparallel.rules.local import Here
@@ -55,8 +56,8 @@ class _Turn:
             if taken is None:
                 lasting[key].rows = rows
             values.append(taken.take(lasting[key], rows) if taken else lasting[key])
-        seed, compiled = how
-        own.update(zip(self._kept, self._routine.run(seed, values, compiled)[1], strict=True))
+        seed, compiled, surveys = how
+        own.update(zip(self._kept, self._routine.run(seed, values, compiled, surveys)[1], strict=True))
 
 
 class Conductor:
@@ -83,6 +84,8 @@ class Conductor:
                     self._turns[size, turn] = _Turn(microbatch, turn, later[turn.chunk], stages, rank)
         links = {link: None for body in self._bodies.values() for link in body.crossings}
         self._actions, self._post = schedule.timetable(links).by_stage[stage], Post(placed, rank)
+        pairs = ((link.source.chunk % placed.stages, link.target.chunk % placed.stages) for link in links)
+        self._unconnected = {(source, target) for source, target in pairs if source != target}
         self._prologue = Routine(schedule.prologues[stage], [], schedule.lasting[stage], self.stages[0], False)
         self._read_last = schedule.epilogues[stage].borrowed()
         self._epilogue = Routine(schedule.epilogues[stage], self._read_last, [], self.stages[0], False)
@@ -92,6 +95,9 @@ class Conductor:
     def run(self, seed: torch.Tensor | None, sources: list[Any], compiled: Sequence[Compiled | None]) -> list[Any]:
         """A tensor for each sink. `compiled` has the ways to run forward and backward."""
         placed, schedule = self._placed, self.schedule
+        if self._unconnected:
+            self._post.connect(self._unconnected)
+            self._unconnected = set()
         keys = (_key(buffer, placed) for buffer in schedule.lasting[self._stage])
         lasting = dict(zip(keys, self._prologue.run(seed, sources, None)[1], strict=True))
         lasting |= {at: Accumulator(*each) for at, each in self._accumulators.items()}
@@ -108,6 +114,7 @@ class Conductor:
     def _loop(self, seed: torch.Tensor | None, lasting: dict[Any, Any], compiled: Sequence[Compiled | None]) -> None:
         stages, sizes = self._placed.stages, self._parts.sizes
         held: list[dict[Buffer, Any]] = [{} for _ in sizes]
+        surveys: list[StepSurveys] = [{} for _ in sizes]
         pending: dict[tuple[Turn | Link, int], list[Any]] = defaultdict(list)
         spent: list[tuple[int, Buffer]] = []
         for verb, what, at in self._actions:
@@ -117,7 +124,7 @@ class Conductor:
                 self._drop(spent, held)
                 settle(pending.pop((what, at), []))
                 turn, own_seed = self._turns[sizes[at], what], seed if seed is None else seed + at * _SEEDS_APART
-                turn.run(lasting, own, self._parts.ranges[at], own_seed, compiled[what.kind != FORWARD])
+                turn.run(lasting, own, self._parts.ranges[at], own_seed, compiled[what.kind != FORWARD], surveys[at])
                 spent += [(at, buffer) for buffer in turn.spent]
                 continue
             crossings = self._bodies[sizes[at]].crossings.get(what, [])

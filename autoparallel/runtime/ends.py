@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.nodes import Node
 from autoparallel.lower.rank import MeshRank
+from autoparallel.lower.surveys import StepSurveys
 from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
@@ -44,6 +45,7 @@ class Call(NamedTuple):
     copied: Container[Node]  # those that must not share their memory
     peers: Peers
     averaged: Mapping[Node, int]  # the outputs whose gradient is divided, and by what
+    surveys: StepSurveys | None = None
 
     @property
     def compiled(self) -> Compiled | None:
@@ -82,7 +84,7 @@ class Ends:
             warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
             call = call._replace(compiler=None)
         with explaining_exhaustion(self.plan, self.rank.device):
-            return self._run(call, around, tensors)
+            return self._run(call._replace(surveys={}), around, tensors)
 
     def _run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         raise NotImplementedError

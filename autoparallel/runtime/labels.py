@@ -17,9 +17,11 @@ from compat.eager.autograd import is_profiling
 class LabelledStage(Stage):
     """It serves every copy of a piece, so each call says whose steps it runs."""
 
-    def __init__(self, emitted: fx.GraphModule, functional: Callable[[], fx.GraphModule] | None) -> None:
+    def __init__(
+        self, emitted: fx.GraphModule, functional: Callable[[], fx.GraphModule] | None, is_deterministic: bool
+    ) -> None:
         """`functional` emits a graph that writes over nothing, if this one does: torch 2.6 cannot compile that."""
-        super().__init__(emitted.forward)
+        super().__init__(emitted.forward, is_deterministic)
         self._emitted, self._functional = emitted, functional
 
     def _take(self, seed: torch.Tensor | None, values: list[Any]) -> list[torch.Tensor]:

@@ -67,7 +67,7 @@ class Program(Ends):
         return _Run.apply(self, call, around, *tensors)[1:] if self.tangents else self.run_forward(call, tensors)[0]
 
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
-        results, saved = self.forward.run(call.seed, self.shards(call, tensors), call.compiled)
+        results, saved = self.forward.run(call.seed, self.shards(call, tensors), call.compiled, call.surveys)
         return [self.deliver(node, result, call) for node, result in zip(self.sinks, results, strict=True)], saved
 
 
@@ -126,7 +126,7 @@ class _Run(torch.autograd.Function):
                 tangent = tangent / call.averaged[node.leader] if node.leader in call.averaged else tangent
                 values.append(tangent.contiguous() if call.compiler else tangent)
         frees = call.compiler and program.stages.met_inductor_backend
-        results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled)
+        results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled, call.surveys)
         gradients: list[torch.Tensor | None] = [None] * len(program.sources)
         observed = {}
         for node, result in zip(sinks, results, strict=True):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from autoparallel.cost.memory import room_nbytes
+from autoparallel.ranks.peers import Peers
 from autoparallel.report.plan import Plan
 from autoparallel.units import format_nbytes
 from compat.distributed.nccl import STASH_VARIABLE, frees_buffers_late
@@ -18,17 +19,23 @@ from compat.eager.allocator import expand_segments
 _RETRY_SHARE = 0.9
 
 
-def check_room(plan: Plan, device: torch.device) -> None:
+def most_allocated_nbytes(device: torch.device, peers: Peers) -> int:
+    """Return the most that any rank's tensors take of its GPU, such as the original model. Every rank calls this."""
+    return peers.agree([_allocated_nbytes(device)])[0]
+
+
+def check_room(plan: Plan, device: torch.device, stages: int = 1) -> None:
     """A plan may have been made for another card, another allocator or a budget that the card does not have."""
     if device.type != "cuda":
         return
-    total = torch.cuda.get_device_properties(device).total_memory
-    room = room_nbytes(total, plan.mesh_shape, expand_segments())
+    total, held = torch.cuda.get_device_properties(device).total_memory, _allocated_nbytes(device)
+    room = room_nbytes(total, plan.mesh_shape, expand_segments(), stages, held)
     if plan.peak_memory > room:
+        others = f" {format_nbytes(held)} of other tensors," * bool(held)
         warnings.warn(
-            f"The plan's predicted peak is {format_nbytes(plan.peak_memory)}, but CUDA, NCCL and the allocator's slack "
-            f"leave about {format_nbytes(room)} of this card's {format_nbytes(total)}. It may run out of memory; plan "
-            "with that budget.",
+            f"The plan's predicted peak is {format_nbytes(plan.peak_memory)}, but{others} CUDA, NCCL and the "
+            f"allocator's slack leave about {format_nbytes(room)} of this card's {format_nbytes(total)}. It may run "
+            "out of memory; plan with that budget.",
             stacklevel=3,
         )
     if frees_buffers_late():

@@ -11,8 +11,9 @@ import torch
 from autoparallel.lower.chunks import ChunkLoop, results_of
 from autoparallel.lower.emit import emit
 from autoparallel.lower.in_place import overwritten
-from autoparallel.lower.pieces import Piece, cut, likeness
+from autoparallel.lower.pieces import Piece, cut, has_replicas_to_keep_equal, likeness
 from autoparallel.lower.rank import MeshRank
+from autoparallel.lower.surveys import StepSurveys, running
 from autoparallel.runtime.labels import LabelledStage
 from autoparallel.schedule.phases import Buffer, Chunking, Phase
 from autoparallel.schedule.placed import Placed
@@ -35,7 +36,8 @@ class Stages:
         key = likeness(piece, self.placed)
         if key not in self._known:
             functional, spent = functools.partial(emit, piece, self.placed, self._rank), overwritten(piece, self.placed)
-            self._known[key] = LabelledStage(functional(spent), functional if spent else None)
+            must_agree = has_replicas_to_keep_equal(piece, self.placed)
+            self._known[key] = LabelledStage(functional(spent), functional if spent else None, must_agree)
         return self._known[key]
 
     def of_chunks(self, chunks: Chunking, is_backward: bool) -> _Chunked:
@@ -86,7 +88,13 @@ class Routine:
             (piece, code, piece.computes, last_reads.pop()) for piece, code in zip(pieces, codes, strict=True)
         ]
 
-    def run(self, seed: torch.Tensor | None, values: list[Any], compiled: Compiled | None) -> tuple[list[Any], ...]:
+    def run(
+        self,
+        seed: torch.Tensor | None,
+        values: list[Any],
+        compiled: Compiled | None,
+        surveys: StepSurveys | None = None,
+    ) -> tuple[list[Any], ...]:
         """The sinks' tensors and the saved ones. `values` holds the received ones and the sources, and is emptied."""
         held = {buffer: value for buffer, value in zip(self._given, values, strict=True) if buffer in self._needed}
         values.clear()
@@ -95,12 +103,13 @@ class Routine:
             for buffer in last_read:
                 del held[buffer]
             own_seed = seed + piece.first_draw if piece.first_draw and seed is not None else seed
-            if isinstance(stage, _Chunked):
-                held.update(zip(piece.outputs, stage.run(inputs, compiled), strict=True))
-            elif compiled and computes:
-                held.update(zip(piece.outputs, compiled(stage, own_seed, inputs), strict=True))
-            else:
-                held.update(
-                    zip(piece.outputs, stage.run_eagerly(own_seed, inputs, piece.steps, self._is_backward), strict=True)
-                )
+            with running(piece.steps, surveys):
+                if isinstance(stage, _Chunked):
+                    results = stage.run(inputs, compiled)
+                elif compiled and computes:
+                    results = compiled(stage, own_seed, inputs)
+                else:
+                    results = stage.run_eagerly(own_seed, inputs, piece.steps, self._is_backward)
+            held.update(zip(piece.outputs, results, strict=True))
+            del results  # or they would outlive their last reader
         return [buffer and held[buffer] for buffer in self._sinks], [held[buffer] for buffer in self._saved]

@@ -95,6 +95,16 @@ class Placed:
     def circle(self, node: Node) -> tuple[int, ...]:
         return self.menus[node].circles[self.choices[node]]
 
+    def must_round_alike(self, node: Node) -> bool:
+        """Return whether several GPUs repeat the node in forward, and so must get the same result to the bit.
+
+        Replicas that differ by a rounding there could go on to pick different experts. Backward decides nothing.
+        """
+        if not self.replicas_drift or node.backward or node.manual or node.is_view:
+            return False
+        parts = zip(self.menus[node].choices[self.choices[node]], self.mesh, strict=True)
+        return any(part is None and ranks > 1 for part, ranks in parts)
+
     def operand_layout(self, node: Node, position: int) -> Layout:
         return self.menus[node].operand_layouts[position][self.choices[node]]
 

@@ -107,7 +107,14 @@ class Writer:
             zeros = self.buffer(value, layout)
             self.phase.steps.append(Step(ZEROS, user, [], [zeros]))
             return zeros
-        start = buffer = self.source(value)
+        start = self.source(value)
+        if user.kind == "input_gradient" and self.placed.replicas_drift and value.is_static:
+            # Replicas that differ by a rounding would part those of whatever made the input.
+            start = self._move(start, value, before_agreeing(start.layout, layout, self.placed.mesh), user)
+        return self._move(start, value, layout, user)
+
+    def _move(self, start: Buffer, value: Value, layout: Layout, user: Node) -> Buffer:
+        buffer = start
         if start.layout == layout:
             return start
         if (start, layout) not in self.moved:

@@ -15,7 +15,9 @@ from torch.utils import _pytree as pytree
 from compat.compile.boxes import KNOWN, Hollow, register, tensors_of
 
 _library = torch.library.Library("autoparallel", "FRAGMENT")
-_library.define("opaque(str key, Tensor[] tensors) -> Tensor[]")
+# These functions read from the device and reseed generators, which a CUDA graph would not repeat.
+_TAGS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+_library.define("opaque(str key, Tensor[] tensors) -> Tensor[]", tags=_TAGS)
 
 
 class Opaque:
@@ -49,6 +51,11 @@ class Opaque:
     def run_flat(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """An operator's results must have the strides that were promised, and share no memory with its arguments."""
         assert self._promised is not None
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A CUDA graph is capturing attention, experts or a random op of a parallel module, and would replay "
+                'this batch\'s choices for every other. Compile without CUDA graphs: not with mode="reduce-overhead".'
+            )
         args, kwargs = self._arguments.fill(tensors)
         results = []
         for result, (shape, stride, _) in zip(tensors_of(self._function(*args, **kwargs)), self._promised, strict=True):

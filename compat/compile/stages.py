@@ -18,6 +18,15 @@ from compat.version import inductor_overwrites_sums
 
 Compiler = Any  # Dynamo's hook on new frames, which carries the user's backend and options
 INDUCTOR: Compiler = object()  # for a module that compiles itself, and needs no Dynamo
+# Inductor's settings that pick, by timing them, among kernels that round differently.
+_TIMED_BY_DEFAULT = ("triton.autotune_pointwise", "dynamic_scale_rblock", "shape_padding")
+_TIMED_ON_REQUEST = (
+    "max_autotune",
+    "max_autotune_gemm",
+    "max_autotune_pointwise",
+    "coordinate_descent_tuning",
+    "benchmark_fusion",
+)
 
 
 def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,7 +50,7 @@ def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _inductor_settings() -> Any:
+def _inductor_settings(is_deterministic: bool) -> Any:
     from torch._inductor import config
 
     # The first pass may move a collective next to its reader. The ranks' graphs differ, so their orders would too.
@@ -49,17 +58,32 @@ def _inductor_settings() -> Any:
     settings = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
     if inductor_overwrites_sums():
         settings["cpp.dynamic_threads"] = True
+    if is_deterministic:
+        off = dict.fromkeys(_TIMED_BY_DEFAULT + _TIMED_ON_REQUEST, False)
+        settings |= {"deterministic": True} if hasattr(config, "deterministic") else off
     return config.patch(settings)
+
+
+def _require_no_timing() -> None:
+    """The options of `torch.compile` override our settings, and are in force while it traces a stage."""
+    from torch._inductor import config
+
+    if not getattr(config, "deterministic", False) and (on := [n for n in _TIMED_ON_REQUEST if getattr(config, n)]):
+        raise RuntimeError(
+            f"With {on[0]}, each rank picks its kernels by timing them, so the ranks that repeat this plan's work "
+            "would round it differently. Compile in the default mode, or upgrade torch."
+        )
 
 
 class Stage:
     """A function of `(seed, values)` that a compiler takes as one graph with no gradient, so it partitions nothing.
 
     The values are tensors or tuples. Their sizes, and all that is no tensor, are the same in every call.
+    With `is_deterministic`, every process compiles it to kernels that round alike.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self._key = function, register(self)
+    def __init__(self, function: Callable[..., Any], is_deterministic: bool = False) -> None:
+        self.function, self._key, self._is_deterministic = function, register(self), is_deterministic
         self._arguments: Hollow | None = None
         self._results: Hollow | None = None
         self._freeing: dict[Any, Callable[[list[Tensor]], Any]] = {}  # by the arguments' strides
@@ -70,6 +94,8 @@ class Stage:
 
     def run_flat(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         assert self._arguments is not None
+        if self._is_deterministic:
+            _require_no_timing()
         for tensor in tensors:  # under torch.compile(dynamic=True), this fixes the sizes
             list(map(int, tensor.shape))
         results = self.function(*self._arguments.fill(tensors))
@@ -87,7 +113,7 @@ class Stage:
         if compiler is INDUCTOR:
             return self.run_freeing(seed, values)
         tensors = self._take(seed, values)
-        with _inductor_settings():
+        with _inductor_settings(self._is_deterministic):
             before = set_eval_frame(compiler)
             try:
                 results = self._frame(self._key, *tensors)
@@ -101,7 +127,8 @@ class Stage:
         tensors = self._take(seed, values)
         strides = tuple(tensor.stride() for tensor in tensors)
         if strides not in self._freeing:
-            self._freeing[strides] = _compile_freeing(self.run_flat, tensors)
+            with _inductor_settings(self._is_deterministic):
+                self._freeing[strides] = _compile_freeing(self.run_flat, tensors)
         assert self._results is not None
         return self._results.fill(self._freeing[strides](tensors))
 
@@ -129,7 +156,7 @@ def _compile_freeing(function: Callable[..., Any], tensors: Sequence[Tensor]) ->
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
         graph = make_fx(lambda *flat: function(*flat))(*fakes)
-    with torch._guards.tracing(torch._guards.TracingContext(mode)), _inductor_settings():
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
         # Only for this wrapper does AOTAutograd return a function that takes a list and empties it.
         return compile_fx(GmWrapper(graph, list), fakes)  # type: ignore[arg-type, return-value]
 

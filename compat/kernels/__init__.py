@@ -1,9 +1,9 @@
 """What a rank runs for the ops whose kernel depends on the device or on torch's version."""
 
 from compat.kernels.alignment import packed
-from compat.kernels.backends import FUSED, choose_attention, kernel_flags
+from compat.kernels.backends import FUSED, choose_attention, is_safe_for_cudnn, kernel_flags
 from compat.kernels.flex_attention import flex_attention_backward, flex_options
-from compat.kernels.grouped import grouped_mm_kernel
+from compat.kernels.grouped import grouped_mm_kernel, looped_mm
 from compat.kernels.ordered import in_fixed_order
 from compat.kernels.products import add_product
 from compat.kernels.rms_norm import rms_norm, rms_norm_backward
@@ -21,8 +21,10 @@ __all__ = [
     "flex_options",
     "grouped_mm_kernel",
     "in_fixed_order",
+    "is_safe_for_cudnn",
     "kernel_flags",
     "logsumexp_in",
+    "looped_mm",
     "packed",
     "rms_norm",
     "rms_norm_backward",

@@ -58,6 +58,17 @@ def requested_backends() -> str:
     return "" if len(enabled) == len(_BACKENDS) else " ".join(enabled)
 
 
+def is_safe_for_cudnn(queries: int, keys: int, is_causal: bool, has_mask: bool) -> bool:
+    """Return whether cuDNN runs attention of these lengths, and gets its gradients right for any values.
+
+    It refuses one key. Its backward scores the padding of a half-filled block of 128 keys as 0, unless `is_causal`
+    alone hides that, and then gives NaN where a logsumexp is below -88.7 (pytorch issue 196678). It gives such NaNs
+    for a single query too (cudnn-frontend issue 1072).
+    """
+    hides_padding = is_causal and not has_mask and queries <= keys
+    return min(queries, keys) > 1 and (keys % 128 != 64 or hides_padding)
+
+
 def choose_attention(
     q: Tensor,
     k: Tensor,
@@ -76,12 +87,13 @@ def choose_attention(
     Call it outside any trace: asked about fake tensors, torch always answers "math". Where no allowed kernel takes the
     call, another does, since a traced model may pass a mask that it leaves out in eager mode.
     """
-    ask = _ASKERS.get(device.type)
+    ask, request = _ASKERS.get(device.type), _Request(q, k, v, mask, dropout_p, is_causal, mask_grad, device)
+    avoided = (
+        {without} if is_safe_for_cudnn(q.shape[2], k.shape[2], is_causal, mask is not None) else {without, "cudnn"}
+    )
     tiers = [tier.split() for tier in backends.split(">")] if backends else [_enabled()]
     for allowed in (*tiers, _BACKENDS):
-        if fused := ask and ask(
-            _Request(q, k, v, mask, dropout_p, is_causal, mask_grad, device), {*allowed} - {without}
-        ):
+        if fused := ask and ask(request, {*allowed} - avoided):
             return fused
         if "math" in allowed:
             break

@@ -51,12 +51,19 @@ def _like_output(kernel: str, x: Tensor, q: Tensor) -> Tensor:
     return packed_in_order(x, as_queries if kernel == "cudnn" else _HEADS_INSIDE)
 
 
+def _blind_queries(mask: Tensor) -> Tensor:
+    """Return which queries see no key, with size 1 in place of the keys."""
+    return ~mask.any(-1, keepdim=True) if mask.dtype == torch.bool else mask.isneginf().all(-1, keepdim=True)
+
+
 def _bias(kernel: str, mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
     if mask is None:
         return None
     if mask.dtype == torch.bool:
         hidden = _CUDNN_HIDDEN if kernel == "cudnn" else -math.inf
         mask = q.new_full(mask.shape, hidden).masked_fill_(mask, 0)
+    elif kernel == "cudnn":
+        mask = mask.masked_fill(_blind_queries(mask), _CUDNN_HIDDEN)
     bias, scores = mask.to(q.dtype), (*q.shape[:3], k.shape[2])
     if kernel == "cudnn":
         return packed(bias.expand(*bias.shape[:-2], *scores[2:]))
@@ -67,9 +74,9 @@ def _bias(kernel: str, mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | No
 
 def _without_blind_queries(kernel: str, mask: Tensor | None, x: Tensor) -> Tensor:
     """A query that sees no key gives zeros. Under cuDNN's finite bias it would see them all."""
-    if kernel != "cudnn" or mask is None or mask.dtype != torch.bool:
+    if kernel != "cudnn" or mask is None:
         return x
-    return torch.empty_like(x).copy_(x).masked_fill_(~mask.any(-1, keepdim=True), 0)
+    return torch.empty_like(x).copy_(x).masked_fill_(_blind_queries(mask), 0)
 
 
 def _operands(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -119,6 +126,8 @@ def attention(
         out, *state, _ = aten._scaled_dot_product_cudnn_attention(
             q, k, v, bias, True, dropout_p, is_causal, scale=scale
         )
+        if mask is not None:  # theirs is near the finite bias, and its exponential would overflow in backward
+            logsumexp_in((kernel, *state), q.shape[2]).masked_fill_(_blind_queries(mask)[..., 0], 0)
     elif kernel == "efficient":
         out, *state = aten._scaled_dot_product_efficient_attention(
             q, k, v, bias, True, dropout_p, is_causal, scale=scale

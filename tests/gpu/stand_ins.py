@@ -1,6 +1,7 @@
 """CUDA's kernels for CPU tensors: the real schemas and result strides, with plain arithmetic behind them.
 
-Each asserts what the real kernel takes on trust. They are in the dispatcher, so compiled graphs reach them.
+Each asserts what the real kernel takes on trust, and has the faults that are reported of it. They are in the
+dispatcher, so compiled graphs reach them. `index_put_` needs none: the CPU's rounds its sums after each row too.
 """
 
 import contextlib
@@ -23,10 +24,21 @@ HALF = (torch.float16, torch.bfloat16)
 MARKS = {"philox_offset": 12, "unused": 12, "cum_seq_q": 13, "cum_seq_k": 14}
 
 
+class Calls(Counter):
+    """Counts the calls of each kernel. `cudnn_shapes` has the sizes for which cuDNN would build a plan."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.cudnn_shapes = set()
+
+
 @contextlib.contextmanager
-def cuda_kernels(preferred=None, any_dtype=False):
-    """Yields a count of the calls. With `preferred`, CPU ranks choose among these kernels as a GPU would."""
-    calls = Counter()
+def cuda_kernels(preferred=None, any_dtype=False, capability=None):
+    """Yields a count of the calls. With `preferred`, CPU ranks choose among these kernels as a GPU would.
+
+    With `capability`, grouped products are those of such a card. Otherwise they are fused in every dtype.
+    """
+    calls = Calls()
     with contextlib.ExitStack() as stack:
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         for kernel in KERNELS:
@@ -36,9 +48,24 @@ def cuda_kernels(preferred=None, any_dtype=False):
         if preferred:
             stack.enter_context(mock.patch.dict(backends._ASKERS, cpu=backends._ASKERS["cuda"]))
             stack.enter_context(mock.patch.object(torch, "_fused_sdp_choice", functools.partial(choice, preferred)))
-            stack.enter_context(mock.patch.object(grouped, "_has_kernel", lambda device, dtype: True))
-            stack.enter_context(mock.patch.object(grouped, "aten", mock.Mock(_grouped_mm=_counted(calls))))
+            stack.enter_context(_grouped_products(calls, capability))
         yield calls
+
+
+@contextlib.contextmanager
+def _grouped_products(calls, capability):
+    on_card = functools.partial(grouped._has_kernel, torch.device("cuda", 0))
+    with (
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device: capability),
+        mock.patch.multiple(
+            grouped,
+            _has_kernel=lambda device, dtype: not capability or on_card(dtype),
+            _op_runs=lambda device, dtype: True,
+            grouped_mm_hangs_on_empty_groups=lambda: False,
+            aten=mock.Mock(_grouped_mm=functools.partial(_grouped_mm, calls, capability)),
+        ),
+    ):
+        yield
 
 
 def choice(preferred, q, k, v, mask, dropout_p, is_causal, *, enable_gqa, sees_fakes=False):
@@ -48,10 +75,11 @@ def choice(preferred, q, k, v, mask, dropout_p, is_causal, *, enable_gqa, sees_f
     """
     widths = {x.shape[3] for x in (q, k, v)}
     square = not is_causal or q.shape[2] == k.shape[2]
+    fits_cudnn = max(widths) <= 128 and k.shape[2] > 1 and (q.shape[2] > 1 or not dropout_p)
     able = {
         "flash": q.dtype in HALF and mask is None and len(widths) == 1 and max(widths) <= 256 and square,
         "efficient": q.dtype in (*HALF, torch.float32) and not enable_gqa and all(width % 8 == 0 for width in widths),
-        "cudnn": q.dtype in HALF and not (mask is not None and mask.requires_grad) and max(widths) <= 128,
+        "cudnn": q.dtype in HALF and not (mask is not None and mask.requires_grad) and fits_cudnn,
     }
     for kernel in (preferred, "efficient"):
         backend, is_enabled = backends._BACKENDS[kernel]
@@ -83,6 +111,10 @@ def _attention(function, kernel, op, calls, any_dtype, *args, **kwargs):
         assert x.shape[3] % 8 == 0 and 0 not in x.stride()
     assert kernel != "efficient" or q.shape[1] == k.shape[1], "the efficient kernel takes no grouped queries"
     assert kernel != "flash" or q.shape[3] == v.shape[3]
+    if kernel == "cudnn":
+        assert k.shape[2] > 1, "cuDNN takes no single key"
+        assert q.shape[2] > 1 or not named["dropout_p"], "cuDNN takes no single query with dropout"
+        calls.cudnn_shapes.add((q.shape, k.shape, named["is_causal"], bias is None))
     if bias is not None:
         assert bias.dtype == q.dtype and bias.ndim == 4 and bias.shape[2:] == (q.shape[2], k.shape[2])
         assert bias.stride(3) == 1 and bias.data_ptr() % 16 == 0
@@ -145,24 +177,34 @@ def _backward(kernel, op, args, blanks):
     assert (args.get("max_q", length), args.get("max_k")) in [(length, None), (length, args["key"].shape[2])]
 
     q, k, v, scale, scores, gain = _scores(args, int(args["philox_seed"].long().flatten()[0]))
-    weights = (scores - args["logsumexp"].flatten(2)[..., :length, None]).exp()
+    lse = args["logsumexp"].flatten(2)[..., :length, None]
+    weights = (scores - lse).exp()
     grad = grad.float()
     grad_scores = weights * (grad @ v.mT * gain - (grad * out).sum(-1, keepdim=True))
     per_head = grad_scores.mT @ q * scale, (weights * gain).mT @ grad
     dk, dv = (x.unflatten(1, (args["key"].shape[1], -1)).sum(2) for x in per_head)
-    gradients = grad_scores @ k * scale, dk, dv, grad_scores
+    dq = grad_scores @ k * scale
+    if kernel == "cudnn":  # padding that it scores as 0 gets an infinite weight, which it multiplies by zeros
+        overflowed = (-lse).exp() * 0
+        if k.shape[2] % 128 == 64 and (args.get("attn_bias") is not None or not args["is_causal"]):
+            dq += overflowed
+        if length == 1:
+            dk, dv = dk + overflowed.sum(), dv + overflowed.sum()
+    gradients = dq, dk, dv, grad_scores
     return tuple(blank if blank is None else _like(blank, x) for blank, x in zip(blanks, gradients, strict=False))
 
 
-def _counted(calls):
-    def grouped_mm(left, right, offs):
-        """What it need not write is NaN: the rows past the last group, and the matrices of empty ones."""
-        calls["grouped_mm"] += 1
-        assert offs.dtype == torch.int32 and offs.stride() == (1,) and left.dtype == right.dtype
-        _assert_aligned("left", left, -2 if right.ndim == 2 else -1)
-        _assert_aligned("right", right, -1 if right.ndim == 2 or right.stride(-1) == 1 else -2)
-        result = grouped._looped(left, right, offs)
-        result[offs.diff(prepend=offs[:1] * 0) == 0 if right.ndim == 2 else slice(int(offs[-1]), None)] = torch.nan
-        return result
+def _grouped_mm(calls, capability, left, right, offs):
+    """What it need not write is NaN: the rows past the last group, and the matrices of empty ones.
 
-    return grouped_mm
+    Where the card has no kernel for the dtype it still succeeds, by a loop that reads the offsets on the host.
+    """
+    assert offs.dtype == torch.int32 and offs.stride() == (1,) and left.dtype == right.dtype
+    _assert_aligned("left", left, -2 if right.ndim == 2 else -1)
+    _assert_aligned("right", right, -1 if right.ndim == 2 or right.stride(-1) == 1 else -2)
+    if capability and not (capability[0] in (9, 10) and left.dtype == torch.bfloat16):
+        return grouped.looped_mm(left, right, offs)
+    calls["grouped_mm"] += 1
+    result = grouped.looped_mm(left, right, offs.numpy())
+    result[offs.diff(prepend=offs[:1] * 0) == 0 if right.ndim == 2 else slice(int(offs[-1]), None)] = torch.nan
+    return result

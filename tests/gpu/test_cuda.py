@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +11,13 @@ from autoparallel import AutoParallel, ForwardInputs, autoparallel_backend, load
 from autoparallel.checks.mesh import examine_mesh
 from autoparallel.cli import main
 from autoparallel.lower.rank import device_of
+from autoparallel.masks import tiles
+from autoparallel.masks.attend import MaskedAttention
+from autoparallel.ranks.replicas import FIRST_CALLS
 from tests import models, zoo
+from tests.gpu.stand_ins import cuda_kernels
 from tests.gpu.test_autocast import Diffusion
+from tests.gpu.waits import host_waits
 from tests.heads import test_heads
 from tests.heads.losses import CLUSTER, small_heads
 from tests.lower import test_strips
@@ -46,9 +51,22 @@ def test_models_equal_one_process(pool, name):
     pool.run(check_parity, (2, 2), zoo.build, name, seeds=(0,))
 
 
+def _in_tiles(mesh, check, *args, **options):
+    """With a GPU's grid and kernels, and tiles so cheap that they pay for a model this small."""
+    paces = {name: getattr(tiles, name)._replace(call_scores=0, merge_keys=0) for name in ("GPU", "TENSOR_CORES")}
+    paces["GPU"] = paces["GPU"]._replace(biased_speed=tiles.BIASED_SPEED)
+    with (
+        mock.patch.multiple(tiles, **paces),
+        mock.patch.object(MaskedAttention, "merged", autospec=True, side_effect=MaskedAttention.merged) as merged,
+        cuda_kernels("cudnn") if mesh.device_type == "cpu" else contextlib.nullcontext(),
+    ):
+        check(mesh, *args, **options)
+    return merged.call_count
+
+
 @pytest.mark.parametrize("kind", ["padded", "packed window"])
 def test_masks_in_tiles_equal_one_process(pool, kind):
-    pool.run(check_parity, (2,), decoder, kind, 1100, seeds=())
+    assert max(pool.run(_in_tiles, (2,), check_parity, decoder, kind, 2600, seeds=())) > 0
 
 
 @pytest.mark.parametrize("kind", ["padded", "packed window"])
@@ -100,8 +118,7 @@ def _in_bf16(mesh, build, args, options):
 CONTEXT, EXPERT = {"roles": ("context", "context")}, {"roles": ("expert", "expert")}
 IN_BF16 = {
     "short padded": (decoder, ("padded", 100), {}),
-    "padded": (decoder, ("padded", 4500), {}),
-    "packed window": (decoder, ("packed window", 4500), {}),
+    "padded to where cuDNN gives NaN": (decoder, ("window", 832), {}),
     "causal by queries": (models.llama, (2, 1024), CONTEXT),
     "packed by queries": (decoder, ("packed", 4500), CONTEXT),
     "microbatches": (models.llama, (8, 64), {"microbatches": 2, "roles": ("data", "data")}),
@@ -118,6 +135,12 @@ IN_BF16 = {
 @pytest.mark.parametrize("case", IN_BF16)
 def test_the_kernels_of_bf16_follow_one_process_in_fp32(cuda_ranks, case):
     cuda_ranks.run(_in_bf16, (2, 2), *IN_BF16[case])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("kind", "length"), [("padded", 8500), ("packed window", 8193)])
+def test_tiles_in_bf16_follow_one_process_in_fp32(cuda_ranks, kind, length):
+    assert max(cuda_ranks.run(_in_tiles, (2, 2), _in_bf16, decoder, (kind, length), {})) > 0
 
 
 def _compiled_dropout(mesh):
@@ -175,38 +198,47 @@ def test_a_checkpoint_needs_no_other_backend(pool, tmp_path):
     assert all(pool.run(_resumed, (2, 2), tmp_path))
 
 
-def _warm_step(mesh):
-    """How often the host waits for the device, and the measured peak over the plan's."""
-    model, inputs = models.llama(
-        8, 1024, hidden_size=1024, intermediate_size=4096, vocab_size=8192, num_attention_heads=8
-    )
-    before = torch.cuda.memory_allocated()
+def _steps(mesh, *sizes, **config):
+    """Yields the plan, and the files that made the host wait, after each step up to the first that is warm."""
+    model, inputs = models.llama(*sizes, **config)
     with AutoParallel(model, lambda: inputs, mesh, BF16) as autop:
         autop.add_parameter_memory_constraint()
         planned = autop.optimize_placement()
         module = autop.apply_placement(planned)
-    local, optimizer = (
-        mapped(inputs, lambda x: by_batch(x, mesh).to_local()).kwargs,
-        torch.optim.AdamW(module.parameters()),
-    )
-    for _ in range(3):
-        torch.cuda.reset_peak_memory_stats()
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            torch.cuda.set_sync_debug_mode("warn")
+    local = mapped(inputs, lambda x: by_batch(x, mesh).to_local()).kwargs
+    optimizer = torch.optim.AdamW(module.parameters())
+    for _ in range(FIRST_CALLS + 1):  # the first ones compare the replicas of the inputs in full
+        with host_waits(mesh.device_type) as waits:
             outputs = module(**local)
             outputs.loss.backward()
-            torch.cuda.set_sync_debug_mode("default")
         optimizer.step()
         optimizer.zero_grad()
-    waits = {warning.filename for warning in caught if "called a synchronizing" in str(warning.message)}
-    return waits, (torch.cuda.max_memory_allocated() - before) / planned.peak_memory
+        yield planned, set(waits)
+
+
+def _waits(mesh):
+    """On the CPU, small inputs also get a checksum in every call."""
+    expected = {"meetings.py"} if mesh.device_type == "cuda" else {"guards.py"}
+    return [files - expected for _, files in _steps(mesh)]
+
+
+def test_only_the_meeting_waits_for_the_device_in_a_warm_step(pool):
+    for *_, last_cold, warm in pool.run(_waits, (2, 2)):
+        assert last_cold and not warm
+
+
+def _peak_over_the_plans(mesh):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 8192, "num_attention_heads": 8}
+    before = torch.cuda.memory_allocated()
+    for planned, _ in _steps(mesh, 8, 1024, **sizes):
+        share = (torch.cuda.max_memory_allocated() - before) / planned.peak_memory
+        torch.cuda.reset_peak_memory_stats()
+    return share
 
 
 @pytest.mark.cuda
-def test_only_the_meeting_waits_for_the_device_and_the_peak_is_the_plans(cuda_ranks):
-    for waits, share in cuda_ranks.run(_warm_step, (2, 2)):
-        assert all(path.endswith("meetings.py") for path in waits)
-        assert share <= 1.05
+def test_the_peak_of_a_warm_step_is_the_plans(cuda_ranks):
+    assert max(cuda_ranks.run(_peak_over_the_plans, (2, 2))) <= 1.05
 
 
 @pytest.mark.cuda

@@ -83,6 +83,17 @@ def test_every_stage_of_a_pipeline_runs(fake_cuda, compiled):
     assert {"sent or received", "autoparallel::opaque" if compiled else FUSED.format("flash")} <= names
 
 
+def bags(mode):
+    return nn.EmbeddingBag(10, 4, mode=mode), (torch.randint(10, (8, 3)),)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_what_an_embedding_bag_keeps_for_backward_may_have_the_devices_own_sizes(fake_cuda, mode):
+    for names in fake_cuda(rehearse, bags, (mode,), "flash", [None, 0]):
+        assert "aten::_embedding_bag" in names
+
+
 def _trimmed():
     with FakeTensorMode():
         trim = Trim({1: torch.arange(3)})

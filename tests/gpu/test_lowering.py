@@ -62,6 +62,16 @@ def test_the_functions_of_a_higher_order_op_name_the_ranks_device():
     assert functions[0].on(META)(score, *indices).is_meta
 
 
+def test_attention_inside_a_branch_is_refused_with_the_way_out():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    workload = workload_of(lambda x: torch.cond(x.sum() > 0, attend, attend, (x,)), (torch.randn(2, 2, 5, 8),))
+    (branches,) = workload.graph.of_kind("higher_order::cond")
+    with pytest.raises(ValueError, match=r"Attention inside torch\.cond .* Call it outside the branches"):
+        branches["1"].on(META)
+
+
 class Router(nn.Linear):
     def forward(self, x):
         scores = super().forward(x)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autoparallel import AutoParallel, plan
+from autoparallel import AutoParallel, InfeasibleError, plan
 from autoparallel.cost.cluster import GIB
 from autoparallel.cost.memory import room_nbytes
 from autoparallel.runtime import room as memory
@@ -29,6 +29,30 @@ def test_the_default_budget_leaves_room_for_cuda_nccl_and_the_allocator():
     assert budgets == [int(0.9 * (79 - outside) * GIB) for outside in (1, 2.5, 3)]
     assert room_nbytes(79 * GIB, (8,), expandable_segments=False) == int(0.77 * 76.5 * GIB)
     assert plan(*models.mlp(), (8,), "cpu").memory_budget == int(0.9 * 16 * GIB)
+
+
+def test_the_default_budget_counts_a_communicator_for_each_neighbour_in_a_pipeline():
+    model, inputs = models.llama(num_hidden_layers=4, use_cache=False)
+    plans = [plan(model, inputs, (stages,), "h100", microbatches=4, roles=("pipeline",)) for stages in (2, 4)]
+    assert [each.memory_budget for each in plans] == [int(0.9 * (79 - outside) * GIB) for outside in (3, 3.5)]
+
+
+def _budget_beside(mesh, held):
+    """The second rank's card holds that much already."""
+    model, inputs = models.mlp()
+    with (
+        mock.patch.object(memory, "_allocated_nbytes", lambda device: held * mesh.get_local_rank()),
+        AutoParallel(model, lambda: inputs, mesh, cluster="h100") as autop,
+    ):
+        try:
+            return autop.optimize_placement().memory_budget
+        except InfeasibleError as error:
+            return str(error)
+
+
+def test_the_default_budget_leaves_out_what_any_card_holds_already(ranks):
+    assert ranks.run(_budget_beside, (2,), 30 * GIB) == [int(0.9 * (79 - 2.5 - 30) * GIB)] * 2
+    assert all("Other tensors hold 78.0 GiB" in message for message in ranks.run(_budget_beside, (2,), 78 * GIB))
 
 
 def wide_vocabulary():
@@ -117,6 +141,9 @@ def test_a_plan_that_is_too_large_for_the_card_gets_a_warning(monkeypatch):
     monkeypatch.setattr(memory, "expand_segments", lambda: True)
     with pytest.warns(match="peak is 40.0 GiB.*leave about 36.0 GiB"):
         memory.check_room(SimpleNamespace(peak_memory=40 * GIB, mesh_shape=(1,)), torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 20 * GIB)
+    with pytest.warns(match="peak is 30.0 GiB, but 20.0 GiB of other tensors.*leave about 18.0 GiB"):
+        memory.check_room(SimpleNamespace(peak_memory=30 * GIB, mesh_shape=(1,)), torch.device("cuda"))
 
 
 @pytest.mark.quick
