@@ -49,6 +49,26 @@ def test_an_adapter_trains_turns_off_saves_and_merges(ranks, tmp_path):
     ranks.run(_trained_and_merged, (2,), tmp_path)
 
 
+def _one_layer(mesh):
+    from peft import LoHaConfig, get_peft_model
+    from peft.tuners.loha import LoHaLayer
+
+    # Unlike LoRA's, this layer's safe merge assigns to `weight.data`.
+    config = LoHaConfig(r=2, target_modules=["v_proj"], init_weights=False, task_type="CAUSAL_LM")
+    model = get_peft_model(build(), config).eval()  # in training it branches on a random number
+    module = parallel(model, ForwardInputs((), BATCH), mesh)
+    layers = [next(layer for layer in each.modules() if isinstance(layer, LoHaLayer)) for each in (module, model)]
+    for name, options in (("merge", {"safe_merge": True}), ("unmerge", {}), ("merge", {})):
+        for layer in layers:
+            getattr(layer, name)(**options)
+        assert_same(full_state_dict(module, every_rank=True), model.state_dict())
+        torch.testing.assert_close(module(**own_rows(mesh)).loss, model(**BATCH).loss)
+
+
+def test_one_layer_merges_by_its_own_method(ranks):
+    ranks.run(_one_layer, (2,))
+
+
 def frozen_in_bf16():
     model = build(lora=True)
     for parameter in model.parameters():
