@@ -15,7 +15,7 @@ from compat.dtensor.collectives import agreed, moved, moved_copy
 from compat.dtensor.layouts import Layout, is_supported, layout_of, splits_of
 from compat.dtensor.mirrors import Mirror, note_writes
 from compat.eager.read_only import ReadOnly
-from compat.eager.subclasses import with_math_bits
+from compat.eager.subclasses import insist_on_dispatch, with_math_bits
 
 MIXED = (
     "Got mixed torch.Tensor and DTensor, and the plain tensor differs between the ranks. It must hold the same whole "
@@ -48,6 +48,9 @@ class ExactDTensor(DTensor, metaclass=_EqualToDTensor):
 
     Files that `torch.save` wrote name this class, so it must keep its name and its module.
     """
+
+    def __init_subclass__(cls) -> None:
+        insist_on_dispatch(cls)
 
     @classmethod
     @torch._disable_dynamo
@@ -355,6 +358,7 @@ class _AsExact(torch.autograd.Function):
         return _AsStock.apply(gradient)
 
 
+insist_on_dispatch(ExactDTensor)
 torch.serialization.add_safe_globals([ExactDTensor])
 
 from compat.dtensor import dispatch as _dispatch  # noqa: E402  (its handlers make tensors of these classes)

@@ -7,9 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library import simple_registry
 
 _C: Any = torch._C
 _MATH_BITS = _C.DispatchKeySet(_C.DispatchKey.Conjugate) | _C.DispatchKeySet(_C.DispatchKey.Negative)
+
+
+def insist_on_dispatch(cls: Any) -> None:
+    """Have every op that exists by now call the `__torch_dispatch__` of `cls`.
+
+    Some torches, such as 2.10, run every subclass of DTensor in C++ instead. They all look for a registered rule first.
+    """
+    rule = cls.__torch_dispatch__.__func__
+    for name in _C._dispatch_get_all_op_names():
+        simple_registry.singleton.find(name).torch_dispatch_rules.register(cls, rule)
 
 
 def with_math_bits() -> Any:
