@@ -16,7 +16,8 @@ _Copy = Callable[[Tensor, Tensor], object]
 
 def _gather(out: Tensor, own: Tensor) -> None:
     if own.numel():
-        out.view(-1, own.numel()).copy_(own.reshape(-1))
+        is_in_place = own.data_ptr() == out.data_ptr()  # as `fully_shard` gathers, on rank 0
+        out.view(-1, own.numel())[int(is_in_place) :].copy_(own.reshape(-1))
 
 
 def _scatter(out: Tensor, whole: Tensor) -> None:

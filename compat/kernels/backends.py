@@ -88,9 +88,8 @@ def choose_attention(
     call, another does, since a traced model may pass a mask that it leaves out in eager mode.
     """
     ask, request = _ASKERS.get(device.type), _Request(q, k, v, mask, dropout_p, is_causal, mask_grad, device)
-    avoided = (
-        {without} if is_safe_for_cudnn(q.shape[2], k.shape[2], is_causal, mask is not None) else {without, "cudnn"}
-    )
+    is_safe = is_safe_for_cudnn(q.shape[2], k.shape[2], is_causal, mask is not None)
+    avoided = {without} if is_safe else {without, "cudnn"}
     tiers = [tier.split() for tier in backends.split(">")] if backends else [_enabled()]
     for allowed in (*tiers, _BACKENDS):
         if fused := ask and ask(request, {*allowed} - avoided):

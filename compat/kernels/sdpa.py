@@ -62,14 +62,19 @@ def _bias(kernel: str, mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | No
     if mask.dtype == torch.bool:
         hidden = _CUDNN_HIDDEN if kernel == "cudnn" else -math.inf
         mask = q.new_full(mask.shape, hidden).masked_fill_(mask, 0)
-    elif kernel == "cudnn":
-        mask = mask.masked_fill(_blind_queries(mask), _CUDNN_HIDDEN)
     bias, scores = mask.to(q.dtype), (*q.shape[:3], k.shape[2])
     if kernel == "cudnn":
         return packed(bias.expand(*bias.shape[:-2], *scores[2:]))
     if kernel == "efficient":
         return aligned_rows(bias.expand(*bias.shape[:-1], scores[3]), _BIAS_UNIT).expand(scores)
     return dense_rows(bias)  # torch 2.6's CPU kernel reads any mask as if its rows were dense
+
+
+def _with_finite_rows(kernel: str, mask: Tensor | None) -> Tensor | None:
+    """Give cuDNN a finite bias for the queries from which an additive mask hides every key."""
+    if kernel != "cudnn" or mask is None or mask.dtype == torch.bool:
+        return mask
+    return mask.masked_fill(_blind_queries(mask), _CUDNN_HIDDEN)
 
 
 def _without_blind_queries(kernel: str, mask: Tensor | None, x: Tensor) -> Tensor:
@@ -115,7 +120,7 @@ def attention(
     kernel = kernel or choose_attention(q, k, v, mask, dropout_p, is_causal, device=q.device, **choosing)
     width, scale = v.shape[3], _scale(q, scale)
     q, k, v = _operands(kernel, q, k, v)
-    bias = _bias(kernel, mask, q, k)
+    bias = _bias(kernel, _with_finite_rows(kernel, mask), q, k)
     if kernel == "cpu":
         out, *state = aten._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale
@@ -163,7 +168,7 @@ def attention_backward(
     q, k, v = _operands(kernel, q, k, v)
     grad = _without_blind_queries(kernel, mask, grad)
     grad, out = (_like_output(kernel, _padded(kernel, x), q) for x in (grad, out))
-    bias = _bias(kernel, mask, q, k)
+    bias = _bias(kernel, _with_finite_rows(kernel, mask), q, k)
     if kernel == "cpu":
         gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, q, k, v, out, state[0], 0.0, is_causal, attn_mask=bias, scale=scale
