@@ -17,9 +17,13 @@ def is_exact_cast(node: Node) -> bool:
     return node.kind == "aten::_to_copy" and node.result.dtype in _EXACT
 
 
+def _is_reshape(value: Value) -> bool:
+    return value.node.kind in RESHAPES and value.dtype == value.node.operands[0].dtype
+
+
 def origin(value: Value) -> Value:
     """The value with the same whole numbers in the same order, before reshapes and casts."""
-    while is_exact_cast(value.node) or (value.node.kind in RESHAPES and value.dtype == value.node.operands[0].dtype):
+    while is_exact_cast(value.node) or _is_reshape(value):
         value = value.node.operands[0]
     return value
 
@@ -36,7 +40,7 @@ def are_below(value: Value, experts: int) -> bool:
 
 
 def is_filled(value: Value, fill: int) -> bool:
-    while value.node.kind in (*RESHAPES, "aten::expand", "aten::_to_copy"):
+    while value.node.kind in ("aten::expand", "aten::_to_copy") or _is_reshape(value):
         value = value.node.operands[0]
     node = value.node
     fills = {"aten::zeros": 0, "aten::ones": 1, "aten::full": node.args.get("fill_value")}
@@ -70,7 +74,8 @@ def counts_them(value: Value, choices: Value, experts: int) -> bool:
 
 def ends_their_groups(value: Value, choices: Value, experts: int) -> bool:
     node = origin(value).node
-    return node.kind == "aten::cumsum" and node.result.ndim == 1 and counts_them(node["self"], choices, experts)
+    is_exact_sum = node.kind == "aten::cumsum" and node.result.dtype in _EXACT
+    return is_exact_sum and node.result.ndim == 1 and counts_them(node["self"], choices, experts)
 
 
 def numbers_tokens(value: Value) -> int | None:
@@ -78,7 +83,7 @@ def numbers_tokens(value: Value) -> int | None:
     source = origin(value)
     node = source.node
     if node.kind == "aten::arange":
-        return 1 if (node.args.get("start", 0), node.args.get("step", 1)) == (0, 1) else None
+        return 1 if source.dtype in _EXACT and (node.args.get("start", 0), node.args.get("step", 1)) == (0, 1) else None
     if node.kind == "aten::expand" and source.ndim == 2 and node["self"].shape == (source.shape[0], 1):
         return (numbers_tokens(node["self"]) or 0) * source.shape[1] or None
     return (numbers_tokens(node["self"]) or 0) * divisor(node) or None if divisor(node) else None

@@ -32,6 +32,10 @@ FORMS = {
     "scaled after": (lambda x: 3 * cubic(x) + 1, "gelu"),
     "twice": (lambda x: cubic(cubic(x)), "gelu"),
     "read inside": (read_inside, "silu"),
+    "swish by tanh": (lambda x: x / 2 * (1 - torch.tanh(-0.5 * x)), "silu"),
+    "a gate that closes far out": (lambda x: x * (x.sigmoid() - (x - 20_000).sigmoid()), None),
+    "a small power": (lambda x: x * (x.sigmoid() + (x * 1e-7) ** 3), None),
+    "rounded by a large sum": (lambda x: (x + 2**23 - 2**23) * x.sigmoid(), None),
     "another constant": (lambda x: cubic(x, 0.0447), None),
     "quick": (lambda x: x * (1.702 * x).sigmoid(), None),
     "a detached gate": (lambda x: x * x.sigmoid().detach(), None),
@@ -66,6 +70,37 @@ def _all_forms(mesh):
 
 def test_each_equals_one_process(ranks):
     ranks.run(_all_forms, (2,))
+
+
+def _far_out(mesh):
+    """The first is SiLU up to 10,000, and the second's gradient is."""
+
+    class Steeper(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, gate := x.sigmoid())
+            return x * gate
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, gate = ctx.saved_tensors
+            return grad * (gate + x * gate * (1 - gate) + (x - 20_000).sigmoid())
+
+    for function in (FORMS["a gate that closes far out"][0], Steeper.apply):
+        x = torch.tensor([[-1.0, 2.0], [3e4, 5e4]], requires_grad=True)
+        check_parity(mesh, lambda function=function, x=x: (Function(function), (x,)), seeds=())
+
+
+def test_an_activation_that_differs_only_far_out_keeps_its_own_gradient(ranks):
+    ranks.run(_far_out, (2,))
+
+
+@pytest.mark.parametrize("name", ["gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "gelu_python_tanh"])
+def test_transformers_spellings_are_recognised(name):
+    from transformers.activations import ACT2FN
+
+    model = nn.Sequential(nn.Linear(6, 9), ACT2FN[name], nn.Linear(9, 5))
+    assert kernels_in(model, (torch.randn(4, 6),)) == {"gelu", "gelu_backward"}
 
 
 def test_nothing_is_left_of_a_stock_models():
