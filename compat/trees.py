@@ -60,6 +60,11 @@ class Tree:
         """The leaves that plain objects hold, which torch's own pytrees do not see."""
         return frozenset(index for index, (_, inside) in enumerate(self._leaves("", False)) if inside)
 
+    @property
+    def has_dict(self) -> bool:
+        """Whether it holds a mapping with several entries."""
+        return (self.kind == "mapping" and len(self.keys) > 1) or any(child.has_dict for child in self.children)
+
     def constants(self, path: str = "") -> Iterator[tuple[str, Any]]:
         """The values that every rebuilt tree shares with the flattened one."""
         if self.kind in ("constant", "fixed") and not self.children:

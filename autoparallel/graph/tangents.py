@@ -22,7 +22,7 @@ def mark_zero_gradients(nodes: Sequence[Node]) -> None:
     for node in (node for node in nodes if node.backward):
         own = [node.key] * (node.kind == "tangent")
         reached[node] = frozenset(own).union(*(reached.get(value.node, ()) for value in node.inputs))
-        if node.kind == "aten::zeros_like":
+        if node.kind in ("aten::zeros_like", "aten::new_zeros"):
             node.zeros_for = reached[node]
 
 
@@ -32,7 +32,9 @@ def idle_nodes(graph: Graph, present: Collection[Node]) -> set[Node]:
     idle = {node for node in tangents if node not in present and not node.result.ragged}
     if idle:
         keys = {node.key for node in present}
-        dependent = graph.downstream([*tangents, *(node for node in graph.nodes if node.zeros_for & keys)])
+        zeros = [node for node in graph.nodes if node.zeros_for]
+        idle.update(node for node in zeros if not node.zeros_for & keys and node.result.is_static)
+        dependent = graph.downstream([*tangents, *zeros])
         for node in graph.nodes:
             if node in dependent and node.inputs and all(value.is_static for value in node.values):
                 feeding = [value.node for value in node.inputs if value.node in dependent]

@@ -32,6 +32,7 @@ from autoparallel.runtime.inputs import check_input, check_updates, meta_constan
 from autoparallel.runtime.padding import Padded, Padder
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
+from compat.capture.unseen import check_arguments, needs_checks
 from compat.compile.stages import INDUCTOR, Compiler
 from compat.distributed.dtensors import shards_of
 from compat.dtensor import after_write
@@ -79,7 +80,7 @@ class Runner:
         with without_autocast():  # its casts are in the graph
             while True:
                 padded = self._padder(args, kwargs) if self._padder else Padded(args, kwargs)
-                agreed = self._agree(mode, padded.args, padded.kwargs)
+                agreed = self._agree(mode, padded.args, padded.kwargs, (args, kwargs))
                 if not self._has_too_much(agreed, padded):
                     return self._run(agreed, compiler, padded)
 
@@ -90,19 +91,19 @@ class Runner:
         counted = self.captures.counted(agreed.match.capture, padded.sizes)
         return self._padder.learns(counted | agreed.wiring.trimmer.sensitive, padded)
 
-    def _agree(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Agreed:
+    def _agree(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any], unpadded: Any) -> _Agreed:
         with self.job.peers.telling():
-            match = self._vetted(self.captures.find(mode, args, kwargs))
+            match = self._vetted(self.captures.find(mode, args, kwargs), unpadded)
         if agreed := self._meet(match):
             return agreed
         match = self.captures.settle(mode, args, kwargs)
         with self.job.peers.telling():
-            match = self._vetted(match)
+            match = self._vetted(match, unpadded)
         agreed = self._meet(match)
         assert agreed is not None
         return agreed
 
-    def _vetted(self, match: Match | None) -> Match | None:
+    def _vetted(self, match: Match | None, unpadded: Any) -> Match | None:
         """None if the parameters are not stored as the capture has them."""
         if match is None:
             return None
@@ -117,6 +118,9 @@ class Runner:
             self._checked = capture.stored, shards
         for at, expected in capture.inputs.items():
             check_input(leaves[at], expected, state.device, self.job.resizes)
+        if needs_checks(capture.joint):
+            with mesh_scope(self.job.plan.mesh_shape, self.job.mesh.mesh_dim_names):
+                check_arguments(capture.joint, state.model, *unpadded)
         if capture.updated_inputs:
             check_updates(capture.updated_inputs, leaves, input_names(capture.joint))
         for name, at in capture.joint.python.constants.items():

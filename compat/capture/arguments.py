@@ -23,6 +23,11 @@ class Arguments:
         self._count, self._keywords = len(args.children), list(kwargs.keys)
         self._by_position_only = sum(each.kind == each.POSITIONAL_ONLY for each in parameters)
         self._captured = self._by_name(args.children, dict(zip(kwargs.keys, kwargs.children, strict=True)))
+        self._named = {each.name for each in parameters if each.kind != each.VAR_KEYWORD}
+        # Whether forward could tell two orders of the same entries apart.
+        self.has_ordered_entries = len(set(self._keywords) - self._named) > 1 or any(
+            tree.has_dict for tree in self._captured.values()
+        )
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given = self._by_name(args, kwargs)
@@ -46,6 +51,12 @@ class Arguments:
             names = names[: max(self._count, self._by_position_only)]
         keywords = dict.fromkeys([*self._keywords, *sorted(given)])
         return tuple(given[name] for name in names), {k: given[k] for k in keywords if k in given and k not in names}
+
+    def as_seen(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return `respell`'s result, but with the keywords that go to `**kwargs` in the order that they were given."""
+        args, spelled = self.respell(args, kwargs)
+        named = {name: value for name, value in spelled.items() if name in self._named}
+        return args, named | {name: value for name, value in kwargs.items() if name not in self._named}
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = self._positional

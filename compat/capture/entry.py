@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
     from compat.capture.joint import JointGraph
+    from compat.capture.normal_form import NormalForm
 
 ROUTES = ("functorch", "descriptors", "exported")  # fastest first
 
@@ -74,6 +76,12 @@ def capture_portable(
     return joint
 
 
+def capture_again(joint: NormalForm, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JointGraph:
+    """Capture a call with the route and the options that `joint` was captured with."""
+    with warnings.catch_warnings(action="ignore"):
+        return _capture(model, args, kwargs, joint.route, **vars(joint._options))
+
+
 def module_of(model: Any) -> torch.nn.Module:
     """The model itself, or a module that runs an ExportedProgram and holds its state under the original names."""
     require_supported_torch()
@@ -124,4 +132,6 @@ def _capture_by(
         capture_environment(options.portable, options.for_gpu),
         contextlib.closing(Forward(module, as_arguments(args), kwargs, options)) as forward,
     ):
-        return normalize(trace(forward), forward, route, failures)
+        joint = normalize(trace(forward), forward, route, failures)
+    forward.follower.settle()
+    return joint

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 import torch._dynamo
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode_temporarily
 
 from compat.eager.autocast import cuda_autocast, without_autocast
 from compat.kernels.backends import hearing_requests
@@ -23,10 +24,14 @@ def capture_environment(portable: bool, for_gpu: bool = False) -> Iterator[None]
         if not os.environ.get("TORCH_LOGS"):
             logging.disable(logging.CRITICAL)
         stack.enter_context(without_collecting())
+        for mode in _get_current_dispatch_mode_stack():  # such as a FLOP counter, which would count the traced ops
+            if not hasattr(mode, "_mode_key"):
+                stack.enter_context(_pop_mode_temporarily())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False))
         # Without this, backward rebuilds a mutated view with as_strided, which hides its dimensions.
         stack.enter_context(torch.autograd._force_original_view_tracking(True))
         # Libraries skip their checks of tensor values under is_compiling(). Torches set it in two ways, none public.

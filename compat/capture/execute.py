@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,10 @@ from torch import fx
 from compat.capture.normal_form import NormalForm
 from compat.capture.slots import Slot
 from compat.kernels import flex_attention_backward
+from compat.python.effects import replay
+from compat.python.guards import Read, first_failure
+
+_HAVE_RUN: weakref.WeakSet[NormalForm] = weakref.WeakSet()
 
 
 def execute(
@@ -18,6 +24,7 @@ def execute(
 ) -> dict[Slot, torch.Tensor]:
     """The value of each output slot. Updates are also written to the buffers and inputs."""
     _check_inputs(joint, leaves)
+    live = _check_python(joint, model)
     values: dict[Slot, Any] = {
         **{Slot("parameter", name): value for name, value in model.named_parameters()},
         **{Slot("buffer", name): value for name, value in model.named_buffers()},
@@ -39,7 +46,22 @@ def execute(
             target.copy_(results[slot])
     for slot in step.gradients_not_reached():
         del results[slot]
-    return results
+    for role, phase in (("output", joint.python.forward), ("observed_gradient", joint.python.backward)):
+        tensors = {slot.index or 0: results.get(slot) for slot in joint.outputs if slot.role == role}
+        replay(phase.effects, live, tensors, contextlib.nullcontext)
+    _HAVE_RUN.add(joint)
+    return {slot: value for slot, value in results.items() if slot.role != "observed_gradient"}
+
+
+def _check_python(joint: NormalForm, model: torch.nn.Module) -> list[Any]:
+    """Return the objects that the effects need. Raise unless forward would do now what it did when it was captured."""
+    python, guards = joint.python, joint.python.guards({})
+    if python.frozen and joint in _HAVE_RUN:
+        raise RuntimeError(f"Forward {python.frozen[0]}, so its graph holds for one call only. Capture it again.")
+    values: dict[Read | None, Any] = {None: model}
+    if changed := first_failure(guards.reads, values):
+        raise RuntimeError(f"Forward reads {changed.name}, which has changed since it was captured. Capture it again.")
+    return [values[read] for read in guards.wanted]
 
 
 class _Step(fx.Interpreter):

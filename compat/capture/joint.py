@@ -10,6 +10,7 @@ import torch
 from compat.capture.execute import execute
 from compat.capture.normal_form import NormalForm
 from compat.capture.slots import Slot
+from compat.capture.unseen import check_arguments
 
 
 class JointGraph(NormalForm):
@@ -38,7 +39,9 @@ class JointGraph(NormalForm):
         tangents: Sequence[torch.Tensor | None] | None = None,
     ) -> dict[Slot, torch.Tensor]:
         """As `run`, but returns the value of each output slot, the inputs' gradients among them."""
-        return execute(self, self._model, self.flatten_inputs(as_arguments(args), kwargs), tangents)
+        leaves = self.flatten_inputs(as_arguments(args), kwargs)
+        check_arguments(self, self._model, as_arguments(args), kwargs or {})
+        return execute(self, self._model, leaves, tangents)
 
 
 def as_arguments(args: Any) -> tuple[Any, ...]:

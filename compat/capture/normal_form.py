@@ -14,6 +14,7 @@ from compat.capture.numbering import Numbering
 
 if TYPE_CHECKING:
     from compat.capture.arguments import Arguments
+    from compat.capture.front.forward import Options
     from compat.capture.relations import Relations
     from compat.capture.sizes import Evaluator, Sizes
     from compat.capture.slots import Slot
@@ -42,6 +43,7 @@ class NormalForm:
     python: Python
     relations: Relations
     number_inputs: dict[str, int]  # the constants that hold a varying argument, and its leaf
+    _options: Options
     _model: torch.nn.Module
     _arguments: Arguments
     _sizes: Sizes

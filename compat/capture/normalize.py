@@ -11,6 +11,7 @@ from torch import fx
 
 from compat.capture.arguments import Arguments
 from compat.capture.diagnosis import reason_of
+from compat.capture.front import recomputation
 from compat.capture.front.forward import Forward, Trace
 from compat.capture.joint import JointGraph
 from compat.capture.sizes import SYMBOLIC, known_value, layout_of
@@ -22,6 +23,7 @@ from compat.errors import UnsupportedError
 aten = torch.ops.aten
 _IDENTITIES = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
 _COPIES = (aten.clone.default, aten.lift_fresh_copy.default)
+_OVERWRITES = (aten.copy.default, aten.fill.Scalar, aten.fill.Tensor, aten.zero.default)
 _KEPT_META = ("val", "unbacked_bindings", *Origin._fields)
 
 
@@ -42,6 +44,8 @@ def normalize(trace: Trace, forward: Forward, route: str, failures: dict[str, Ex
         if outputs.get(update := Slot(f"{slot.role}_update", slot.name, slot.index)) is node:
             del outputs[update]
     _refuse_mutations(graph, outputs)
+    if trace.gradients:
+        _refuse_repeated_updates(inputs, outputs, forward.updated_twice)
 
     early = _ancestors([node for slot, node in outputs.items() if not slot.role.endswith("_gradient")])
     if any(slot.role == "tangent" and node in early for slot, node in inputs.items()):
@@ -77,6 +81,7 @@ def normalize(trace: Trace, forward: Forward, route: str, failures: dict[str, Ex
         number_inputs={
             name: forward.numbers[id(value)] for name, value in values.items() if id(value) in forward.numbers
         },
+        _options=forward.options,
         _model=forward.model,
         _arguments=Arguments(forward.signature, forward.input_tree),
         _sizes=forward.sizes,
@@ -131,6 +136,23 @@ def _refuse_mutations(graph: fx.Graph, outputs: dict[Slot, fx.Node]) -> None:
                 f"forward mutates, with {node.target}{_at(node)}, a tensor that is neither a buffer nor an input",
                 "Make that tensor a buffer with register_buffer.",
             )
+
+
+def _refuse_repeated_updates(inputs: dict[Slot, fx.Node], outputs: dict[Slot, fx.Node], repeated: set[Slot]) -> None:
+    """Eager mode runs a checkpointed region again in backward, which advances a counter or an average once more."""
+    for slot, old in inputs.items():
+        new = outputs.get(Slot(f"{slot.role}_update", slot.name, slot.index))
+        while new is not None and str(new.target).endswith("_scatter.default"):  # a write to a view
+            new = new.args[1]  # type: ignore[assignment]
+        if new is not None and slot not in repeated and new.meta.get("checkpointed"):
+            sources = new.all_input_nodes[new.target in _OVERWRITES :]
+            if old in _ancestors(sources):
+                raise UnsupportedError(
+                    f"forward advances {slot.name or 'an input'}{_at(new)} in a checkpointed region, and eager mode "
+                    "would do so again in backward",
+                    recomputation.ADVICE,
+                    final=True,
+                )
 
 
 def _at(node: fx.Node) -> str:

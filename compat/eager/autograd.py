@@ -19,6 +19,7 @@ from torch import Tensor
 from compat.trees import tensors_in
 
 T = TypeVar("T")
+TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")  # they note which module runs
 
 
 def release_saved(ctx: Any) -> bool:
@@ -56,6 +57,8 @@ def _reads_gradient(hook: Any) -> bool:
     function = hook.func if type(hook) is functools.partial else hook
     if type(function) is not types.FunctionType or hasattr(function, "__wrapped__"):
         return True
+    if function.__module__ == torch.autograd.graph.__name__:  # `register_multi_grad_hook` only passes it on
+        return getattr(inspect.getclosurevars(function).nonlocals.get("fn"), "__module__", None) not in TRACKERS
     name = next(iter(inspect.signature(hook).parameters), None)
     named = (each.argval if type(each.argval) is tuple else (each.argval,) for each in dis.get_instructions(function))
     return any(name in names or "locals" in names for names in named)

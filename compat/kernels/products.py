@@ -33,7 +33,7 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.
     if total is None:
         total = left.new_empty(len(left), right.shape[1], dtype=dtype)
     if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=int(not is_first))
+        torch.addmm(total, left, right, beta=int(not is_first), out=total)  # FlopCounterMode does not count `addmm_`
     elif left.numel() and right.numel() and _has_kernel(total.device, left.dtype, total.dtype):
         _widening(total, left, right, int(not is_first))
     else:

@@ -9,7 +9,7 @@ import types
 from typing import Any, NamedTuple
 
 _OURS = ("compat", "autoparallel")
-_TRUSTED = frozenset({"torch", "numpy", "sympy", "typing_extensions", *_OURS, *sys.stdlib_module_names})
+_TRUSTED = frozenset({"torch", "numpy", "sympy", "mpmath", "typing_extensions", *_OURS, *sys.stdlib_module_names})
 # Calling into these changes nothing but their arguments.
 _PURE = {"torch", "numpy", "builtins", "math", "cmath", "numbers", "operator", "_operator", "functools", "_functools"}
 _PURE |= {"itertools", "collections", "abc", "typing", "typing_extensions", "types", "enum", "dataclasses", "copy"}
@@ -21,6 +21,7 @@ class Names(NamedTuple):
     loaded: frozenset[str]  # globals and free variables
     stored: frozenset[str]
     attributes: tuple[str, ...]  # every name that it could ask an object for
+    codes: tuple[types.CodeType, ...]  # itself, and those of the functions that it defines
 
     @property
     def acts(self) -> bool:
@@ -38,6 +39,7 @@ def names_in(code: types.CodeType) -> Names:
         frozenset(loaded).union(*(each.loaded for each in inner)),
         frozenset({each.argval for each in uses} - loaded).union(*(each.stored for each in inner)),
         tuple(dict.fromkeys([*code.co_names, *texts, *(name for each in inner for name in each.attributes)])),
+        (code, *(nested for each in inner for nested in each.codes)),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 import random
 import types
 import warnings
@@ -20,9 +21,10 @@ from compat.capture.front.constants import Constants
 from compat.capture.sizes import SYMBOLIC
 from compat.errors import UnsupportedError
 from compat.python import guards as g
+from compat.python.calls import function_modes
 from compat.python.effects import Computed, Effect, Live
 from compat.python.guards import Guards, Read, SameValues, closure
-from compat.python.holders import Change, Container, Holder, Namespace, Watched, get, put
+from compat.python.holders import Change, Container, Holder, Namespace, Watched, get, put, set_state
 from compat.python.hooks import HookCall, find_hooks, probe, read_of_new_hook
 from compat.python.paths import is_atom
 from compat.python.randomness import Draws
@@ -36,6 +38,7 @@ class _Write(NamedTuple):
     actor: Actor
     holder: Holder
     change: Change
+    is_checkpointed: bool = False
 
     @property
     def place(self) -> Read | None:
@@ -43,6 +46,12 @@ class _Write(NamedTuple):
         if isinstance(self.holder, Namespace):
             return self.holder.reads.get(self.change.arguments[0])
         return self.change.place
+
+
+class _Repeated(NamedTuple):
+    """A function of ours that each step calls, and its arguments."""
+
+    call: tuple[Any, ...]
 
 
 class Aftermath:
@@ -68,6 +77,8 @@ class Python:
     steady: bool  # its guards still hold after its effects
     containers: frozenset[str]  # those that were written, and could be watched
     calls: int  # a digest of the torch functions that the model called
+    frozen: Sequence[str]  # without replays: what forward does that makes its next call differ
+    asked_of_inputs: Sequence[tuple[int, str]]  # the leaves that forward asks for more than values, and for what
 
     def guards(self, evaluated: Mapping[str, Tensor]) -> Guards:
         """`evaluated` holds the constants whose values, and not only shapes, the graph depends on."""
@@ -81,6 +92,23 @@ class Python:
 
 def _by_value(read: Read, tensor: Tensor) -> Read:
     return Read(read.name, read, g.ITSELF).expecting(g.PASSES, SameValues(tensor))
+
+
+def _counts(write: _Write) -> bool:
+    """Return whether a write puts another number in the place of one."""
+    if not (write.change.apply is put and isinstance(write.holder, Namespace)):
+        return False
+    key, new = write.change.arguments
+    old = write.holder.hold(key)
+    return type(old) in (int, float) and (isinstance(new, SYMBOLIC) or (type(new) in (int, float) and new != old))
+
+
+def _changes_items(write: _Write) -> bool:
+    """Return whether a write to an array or a container changes what was there, and does not only add to it."""
+    if not isinstance(write.holder, Container):
+        return write.change.apply is set_state
+    (_, before), (_, after) = write.holder.before, write.change.arguments
+    return len(after) < len(before) or any(map(operator.is_not, before, after))
 
 
 def _holds_objects(value: Any, depth: int = 3) -> bool:
@@ -99,13 +127,15 @@ class Follower:
         self.reader, self.draws = Reader(varying, self._lift, watched), Draws()
         self.forward, self.backward = Aftermath(), Aftermath()
         self.sources: dict[int, Tensor] = {}  # by its id, the tensor that a hook's argument is a copy of
-        self._own, self._log = self.reader.actor, list[_Write | HookCall]()
+        self._own, self._log = self.reader.actor, list[_Write | HookCall | _Repeated]()
+        self.reader.calls.before_region_edge = self._commit
         self._guarded: set[Read] = set()
         self._wanted: dict[Read, int] = {}
         self._numbers: dict[int, Read] = {}
         self._written: set[Read] = set()
         self._containers: set[str] = set()
-        self._shaped_by_hooks = False
+        self._shaped_by_hooks = self._trains = False
+        self._frozen: list[str] = []
         self._stored: list[tuple[Any, Any, int]] = []
         self._lent: Sequence[Tensor] = ()
         self._exits = contextlib.ExitStack()
@@ -113,6 +143,7 @@ class Follower:
     def begin(self, state: Sequence[Tensor], lent: Sequence[Tensor], arguments: Iterable[tuple[str, Any]]) -> None:
         """`lent` will stand for the model's parameters and buffers, `state`. `arguments` are the call's constants."""
         reader, paths, self._lent = self.reader, self.reader.paths, lent
+        self._trains = any(tensor.requires_grad for tensor in lent)
         self._exits.callback(reader.close)
         with torch._C.DisableTorchFunction():
             modules = reader.open_model(self._model)
@@ -127,11 +158,16 @@ class Follower:
         for path, value in arguments:
             if not is_atom(value):
                 reader.note(paths.visit(Read(f"the arguments{path}", None, g.CONSTANT, value), value))
+        reader.note(function_modes())
         self._exits.enter_context(self.draws.following())
         self._exits.enter_context(reader.following_environment())
 
     def close(self) -> None:
         self._exits.close()
+
+    def settle(self) -> None:
+        """Finish the guards, once the capture has put torch's settings back."""
+        self.reader.calls.settle(self._guarded)
 
     def ignore_changes(self) -> None:
         """Those that the capture itself has just made."""
@@ -169,7 +205,12 @@ class Follower:
         return symbol
 
     def _commit(self) -> None:
-        self._log += [_Write(self.reader.actor, *pair) for pair in self.reader.changes()]
+        reader = self.reader
+        self._log += [_Write(reader.actor, *pair, reader.calls.regions > 0) for pair in reader.changes()]
+
+    def repeat(self, function: Callable[..., None], *args: Any) -> None:
+        """Have each step call `function` at the end of this phase, with the whole values of traced tensors."""
+        self._log.append(_Repeated((function, *args)))
 
     def _module_hook(self, read: Read, hook: Callable[..., Any], shared: bool, *args: Any) -> Any:
         if shared and args[0] is self._model:  # the parallel module's own call runs it
@@ -232,10 +273,14 @@ class Follower:
         self._commit()
         log, self._log = self._log, []
         writes = [event for event in log if isinstance(event, _Write)]
-        if not self._replays:
-            return self._report(writes)
         self._written |= {write.place for write in writes if write.place}
         shaping, again = self._judge([event for event in log if isinstance(event, HookCall)], writes)
+        if self._trains:
+            self._refuse_repeated_writes(writes, again)
+        if not self._replays:
+            self._report(writes)
+            self._guarded -= self._written
+            log = [event for event in log if isinstance(event, _Repeated)]
         indices = {(id(leaf), False): at for at, leaf in reversed(list(enumerate(returned)))}
 
         def leaf_for(value: Any, whole: bool) -> Any:
@@ -261,6 +306,9 @@ class Follower:
                     phase.effects.append(
                         Effect(event.tree, leaves, event.name, observes, failure * bool(event.failure))
                     )
+                elif isinstance(event, _Repeated):
+                    given, tree = flatten(event.call)
+                    phase.effects.append(Effect(tree, [leaf_for(leaf, whole=True) for leaf in given]))
                 elif isinstance(event, _Write) and event.actor not in again:
                     apply, arguments, _ = event.change
                     given, tree = flatten((apply, event.holder.read, *arguments), self._is_old)
@@ -270,6 +318,18 @@ class Follower:
                     if type(event.holder) is Container:
                         self._containers.add(event.holder.read.name)
         self._shaped_by_hooks |= bool(shaping & again)
+
+    def _refuse_repeated_writes(self, writes: list[_Write], again: Collection[Actor]) -> None:
+        """Eager mode runs a checkpointed region again in backward, so it would count or draw twice."""
+        for write in (write for write in writes if write.is_checkpointed and write.actor not in again):
+            place = write.place
+            if place and place in self._guarded and (place in self.reader.paths.generators or _counts(write)):
+                raise UnsupportedError(
+                    f"forward advances {place.name} in a checkpointed region, and eager mode would do so again in "
+                    "backward",
+                    "Move that out of the region, or remove the checkpoint.",
+                    final=True,
+                )
 
     def _check_constant(self, value: Any) -> None:
         """A value that forward has made, which every later step will get too."""
@@ -304,13 +364,13 @@ class Follower:
         for call in again - shaping:  # a switch may turn it into one that changes the graph
             reads = (read for read in closure(call.read) - self._written if read.test == g.IDENTICAL)
             self._guarded |= {read for read in reads if isinstance(read.expected, bool | None)}
-        for read in self._guarded.intersection(self.reader.paths.iterators):
-            raise UnsupportedError(
-                f"forward can advance the iterator {read.name}, whose state cannot be followed",
-                "Keep a number or a list instead, or pass its next item as an argument.",
-                final=True,
-            )
+        self._refuse_unfollowable()
         return shaping, again
+
+    def _refuse_unfollowable(self) -> None:
+        for read, error in self.reader.paths.refusals.items():
+            if read in self._guarded:
+                raise error
 
     def _needs_calling(self, call: HookCall, writes: list[_Write], shapes: bool, feeds: bool) -> bool:
         if call.failure and (call.unrepeatable or feeds):
@@ -328,10 +388,10 @@ class Follower:
         return not shapes and (counts or any(read.name in self._varying and read.test != g.OF_TYPE for read in reads))
 
     def _report(self, writes: list[_Write]) -> None:
+        """Note the state that forward advances, and that a graph by itself does not."""
         for write in writes:
             if write.place in self.reader.paths.generators:
-                what = f"draws from {write.holder.read.name}. The captured graph keeps this one draw for every step; "
-                warnings.warn(f"forward {what}use torch's random functions for fresh ones.", stacklevel=1)
+                self._freeze(f"draws from {write.holder.read.name}")
             elif write.change.apply is put and isinstance(write.holder, Namespace):
                 key, new = write.change.arguments
                 old, name = write.holder.hold(key), f"{write.holder.read.name}.{key}".lstrip(".")
@@ -340,21 +400,31 @@ class Follower:
                         f"forward reads and then rebinds the tensor attribute {name}",
                         "Make it a buffer with register_buffer.",
                     )
-                counts = type(old) in (bool, int, float) and type(new) in (type(old), *SYMBOLIC) and new is not old
-                if write.place in self._own.read and (counts or (old is None and isinstance(new, Tensor))):
-                    warnings.warn(
-                        f"forward sets the attribute {name}. The captured graph does not: it always behaves as this "
-                        "first call did. Keep state that must advance in a buffer.",
-                        stacklevel=1,
-                    )
+                is_switched = (type(old) is type(new) is bool and new != old) or (old is None and torch.is_tensor(new))
+                if write.place in self._own.read and (_counts(write) or is_switched):
+                    self._freeze(f"sets the attribute {name}")
+            elif write.place in self._guarded and _changes_items(write):
+                self._frozen.append(f"changes {write.holder.read.name}")
+
+    def _freeze(self, what: str) -> None:
+        self._frozen.append(what)
+        warnings.warn(
+            f"forward {what}. The captured graph is that of this one call, so it can be run only once. Keep state that "
+            "must advance in a buffer, and draw with torch's random functions.",
+            stacklevel=1,
+        )
 
     def result(self, constants: Mapping[str, Tensor], calls: int, tells_evaluations: bool) -> Python:
         """`constants` are the graph's."""
         if not tells_evaluations:
             self.note_evaluation()
             self._guarded |= {read for read in self._own.read if read.test == g.PASSES}
-        if self._replays and (self._log or self.reader.changes()):
-            raise UnsupportedError("this route cannot follow what backward does in Python", 'Use route="auto".')
+        is_left = any(isinstance(event, _Repeated) for event in self._log)
+        if is_left or (self._replays and (self._log or self.reader.changes())):
+            raise UnsupportedError(
+                "this route cannot follow what backward does in Python, or a check of an op's result",
+                'Use route="auto".',
+            )
         paths = self.reader.paths
         found = {name: self._numbers.get(id(value)) or paths.read_of(value) for name, value in constants.items()}
         if self.draws.took_entropy:
@@ -378,12 +448,22 @@ class Follower:
         steady = (
             self._guarded.isdisjoint(self._written - put_back)
             and not self._shaped_by_hooks
-            and not self.draws.took_entropy
+            and all(read.test != g.NEVER for read in self._guarded)
         )
         watched = {holder.read.name for holder in paths.holders if isinstance(holder, Watched)}
         containers = frozenset(self._containers - watched)
         return Python(
-            self._guarded, list(self._wanted), held, self.forward, self.backward, late, steady, containers, calls
+            guarded=self._guarded,
+            wanted=list(self._wanted),
+            constants=held,
+            forward=self.forward,
+            backward=self.backward,
+            read_in_backward=late,
+            steady=steady,
+            containers=containers,
+            calls=calls,
+            frozen=self._frozen,
+            asked_of_inputs=sorted(self.reader.asked_of_inputs),
         )
 
 

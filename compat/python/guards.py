@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -83,29 +82,27 @@ def field(owner: Any, name: str) -> Any:
         return ABSENT
 
 
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 def checksum(value: torch.Tensor | np.ndarray) -> int:
-    if isinstance(value, torch.Tensor):
-        dense = value.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
-        value = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-    return zlib.crc32(value.tobytes())
+    return zlib.crc32((_bytes_of(value.cpu()).numpy() if isinstance(value, torch.Tensor) else value).tobytes())
 
 
 class SameValues:
-    """A test for a tensor whose values shaped the graph. It reads them again only after a write."""
+    """A test for a tensor whose values shaped the graph. Its version would miss a write through `.data` or numpy."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._checksum = checksum(tensor)
-        self._passed: tuple[Callable[[], Any], int] = (lambda: None, 0)
+        self._bytes = _bytes_of(tensor)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SameValues) and other._checksum == self._checksum
+        return isinstance(other, SameValues) and self(other._bytes)
 
     def __call__(self, tensor: torch.Tensor) -> bool:
-        if tensor.is_inference() or self._passed[0]() is not tensor or self._passed[1] != tensor._version:
-            if checksum(tensor) != self._checksum:
-                return False
-            self._passed = weakref.ref(tensor), 0 if tensor.is_inference() else tensor._version
-        return True
+        self._bytes = self._bytes.to(tensor.device)
+        return torch.equal(_bytes_of(tensor), self._bytes)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch.fx
 
+from compat.errors import UnsupportedError
 from compat.python.guards import ABSENT, Read, field
 from compat.trees import StandIn
 
@@ -153,7 +154,7 @@ class Container(Holder):
 
     def __init__(self, read: Read, contents: Read, container: Any) -> None:
         self.read, self.contents, self.container = read, contents, container
-        self._before, self._last = entries(container), entries(container)
+        self.before, self._last = entries(container), entries(container)
 
     def lend(self, at: int, value: Any) -> bool:
         keys, items = self._last
@@ -173,8 +174,8 @@ class Container(Holder):
         return [Change(refill, entries(self.container), self.contents)]
 
     def restore(self) -> None:
-        if not self._holds(*self._before):
-            refill(self.container, *self._before)
+        if not self._holds(*self.before):
+            refill(self.container, *self.before)
 
 
 class Watched(Container):
@@ -298,3 +299,22 @@ class Stateful(Holder):
     def restore(self) -> None:
         if state_of(self._value) != self._state.expected:
             set_state(self._value, self._before)
+
+
+class Unwritable(Holder):
+    """An object whose state lies in C, where it can be read for the guard `state` but cannot be put back."""
+
+    def __init__(self, read: Read, state: Read, value: Any) -> None:
+        self.read, self._state, self._value = read, state, value
+
+    def changes(self) -> Iterable[Change]:
+        if self._state.key(self._value) != self._state.expected:
+            raise UnsupportedError(
+                f"forward changes {self.read.name}, whose state is kept in C and cannot be followed",
+                "Keep that state in a buffer, a numpy array or a Python attribute.",
+                final=True,
+            )
+        return ()
+
+    def restore(self) -> None:
+        """There is no way to."""

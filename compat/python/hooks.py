@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from compat.eager.autograd import TRACKERS
 from compat.python import guards as g
 from compat.python.guards import Read
 from compat.python.holders import Namespace
@@ -80,7 +81,7 @@ def find_hooks(reader: Reader, modules: dict[str, Instance]) -> Iterator[tuple[N
             table = Namespace(Read(path, scope.read, g.ITEM, name), scope.before[name], whole=True)
             paths.hold(table)
             if name in HOOK_TABLES:
-                yield from _hooks_in(reader, table, f"{HOOK_TABLES[name]} {{}} {owner}", False)
+                yield from _hooks_in(reader, table, table.read, f"{HOOK_TABLES[name]} {{}} {owner}", False)
         if any(scope.before[name] for name in HOOK_TABLES):
             summary = Read(f"the hooks {owner}", scope.read, g.CALL, _summary)
             reader.note(summary.expecting(g.CONTENT, _summary(scope.before)))
@@ -91,15 +92,27 @@ def find_hooks(reader: Reader, modules: dict[str, Instance]) -> Iterator[tuple[N
         hooks = getattr(nn.modules.module, f"_global{name}")
         table = Namespace(Read(f"the global {kind}s", None, g.CONSTANT, hooks), hooks, whole=True)
         paths.hold(table)
-        reader.note(table.read.expecting(g.LENGTH, len(hooks)))
-        yield from _hooks_in(reader, table, f"global {kind} {{}}", True)
+        for key in [key for key, hook in hooks.items() if _is_tracker(hook)]:
+            table.lend(key, lambda *args: None)
+        followed = Read(table.read.name, table.read, g.CALL, _without_trackers)
+        reader.note(followed.expecting(g.LENGTH, len(_without_trackers(table.before))))
+        yield from _hooks_in(reader, table, followed, f"global {kind} {{}}", True)
 
 
-def _hooks_in(reader: Reader, table: Namespace, label: str, shared: bool) -> Iterator[Any]:
+def _hooks_in(reader: Reader, table: Namespace, followed: Read, label: str, shared: bool) -> Iterator[Any]:
     """By position, since a hook that is removed and registered again has another key."""
-    for at, (key, hook) in enumerate(table.before.items()):
-        read = Read(label.replace("{}", str(at), 1), table.read, "[*{p}.values()][{k}]", at)
+    for at, (key, hook) in enumerate((_without_trackers(table.before) if shared else table.before).items()):
+        read = Read(label.replace("{}", str(at), 1), followed, "[*{p}.values()][{k}]", at)
         yield table, key, reader.paths.visit(read, hook), shared
+
+
+def _is_tracker(hook: Any) -> bool:
+    """Return whether it only notes which module runs, as the hooks of `FlopCounterMode` and `CommDebugMode` do."""
+    return any(cls.__module__ in TRACKERS for cls in type(getattr(hook, "__self__", None)).__mro__)
+
+
+def _without_trackers(hooks: dict[int, Any]) -> dict[int, Any]:
+    return {key: hook for key, hook in hooks.items() if not _is_tracker(hook)} if hooks else hooks
 
 
 def _summary(attributes: dict[str, Any]) -> Any:

@@ -27,10 +27,22 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from compat.errors import UnsupportedError
 from compat.python import guards as g
-from compat.python.code import is_followed, is_pure, is_trusted, names_in, package_of
+from compat.python.code import is_followed, is_ours, is_pure, is_trusted, is_users, names_in, package_of
 from compat.python.guards import ABSENT, Read
-from compat.python.holders import WATCHABLE, Container, Holder, Namespace, Stateful, Watched, entries, state_of
+from compat.python.holders import (
+    WATCHABLE,
+    Container,
+    Holder,
+    Namespace,
+    Stateful,
+    Unwritable,
+    Watched,
+    entries,
+    state_of,
+)
+from compat.python.purity import has_state_in_c, is_foreign_function, state_in_c, unknown_call
 from compat.python.references import referent_of
 
 Lend = Callable[[Any], bool]  # puts a stand-in where a value was found, if it can
@@ -111,7 +123,8 @@ class Paths:
         self.holders: list[Holder] = []
         self.instances: dict[int, Instance] = {}
         self._by_attributes: dict[int, Instance] = {}  # by the id of its `__dict__`
-        self.iterators: list[Read] = []
+        self.refusals: dict[Read, UnsupportedError] = {}  # what forward must not use, and why
+        self.opened: set[types.CodeType] = set()  # of the functions whose globals are followed
         self.generators: list[Read] = []
         self._found: dict[int, tuple[Any, Read]] = {}  # the value is kept alive, so that its id stays its own
         self._proxies: dict[int, Watched] = {}
@@ -174,6 +187,8 @@ class Paths:
             self.child(read, _inside(read.name, "__self__"), g.FIELD, "__self__", value.__self__)
         elif issubclass(kind, _CONTAINERS):
             self._open_container(read, value, lend)
+        elif is_foreign_function(value):
+            self.refusals[read] = unknown_call(read.name)
         elif issubclass(kind, _OPAQUE):
             read.expecting(g.EQUAL, value).outside = not is_pure(package_of(value))
         elif issubclass(kind, (np.ndarray, *_GENERATORS)):
@@ -192,10 +207,21 @@ class Paths:
             self.child(read, read.name, g.FIELD, "__wrapped__", value.__wrapped__)
         elif _has_attributes(kind) and package_of(value) not in ("compat", "autoparallel", "typing"):
             self._open_object(read, value)
+            self._open_state_in_c(read, value)
         else:
             read.expecting(g.EQUAL, value).outside = not is_pure(package_of(value))
+            self._open_state_in_c(read, value)
             if isinstance(value, Iterator):
-                self.iterators.append(read)
+                self.refusals[read] = UnsupportedError(
+                    f"forward can advance the iterator {read.name}, whose state cannot be followed",
+                    "Keep a number or a list instead, or pass its next item as an argument.",
+                    final=True,
+                )
+
+    def _open_state_in_c(self, read: Read, value: Any) -> None:
+        if has_state_in_c(value):
+            read.implied.append(state := Read(read.name, read, g.CALL, state_in_c))
+            self.holders.append(Unwritable(read, state.expecting(g.CONTENT, state_in_c(value)), value))
 
     def _open_object(self, read: Read, value: Any) -> None:
         if not isinstance(value, nn.Module):
@@ -287,6 +313,7 @@ class Paths:
             return
         names = names_in(code)
         read.outside = names.acts
+        self.opened.update(names.codes)
         if "type" in names.attributes or "__class__" in names.attributes:
             self._type_users.append((read, names.attributes))
             for cls in list(self._classes):
@@ -322,6 +349,8 @@ class Paths:
         self._followed.add((read, id(value)))
         if not is_followed(package_of(value), package):
             read.outside |= not is_pure(package_of(value))
+            if is_users(package) and not is_ours(package_of(value)):
+                self._follow_data(read, value, attributes, package)
             return
         is_class = isinstance(value, type)
         scopes: list[Any] = _bases(value) if isinstance(value, type) else [vars(value)]
@@ -329,6 +358,17 @@ class Paths:
             for name in (*attributes, *_OF_A_CLASS * is_class):
                 if name in (vars(scope) if is_class else scope) and (name in _OF_A_CLASS or not name.startswith("__")):
                     self._follow_name(read, scope, name, attributes, package)
+
+    def _follow_data(self, read: Read, owner: Any, attributes: Iterable[str], package: str) -> None:
+        """Follow the settings that a library's module or class holds, such as `sys.argv`, but not its code."""
+        scope, is_standard = owner if isinstance(owner, type) else vars(owner), is_trusted(package_of(owner))
+        for name in (name for name in attributes if name in vars(owner) and not name.startswith("__")):
+            value = vars(owner)[name]
+            is_plain = type(value) in (bool, int, float, str, list)
+            if isinstance(value, types.ModuleType) and not is_standard:
+                self._follow_scope(read, value, attributes, package)
+            elif is_plain or not (is_standard or callable(value) or hasattr(type(value), "__get__")):
+                read.implied.append(self.entry(*self._scope(scope), name))
 
     def _scope(self, scope: Any) -> tuple[Read, Namespace]:
         """Of a class or of a module's globals."""

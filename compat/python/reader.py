@@ -14,13 +14,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from compat.errors import UnsupportedError
 from compat.frames import is_user_file
 from compat.patching import setting
 from compat.python import guards as g
+from compat.python.calls import CallWatcher
 from compat.python.code import package_of_frame
 from compat.python.guards import ABSENT, Read
 from compat.python.holders import Change, Holder, Namespace
 from compat.python.paths import MODULE_TABLES, Instance, Paths
+from compat.python.profiling import paused, start_profiler
 
 _WHOLE_OBJECT = ("__dict__", "__getstate__", "__reduce_ex__")
 _IGNORED = MODULE_TABLES | {"__class__"}
@@ -40,7 +43,11 @@ class Reader:
     def __init__(self, varying: Collection[str], lift: Callable[[Read, Any], Any], watched: Collection[str]) -> None:
         self.actor = Actor()
         self.paths = Paths(varying, lift, watched, self.note, self._patch)
+        self.calls = CallWatcher(self.paths, self.note)
+        self._profiler = start_profiler(self.calls.report)
         self.originals: dict[int, torch.Tensor] = {}  # of the tensors that stand for parameters and buffers
+        self.inputs: dict[int, tuple[int, torch.Tensor]] = {}  # by a traced input's id, its leaf and its sample
+        self.asked_of_inputs: set[tuple[int, str]] = set()
         self._thread: int | None = None
         self._patched: dict[type, dict[str, Any]] = {}
 
@@ -81,11 +88,13 @@ class Reader:
 
     @contextlib.contextmanager
     def listening(self, on: bool = True) -> Iterator[None]:
-        before, self._thread = self._thread, threading.get_ident() if on else None
+        before, self._thread, was_on = self._thread, threading.get_ident() if on else None, self._profiler.is_on
+        self._profiler.switch(on)
         try:
             yield
         finally:
             self._thread = before
+            self._profiler.switch(was_on)
 
     def following_environment(self) -> contextlib.AbstractContextManager[Any]:
         """Guards the environment variables that the model's code asks for."""
@@ -105,12 +114,17 @@ class Reader:
         return setting(type(os.environ), "__getitem__", reading)
 
     def changes(self) -> list[tuple[Holder, Change]]:
-        with self.listening(False):
-            return [(holder, change) for holder in self.paths.holders for change in holder.changes()]
+        thread, self._thread = self._thread, None
+        try:
+            with paused():
+                return [(holder, change) for holder in self.paths.holders for change in holder.changes()]
+        finally:
+            self._thread = thread
 
     def close(self) -> None:
         """Put back every class and every value."""
         self._thread = None
+        self._profiler.close()
         for cls, methods in self._patched.items():
             for name, method in methods.items():
                 if method is ABSENT:
@@ -131,7 +145,8 @@ class Reader:
 
         def reading(obj: Any, name: str) -> Any:
             if name not in _IGNORED and id(obj) in instances and self._thread == threading.get_ident():
-                self._read(instances[id(obj)], name)
+                with paused():
+                    self._read(instances[id(obj)], name)
             return get(obj, name)
 
         def writing(obj: Any, name: str, value: Any) -> None:
@@ -162,8 +177,19 @@ class Reader:
         finally:
             self._thread = thread
 
+    def note_asked(self, tensor: torch.Tensor, name: str) -> None:
+        """Note that the model asks a tensor for something that its stand-in lacks, which matters for an input."""
+        if id(tensor) not in self.inputs:
+            return
+        at, sample = self.inputs[id(tensor)]
+        self.asked_of_inputs.add((at, name))
+        if name in vars(sample):
+            raise UnsupportedError(f"forward reads `{name}` of an input tensor", "Pass it as an argument.", final=True)
+
     def _tensor_attribute(self, tensor: torch.Tensor, name: str) -> Any:
         """What the user has set on a parameter, such as `weight.lr_scale`."""
+        if not name.startswith("__") and is_user_file(sys._getframe(2).f_code.co_filename):
+            self.note_asked(tensor, name)
         original = self.originals.get(id(tensor))
         if original is not None and not name.startswith("__") and is_user_file(sys._getframe(2).f_code.co_filename):
             read = self.paths.read_of(original)

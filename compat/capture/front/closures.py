@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from compat.capture.tracer.annotate import unwrap
+from compat.python.profiling import paused
 
 Swap = Callable[[Any], Any]
 
@@ -78,7 +79,8 @@ def _flex_attention(op: Any, swap: Swap, *args: Any) -> Any:
         in_score, in_mask = _free_tensors(score_mod, (score, *indices), swap), _free_tensors(mask_mod, indices, swap)
     score_mod, mask_mod = _taking(in_score, score_mod), _taking(in_mask, mask_mod)
     captured = tuple(_marked(tensor) for tensor in swap(in_score))
-    return op(q, k, v, score_mod, (*blocks, mask_mod), scale, options, captured, swap(tuple(in_mask)))
+    with paused():  # the functions have just been watched
+        return op(q, k, v, score_mod, (*blocks, mask_mod), scale, options, captured, swap(tuple(in_mask)))
 
 
 def _marked(tensor: Tensor) -> Tensor:
@@ -104,7 +106,8 @@ def _cond(op: Any, swap: Swap, predicate: Any, if_true: Any, if_false: Any, oper
 
     branches = flat(if_true), flat(if_false)
     free = list({id(tensor): tensor for branch in branches for tensor in _free_tensors(branch, leaves, swap)}.values())
-    results = op(predicate, *(_taking(free, branch) for branch in branches), (*leaves, *swap(free)))
+    with paused():
+        results = op(predicate, *(_taking(free, branch) for branch in branches), (*leaves, *swap(free)))
     return tree_unflatten(results, result_specs[0])
 
 

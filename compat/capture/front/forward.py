@@ -73,6 +73,7 @@ class Forward:
     follower: Follower
     relations: Relations
     calls: int
+    updated_twice: set[Slot]  # the buffers whose update in a checkpointed region backward repeats
 
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> None:
         self.model, self.options = model, options
@@ -98,6 +99,12 @@ class Forward:
         if nn.parameter.is_lazy(tensor):
             raise UnsupportedError(f"{slot.name} is not initialised yet", "Run one eager forward before capture.")
         options = self.options
+        if tensor.layout != torch.strided:
+            raise UnsupportedError(
+                f"{slot.name or 'an input'} has the layout {tensor.layout}, and only dense tensors can be sharded",
+                "Convert it with to_dense(), or keep its indices and values as two tensors.",
+                final=True,
+            )
         cast = slot.role == "parameter" or (slot.role == "input" and options.cast_inputs)
         dtype = options.param_dtype if cast and options.param_dtype and tensor.is_floating_point() else tensor.dtype
         device = "cpu" if options.portable or tensor.device.type == "meta" else tensor.device
@@ -138,6 +145,8 @@ class Forward:
         self._exits.callback(follower.close)
         state = [tensor for slot, tensor in self._originals.items() if slot.role != "input"]
         follower.begin(state, tensors[: len(state)], self.input_tree.constants())
+        inputs = ((at, leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
+        follower.reader.inputs = {id(leaf): (at, self.samples[at]) for at, leaf in inputs}
         self._exits.callback((loan := Loan(self.model, redirects)).end)
         self._carry_hooks(tensors)
         mode = Interceptor(self.annotator, self.constants, redirects, options.portable, follower)
@@ -162,6 +171,7 @@ class Forward:
             positions = {id(tensor): position for position, tensor in enumerate(tensors)}
             rebound = {positions[id(old)]: self._output(new, mode).detach() for old, new in assigned}
             self.rebound, self.calls = list(rebound), hash(tuple(mode.calls))
+            self.updated_twice = {self.slots[positions[key]] for key in mode.second_updates.buffers & positions.keys()}
         self._check_arguments((args, kwargs), leaves)
         for slot, tensor, shape in zip(self.slots, tensors, shapes, strict=True):
             if tensor.shape != shape:

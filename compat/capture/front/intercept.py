@@ -19,12 +19,16 @@ from compat.capture.front import checkpointing as checkpoints
 from compat.capture.front.closures import call_higher_order
 from compat.capture.front.constants import Constants
 from compat.capture.front.portable import REPLACEMENTS
+from compat.capture.front.recomputation import SecondUpdates
 from compat.capture.sizes import SYMBOLIC
 from compat.capture.tracer.annotate import Annotator, Origin
+from compat.capture.tracer.gradients import tied_to
 from compat.eager import autocast
 from compat.errors import UnsupportedError
 from compat.frames import is_user_file
+from compat.python.code import is_users, package_of_frame
 from compat.python.follower import Follower
+from compat.python.profiling import paused
 from compat.python.randomness import refuse_generator
 from compat.trees import StandIn, tensors_in
 
@@ -40,6 +44,7 @@ _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _TRACERS_OWN = {"__get__", "item", *vars(FunctionalTensor)}  # the two tracers see other calls for these
 _GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
+_OF_MEMORY = {Tensor.is_contiguous: "is_contiguous", Tensor.stride: "stride", _GRAD: "grad"}
 _VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _DETACH = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -65,16 +70,24 @@ class Interceptor(TorchFunctionMode):
         self.custom_backward: str | None = None
         self._annotator, self._constants, self._redirects, self._portable = annotator, constants, redirects, portable
         self._checkpoints = checkpoints.Checkpoints(redirects)
+        self.second_updates = SecondUpdates(follower)
         self._root = sys._getframe(1)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _OF_MEMORY and is_users(package_of_frame(sys._getframe(1))):
+            self._follower.reader.note_asked(args[0], _OF_MEMORY[func])
         if func in _QUERIES:
             return func(*args, **(kwargs or {}))
-        caller = sys._getframe(1)
+        if isinstance(func, torch._ops.HigherOrderOperator):  # it calls functions of the model's
+            return self._handle(func, args, kwargs, sys._getframe(1))
+        with paused():
+            return self._handle(func, args, kwargs, sys._getframe(1))
+
+    def _handle(self, func: Any, args: Any, kwargs: Any, caller: types.FrameType) -> Any:
         if func == _REQUIRES_GRAD:
             # flex_attention refuses a backward on the CPU for want of a fused kernel, which a trace does not need.
             return caller.f_code.co_name != "_validate_device" and func(*args)
-        self._annotator.move_to(self._locate(caller))
+        self._annotator.move_to(place := self._locate(caller))
         if (name := getattr(func, "__name__", "")) not in _TRACERS_OWN:
             self.calls.append(name)
         if func in _VALUES or func in _FROM_DATA:
@@ -98,7 +111,11 @@ class Interceptor(TorchFunctionMode):
             self._constants.refuse_write(self._redirects.get(id(args[0]), args[0]))
         args = self.swap(args)
         kwargs = {name: self.swap(value) for name, value in kwargs.items()} if kwargs else {}
-        result = self._call(func, args, kwargs, caller)
+        if place.checkpointed and not self._annotator.replayed:
+            call = functools.partial(self._call, func, args, kwargs, caller)
+            result = self.second_updates.around(func, call, args, kwargs, caller)
+        else:
+            result = self._call(func, args, kwargs, caller)
         self._annotator.after_call()
         return result
 
@@ -130,6 +147,9 @@ class Interceptor(TorchFunctionMode):
             frame = frame.f_back
         return self._annotator.replayed or Origin(self.module_paths[-1], source, False, checkpointed)
 
+    def _run_hook(self, hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+        return tied_to(hook(gradient), [gradient], self._annotator.node_of)
+
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any], caller: Any) -> Any:
         if func is torch._C._set_grad_enabled:
             while caller.f_code.co_filename in _GRAD_MODE_FILES:
@@ -147,7 +167,7 @@ class Interceptor(TorchFunctionMode):
             return _assign_data(*args)
         if func is Tensor.register_hook:
             self.custom_backward = "a tensor hook"
-            args = (args[0], self._follower.tensor_hook(args[1]))
+            args = (args[0], functools.partial(self._run_hook, self._follower.tensor_hook(args[1])))
         elif not torch._C._is_fwd_grad_enabled() and caller.f_code.co_filename != checkpoints.FILE:
             # Forward-mode grad is off inside a Function's forward.
             self.custom_backward = "an autograd.Function or a reentrant checkpoint"

@@ -15,6 +15,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from compat.capture.tracer.gradients import tied_to
 from compat.capture.tracer.recorder import Recorder
 from compat.capture.tracer.whole import keep_whole
 
@@ -93,14 +94,23 @@ class Annotator:
             return
         self.after_call()
         for function in autograd_nodes(outputs):
-            position = bisect.bisect_right(self._sequence_ends, function._sequence_nr())
-            if function.next_functions and position < len(self._places):
-                place = self._places[position]._replace(backward=True, checkpointed=False)
+            if function.next_functions and (origin := self.origin_of(function)):
+                place = origin._replace(backward=True, checkpointed=False)
                 function.register_prehook(functools.partial(self._before_backward, place))
                 if not isinstance(self._tracer, Recorder):
                     keep_whole(function)
+                if hasattr(function, "_forward_cls"):
+                    function.register_hook(self._after_custom_backward)
                 function.register_hook(self._after_backward)
         self.move_to(Origin(backward=True))
+
+    def origin_of(self, function: Any) -> Origin | None:
+        """Return the place of the forward op that made an autograd node."""
+        position = bisect.bisect_right(self._sequence_ends, function._sequence_nr())
+        return self._places[position] if position < len(self._places) else None
+
+    def _after_custom_backward(self, grad_inputs: Any, grad_outputs: Any) -> tuple[Any, ...]:
+        return tuple(tied_to(each, grad_outputs, self.node_of) for each in grad_inputs)
 
     def _before_backward(self, place: Origin, grads: Any) -> None:
         self.move_to(place)

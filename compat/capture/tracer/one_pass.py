@@ -14,9 +14,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compat.capture.front.forward import Forward, Trace
-from compat.capture.tracer.annotate import unwrap
+from compat.capture.tracer.annotate import Origin, autograd_nodes, unwrap
+from compat.capture.tracer.gradients import refuse_sparse_gradients, sparse_gradient
 from compat.capture.tracer.recorder import Recorder
+from compat.eager.autograd import in_backward
 from compat.errors import UnsupportedError
+from compat.python.profiling import paused
 from compat.python.randomness import note_op
 
 Function = Callable[..., list[Tensor]]
@@ -52,9 +55,10 @@ def _functionalize(forward: Forward) -> FunctionalTensorMode:
 
     def dispatch(mode: FunctionalTensorMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._linalg_check_errors.default:  # it only raises, which a graph cannot
-            return None
+            return None if in_backward() else forward.follower.repeat(_check_linalg, *args, kwargs["is_matrix"])
         note_op(func, args)
-        result = FunctionalTensorMode.__torch_dispatch__(mode, func, types, args, kwargs)
+        with paused():
+            result = FunctionalTensorMode.__torch_dispatch__(mode, func, types, args, kwargs)
         if isinstance(result, bool | int | float | complex) and torch.Tag.data_dependent_output in func.tags:
             forward.follower.note_evaluation(*args)
         # Torch leaves a result of constants alone unwrapped, and would then miss a write to it.
@@ -66,6 +70,10 @@ def _functionalize(forward: Forward) -> FunctionalTensorMode:
     mode = FunctionalTensorMode()
     vars(mode)["__torch_dispatch__"] = MethodType(dispatch, mode)
     return mode
+
+
+def _check_linalg(info: Tensor, function: str, is_matrix: bool) -> None:
+    torch.ops.aten._linalg_check_errors(getattr(info, "_local_tensor", info), function, is_matrix=is_matrix)
 
 
 class _Step:
@@ -98,13 +106,23 @@ class _Step:
             return {}
         annotator = self._forward.annotator
         annotator.follow_backward(roots.values())
+        if self._forward.options.portable:
+            refuse_sparse_gradients(autograd_nodes(roots.values()), self._describe)
         tangents = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots.values()]
         self._tangents = dict(zip(roots, map(annotator.node_of, tangents), strict=True))
         with torch.autocast(tangents[0].device.type, enabled=False):
             grads = torch.autograd.grad(list(roots.values()), list(leaves.values()), tangents, allow_unused=True)
         gradients = {position: unwrap(grad) for position, grad in zip(leaves, grads, strict=True) if grad is not None}
+        for position, gradient in gradients.items() if self._forward.options.portable else ():
+            if gradient.layout != torch.strided:
+                raise sparse_gradient(self._forward.slots[position].name or "an input")
         annotator.stamp()
         return gradients
+
+    def _describe(self, function: Any) -> str:
+        origin = self._forward.annotator.origin_of(function) or Origin()
+        op = type(function).__name__.partition("Backward")[0]
+        return f"the {op} in {origin.module_path or 'the model'}{origin.source and f' ({origin.source})'}"
 
     def read(self, tracer: str, root: torch.nn.Module, graph: fx.Graph) -> Trace:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):

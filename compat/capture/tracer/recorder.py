@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compat.eager.autograd import in_backward
+from compat.python.profiling import paused
 from compat.python.randomness import note_op
 
 aten = torch.ops.aten
@@ -82,6 +83,10 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
+        with paused():
+            return self._dispatch(func, args, kwargs)
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         self._op = func
         if not _is_pure(func):
             twin = _functional_twin(func)
