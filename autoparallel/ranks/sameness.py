@@ -28,13 +28,14 @@ def same_on_every_rank(workload: Workload, peers: Peers, settings: Settings) -> 
     Raises:
         ValueError: On every rank, if their graphs differ in more than the order of independent ops.
     """
-    if peers.are_alike(_facts(workload)):
+    if peers.are_alike(sorted(_facts(workload).items())):
         return workload
     order = peers.from_first(lambda: order_of(workload.joint))
     with peers.together():
         if order != order_of(workload.joint):
             workload = Workload(workload.model, reordered(workload.joint, order), without=settings.without)
-    if not peers.are_alike(facts := _facts(workload)):
+    facts = _facts(workload)
+    if not peers.are_alike(sorted(facts.items())):
         joint = workload.joint
         read = workload.guards.facts | {
             name: [x] for name, x in zip(input_names(joint), joint.input_leaves, strict=True)
@@ -48,7 +49,7 @@ def _facts(workload: Workload) -> dict[str, Any]:
     """Return what the ranks must agree on, the most telling first."""
     graph, joint, model = workload.graph, workload.joint, workload.model
     python, names = joint.python, input_names(joint)
-    state = sorted([*model.named_parameters(), *model.named_buffers()], key=lambda pair: pair[0])
+    state = [*model.named_parameters(), *model.named_buffers()]
     facts: dict[str, Any] = {name: f"{tensor.dtype}{list(tensor.shape)}" for name, tensor in state}
     facts |= {f"input {names[int(node.key or 0)]}": repr(node.result) for node in graph.of_kind("input")}
     hooks = [effect.hook for effect in (*python.forward.effects, *python.backward.effects) if effect.hook]
