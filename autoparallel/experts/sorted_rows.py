@@ -304,6 +304,7 @@ class _SortedRows:
             region.halves[node.backward].tokens.pop(written, None)
             self._has_rows(written)
             same = node.sibling("same", "aten::alias", aten.alias.default, {"self": read}, is_view=True)
+            same.add_result(written.shape, written.dtype)
             region.position = self._outer.position[node]
             region.add(Line(program.PLAIN, same, [read], [written]), node.backward)
         pairs.write()

@@ -11,47 +11,34 @@ from collections.abc import Container, Sequence
 import torch
 
 from autoparallel.graph.kinds import SCALE
-from autoparallel.graph.nodes import Node, Value, is_inexact, viewed
+from autoparallel.graph.nodes import Node, Value
 from autoparallel.heads.head import Head, is_plain
-from autoparallel.rules.registry import is_heavy, rule_of
+from autoparallel.rules.linearity import gives_zeros, is_proportional, needs_loss_scale
+from autoparallel.rules.registry import is_heavy
 from compat.ops.neutral import ops
 
-_FILLS = {"aten::scalar_tensor": "s", "aten::full": "fill_value"}
 
-
-def _is_zero(value: Value) -> bool:
-    node = viewed(value).node
-    return node.kind == "aten::zeros" or (node.kind in _FILLS and node[_FILLS[node.kind]] == 0)
-
-
-def _is_proportional(node: Node, dependent: Container[Node]) -> bool:
-    """Float16 is not: it needs the loss's scale to keep small gradients."""
-    scaled = {at for at, value in enumerate(node.operands) if value.node in dependent}
-    if not scaled:
+def _is_proportional(node: Node, scaled: Container[Value], zeros: Container[Value]) -> bool:
+    if not any(value in scaled for value in node.inputs):
         return True
-    if not all(is_inexact(value.dtype) and value.dtype != torch.float16 for value in node.values):
-        return False
-    groups = list(rule_of(node).linear)
-    if node.kind == "aten::_to_copy" or node.kind.endswith(("_backward", "_backward_data")):
-        groups.append((0,))
-    elif node.kind == "aten::where" and len(node.operands) == 3:
-        groups.append((1, 2))
-    vanishing = scaled | {at for at, value in enumerate(node.operands) if _is_zero(value)}
-    return any(scaled <= {*group} <= vanishing for group in groups)
+    return not any(map(needs_loss_scale, node.values)) and is_proportional(node, scaled, zeros)
 
 
 def _from_one_number(head: Head, nodes: Sequence[Node]) -> tuple[Value, list[Node], set[Node]] | None:
     """The earliest such number, the nodes from there through the head, and which of all nodes a tangent reaches."""
-    dependent, late = set[Node](), head.late_values(nodes)
+    dependent, zeros, late = set[Node](), set[Value](), head.late_values(nodes)
     for node in nodes:
         if node.kind == "tangent" or any(value.node in dependent for value in node.inputs):
             dependent.add(node)
+        elif gives_zeros(node, zeros):
+            zeros.update(node.values)
+    scaled = {value for node in dependent for value in node.values}
     needed, taken, found = set(head.backward), list[Node](), None
     for node in (node for node in reversed(nodes) if node in needed):
         if taken and needed == {node} and node in dependent and len(node.values) == 1 and not node.result.ndim:
             found = node.result, taken[::-1], dependent
         is_light = node in head.backward or not is_heavy(node)
-        if not (is_light and is_plain(node) and _is_proportional(node, dependent) and late.isdisjoint(node.inputs)):
+        if not (is_light and is_plain(node) and _is_proportional(node, scaled, zeros) and late.isdisjoint(node.inputs)):
             break
         taken.append(node)
         needed.remove(node)

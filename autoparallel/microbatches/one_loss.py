@@ -8,19 +8,17 @@ from typing import NamedTuple
 import torch
 
 from autoparallel.experts.program import PLAIN
-from autoparallel.graph.evaluate import is_elementwise
-from autoparallel.graph.kinds import EXPERTS_BACKWARD, NLL_LOSSES, SCALE, aten_names
-from autoparallel.graph.nodes import SHARE, SINKS, Graph, Node, Value, is_plain_sum, viewed, without_dead
+from autoparallel.graph.kinds import EXPERTS_BACKWARD, NLL_LOSSES, SCALE
+from autoparallel.graph.nodes import SINKS, Graph, Node, Value, is_plain_sum, viewed, without_dead
 from autoparallel.graph.rewrite import total_weight
 from autoparallel.graph.tangents import idle_nodes
 from autoparallel.microbatches.loop import NoMicrobatchesError
+from autoparallel.rules.idle import require_idle_zeros
+from autoparallel.rules.linearity import gives_zeros, is_proportional, needs_loss_scale
 from autoparallel.rules.registry import rule_of
 from autoparallel.rules.rule import Rule
 
 aten = torch.ops.aten
-_SUMS = aten_names("add sub rsub")
-_SCALINGS = aten_names("mul div neg where masked_fill clone _to_copy copy conj_physical complex addcmul addcdiv lerp")
-_EXTREMES = aten_names("amax amin max min argmax argmin linalg_vector_norm std var any all sort topk median")
 
 
 class OneLoss(NamedTuple):
@@ -43,7 +41,8 @@ def with_one_loss(graph: Graph, rules: Mapping[Node, Rule], tangent: Node | None
     dependent = graph.downstream(graph.of_kind("tangent"))
     idle = idle_nodes(graph, [tangent]) if tangent else {node for node in dependent if node.backward}
     if tangent:
-        _require_scalable(graph.nodes, dependent - idle, idle)
+        require_idle_zeros(graph, idle)
+        _require_scalable(graph.nodes, {tangent.result}, {value for node in idle for value in node.values})
     nodes, copies, now = list[Node](), dict[Node, Node](), dict[Value, Value]()
     for node in graph.nodes:
         if (node in idle or (node.backward and not tangent)) and node.kind != "tangent":
@@ -75,41 +74,51 @@ def _zeros(reader: Node, like: Value) -> Value:
     return zeros.add_result(like.shape, like.dtype)
 
 
-def _require_scalable(nodes: Sequence[Node], dependent: set[Node], zero: set[Node]) -> None:
-    """Gradients are computed for a loss's gradient of 1, and scaled by the real one."""
-    zero = set(zero)
-    for node in (node for node in nodes if node.backward and node.kind != "tangent"):
-        if node.kind == EXPERTS_BACKWARD:
-            _require_scalable(*_inside_experts(node, dependent), set())
-        scaled = [value for value in node.inputs if value.node in dependent]
-        if node.kind == "aten::zeros" or (not scaled and any(value.node in zero for value in node.inputs)):
-            zero.add(node)
-        elif scaled and any(value.dtype == torch.float16 for value in node.values):
-            raise NoMicrobatchesError(
-                "In float16, backward needs the loss's scale, which microbatches do not know in time. Use bfloat16."
-            )
-        elif not _is_scalable(node, scaled, zero):
-            raise NoMicrobatchesError(
-                f"{node.kind} in the backward of {node.module or 'the model'} ({node.source}) is not proportional to "
-                "the loss's gradient, and microbatches run it before that is known."
-            )
+def _require_scalable(nodes: Sequence[Node], scaled: set[Value], zeros: set[Value]) -> None:
+    """Raise unless every gradient is proportional to the `scaled` values, to which this adds what they reach.
+
+    Microbatches compute the gradients for a loss's gradient of 1, and multiply them by the real one afterwards.
+    """
+    for node in nodes:
+        if node.kind in SINKS:
+            if node.backward and not (node.operands[0] in scaled or node.operands[0] in zeros):
+                raise _not_proportional(node.operands[0].node)
+        elif not zeros.isdisjoint(node.values) or gives_zeros(node, zeros):
+            zeros.update(node.values)
+        elif not scaled.isdisjoint(node.inputs):
+            if any(map(needs_loss_scale, node.values)):
+                raise NoMicrobatchesError(
+                    "In float16, backward needs the loss's scale, which microbatches do not know in time. Use bfloat16."
+                )
+            if node.kind == EXPERTS_BACKWARD:
+                _require_scalable_experts(node, scaled)
+            elif not is_proportional(node, scaled, zeros):
+                raise _not_proportional(node)
+            scaled.update(node.values)
 
 
-def _inside_experts(node: Node, dependent: set[Node]) -> tuple[list[Node], set[Node]]:
-    half = node["program"].backward
-    scaled = {inner.node for inner, given in zip(half.tokens, node["tokens"], strict=True) if given.node in dependent}
+def _require_scalable_experts(node: Node, outside: set[Value]) -> None:
+    half, zeros = node["program"].backward, set[Value]()
+    pairs = zip(
+        [*half.tokens, *half.stacks, *half.shared], [*node["tokens"], *node["stacks"], *node["shared"]], strict=True
+    )
+    scaled = {inner for inner, given in pairs if given in outside}
     for line in half.lines:
-        scaled.update([line.node] * any(value.node in scaled for value in line.reads))
-    return [line.as_node() for line in half.lines if line.role == PLAIN], scaled
+        if line.role == PLAIN:
+            own = line.as_node()
+            _require_scalable([own], scaled, zeros)
+            for found in (scaled, zeros):
+                found.update(line.writes if not found.isdisjoint(own.values) else ())
+        elif count := sum(value in scaled for value in line.reads):  # a product, a lookup or a sum
+            if count > 1:
+                raise _not_proportional(node)
+            scaled.update(line.writes)
+    if not {*half.rows, *half.sums} <= scaled | zeros:
+        raise _not_proportional(node)
 
 
-def _is_scalable(node: Node, scaled: list[Value], zero: set[Node]) -> bool:
-    if not scaled:
-        return node.kind not in SINKS
-    if node.kind in _SUMS:
-        terms = [node["self"], node["other"]]
-        return all(term in scaled or (term.node in zero if isinstance(term, Value) else not term) for term in terms)
-    if node.kind in ("aten::mul", "aten::div"):
-        return len(scaled) == 1 and (node.kind == "aten::mul" or node["self"] in scaled)
-    is_linear = node.kind in _SCALINGS or node.kind.endswith("_backward") or node.kind in (SHARE, *SINKS)
-    return is_linear or not (is_elementwise(node) or node.kind in _EXTREMES)
+def _not_proportional(node: Node) -> NoMicrobatchesError:
+    return NoMicrobatchesError(
+        f"{node.kind} in the backward of {node.module or 'the model'} ({node.source}) is not proportional to the "
+        "loss's gradient, as far as its rule says, and microbatches run it before that gradient is known."
+    )

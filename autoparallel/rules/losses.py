@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,11 +39,12 @@ def nll_loss(node: Node) -> Rule | None:
 
 @rule(" ".join(ELEMENTWISE_LOSSES))
 def elementwise_loss(node: Node) -> Rule:
-    count = torch.broadcast_shapes(node["self"].shape, node["target"].shape).numel()
+    found = make(node, ["..."] * len(node.operands), ["..."])
+    count = math.prod(found.sizes.values())
 
     def local(here: Here, **args: Any) -> torch.Tensor:
         held = torch.broadcast_shapes(args["self"].shape, args["target"].shape).numel()
         return node.op(*args.values()) * (held / count)
 
-    averaged = node["reduction"] == MEAN and count
-    return make(node, ["..."] * len(node.operands), ["..."], local=local if averaged else None)
+    is_averaged = node["reduction"] == MEAN and count
+    return replace(found, local=local, averaged=frozenset(found.sizes)) if is_averaged else found

@@ -21,7 +21,7 @@ from autoparallel.sharding.layout import PENDING, Coords, Layout, MeshShape, Sha
 from compat import ops
 
 MESHES = ((2,), (3,), (2, 2))
-_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-9}
+TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-9}
 
 
 def held_by(shape: Shape, layout: Layout, mesh: MeshShape, coords: Coords) -> tuple[torch.Tensor, ...]:
@@ -161,7 +161,7 @@ def check_rule(
     """
     tried = 0
     dtypes = [value.dtype for value in (*node.operands, *node.values) if value.dtype and is_inexact(value.dtype)]
-    tolerance = max((_TOLERANCES.get(dtype, 1e-4) for dtype in dtypes), default=0.0)
+    tolerance = max((TOLERANCES.get(dtype, 1e-4) for dtype in dtypes), default=0.0)
     for mesh in meshes:
         menu = Menu(rule, enumerate_choices(rule, _steps(rule), mesh), mesh)
         for choice, steps in enumerate(menu.choices):
@@ -172,7 +172,7 @@ def check_rule(
                         results = {coords: returned[at] for coords, returned in pieces.items()}
                         for whole in recombine(results, value.shape, menu.result_layouts[at][choice], mesh):
                             if not wanted.is_meta:
-                                _compare(whole, wanted, tolerance)
+                                compare(whole, wanted, tolerance)
             except (AssertionError, RuntimeError, ValueError, IndexError) as error:
                 raise ValueError(
                     f"The rule `{rule}` of {node.kind} is wrong when a mesh of shape {mesh} splits "
@@ -187,7 +187,7 @@ def magnitude(tensor: torch.Tensor) -> float:
     return float(tensor.abs().nan_to_num(posinf=0).max()) if is_inexact(tensor.dtype) and tensor.numel() else 0.0
 
 
-def _compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+def compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
     rtol = tolerance * is_inexact(expected.dtype)
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=rtol * max(magnitude(expected), 0.1), equal_nan=True)
 

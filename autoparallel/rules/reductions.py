@@ -71,7 +71,8 @@ def mean(node: Node) -> Rule:
         weight = math.prod(tensor.shape[dim] for dim in dims) / count
         return tensor.mean(dims, args.get("keepdim", False), dtype=args.get("dtype")) * weight
 
-    return _reduction(node, True, linear=LINEAR, local=local, special=[f"d{dim}" for dim in dims])
+    averaged = frozenset(f"d{dim}" for dim in dims)
+    return _reduction(node, True, linear=LINEAR, local=local, special=averaged, averaged=averaged)
 
 
 @rule(

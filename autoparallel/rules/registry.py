@@ -28,7 +28,7 @@ UNORDERED = frozenset(
 )
 
 
-def _qualified(names: str) -> list[str]:
+def qualified(names: str) -> list[str]:
     return [name if "::" in name else f"aten::{name}" for name in names.split()]
 
 
@@ -36,9 +36,9 @@ def rule(names: str, heavy: bool = False) -> Callable[[Builder], Builder]:
     """Register a function that builds the rule of the named ops. It returns None where it knows no split."""
 
     def register(builder: Builder) -> Builder:
-        BUILDERS.update(dict.fromkeys(_qualified(names), builder))
+        BUILDERS.update(dict.fromkeys(qualified(names), builder))
         if heavy:
-            HEAVY.update(_qualified(names))
+            HEAVY.update(qualified(names))
         return builder
 
     return register

@@ -39,6 +39,8 @@ class Rule:
     # Factors that `local` combines across ranks by itself, and those whose offset it needs.
     synced: frozenset[str] = frozenset()
     indexed: frozenset[str] = frozenset()
+    # Factors over which the op averages, so that a smaller call does not give what a shard of this one gives.
+    averaged: frozenset[str] = frozenset()
     rounds: int = 2  # how many times `local` combines the synced factors
     # The ranks that split `sends` pass its elements to each other inside the op, even those that hold none. With
     # `homes`, only on the axes that split this second factor too: each goes to the rank with its part of that.

@@ -42,7 +42,7 @@ def slot_of(rule: Rule, dims: Dims, stretch: Stretch) -> Slot | None:
     return None
 
 
-def _stretch_of(rule: Rule, dims: Dims, slot: Slot, rows: int) -> Stretch | None:
+def stretch_of(rule: Rule, dims: Dims, slot: Slot, rows: int) -> Stretch | None:
     for dim, factors in enumerate(dims):
         outer = slot.outer
         for factor in factors:
@@ -54,7 +54,7 @@ def _stretch_of(rule: Rule, dims: Dims, slot: Slot, rows: int) -> Stretch | None
 
 def shrinking(node: Node, rule: Rule, slot: Slot, rows: int) -> Shrinking:
     tensors = rule.operands, [rule.results[value.index] for value in node.values]
-    operands, values = ([_stretch_of(rule, dims, slot, rows) for dims in each] for each in tensors)
+    operands, values = ([stretch_of(rule, dims, slot, rows) for dims in each] for each in tensors)
     return Shrinking(operands, values)
 
 

@@ -76,6 +76,31 @@ def pointwise():
 
 
 @case
+def arithmetic():
+    """Ops that need no rule of their own, but whose linearity or range is stated."""
+    x, y, positive, mask = real(4, 5), real(4, 5), (torch.rand(4, 5) * 0.8 + 0.1).requires_grad_(), plain(4, 5) > 0
+    yield x.addcmul(y, real(5)), x.addcdiv(y, positive), x.lerp(y, 0.3), x.maximum(y), x.minimum(y), x**2, x**3, 2**x
+    yield (
+        x.clamp(-0.5, 0.5),
+        x.clamp_min(0.1),
+        x.clamp_max(0.1),
+        x.relu(),
+        x.exp(),
+        x.sin(),
+        x.erf(),
+        x.sign(),
+        x.atan(),
+    )
+    yield positive.sqrt(), positive.rsqrt(), positive.log(), positive.log2(), positive.log10(), positive.log1p()
+    yield positive.logit(), positive.reciprocal(), F.logsigmoid(x), x.floor(), x.ceil(), x.round(), x.trunc(), x * x
+    yield x < y, x <= 0, x == y, x != 1, x >= y, x > 1, mask.logical_and(x), mask.logical_or(x), mask.logical_not()
+    yield mask & mask[0], mask | mask[0], ~mask, mask + mask[0], aten.alias(x), x.trace(), torch.scalar_tensor(2.0)
+    yield x.masked_select(mask), x.masked_scatter(mask, y), torch.complex(x, y).conj_physical(), torch.pdist(x)
+    yield F.pixel_shuffle(real(1, 4, 2, 2), 2), F.unfold(real(1, 2, 3, 3), 2), torch.cdist(x, y, p=1)
+    yield F.embedding_bag(whole_numbers(4, 2, 3), x), F.ctc_loss(real(5, 1, 4), torch.tensor([[1, 2]]), [5], [2])
+
+
+@case
 def composites():
     """Without autograd, these arrive whole."""
     with torch.inference_mode():

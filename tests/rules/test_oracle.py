@@ -1,11 +1,13 @@
 """Every rule is right by the oracle, and the oracle can tell."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from autoparallel.graph.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, ROUTED, TAKE_PART
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES
-from autoparallel.rules import custom, regions
+from autoparallel.rules import claims, custom, linearity, ranges, regions
 from autoparallel.rules.oracle import MESHES, check_rule, sample_node
 from autoparallel.rules.registry import BUILDERS, POINTWISE, builder_of, rule_of
 from autoparallel.rules.rule import from_notation
@@ -43,6 +45,38 @@ def test_every_split_gives_the_whole_result(name, meshes):
     for call in calls_of(name):
         with cuda_kernels(any_dtype=True) if name == "attention_kernels" else torch.no_grad():
             check_call(*call, meshes)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_linearity_ranges_and_averages_are_as_stated(name):
+    for op, args, kwargs in calls_of(name):
+        with cuda_kernels(any_dtype=True) if name == "attention_kernels" else torch.no_grad():
+            node, operands, results = sample_node(op, args, kwargs)
+            if op._schema.is_mutable or not node.values:
+                continue
+            claims.check_ranges(node, operands)
+            if "attention" in node.kind or not ops.has_tag(op, "nondeterministic_seeded"):
+                claims.check_linearity(node, operands, linearity.linear_groups(node))
+                claims.check_smaller_calls(node, rule_of(node), operands, results)
+
+
+def test_every_op_with_a_stated_linearity_or_range_has_a_case():
+    reached = {ops.operator_name(op) for name in CASES for op, *_ in calls_of(name)}
+    stated = {*linearity.GROUPS, *ranges.TRANSFERS, *ranges.KEEPS_FINITE}
+    assert not {name for name in stated - WITHOUT_ORACLE - reached if can_run(name)}
+
+
+def test_wrong_claims_are_rejected(monkeypatch):
+    torch.manual_seed(0)
+    node, operands, _ = sample_node(aten.addcmul.default, list(torch.randn(3, 4)), {})
+    with pytest.raises(ValueError, match="is not linear"):
+        claims.check_linearity(node, operands, [(0, 1, 2)])
+    node, operands, results = sample_node(aten.mean.dim, [torch.randn(4, 4), [0]], {})
+    with pytest.raises(ValueError, match="is wrong when a mesh"):
+        claims.check_smaller_calls(node, replace(rule_of(node), averaged=frozenset()), operands, results)
+    monkeypatch.setattr(ranges, "KEEPS_FINITE", {"aten::acos"})
+    with pytest.raises(ValueError, match="outside"):
+        claims.check_ranges(*sample_node(aten.acos.default, [torch.rand(4)], {})[:2])
 
 
 @pytest.mark.quick
