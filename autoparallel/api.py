@@ -29,16 +29,15 @@ from autoparallel.planner.randomise import random_of
 from autoparallel.planner.restrictions import match_pin
 from autoparallel.planner.settings import Constraints, Settings
 from autoparallel.planner.workload import Workload
-from autoparallel.ranks.job import Job
+from autoparallel.ranks.job import MEAN, SUM, Job
 from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.sameness import register_in_first_order, same_on_every_rank
 from autoparallel.record.writing import solve_again, write_plan
 from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
-from autoparallel.runtime.captured import Mode
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.hosts import satisfy_fabric
-from autoparallel.runtime.inputs import meta_constant
+from autoparallel.runtime.inputs import Mode, meta_constant
 from autoparallel.runtime.module import parallel_module
 from autoparallel.runtime.room import check_room, most_allocated_nbytes
 from autoparallel.runtime.runner import Runner
@@ -60,10 +59,9 @@ class AutoParallel:
     `input_fn` returns sample inputs with global shapes: a tensor, a tuple, or `ForwardInputs`.
     `pad` has a fill value for each input in which the ranks' sizes may differ. `microbatches` splits the step over
     time, `roles` holds the mesh's axes to the usual layouts, and `outputs` names the only outputs to compute.
-    With `compile`, fused kernels are priced, and the module compiles itself.
+    With `compile`, fused kernels are priced, and the module compiles itself. `local_loss` says whether the losses
+    that the ranks take on local outputs are averaged ("mean") or added ("sum").
     """
-
-    _like_ddp = False
 
     def __init__(
         self,
@@ -86,7 +84,11 @@ class AutoParallel:
         roles: Sequence[str | None] | None = None,
         outputs: Sequence[str | int] | None = None,
         compile: bool = False,
+        local_loss: str = "mean",
     ) -> None:
+        if local_loss not in (MEAN, SUM):
+            raise ValueError(f'local_loss must be "mean" or "sum", not {local_loss!r}.')
+        self._local_loss = local_loss
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"mesh must be a DeviceMesh, not {mesh!r}. To plan without one, use autoparallel.plan.")
         self._model, self._input_fn, self._mesh, self._pad = model, input_fn, mesh, pad
@@ -133,7 +135,8 @@ class AutoParallel:
             leaves = workload.joint.flatten_inputs(args, kwargs)
             self._mode = Mode(True, self._settings.autocast, torch.get_default_dtype())
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
-        self._peers.require_same({"pad": self._pad, "outputs": self._settings.outputs}, "arguments")
+        given = {"pad": self._pad, "outputs": self._settings.outputs, "local_loss": self._local_loss}
+        self._peers.require_same(given, "arguments")
         return self
 
     def _capture(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Workload:
@@ -256,7 +259,7 @@ class AutoParallel:
             check_room(chosen, self._rank.device, placed.stages)
             for name in (name for name, tensor in held.items() if tensor.is_meta and not peers.is_fake):
                 raise meta_constant(name)
-        job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity(), self._fills, self._like_ddp)
+        job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity(), self._fills, self._local_loss)
         model = distribute_model(workload.model, held.values(), job)
         captures = functools.partial(Captures, mode=self._mode, workload=workload, placed=placed)
         module = parallel_module(Runner(model, job, captures))
@@ -286,6 +289,7 @@ def auto_parallel(
     roles: Sequence[str | None] | None = None,
     outputs: Sequence[str | int] | None = None,
     compile: bool = False,
+    local_loss: str = "mean",
 ) -> nn.Module:
     """Capture, plan and apply in one call. A DTensor among `sample_inputs` carries its placements.
 
@@ -309,6 +313,7 @@ def auto_parallel(
         roles=roles,
         outputs=outputs,
         compile=compile,
+        local_loss=local_loss,
     ) as autop:
         if out_shardings is not None:
             autop.add_output_constraints(request.flatten_placements(out_shardings, autop._workload.joint.output_tree))

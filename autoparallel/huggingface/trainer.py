@@ -23,13 +23,16 @@ from autoparallel.api import AutoParallel
 from autoparallel.huggingface import batches, optimizers, sampling
 from autoparallel.huggingface.original import Original
 from autoparallel.huggingface.refusals import require_honoured
+from autoparallel.ranks.job import EQUAL
 from autoparallel.runtime.module import runner_of
 from autoparallel.saving.weights import full_state_dict
 from compat.patching import setting
 
 
 class _LikeDDP(AutoParallel):
-    _like_ddp = True
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._local_loss = EQUAL
 
 
 class Trainer(transformers.Trainer):

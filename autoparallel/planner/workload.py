@@ -33,12 +33,39 @@ from autoparallel.rules.registry import has_rule, is_heavy
 from autoparallel.schedule.sums import product_of
 from compat import JointGraph
 from compat.capture import capture_portable
+from compat.capture.sizes import Names
 from compat.eager.autocast import without_autocast
 from compat.patching import without_collecting
 from compat.python.guards import Guards
 
 _FUSIONS = {restore_norms: FUSED_KERNELS, restore_activations: FUSED_KERNELS, find_heads: CHUNKED_HEAD}
 _BESIDE_A_PRODUCT = 0.2
+
+
+def capture_for(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    settings: Settings,
+    grad: bool,
+    varying: frozenset[str],
+    dynamic: bool | Names,
+) -> JointGraph:
+    """Capture a model as a plan with these settings runs it."""
+    return capture_portable(
+        model,
+        args,
+        kwargs,
+        param_dtype=settings.param_dtype,
+        cast_inputs=settings.cast_inputs,
+        dynamic=dynamic,
+        grad=grad,
+        autocast=settings.autocast,
+        for_gpu=settings.for_gpu,
+        replays=True,
+        varying=varying,
+        outputs=settings.outputs,
+    )
 
 
 class Workload:
@@ -131,20 +158,7 @@ class Workload:
         varying: frozenset[str] = frozenset(),
     ) -> Workload:
         check_sizes(model, args, kwargs)
-        joint = capture_portable(
-            model,
-            args,
-            kwargs,
-            param_dtype=settings.param_dtype,
-            cast_inputs=settings.cast_inputs,
-            dynamic=settings.dynamic,
-            grad=grad,
-            autocast=settings.autocast,
-            for_gpu=settings.for_gpu,
-            replays=True,
-            varying=varying,
-            outputs=settings.outputs,
-        )
+        joint = capture_for(model, args, kwargs, settings, grad, varying, settings.dynamic)
         require_outputs(settings.outputs or (), joint.output_tree)
         workload = Workload(model, joint, without=settings.without)
         for kind, (node, *_) in workload.analysis.fallbacks().items():

@@ -15,6 +15,9 @@ from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
 from autoparallel.sharding.placements import Codes
 
+# How losses that are taken on local outputs combine. DDP, and so the Trainer, weighs all ranks equally.
+MEAN, SUM, EQUAL = "mean", "sum", "equal"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -25,8 +28,7 @@ class Job:
     peers: Peers
     identity: int  # the same on every rank
     fills: Fills | None = None
-    # For code that was written for DDP: the ranks' losses are averaged and not summed, and no rows are padded.
-    like_ddp: bool = False
+    local_loss: str = MEAN
 
     @property
     def resizes(self) -> bool:

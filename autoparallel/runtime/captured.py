@@ -16,13 +16,13 @@ from autoparallel.graph.names import input_names, output_names
 from autoparallel.graph.nodes import Node
 from autoparallel.lower.seeding import is_random
 from autoparallel.planner.matching import as_planned, resize
-from autoparallel.planner.reach import Reach
+from autoparallel.planner.reach import marks_of_outputs
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
 from autoparallel.runtime.ends import Ends
-from autoparallel.runtime.inputs import Expected
+from autoparallel.runtime.inputs import Expected, Mode, sample_of
 from autoparallel.runtime.looping import LoopProgram
 from autoparallel.runtime.outputs import Delivery
 from autoparallel.runtime.program import Program
@@ -35,14 +35,6 @@ from compat.python.watch import Watch
 
 _MAX_WIRINGS = 64
 Shapes = tuple[Shape | None, ...]
-
-
-class Mode(NamedTuple):
-    """The global settings that select a graph."""
-
-    grad: bool
-    autocast: torch.dtype | None
-    default_dtype: torch.dtype
 
 
 class Wiring(NamedTuple):
@@ -63,12 +55,6 @@ class Match(NamedTuple):
 
 def shapes_of(leaves: Sequence[Any]) -> Shapes:
     return tuple(tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else None for leaf in leaves)
-
-
-def sample_of(leaf: Any, shape: Shape | None) -> Any:
-    return (
-        leaf if shape is None else torch.empty(shape, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad)
-    )
 
 
 class Capture:
@@ -109,9 +95,6 @@ class Capture:
         self._output_names, self._input_names = output_names(joint), names
         self.wirings: OrderedDict[Hashable, Wiring] = OrderedDict()
         self.seen: set[Shapes] = set()  # as this rank has passed them
-        self.whole = workload.whole.graph
-        self.kinds = hash(tuple(node.kind for node in graph.nodes))  # equal at most other sizes
-        self.counted: dict[int, str] = {}  # by the inputs' dimension, where the model computes with its size
 
     def samples(self) -> list[Any]:
         """Its leaves, with the tensors whole and on `meta`."""
@@ -174,9 +157,8 @@ class Capture:
         positions = [numbers[node.kind, node.key] for node in program.sources]
         dtypes = [(at, node.result.dtype) for at, node in enumerate(program.sources) if node.kind == "input"]
         delivery, trimmer = Delivery(joint, program, self._delivered, self.output_name), None
-        if fills := job.fills:
-            reach = Reach(workload.whole, {at for at, each in self.inputs.items() if fills.has(each.name)})
-            trimmer = Trimmer(reach, self.inputs, delivery.shardings, job)
+        if job.fills:
+            trimmer = Trimmer(marks_of_outputs(workload.whole), self.inputs, delivery.shardings, job)
         wiring = Wiring(program, delivery, positions, dtypes, trimmer)
         self.wirings[shapes, kernel_flags()] = wiring
         if len(self.wirings) > _MAX_WIRINGS:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
-import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,23 +12,23 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.names import argument_names, input_names
-from autoparallel.planner.counting import counted_size
-from autoparallel.planner.matching import as_planned, delivered, read_plan, reuse, stored_layouts
-from autoparallel.planner.workload import Workload
+from autoparallel.planner.matching import as_planned, boundary, delivered, read_plan, reuse, stored_layouts
+from autoparallel.planner.workload import Workload, capture_for
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.ranks.shards import Sharding
 from autoparallel.record.writing import solve_again
 from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
-from autoparallel.runtime.captured import Capture, Match, Mode, Programs, sample_of, shapes_of
+from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
 from autoparallel.runtime.churn import Churn, Facts
-from autoparallel.runtime.inputs import place_inputs
+from autoparallel.runtime.inputs import Mode, place_inputs, sample_of
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.placements import Codes
 from autoparallel.state.entries import State
-from compat import CaptureError
+from compat import CaptureError, JointGraph
 from compat.capture.program_module import ProgramModule
+from compat.capture.sizes import Names
 from compat.python.guards import differences
 from compat.python.redirection import foreign_tensor
 from compat.python.watch import Watch
@@ -127,29 +125,13 @@ class Captures:
                 raise RuntimeError("Something that forward uses changes each time that it is read.")
         return Match(capture, capture.joint.flatten_inputs(args, kwargs), live)
 
-    def counted(self, capture: Capture, padded: Collection[tuple[str, int]]) -> dict[int, str]:
-        """Of these inputs' dimensions, those whose size the model computes with, and where. Another size shows it."""
-        for dim in {dim for _, dim in padded} - capture.counted.keys():
-            like = (each for each in self._recent if dim in each.counted and each.kinds == capture.kinds)
-            probe = functools.partial(self._probe, capture, dim)  # only the first rank traces in its graph's order
-            capture.counted[dim] = (
-                other.counted[dim] if (other := next(like, None)) else self._job.peers.from_first(probe)
-            )
-        return {dim: where for dim, where in capture.counted.items() if where}
-
-    def _probe(self, capture: Capture, dim: int) -> str:
-        job, joint, samples = self._job, capture.joint, capture.samples()
-        for at, each in capture.inputs.items():
-            shape = list(each.sharding.shape)
-            if job.fills and job.fills.has(each.name) and dim < len(shape):
-                shape[dim] += -1 if shape[dim] > 2 else 1
-                samples[at] = sample_of(samples[at], tuple(shape))
-        with mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names), warnings.catch_warnings(action="ignore"):
-            try:
-                other = self._trace(capture.mode, joint.input_tree, samples, frozenset())
-            except CaptureError:  # it takes only some sizes
-                return ""
-        return counted_size((capture.whole, other.graph), (joint, other.joint))
+    def trace_for_proof(self, mode: Mode, tree: Tree, samples: list[Any], dynamic: bool | Names) -> JointGraph:
+        """Capture the model for the proof that a call may be padded. This rank does so by itself."""
+        job, varying = self._job, self._churn.varying
+        settings = replace(job.settings, autocast=mode.autocast)
+        with mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names):
+            args, kwargs = _arguments(tree, samples, varying)
+            return capture_for(self._state.model, args, kwargs, settings, mode.grad, varying, dynamic)
 
     def _add(self, mode: Mode, workload: Workload, placed: Placed, plan: Plan, later: Mapping[str, Codes]) -> Capture:
         with self._job.peers.together():
@@ -177,6 +159,11 @@ class Captures:
         leaves = {name: at for at, name in enumerate(input_names(workload.joint))}
         by_leaf = {leaves[name]: sharding.codes for name, sharding in inputs.items()}
         constraints = replace(stored_layouts(job.plan, workload), inputs=by_leaf, parameters=storage)
+        if any(each.shape[:1] == (1,) and "S0" in each.codes for each in inputs.values()):
+            # A single row cannot be followed to the outputs, so those that would be fetched later keep their rows too.
+            later = {name: node for name, node in boundary(workload, "output").items() if name in job.plan.delivered}
+            kept = {int(node.key or 0): job.plan.delivered[name] for name, node in later.items()}
+            constraints = replace(constraints, outputs=constraints.outputs | kept)
         for old in (*self._recent, self.first):
             if placed := reuse(old.placed, as_planned(old.plan, workload), constraints):
                 return self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
@@ -186,12 +173,8 @@ class Captures:
         return self._add(mode, workload, placed, plan, plan.delivered)
 
     def _trace(self, mode: Mode, tree: Tree, samples: list[Any], varying: frozenset[str]) -> Workload:
-        pairs = zip(argument_names(tree), samples, strict=True)
-        leaves = [
-            Varying(type(x)) if _argument(name) in varying and type(x) in (int, float) else x for name, x in pairs
-        ]
         settings = replace(self._job.settings, autocast=mode.autocast)
-        args, kwargs = tree.unflatten(leaves)
+        args, kwargs = _arguments(tree, samples, varying)
         return Workload.capture(self._state.model, args, kwargs, settings, mode.grad, varying)
 
     def _trace_plainly(self, mode: Mode, tree: Tree, samples: list[Any], inputs: Mapping[str, Sharding]) -> Workload:
@@ -229,6 +212,13 @@ def _stores(workload: Workload) -> bool:
 
 def _argument(name: str) -> str:
     return f"the argument {name}"
+
+
+def _arguments(tree: Tree, samples: list[Any], varying: frozenset[str]) -> Any:
+    pairs = zip(argument_names(tree), samples, strict=True)
+    return tree.unflatten(
+        Varying(type(x)) if _argument(name) in varying and type(x) in (int, float) else x for name, x in pairs
+    )
 
 
 def _facts(workload: Workload) -> Facts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.lower.seeding import default_generators
-from autoparallel.ranks.job import Job
+from autoparallel.ranks.job import EQUAL, SUM, Job
 from autoparallel.runtime.gathering import Gatherer
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
@@ -31,7 +32,7 @@ class Eager:
         self._state, self._initialiser, self._job = state, initialiser, job
         self._gatherer: Gatherer | None = None
         self._calls: list[dict[tuple[int, bool], tuple[Tensor, list[int]]]] = []  # what each running call has gathered
-        self._whole = False  # whether every rank works on the same values, and not on its own rows
+        self._weight = 1.0  # of this rank's gradients, in the running call or the last one
         self._scopes: set[int] = set()
         self.find_parts()
 
@@ -71,7 +72,7 @@ class Eager:
     @contextlib.contextmanager
     def for_hooks(self) -> Iterator[None]:
         """They get whole tensors."""
-        self._whole = True
+        self._weight = 1 / self._job.mesh.size()
         with self._calling():
             yield
 
@@ -86,9 +87,9 @@ class Eager:
             return function(*args, **kwargs)
         job, settings = self._job, self._job.settings
         is_global = any(isinstance(tensor, DTensor) for tensor in tensors_in((args, kwargs)))
-        if not in_backward():  # a checkpoint repeats a part of the last call
-            self._whole = is_global
         with self.opened(part), self._calling(), self._drawing_alike() if is_global else contextlib.nullcontext():
+            if not in_backward():  # a checkpoint repeats a part of the last call
+                self._weight = 1 / job.mesh.size() if is_global else self._local_weight(_rows(part, args, kwargs))
             if is_global or settings.param_dtype:
                 args, kwargs = map_tensors(self._taken, (tuple(args), dict(kwargs)))
             result = function(*args, **kwargs)
@@ -97,6 +98,18 @@ class Eager:
         if is_global:
             result = map_tensors(lambda tensor: FromWhole.apply(tensor, job.whole(tensor.shape).layout, None), result)
         return result
+
+    def _local_weight(self, rows: int | None) -> float:
+        """Return this rank's weight in the gradients of a call on local tensors. Every rank calls this."""
+        job = self._job
+        if job.local_loss == SUM:  # the ranks that hold the same rows count as one
+            codes = zip(*(each.placements for each in job.plan.inputs.values()), strict=True)
+            split = [ranks for ranks, each in zip(job.mesh.shape, codes, strict=False) if set(each) != {"R"}]
+            return math.prod(split) / job.mesh.size()
+        if job.local_loss == EQUAL or rows is None:
+            return 1 / job.mesh.size()
+        assert self._gatherer is not None
+        return rows / max(self._gatherer.total(rows), 1)
 
     def _taken(self, tensor: Tensor) -> Tensor:
         settings = self._job.settings
@@ -134,9 +147,8 @@ class Eager:
         key = (id(tensor), torch.is_grad_enabled())
         if found := next((each[key] for each in self._calls if key in each), None):
             return found[0]
-        whole = _cast(
-            self._gatherer.parameter(tensor, self._whole and bool(self._calls)), self._job.settings.param_dtype
-        )
+        weight = self._weight if self._calls else self._local_weight(None)
+        whole = _cast(self._gatherer.parameter(tensor, weight), self._job.settings.param_dtype)
         vars(whole).update(Trappings(tensor).attributes)
         if tensor.is_leaf and tensor.dtype == whole.dtype:
             whole.grad = tensor.grad
@@ -147,6 +159,13 @@ class Eager:
     def _is_method(self, frame: FrameType) -> bool:
         owner = frame.f_locals.get("self") if is_user_file(frame.f_code.co_filename) else None
         return isinstance(owner, nn.Module) and id(vars(owner)) in self._scopes
+
+
+def _rows(part: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    """Return the number of rows in a call's first tensor, or None if the call gives no parameter a gradient."""
+    if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in part.parameters())):
+        return None
+    return next((len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.ndim), None)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

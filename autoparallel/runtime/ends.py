@@ -17,6 +17,7 @@ from autoparallel.lower.surveys import StepSurveys
 from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
+from autoparallel.runtime.averaging import Averaging
 from autoparallel.runtime.room import explaining_exhaustion
 from autoparallel.runtime.routine import Compiled
 from autoparallel.schedule.phases import Phase
@@ -44,7 +45,7 @@ class Call(NamedTuple):
     wrapped: Container[Node]  # the sinks that become DTensors
     copied: Container[Node]  # those that must not share their memory
     peers: Peers
-    averaged: Mapping[Node, int]  # the outputs whose gradient is divided, and by what
+    averaging: Averaging
     surveys: StepSurveys | None = None
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ranks.job import Job
+from autoparallel.ranks.job import SUM, Job
 from autoparallel.ranks.peers import Purpose, stable_hash
 from autoparallel.ranks.shards import Sharding, whole_of
 from autoparallel.runtime.program import FirstOnly
@@ -35,19 +34,19 @@ class Gatherer:
     def is_parameter(self, tensor: Tensor) -> bool:
         return id(tensor) in self._numbers or isinstance(tensor, nn.Parameter)
 
-    def parameter(self, parameter: Tensor, is_whole: bool) -> Tensor:
-        """Its gradient is summed over the ranks that have other rows, or over none if all compute the `whole`."""
+    def parameter(self, parameter: Tensor, weight: float) -> Tensor:
+        """Gather a parameter. Its gradient is the sum of all ranks' gradients, each times that rank's `weight`."""
         job, trains = self._job, parameter.requires_grad and torch.is_grad_enabled()
         if id(parameter) not in self._numbers:
             raise RuntimeError("A parameter was added while the model's Python runs. Add it before.")
         number = self._numbers[id(parameter)]
         whole = self._ask(number, trains)
-        splits = [
-            any(each.placements[axis] != "R" for each in job.plan.inputs.values()) for axis in range(job.mesh.ndim)
-        ]
-        copies = math.prod(ranks for ranks, split in zip(job.mesh.shape, splits, strict=True) if is_whole or not split)
-        copies = job.mesh.size() if job.like_ddp else copies
-        return _Gathered.apply(parameter, [whole], job, number, copies) if trains else whole
+        return _Gathered.apply(parameter, [whole], job, number, weight) if trains else whole
+
+    def total(self, rows: int) -> int:
+        """Add up the ranks' numbers of rows, for a call that computes gradients. Every rank calls this."""
+        self._ask(len(self._weights) + 1, True)
+        return sum(each["rows"][0] for each in self._job.peers.shapes({"rows": (rows,)}))
 
     def _ask(self, number: int, trains: bool) -> Any:
         job = self._job
@@ -58,7 +57,7 @@ class Gatherer:
                     "The ranks take different ways through the model's Python, so its gradients cannot be reduced. "
                     "Run it under torch.no_grad()."
                 )
-            if not highest:
+            if not 0 < highest <= len(self._weights):
                 return None
             parameter = self._weights[highest - 1]
             whole = whole_of(shards_of([parameter])[0].detach(), _sharding(parameter, job), job.rank)
@@ -102,16 +101,16 @@ def _sharding(parameter: Tensor, job: Job) -> Sharding:
 
 class _Gathered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, box: list[Tensor], job: Job, number: int, copies: int) -> Tensor:
+    def forward(ctx: Any, parameter: Tensor, box: list[Tensor], job: Job, number: int, weight: float) -> Tensor:
         ctx.sharding, ctx.is_plain = _sharding(parameter, job), not isinstance(parameter, DTensor)
-        ctx.job, ctx.number, ctx.copies = job, number, copies
+        ctx.job, ctx.number, ctx.weight, ctx.averages = job, number, weight, job.local_loss != SUM
         return box.pop()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         job: Job = ctx.job
         job.peers.agree((), Purpose.REDUCE, stable_hash(job.identity, ctx.number))
-        total = gradient.detach() / ctx.copies
+        total = gradient.detach() * ctx.weight
         real = torch.view_as_real(total) if total.is_complex() else total
         for axis, group in enumerate(job.rank.groups):
             if group.size() > 1:

@@ -20,10 +20,24 @@ from compat.distributed.dtensors import shards_of
 _DYNAMIC_HINT = " Plan with dynamic=True, or with pad, to vary sizes."
 
 
+class Mode(NamedTuple):
+    """The global settings that select a graph."""
+
+    grad: bool
+    autocast: torch.dtype | None
+    default_dtype: torch.dtype
+
+
 class Expected(NamedTuple):
     name: str
     sharding: Sharding
     dtypes: Collection[torch.dtype | None]
+
+
+def sample_of(leaf: Any, shape: Shape | None) -> Any:
+    return (
+        leaf if shape is None else torch.empty(shape, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad)
+    )
 
 
 def check_input(tensor: torch.Tensor, expected_input: Expected, device: torch.device, dynamic: bool) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.nodes import Node
+from autoparallel.graph.kinds import TAKE_PART
+from autoparallel.graph.nodes import Node, Value, viewed
 from autoparallel.runtime.conductor import Conductor
 from autoparallel.runtime.ends import Around, Call, Ends
 from autoparallel.runtime.program import FirstOnly
@@ -23,6 +24,8 @@ class LoopProgram(Ends):
         self._connect(self.conductor.schedule.ends)
         loss = self.conductor.schedule.timing.loss
         self.loss = next((node for node in self.tangents.values() if node.key == loss), None)
+        read = {_origin(value) for node in self.placed.graph.nodes if node.differentiates for value in node.operands}
+        self.watched = [at for at, node in enumerate(self.sources) if node in read and at not in self.updated]
 
     def _run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return _Run.apply(self, call, around, *tensors)[1:] if self.tangents else self.step(call, tensors)[0]
@@ -45,6 +48,12 @@ class LoopProgram(Ends):
         return [self.deliver(node, found.pop(node), call) for node in self.sinks], found
 
 
+def _origin(value: Value) -> Node:
+    """Return the node whose result a value is a view, a cast parameter or a microbatch of."""
+    node = viewed(value).node
+    return _origin(node.operands[0]) if node.kind == TAKE_PART or node.is_parameter_cast else node
+
+
 class _Run(torch.autograd.Function):
     """Its first output is empty, and serves to tie the gradients to all that they depend on."""
 
@@ -53,7 +62,9 @@ class _Run(torch.autograd.Function):
         outputs, ctx.kept = program.step(call, tensors)
         ctx.program, ctx.call, ctx.around, anchor = program, call, around, torch.empty(0, device=program.rank.device)
         ctx.plain = {at for at, tensor in enumerate(tensors) if not isinstance(tensor, DTensor)}
-        ctx.save_for_backward(anchor)
+        ctx.averages = call.averaging.is_on
+        # They are saved so that autograd raises, as in eager mode, if one is changed before backward.
+        ctx.save_for_backward(*(tensors[at] for at in program.watched), anchor)
         ctx.set_materialize_grads(False)
         pairs = zip(program.sinks, outputs, strict=True)
         ctx.mark_non_differentiable(*[output for node, output in pairs if node not in program.tangents])
@@ -64,7 +75,7 @@ class _Run(torch.autograd.Function):
         program: LoopProgram = ctx.program
         given = {program.tangents[n]: each for n, each in zip(program.sinks, incoming, strict=True) if each is not None}
         with ctx.call.peers.telling():
-            (anchor,) = ctx.saved_tensors
+            anchor = ctx.saved_tensors[-1]
             if given.keys() - {program.loss}:
                 raise RuntimeError(
                     "With microbatches or a pipeline, forward has already computed the gradients of the model's loss, "
@@ -82,7 +93,7 @@ class _Run(torch.autograd.Function):
                 # A parameter's gradient has memory of its own, which an input's may view.
                 for sink in sorted(kept, key=lambda sink: sink.kind == "parameter_gradient"):
                     at, own = program.positions[sink.leader], is_last and sink.kind == "parameter_gradient"
-                    scaled = _scaled(kept[sink], scale, own)
+                    scaled = ctx.call.averaging.leaving(sink.leader or sink, _scaled(kept[sink], scale, own), ())
                     gradients[at] = scaled if at in ctx.plain else program.shardings[sink].wrap(scaled)
         if is_last:
             kept.clear()

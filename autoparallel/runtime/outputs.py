@@ -67,7 +67,7 @@ class Delivery:
         self.shardings = {
             at: replace(shardings[node], codes=self._later.get(at, codes[_output(at)])) for at, node in outputs.items()
         }
-        self.splits = {outputs[at]: each.pieces for at, each in self.shardings.items() if each.pieces > 1}
+        self.split = {outputs[at]: each for at, each in self.shardings.items() if each.pieces > 1}
         same = relations.same.items()
         self._same = {at: slot for at, slot in same if slot.role != "parameter" and codes[slot] == codes[_output(at)]}
         self._partners: dict[Slot, set[Slot]] = defaultdict(set)

@@ -1,144 +1,173 @@
-"""Bring the ranks' inputs to common sizes from a short ladder."""
+"""Bring the ranks' inputs to common sizes, and round those up to a few buckets where that provably changes nothing."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.names import argument_names
 from autoparallel.planner.fills import Fills
 from autoparallel.ranks.job import Job
-from autoparallel.ranks.peers import Purpose, stable_hash
-from autoparallel.ranks.sameness import different_ways
-from autoparallel.sharding.layout import Shape, span
-from autoparallel.sharding.placements import axes_of
-from compat import JointGraph
+from autoparallel.ranks.peers import Purpose
+from autoparallel.runtime.averaging import GivenRows
+from autoparallel.runtime.inputs import Mode
+from autoparallel.runtime.proofs import Dim, Prover, Verdict
+from autoparallel.runtime.ragged import RaggedCall, Sizes
+from autoparallel.runtime.regrouping import RowMove
+from autoparallel.sharding.layout import Shape
+from compat import CaptureError, JointGraph
 from compat.trees import flatten
 
-T = TypeVar("T")
-# Shares of the sample's lengths.
-_LADDER = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 13 / 16, 7 / 8, 15 / 16, 1)
+# The lengths of the size buckets, as fractions of the sample's.
+_BUCKETS = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 13 / 16, 7 / 8, 15 / 16, 1)
 _LENGTH_UNIT = 8  # tensor cores like it
+ROWS, LENGTHS = "rows", "lengths"
 
 
 class Padded(NamedTuple):
+    """A call whose local inputs are shards of whole tensors."""
+
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     given: Mapping[str, Sequence[Shape]] = {}  # each local input's shape on each rank, before it was padded
-    sizes: Mapping[tuple[str, int], int] = {}  # of the dimensions that some rank has padded
+    sizes: Mapping[Dim, int] = {}  # the local size of each dimension that some rank has padded
     originals: Mapping[int, Tensor] = {}  # by the id of a padded tensor
+    moves: Mapping[str, RowMove] = {}  # of the inputs whose rows were moved between ranks
+    rows: GivenRows = MappingProxyType({})
+    # For the rows and for the lengths, if they were rounded up: those dimensions, and the proof's verdict.
+    rounded: Mapping[str, tuple[Sequence[Dim], Verdict]] = {}
+    kind: Hashable = None
 
 
 class Padder:
-    """Every rank calls it alike. `exact` has the dimensions that get no more than they need, and why."""
+    """Every rank calls it alike. `exact` says, for a kind of call, why its rows or lengths are not rounded up."""
 
-    def __init__(self, job: Job, fills: Fills, joint: JointGraph) -> None:
-        self._job, self._fills, self._joint = job, fills, joint
-        self.exact: dict[int, str] = {0: "Trainer does not pad rows"} if job.like_ddp else {}
+    def __init__(self, job: Job, fills: Fills, joint: JointGraph, prover: Prover) -> None:
+        self._job, self._fills, self._joint, self._prover = job, fills, joint, prover
+        self.exact: dict[tuple[Hashable, str], Verdict] = {}
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Padded:
-        with self._job.peers.telling():
+    def __call__(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Padded:
+        peers = self._job.peers
+        with peers.telling():
             leaves, tree = flatten(self._joint.respell(args, kwargs))
-        names = argument_names(tree)
-        local = {
-            name: x
-            for name, x in sorted(zip(names, leaves, strict=True))
-            if torch.is_tensor(x) and not isinstance(x, DTensor)
+        call = RaggedCall(self._job, self._fills, mode, tree, leaves)
+        longest, buckets, rows = *self._lengths(call), self._rows(call)
+        rounded: dict[str, tuple[Sequence[Dim], Verdict]] = {}
+        if longest or buckets or rows:
+            with peers.telling():
+                rounded = self._proved(call, longest, buckets, rows)
+            missing = peers.agree([each not in rounded for each in (ROWS, LENGTHS)], Purpose.CALL, self._job.identity)
+            rounded = {each: rounded[each] for each, lacks in zip((ROWS, LENGTHS), missing, strict=True) if not lacks}
+        sizes = longest | (buckets if LENGTHS in rounded else {}) | (rows if ROWS in rounded else {})
+        with peers.telling():
+            padded = {name: call.padded(name, sizes) for name in call.local}
+        split = {dim: (axes, call.counts(dim)) for dim, axes in call.split.items() if not dim[1]}
+        moves = {
+            dim[0]: RowMove(self._job, axes, counts, call.chunks(dim))
+            for dim, (axes, counts) in split.items()
+            if dim not in sizes and counts != call.chunks(dim)
         }
-        given = self._shapes_by_rank(local)
-        sizes = {
-            (name, dim): size
-            for (name, dim), size in self._sizes(local, given).items()
-            if any(shape[dim] != size for shape in given[name])
+        padded |= {name: move(padded[name]) for name, move in moves.items()}
+        given_rows = {
+            axes: (counts, None if dim[0] in moves else len(call.local[dim[0]]))
+            for dim, (axes, counts) in split.items()
         }
-        padded = {name: self._padded(name, x, sizes) for name, x in local.items()}
-        originals = {id(padded[name]): x for name, x in local.items()}
-        args, kwargs = tree.unflatten(map(padded.get, names, leaves))
-        return Padded(args, kwargs, given, sizes, originals)
+        originals = {id(padded[name]): x for name, x in call.local.items()}
+        args, kwargs = tree.unflatten(padded.get(name, leaf) for name, leaf in call.leaves.items())
+        return Padded(args, kwargs, call.given, sizes, originals, moves, given_rows, rounded, call.kind)
 
-    def _shapes_by_rank(self, local: Mapping[str, Tensor]) -> dict[str, list[Shape]]:
-        peers, kind = self._job.peers, stable_hash([(name, x.ndim) for name, x in local.items()])
-        highest, lowest = peers.agree([kind, -kind], Purpose.CALL, self._job.identity)
-        if highest != -lowest:
-            raise different_ways()
-        by_rank = peers.shapes({name: tuple(x.shape) for name, x in local.items()})
-        return {name: [shapes[name] for shapes in by_rank] for name in local}
+    def _unnamed_twin(self, call: RaggedCall, dim: Dim) -> str | None:
+        """Return an input that has the same sizes as a dimension, and no fill value."""
+        twins = (name for (name, at), each in call.needs.items() if (at, each) == (dim[1], call.needs[dim]))
+        return next((name for name in twins if not self._fills.has(name)), None)
 
-    def _sizes(self, local: Mapping[str, Tensor], given: Mapping[str, Sequence[Shape]]) -> dict[tuple[str, int], int]:
-        """The local size that each padded dimension gets."""
-        planned = self._job.plan.inputs
-        needs = {(name, dim): each for name in local for dim, each in enumerate(zip(*given[name], strict=True))}
-        unnamed = {(dim, each): name for (name, dim), each in needs.items() if not self._fills.has(name)}
-        named = {key: each for key, each in needs.items() if self._fills.has(key[0])}
-        sizes: dict[tuple[str, int], int] = {}
-        tops = {}  # the sample's sizes in the dimensions that climb the ladder
-        for (name, dim), each in named.items():
-            if name not in planned or len(planned[name].shape) != local[name].ndim:
+    def _lengths(self, call: RaggedCall) -> tuple[Sizes, Sizes]:
+        """Return the lengths that are padded to the longest of the ranks', and those that a bucket makes longer."""
+        longest, tops = {}, {}
+        for dim, each in call.needs.items():
+            name, top = dim[0], call.tops.get(dim)
+            if not self._fills.has(name) or dim in call.split or not (top or dim[1]):
                 continue
-            other, top = unnamed.get((dim, each)), planned[name].shape[dim]
-            reason = self.exact.get(dim) or (other and f"pad has no value for {other}")
-            if axes_of(planned[name].placements, dim):
-                sizes |= self._split_size(name, dim, each, reason)
-            elif other and len(set(each)) > 1:
-                raise ValueError(f"The ranks' {other} differ in size, as their {name} do. Give pad a value for it.")
-            elif reason or (max(each) == top and (top == 1 or local[name].is_floating_point())):  # such as features
-                sizes[name, dim] = max(each)
-            else:
-                tops[name, dim] = top
-        sizes |= _on_one_rung(tops, {key: max(named[key]) for key in tops})
-        alike = {(dim, named[name, dim]): size for (name, dim), size in sizes.items()}
-        unplanned = {key: alike.get((key[1], each)) for key, each in named.items() if key[0] not in planned}
-        return sizes | {key: size or max(named[key]) for key, size in unplanned.items() if size or key[1]}
+            other = self._unnamed_twin(call, dim)
+            if len(set(each)) > 1:
+                if other:
+                    raise ValueError(f"The ranks' {other} differ in size, as their {name} do. Give pad a value for it.")
+                longest[dim] = max(each)
+            if top and not (other or call.is_features(dim)):
+                tops[dim] = top
+        needs = {dim: max(call.needs[dim]) for dim in tops}
+        share = next(r for r in _BUCKETS if all(_bucket(top, r) >= min(needs[dim], top) for dim, top in tops.items()))
+        sizes = {dim: _at_least(needs[dim], _bucket(top, share)) for dim, top in tops.items()}
+        return longest, {dim: size for dim, size in sizes.items() if size > needs[dim]}
 
-    def _split_size(self, name: str, dim: int, sizes: Sequence[int], reason: str | None) -> dict[tuple[str, int], int]:
-        """Of a dimension that the ranks split. Empty if there is a `reason` not to pad it."""
-        planned, mesh = self._job.plan.inputs[name], self._job.plan.mesh_shape
-        axes = axes_of(planned.placements, dim)
-        if reason or dim:
-            self._require_chunks(name, dim, axes, sizes, reason or "only rows are padded where the ranks split them")
-            return {}
-        return {(name, dim): _at_least(max(sizes), -(-planned.shape[dim] // math.prod(mesh[axis] for axis in axes)))}
+    def _rows(self, call: RaggedCall) -> Sizes:
+        """Return the number of rows that each rank pads its inputs to, where some rank has fewer."""
+        dims = [
+            dim for dim in call.split if not dim[1] and self._fills.has(dim[0]) and not self._unnamed_twin(call, dim)
+        ]
+        sizes = {dim: _at_least(max(call.needs[dim]), -(-call.tops[dim] // call.pieces(dim))) for dim in dims}
+        return {dim: size for dim, size in sizes.items() if size > min(call.needs[dim])}
 
-    def _require_chunks(self, name: str, dim: int, axes: list[int], sizes: Sequence[int], reason: str) -> None:
-        mesh = self._job.plan.mesh_shape
-        whole = sum(sizes) * math.prod(mesh[axis] for axis in axes) // len(sizes)
-        if list(sizes) != [span(whole, axes, mesh, coords)[1] for coords in itertools.product(*map(range, mesh))]:
-            raise ValueError(
-                f"Dimension {dim} of {name} cannot be padded: {reason}. The ranks' sizes there, {list(sizes)}, must "
-                "then follow torch.chunk."
+    def _proved(
+        self, call: RaggedCall, longest: Sizes, buckets: Sizes, rows: Sizes
+    ) -> dict[str, tuple[Sequence[Dim], Verdict]]:
+        """Return which of the rows and the lengths may be rounded up. Either may then be left as it is."""
+        wanted = {LENGTHS: buckets, ROWS: rows}
+        asked = {what: dims for what, dims in {LENGTHS: longest | buckets, ROWS: rows}.items() if dims}
+        verdicts = {what: self.exact[call.kind, what] for what in asked if (call.kind, what) in self.exact}
+        found: dict[str, tuple[Sequence[Dim], Verdict]] = {}
+        if verdicts.keys() != asked.keys():
+            real = call.shapes({})
+            try:
+                general = self._prover.general(
+                    call.mode, call.tree, call.leaves, real, call.shapes(buckets | rows), call.symbols()
+                )
+            except CaptureError as error:
+                general, failure = None, f"the model cannot be captured with symbolic sizes: {error}"
+            for what in (what for what in asked if what not in verdicts):
+                verdicts[what] = verdict = general.verdict(asked[what], what == ROWS) if general else Verdict(failure)
+                if verdict.failure:
+                    self._leave_exact(call.kind, what, verdict)
+                elif general and wanted[what]:
+                    both = [wanted[what], *([buckets | rows] if found else [])]
+                    if all(
+                        self._prover.holds_for(general, call.tree, call.leaves, call.shapes(x)) for x in ({}, *both)
+                    ):
+                        found[what] = list(wanted[what]), verdict
+
+            def local() -> dict[str, Tensor]:
+                return {name: call.padded(name, longest | buckets) for name in call.local}
+
+            if general and LENGTHS in found and not general.allows(buckets, local, call.shapes(buckets)):
+                del found[LENGTHS]
+        if longest and (cause := verdicts[LENGTHS].from_the_end):
+            raise ValueError(f"The ranks' {next(iter(longest))[0]} differ in size, and cannot be padded: {cause}.")
+        return found
+
+    def _leave_exact(self, kind: Hashable, what: str, verdict: Verdict) -> None:
+        self.exact[kind, what] = verdict
+        if what == LENGTHS and self._job.peers.is_first:
+            warnings.warn(
+                f"Lengths are not rounded up, since that might change the results: {verdict.failure}. Each new length "
+                "is captured when it is first used, which is slow. Pad the batches to a few lengths to avoid that.",
+                stacklevel=2,
             )
 
-    def _padded(self, name: str, tensor: Tensor, sizes: Mapping[tuple[str, int], int]) -> Tensor:
-        shape = tuple(sizes.get((name, dim), size) for dim, size in enumerate(tensor.shape))
-        if shape == tensor.shape:
-            return tensor
-        with self._job.peers.telling():
-            padded = tensor.new_full(shape, self._fills.of(name))
-        padded[tuple(map(slice, tensor.shape))] = tensor
-        return padded
-
-    def learns(self, sensitive: Mapping[int, str], padded: Padded) -> bool:
-        """Whether the call must be padded again, with less."""
-        news = sensitive.keys() - self.exact.keys()
-        self.exact.update({dim: sensitive[dim] for dim in news})
-        return any(dim in news for _, dim in padded.sizes)
+    def learns(self, uncut: Sequence[str], padded: Padded) -> bool:
+        """Note that what was rounded up cannot be cut from the outputs. Returns whether to pad the call again."""
+        for what in uncut:
+            self._leave_exact(padded.kind, what, Verdict("the padding could not be cut from an output"))
+        return bool(uncut)
 
 
-def _on_one_rung(tops: Mapping[T, int], needs: Mapping[T, int]) -> dict[T, int]:
-    share = next(r for r in _LADDER if all(_rung(top, r) >= min(needs[key], top) for key, top in tops.items()))
-    return {key: _at_least(needs[key], _rung(top, share)) for key, top in tops.items()}
-
-
-def _rung(top: int, share: float) -> int:
+def _bucket(top: int, share: float) -> int:
     return min(top, _LENGTH_UNIT * math.ceil(top * share / _LENGTH_UNIT))
 
 
 def _at_least(need: int, size: int) -> int:
-    """Past the sample's size come powers of two, which stay within the positions of most models."""
+    """Past the sample's size come powers of two."""
     return size if need <= size else 1 << (need - 1).bit_length()

@@ -10,7 +10,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.nodes import Node, viewed
-from autoparallel.graph.tangents import expected_tangents
+from autoparallel.graph.tangents import expected_tangents, idle_nodes
+from autoparallel.rules.idle import require_idle_zeros
 from autoparallel.runtime.accumulation import Accumulation
 from autoparallel.runtime.ends import Around, Call, Ends
 from autoparallel.runtime.room import explaining_exhaustion
@@ -57,6 +58,7 @@ class Program(Ends):
     def backward(self, present: frozenset[Node], carrying: Carrying = NOTHING_CARRIED) -> _Backward:
         """The backward for the outputs that get a gradient."""
         if (present, carrying) not in self._backwards:
+            require_idle_zeros(self.placed.graph, idle_nodes(self.placed.graph, present))
             phase = self.schedule.backward(present, carrying)
             routine = Routine(phase, self.schedule.saved, [], self.stages, is_backward=True)
             reached = [node for node, buffer in phase.sinks.items() if buffer]
@@ -79,6 +81,7 @@ class _Run(torch.autograd.Function):
         outputs, saved = program.run_forward(call, tensors)
         ctx.program, ctx.call, ctx.around, anchor = program, call, around, torch.empty(0, device=program.rank.device)
         ctx.plain = {at for at, tensor in enumerate(tensors) if not isinstance(tensor, DTensor)}
+        ctx.averages = call.averaging.is_on
         ctx.extras = {at: value for at, value in enumerate(saved) if not isinstance(value, torch.Tensor)}
         for at in ctx.extras:
             saved[at] = None
@@ -122,8 +125,7 @@ class _Run(torch.autograd.Function):
             elif node not in given:
                 values.append(torch.zeros(ctx.shapes[node.leader], dtype=node.result.dtype, device=program.rank.device))
             else:
-                tangent = program.local_tangent(node, given[node])
-                tangent = tangent / call.averaged[node.leader] if node.leader in call.averaged else tangent
+                tangent = program.local_tangent(node, call.averaging.entering(node.leader, given[node]))
                 values.append(tangent.contiguous() if call.compiler else tangent)
         frees = call.compiler and program.stages.met_inductor_backend
         results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled, call.surveys)
@@ -135,6 +137,7 @@ class _Run(torch.autograd.Function):
             elif result is not None:
                 at = program.positions[node.leader]
                 sharding = program.accumulation.pending[node] if node in carrying.held else program.shardings[node]
+                result = call.averaging.leaving(node.leader, result, given)
                 gradients[at] = result if at in ctx.plain else sharding.wrap(result)
         around.after_backward(observed)
         return gradients

@@ -17,19 +17,21 @@ from torch.distributed.tensor import DTensor
 from autoparallel.graph.names import input_names
 from autoparallel.planner.matching import read_plan, stored_layouts
 from autoparallel.planner.workload import Workload
-from autoparallel.ranks.job import Job
+from autoparallel.ranks.job import SUM, Job
 from autoparallel.ranks.peers import Purpose
 from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
 from autoparallel.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.record.writing import solve_again
 from autoparallel.rules.scope import mesh_scope
 from autoparallel.runtime.around import Backwards, Effects
-from autoparallel.runtime.captured import Capture, Match, Mode, Shapes, Wiring, sample_of, shapes_of
+from autoparallel.runtime.averaging import Averaging, comes_from_averaging, weight_of
+from autoparallel.runtime.captured import Capture, Match, Shapes, Wiring, shapes_of
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.ends import Call
-from autoparallel.runtime.inputs import check_input, check_updates, meta_constant, whole_shapes
+from autoparallel.runtime.inputs import Mode, check_input, check_updates, meta_constant, sample_of, whole_shapes
 from autoparallel.runtime.padding import Padded, Padder
+from autoparallel.runtime.proofs import Prover
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
 from compat.capture.unseen import check_arguments, needs_checks
@@ -55,7 +57,9 @@ class Runner:
         self.initialiser = Initialiser(self.state, job.rank, job.peers)
         self.eager = Eager(self.state, self.initialiser, job)
         self.captures = captures(self.state, job)
-        self._padder = job.fills and Padder(job, job.fills, self.captures.first.joint)
+        self._padder = job.fills and Padder(
+            job, job.fills, self.captures.first.joint, Prover(model, job.fills, self.captures.trace_for_proof)
+        )
         self.copies = itertools.count()
         self._calls: Counter[int] = Counter()  # by capture
         self.backwards = Backwards()
@@ -79,17 +83,15 @@ class Runner:
         compiler = compiler or (INDUCTOR if self.job.settings.compile else None)
         with without_autocast():  # its casts are in the graph
             while True:
-                padded = self._padder(args, kwargs) if self._padder else Padded(args, kwargs)
+                padded = self._padder(mode, args, kwargs) if self._padder else Padded(args, kwargs)
                 agreed = self._agree(mode, padded.args, padded.kwargs, (args, kwargs))
                 if not self._has_too_much(agreed, padded):
                     return self._run(agreed, compiler, padded)
 
     def _has_too_much(self, agreed: _Agreed, padded: Padded) -> bool:
-        """Whether the amount of padding turns out to matter, so that the call must be padded again."""
-        if not (self._padder and agreed.wiring.trimmer):
-            return False
-        counted = self.captures.counted(agreed.match.capture, padded.sizes)
-        return self._padder.learns(counted | agreed.wiring.trimmer.sensitive, padded)
+        """Return whether some padding cannot be cut from the outputs, so that the call must be padded again."""
+        trimmer = agreed.wiring.trimmer
+        return bool(self._padder and trimmer and self._padder.learns(trimmer.uncut(padded), padded))
 
     def _agree(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any], unpadded: Any) -> _Agreed:
         with self.job.peers.telling():
@@ -201,12 +203,31 @@ class Runner:
             workload, placed = capture.resized(self.state.model, evaluate, constants)
             return capture.bind(shapes, workload, placed, self.captures.programs)
 
+    def _averaging(self, wiring: Wiring, tensors: Sequence[Tensor], padded: Padded, as_dtensors: bool) -> Averaging:
+        job, program = self.job, wiring.program
+        if not program.tangents:
+            return Averaging()
+        inputs = {}
+        for at, _ in wiring.input_dtypes:
+            node, tensor = program.sources[at], tensors[at]
+            if tensor.requires_grad and not isinstance(tensor, DTensor) and program.shardings[node].pieces > 1:
+                with job.peers.telling():
+                    is_averaged = comes_from_averaging(tensor)
+                inputs[node] = weight_of(program.shardings[node], job, padded.rows), is_averaged
+        if as_dtensors or job.local_loss == SUM:
+            return Averaging(inputs=inputs)
+        outputs = {node: weight_of(each, job, padded.rows) for node, each in wiring.delivery.split.items()}
+        return Averaging(True, outputs, inputs)
+
     def _run(self, agreed: _Agreed, compiler: Compiler | None, padded: Padded) -> Any:
         match, (program, delivery, positions, input_dtypes, trimmer), constants, seed = agreed
         capture, leaves, live = match
-        for name in {capture.inputs[at].name for at in capture.updated_inputs} & {name for name, _ in padded.sizes}:
+        for name in {capture.inputs[at].name for at in capture.updated_inputs} & {
+            *padded.moves,
+            *(x for x, _ in padded.sizes),
+        }:
             raise ValueError(f"Forward changes its input {name} in place, so it cannot be padded. Clone it in forward.")
-        trims = trimmer.trims(padded) if trimmer and padded.sizes else {}
+        trims = trimmer.trims(padded) if trimmer and (padded.sizes or padded.moves) else {}
         self.captures.note_use(match)
         self._calls[capture.serial] += 1
         given = [*live[: len(capture.state)], *leaves, *constants.values()]
@@ -217,14 +238,8 @@ class Runner:
                 tensors[at] = tensors[at].to(dtype)
         as_dtensors, peers = any(isinstance(leaf, DTensor) for leaf in leaves), self.job.peers
         drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
-        call = Call(
-            drawn,
-            compiler,
-            delivery.wrapped[as_dtensors],
-            delivery.copied,
-            peers,
-            delivery.splits if self.job.like_ddp else {},
-        )
+        averaging = self._averaging(agreed.wiring, tensors, padded, as_dtensors)
+        call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers, averaging)
         effects = Effects(
             match, self._calls[capture.serial], self.backwards, self.captures.watch(capture), self.eager, self.job
         )
@@ -236,7 +251,7 @@ class Runner:
                 after_write(target)
             else:
                 results[int(node.key or 0)] = result
-        sources = [padded.originals.get(id(target), target) for target in targets] if padded.sizes else targets
+        sources = [padded.originals.get(id(target), target) for target in targets] if trims else targets
         outputs = delivery.finish(results, sources, trims, as_dtensors, peers)
         effects.after_forward(outputs)
         joint = capture.joint

@@ -6,53 +6,65 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from autoparallel.planner.reach import Mark, Reach
+from autoparallel.planner.reach import Mark
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.shards import Sharding
 from autoparallel.runtime.inputs import Expected
 from autoparallel.runtime.padding import Padded
+from autoparallel.runtime.regrouping import RowMove
+from autoparallel.sharding.layout import span
 from autoparallel.sharding.placements import axes_of
 
 
 class Trim(NamedTuple):
-    """The positions that stay, along each dimension of one local output that has padding."""
+    """What stays of one local output: the positions along each padded dimension, and the rows that come back."""
 
     kept: Mapping[int, Tensor] = {}
+    moves: Mapping[int, RowMove] = {}
 
     def shape(self, padded: Sequence[int]) -> list[int]:
-        return [len(self.kept[dim]) if dim in self.kept else size for dim, size in enumerate(padded)]
+        sizes = {dim: move.own for dim, move in self.moves.items()} | {dim: len(x) for dim, x in self.kept.items()}
+        return [sizes.get(dim, size) for dim, size in enumerate(padded)]
 
     def cut(self, tensor: Tensor) -> Tensor:
+        for dim, move in self.moves.items():
+            tensor = move(tensor, dim)
         for dim, kept in self.kept.items():
             tensor = tensor.index_select(dim, kept.to(tensor.device, non_blocking=True))
         return tensor
 
     def restore(self, gradient: Tensor, padded: Sequence[int]) -> Tensor:
         for dim, kept in self.kept.items():
-            zeros = gradient.new_zeros([*gradient.shape[:dim], padded[dim], *gradient.shape[dim + 1 :]])
+            size = self.moves[dim].own if dim in self.moves else padded[dim]
+            zeros = gradient.new_zeros([*gradient.shape[:dim], size, *gradient.shape[dim + 1 :]])
             gradient = zeros.index_copy(dim, kept.to(gradient.device, non_blocking=True), gradient)
+        for dim, move in self.moves.items():
+            gradient = move.reversed()(gradient, dim)
         return gradient
 
 
 class Trimmer:
     """For one program. `outputs` are laid out as the caller gets them."""
 
-    def __init__(self, reach: Reach, inputs: Mapping[int, Expected], outputs: Mapping[int, Sharding], job: Job) -> None:
-        self.sensitive, self._refused = dict(reach.sensitive), reach.refused
+    def __init__(
+        self,
+        marks: Mapping[int, Sequence[Mark]],
+        inputs: Mapping[int, Expected],
+        outputs: Mapping[int, Sharding],
+        job: Job,
+    ) -> None:
         self._inputs, self._outputs, self._coords = inputs, outputs, job.rank.coords
         self._mesh = job.plan.mesh_shape
         self._places = list(itertools.product(*map(range, self._mesh)))
-        self._marks = {int(node.key or 0): marks for node, marks in reach.outputs.items() if marks}
-        for at, marks in self._marks.items():
-            for mark in marks:
-                if not self._can_cut(mark, marks, outputs[at]):
-                    self.sensitive[mark.dim] = "an output is split otherwise than the inputs"
+        self._followed = marks
+        self._marks = {at: [x for x in each if self._can_cut(x, each, outputs[at])] for at, each in marks.items()}
 
     def _split_of(self, mark: Mark) -> list[int]:
         return axes_of(self._inputs[mark.leaf].sharding.codes, mark.dim)
@@ -62,23 +74,60 @@ class Trimmer:
         outermost = [other for other in marks if other.stretch[:2] == (mark.stretch.dim, 1)]
         return not axes or any(self._split_of(other) == axes for other in outermost)
 
-    def trims(self, padded: Padded) -> dict[int, Trim]:
-        for name, dim in padded.sizes:
-            if dim in self._refused:
-                raise ValueError(f"The ranks' {name} differ in size, and cannot be padded: {self._refused[dim]}.")
-        return {at: self._trim(marks, self._outputs[at], padded) for at, marks in self._marks.items()}
+    def uncut(self, padded: Padded) -> list[str]:
+        """Return which of the rows and the lengths were rounded up in other dimensions than can be cut."""
 
-    def _trim(self, marks: Sequence[Mark], output: Sharding, padded: Padded) -> Trim:
-        rows = [axis for mark in marks if self._split_of(mark) for axis in axes_of(output.codes, mark.stretch.dim)]
+        def cut(at: int, dims: Sequence[tuple[str, int]]) -> set[int]:
+            return {x.stretch.dim for x in self._marks[at] if (self._inputs[x.leaf].name, x.dim) in dims}
+
+        return [
+            what
+            for what, (dims, verdict) in padded.rounded.items()
+            if any(cut(at, dims) != verdict.outputs.get(at) for at in self._marks)
+        ]
+
+    def trims(self, padded: Padded) -> dict[int, Trim]:
+        return {at: self._trim(at, padded) for at in self._marks}
+
+    def _moves(self, marks: Sequence[Mark], output: Sharding, padded: Padded) -> dict[int, RowMove]:
+        """Return the move that takes an output's rows back to the ranks that gave them."""
+        found = {}
+        for dim, size in enumerate(output.shape):
+            axes = tuple(axes_of(output.codes, dim))
+            move = next((each for each in padded.moves.values() if each.axes == axes), None)
+            is_other = any(x.stretch[:2] == (dim, 1) and not self._split_of(x) for x in marks)
+            if move is None or is_other:
+                continue
+            if size % sum(move.before):
+                raise ValueError(
+                    "An output is split otherwise than the inputs, so the ranks' rows must follow torch.chunk."
+                )
+            places = itertools.product(*(range(n) if axis in axes else [0] for axis, n in enumerate(self._mesh)))
+            held = tuple(span(size, axes, self._mesh, place)[1] for place in places)
+            found[dim] = replace(move, before=held, after=tuple(n * size // sum(move.before) for n in move.before))
+        return found
+
+    def _trim(self, index: int, padded: Padded) -> Trim:
+        marks, output = self._marks[index], self._outputs[index]
+        # Where the inputs' rows are split, a split output has this rank's rows alone.
+        split = {axis for each in self._inputs.values() for axis in axes_of(each.sharding.codes, 0)}
+        others = {mark.stretch.dim for mark in marks} - {mark.stretch.dim for mark in marks if self._split_of(mark)}
+        has_rows = [dim for dim in range(len(output.shape)) if not dim or dim not in others]
+        rows = [axis for dim in has_rows for axis in axes_of(output.codes, dim) if axis in split]
         sharers = [at for at, place in enumerate(self._places) if all(place[a] == self._coords[a] for a in rows)]
+        moves, own = self._moves(self._followed[index], output, padded), list(output.piece)
+        for dim, move in moves.items():
+            own[dim] = slice(sum(move.after[: move.place]), sum(move.after[: move.place + 1]))
         wanted: dict[tuple[int, int, int], np.ndarray] = defaultdict(lambda: np.array(False))
         for mark in marks:
             wanted[mark.stretch] = wanted[mark.stretch] | self._real(mark, sharers, padded)
         kept: dict[int, np.ndarray] = defaultdict(lambda: np.array(True))
         for (dim, outer, size), real in wanted.items():
             inner = output.shape[dim] // (outer * size)
-            kept[dim] = kept[dim] & real[np.arange(output.shape[dim])[output.piece[dim]] // inner % size]
-        return Trim({dim: torch.from_numpy(np.flatnonzero(each)) for dim, each in kept.items() if not each.all()})
+            kept[dim] = kept[dim] & real[np.arange(output.shape[dim])[own[dim]] // inner % size]
+        return Trim(
+            {dim: torch.from_numpy(np.flatnonzero(each)) for dim, each in kept.items() if not each.all()}, moves
+        )
 
     def _real(self, mark: Mark, sharers: Sequence[int], padded: Padded) -> np.ndarray:
         """Which positions of a stretch one of the ranks `sharers` has given."""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from compat.capture.joint import JointGraph
     from compat.capture.normal_form import NormalForm
+    from compat.capture.sizes import Names
 
 ROUTES = ("functorch", "descriptors", "exported")  # fastest first
 
@@ -43,7 +44,7 @@ def capture_portable(
     *,
     param_dtype: torch.dtype | None = None,
     cast_inputs: bool = True,
-    dynamic: bool = False,
+    dynamic: bool | Names = False,
     grad: bool = True,
     route: str = "auto",
     autocast: torch.dtype | None = None,
@@ -57,7 +58,7 @@ def capture_portable(
     Floating parameters, and floating inputs if `cast_inputs`, enter the graph as `param_dtype`.
     Without `grad` it is the forward under no_grad. With `autocast` it is the forward under `torch.autocast` to that
     dtype, whatever the caller is under. With `for_gpu`, autocast has CUDA's policy. With `outputs`, the other
-    top-level outputs are None.
+    top-level outputs are None. If `dynamic` names the symbolic dimensions, the graph may be one that cannot be run.
 
     With `replays`, the caller checks and repeats `JointGraph.python` around each step, and the graph also returns the
     tensors that this needs. The numbers whose names are `varying` are then read in each step.

@@ -70,6 +70,11 @@ class NormalForm:
         """Any call, spelled like the captured one, so that the inputs that they share have one name."""
         return self._arguments.respell(args, kwargs)
 
+    @property
+    def symbols(self) -> Sizes:
+        """The symbols that stand for the sizes of the input tensors."""
+        return self._sizes
+
     def sizes(self, leaves: Sequence[Any] | None = None) -> Evaluator | None:
         """An evaluator of symbolic values under the shapes of `leaves`; None if the graph does not hold for them.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -12,12 +12,16 @@ import torch
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Evaluator = Callable[[Any], int | float | bool | None]
 Shapes = tuple[tuple[int, ...], ...]
+# A name for each dimension of each input tensor. Equal names share a symbol, and None stands for a fixed size.
+Names = tuple[tuple[Hashable, ...], ...]
 
 
 class Sizes:
     """The symbols that stand for the dimensions of one capture's input tensors."""
 
-    def __init__(self, shape_env: Any, dynamic: bool) -> None:
+    def __init__(self, shape_env: Any, dynamic: bool | Names) -> None:
+        self.are_named = not isinstance(dynamic, bool)
+        self._named: dict[Hashable, Any] = {}
         self._shape_env = shape_env
         self._dynamic = dynamic
         self._dims: list[tuple[Any, ...]] = []
@@ -25,8 +29,14 @@ class Sizes:
         self.evaluator = functools.lru_cache(maxsize=256)(self._evaluator)
 
     def add_input(self, shape: Sequence[int]) -> list[Any]:
-        """The shape to trace the next input with. Each dimension gets its own symbol; 0 and 1 stay static."""
-        traced = [self._symbol(size, dim) if self._dynamic and size > 1 else size for dim, size in enumerate(shape)]
+        """The shape to trace the next input with. Sizes of 0 and 1 stay static."""
+        count = len(self._dims)
+        own = [(count, dim) if self._dynamic else None for dim in range(len(shape))]
+        names = own if isinstance(self._dynamic, bool) else self._dynamic[count]
+        for dim, (name, size) in enumerate(zip(names, shape, strict=True)):
+            if name is not None and size > 1 and name not in self._named:
+                self._named[name] = self._symbol(size, dim)
+        traced = [self._named.get(name, size) for name, size in zip(names, shape, strict=True)]
         self._dims.append(tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in traced))
         self.sample += (tuple(shape),)
         return traced
@@ -39,23 +49,34 @@ class Sizes:
         symbol = self._shape_env.create_symbol(size, source, dynamic_dim=DimDynamic.DYNAMIC)
         return self._shape_env.create_symintnode(symbol, hint=size, source=source)
 
+    def symbol(self, tensor: int, dim: int) -> sympy.Symbol | None:
+        """Return the symbol that a dimension of an input grows with, or None if the graph holds for one size only."""
+        size = self._shape_env.replace(sympy.sympify(self._dims[tensor][dim]))
+        return next((symbol for symbol in size.free_symbols if (size - symbol).is_number), None)
+
+    def values(self, shapes: Shapes) -> dict[sympy.Symbol, sympy.Integer]:
+        """Return the value of each symbol for inputs of these shapes."""
+        pairs = (pair for dims, shape in zip(self._dims, shapes, strict=True) for pair in zip(dims, shape, strict=True))
+        return {dim: sympy.Integer(size) for dim, size in pairs if isinstance(dim, sympy.Symbol)}
+
     def _evaluator(self, shapes: Shapes) -> Evaluator | None:
         if [len(shape) for shape in shapes] != [len(dims) for dims in self._dims]:
             return None
-        values = {}
+        values: dict[sympy.Symbol, sympy.Integer] = {}
         for dims, shape in zip(self._dims, shapes, strict=True):
             for dim, size in zip(dims, shape, strict=True):
                 if isinstance(dim, sympy.Symbol):
                     bounds = self._shape_env.var_to_range[dim]
                     if not bounds.lower <= size <= bounds.upper:
                         return None
-                    values[dim] = sympy.Integer(size)
+                    if values.setdefault(dim, sympy.Integer(size)) != size:
+                        return None
                 elif dim != size:
                     return None
 
         @functools.cache
         def substitute(expression: Any) -> int | float | bool | None:
-            return _number(expression.xreplace(values))
+            return number_of(expression.xreplace(values))
 
         def evaluate(value: Any) -> int | float | bool | None:
             return substitute(value.node.expr) if isinstance(value, SYMBOLIC) else value
@@ -68,9 +89,14 @@ class Sizes:
             return None
 
 
+def symbolic_size(expression: str) -> int:
+    """Stand for a number that depends on the inputs' sizes, in a graph that is only read."""
+    raise RuntimeError(f"This graph does not say how to compute {expression}.")
+
+
 def known_value(value: Any) -> int | float | bool | None:
     """The number that a symbolic value always has, if there is one."""
-    return _number(value.node.expr)
+    return number_of(value.node.expr)
 
 
 def layout_of(tensor: torch.Tensor) -> list[Any]:
@@ -80,7 +106,8 @@ def layout_of(tensor: torch.Tensor) -> list[Any]:
     ]
 
 
-def _number(expression: Any) -> int | float | bool | None:
+def number_of(expression: Any) -> int | float | bool | None:
+    """Return the Python number that a sympy expression equals, or None if it has free symbols."""
     expression = sympy.sympify(expression)
     if expression.free_symbols:
         return None

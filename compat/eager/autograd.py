@@ -35,6 +35,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_to_local(function: Any) -> bool:
+    """Return whether a node of the autograd graph is the backward of `DTensor.to_local` or `full_tensor`."""
+    return function.name() in ("_ToTorchTensorBackward", "_ToLocalBackward", "ToWholeBackward")
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

@@ -147,3 +147,18 @@ def test_the_packages_are_optional():
     code = f"{hide}; from autoparallel import *; import autoparallel.huggingface"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert "autoparallel.huggingface needs transformers and accelerate: pip install" in run.stderr
+
+
+def predict_with_fnet(mesh, folder):
+    """FNet mixes all positions, so a batch of length 5 cannot be rounded up to the length of the first."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    model = transformers.FNetForSequenceClassification(transformers.FNetConfig(**sizes))
+    data = [{"input_ids": torch.randint(4, 16, (length,))} for length in (8, 8, 8, 8, 5, 5, 5)]
+    trainer = (Trainer if mesh else transformers.Trainer)(model, arguments(folder, RANKS if mesh else 1))
+    return torch.from_numpy(trainer.predict(data).predictions)
+
+
+def test_a_model_that_mixes_positions_gets_no_added_ones(launched, tmp_path):
+    for logits in launched.run(predict_with_fnet, (RANKS,), tmp_path):
+        torch.testing.assert_close(logits, predict_with_fnet(None, tmp_path))

@@ -9,6 +9,7 @@ from autoparallel import eager
 from compat.capture.relations import _apart
 from tests.module.telling import Net, OnMesh, Stories, X, gradients, tell
 from tests.parity import whole
+from tests.runtime.tools import parallel
 
 story, refusal = Stories(), Stories()
 
@@ -190,3 +191,18 @@ def test_views_count_as_apart_only_if_they_share_no_element():
     apart = [(one, other) for one, other in itertools.combinations(views, 2) if _apart(one, other)]
     assert len(apart) > 300
     assert all(set(one.flatten().tolist()).isdisjoint(other.flatten().tolist()) for one, other in apart)
+
+
+class TwoWays(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (x.clone(), x * 2))
+    backward = staticmethod(lambda ctx, first, second: first * second.exp())
+
+
+def _one_of_two(mesh):
+    model, x = Net(lambda self, x: TwoWays.apply(self.first(x))), torch.ones(4, 8)
+    with pytest.raises(RuntimeError, match="not linear in the gradient of an output that gets none"):
+        parallel(model, (x,), mesh)(x)[0].sum().backward()
+
+
+def test_a_missing_gradient_is_not_taken_to_make_any_backward_zero(ranks):
+    ranks.run(_one_of_two, (1,))

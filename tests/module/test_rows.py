@@ -56,7 +56,10 @@ def test_two_local_rows_give_two_rows_of_logits(ranks):
 def _large(mesh, folder):
     torch.manual_seed(0)
     model, t = Net(lambda self, x: ((y := self.first(x)).square().mean(), y)), OnMesh(mesh, True, 0)
-    with mock.patch.object(rows, "_DEFERRED_NBYTES", 0), AutoParallel(model, lambda: X, mesh) as autop:
+    with (
+        mock.patch.object(rows, "_DEFERRED_NBYTES", 0),
+        AutoParallel(model, lambda: X, mesh, local_loss="sum") as autop,
+    ):
         plans = (autop.random_placement(seed) for seed in range(9))
         chosen = next(each for each in plans if "S1" in each.outputs["output[1]"].placements)
         chosen.save(path := folder / f"{dist.get_rank()}.json")

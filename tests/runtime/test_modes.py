@@ -231,13 +231,13 @@ def test_a_bad_call_raises_on_every_rank_and_changes_nothing(ranks):
 def _summed(mesh):
     torch.manual_seed(0)
     model, x = nn.Linear(6, 3), torch.randn(5, 6)
-    module = auto_parallel(model, mesh, (x,), (Shard(0), Replicate()))
+    module = auto_parallel(model, mesh, (x,), (Shard(0), Replicate()), local_loss="sum")
     module(x.chunk(2)[mesh.get_coordinate()[0]]).square().sum().backward()
     model(x).square().sum().backward()
     assert_same(state_of(module), state_of(model))
 
 
-def test_a_loss_on_local_outputs_is_summed_over_the_ranks_that_split_them(ranks):
+def test_on_request_a_loss_on_local_outputs_is_summed_over_the_ranks_that_split_them(ranks):
     ranks.run(_summed, (2, 2))
 
 

@@ -1,5 +1,6 @@
 """With `pad`, the ranks' batches may differ in size, and the numbers are those of one process on all their rows."""
 
+import contextlib
 import copy
 import random
 from unittest import mock
@@ -62,7 +63,7 @@ def _uneven(mesh, name, seed, steps):
         if model.config.is_encoder_decoder:
             batches = [each | {"labels": each["labels"][:, :-2]} for each in batches]
         check_step(module, model, batches, mesh.get_local_rank(0))
-    assert not runner_of(module)._padder.exact
+    assert bool(runner_of(module)._padder.exact) == (name == "mamba")  # it has a graph of its own for each length
 
 
 STEPS = [[(3, 7), (2, 5), (1, 6)], [(0, 4), (3, 6), (0, 3)]]
@@ -91,7 +92,7 @@ def _fetched_later(mesh):
         torch.manual_seed(0)
         model, generator = zoo.build("gpt2")[0], torch.Generator().manual_seed(0)
         module = auto_parallel(
-            model, mesh, ForwardInputs((), batch(4, 8, generator)), pad=PAD, pins={"lm_head": ("S2",)}
+            model, mesh, ForwardInputs((), batch(4, 8, generator)), pad=PAD, pins={"lm_head": ("S2",)}, local_loss="sum"
         )
         batches, own = [batch(1, 5, generator), batch(2, 7, generator)], mesh.get_local_rank()
         output = module(**batches[own])
@@ -161,19 +162,14 @@ def _sensitive(mesh):
     for model, module in (
         built(lambda self, x: self.first(x).mean()),
         built(lambda self, x: self.norm(self.first(x).mT).square().mean(), norm=nn.BatchNorm1d(8)),
-    ):
-        torch.testing.assert_close(module(x.chunk(2)[own]), model(x))
-        with pytest.raises(ValueError, match=r"Dimension 0 of args\[0\] cannot be padded: aten::\w+ in .* over it"):
-            module(x.split([1, 2])[own])
-    for model, module in (
         built(lambda self, x: (self.first(x) * x).sum() / len(x) / x.shape[1] ** 0.5),
         built(lambda self, x: (self.first(x) * x).sum() * torch.tensor(1 / x.numel())),
     ):
         torch.testing.assert_close(module(x.chunk(2)[own]), model(x))
-        with pytest.raises(ValueError, match=r"Dimension 0 of args\[0\] cannot be padded: .* computes with its size"):
-            module(x.split([1, 2])[own])
+        torch.testing.assert_close(module(x.split([1, 2])[own]), model(x))
     model, module = built(lambda self, x: self.first(x)[:, -1])
-    torch.testing.assert_close(module(x[own:][:1]), model(x[own:][:1]))
+    with pytest.warns(UserWarning, match="Lengths are not rounded up") if own == 0 else contextlib.nullcontext():
+        torch.testing.assert_close(module(x[own:][:1]), model(x[own:][:1]))
     with pytest.raises(ValueError, match="counts from its end"):
         module(x[:, own:])
 

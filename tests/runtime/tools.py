@@ -7,8 +7,11 @@ from tests.parity import as_inputs, by_batch, mapped, step, whole
 
 
 def parallel(model, inputs, mesh, seed=None, **options):
-    """Under a random plan, or else under the best one with every parameter as sharded as it can be."""
-    with AutoParallel(model, lambda: inputs, mesh, **options) as autop:
+    """Under a random plan, or else under the best one with every parameter as sharded as it can be.
+
+    Local losses are added, so that a sum over a rank's rows stands for the sum over all rows.
+    """
+    with AutoParallel(model, lambda: inputs, mesh, **{"local_loss": "sum", **options}) as autop:
         if seed is not None:
             return autop.apply_placement(autop.random_placement(seed))
         autop.add_parameter_memory_constraint()

@@ -19,7 +19,7 @@ from compat.capture.front.constants import Constants
 from compat.capture.front.intercept import Interceptor
 from compat.capture.front.loan import Loan, attribute_names
 from compat.capture.relations import Relations, relate
-from compat.capture.sizes import Sizes
+from compat.capture.sizes import Names, Sizes
 from compat.capture.slots import Slot
 from compat.capture.tracer.annotate import Annotator
 from compat.errors import UnsupportedError
@@ -29,7 +29,7 @@ from compat.trees import Tree, Varying, flatten, tensors_in
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    dynamic: bool = False
+    dynamic: bool | Names = False
     portable: bool = False
     grad: bool = True
     param_dtype: torch.dtype | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -26,10 +27,12 @@ Function = Callable[..., list[Tensor]]
 
 
 def trace_quickly(forward: Forward, function: Function) -> Trace:
-    step, recorder = _Step(forward, function), Recorder(forward.fake_mode)
+    step, recorder = _Step(forward, function), Recorder(forward.fake_mode, forward.sizes.are_named)
     tensors = [recorder.placeholder(primal) for primal in forward.primals]
     shape_env: Any = forward.fake_mode.shape_env
-    with forward.fake_mode, shape_env.ignore_fresh_unbacked_symbols(), recorder:
+    # Many of the C++ functions that work out a result's shape would turn a symbol into its value.
+    in_python = enable_python_dispatcher() if forward.sizes.are_named else contextlib.nullcontext()
+    with forward.fake_mode, shape_env.ignore_fresh_unbacked_symbols(), in_python, recorder:
         results = [recorder.node_of(result) for result in step.run(tensors)]
     if recorder.gave_up or None in results:
         raise NotImplementedError("the recorder missed part of the model")

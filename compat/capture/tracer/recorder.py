@@ -10,14 +10,17 @@ import dataclasses
 import functools
 import itertools
 import operator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compat.capture.sizes import SYMBOLIC, symbolic_size
 from compat.eager.autograd import in_backward
 from compat.python.profiling import paused
 from compat.python.randomness import note_op
@@ -35,6 +38,7 @@ class _Layout(NamedTuple):
     offset: int
     dtype: torch.dtype
     device: torch.device
+    key: Hashable  # equal for equal layouts, since a symbolic size cannot be hashed or compared without a guard
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,16 +59,20 @@ class _Tracked:
 
 
 class Recorder(TorchDispatchMode):
-    """Records the ops on fake tensors into `graph`. `root` holds the real tensors that the graph reads."""
+    """Records the ops on fake tensors into `graph`. `root` holds the real tensors that the graph reads.
 
-    def __init__(self, fake_mode: Any) -> None:
+    With `takes_symbols`, a symbolic size is a node that only names it. Such a graph can be read, not run.
+    """
+
+    def __init__(self, fake_mode: Any, takes_symbols: bool) -> None:
         super().__init__()
+        self._takes_symbols, self._symbols = takes_symbols, dict[Any, fx.Node]()
         self.graph, self.root = fx.Graph(), torch.nn.Module()
         self.gave_up = False
         self._fake_mode, self._op = fake_mode, "the model"
         self._tracked: dict[int, _Tracked] = {}
         self._results: dict[Any, Any] = {}
-        self._samples: dict[_Layout, Tensor] = {}
+        self._samples: dict[Hashable, Tensor] = {}
         self._numbers = itertools.count()
 
     @classmethod
@@ -128,7 +136,9 @@ class Recorder(TorchDispatchMode):
         """From here on `target`, and all that it is a part of, hold the values of `result`."""
         new, memory = self._tracked[id(result)], target.memory
         self._require(memory.phase is in_backward())
-        self._require((new.layout.shape, new.layout.dtype) == (target.layout.shape, target.layout.dtype))
+        self._require(
+            _plain(new.layout.shape) == _plain(target.layout.shape) and new.layout.dtype == target.layout.dtype
+        )
         if target.view:
             func, (base, *where) = target.view
             if func is not aten.detach.default:
@@ -136,7 +146,7 @@ class Recorder(TorchDispatchMode):
                 result = self._record(_SCATTERS[func], (base, result, *where), {})
             self._write(self._tracked[id(base)], result)
         else:
-            self._require(new.layout == target.layout and target.tensor is memory.owner)
+            self._require(new.layout.key == target.layout.key and target.tensor is memory.owner)
             memory.writes += 1
             target.node, target.writes = new.node, memory.writes
 
@@ -151,11 +161,15 @@ class Recorder(TorchDispatchMode):
         for value in values:
             if type(value) in _SCALARS:
                 key.append((type(value), value))
+            elif isinstance(value, SYMBOLIC):
+                self._require(self._takes_symbols)
+                key.append((type(value), value.node.expr))
+                value = self._symbol(value)
             elif isinstance(value, Tensor):
                 tracked = self._tracked.get(id(value)) or self._constant(value)
                 if tracked.writes != tracked.memory.writes:
                     self._view_again(tracked)
-                key.append(tracked.layout)
+                key.append(tracked.layout.key)
                 value = tracked.node
             else:
                 self._require(isinstance(value, (tuple, list)))
@@ -163,6 +177,12 @@ class Recorder(TorchDispatchMode):
                 value = list(self._arguments(value, key))
             arguments.append(value)
         return tuple(arguments)
+
+    def _symbol(self, value: Any) -> fx.Node:
+        if (expression := value.node.expr) not in self._symbols:
+            self._symbols[expression] = self.graph.call_function(symbolic_size, (str(expression),))
+            self._symbols[expression].meta["val"] = value
+        return self._symbols[expression]
 
     def _view_again(self, stale: _Tracked) -> None:
         self._require(stale.view is not None)
@@ -180,19 +200,24 @@ class Recorder(TorchDispatchMode):
         if tensor is None:
             return None
         self._require(isinstance(tensor, Tensor) and tensor.layout == torch.strided)
-        self._require(not (tensor._has_symbolic_sizes_strides or tensor.is_conj() or tensor.is_neg()))
-        return _Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device)
+        self._require(not (tensor.is_conj() or tensor.is_neg()))
+        found = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
+        key: Hashable = found
+        if tensor._has_symbolic_sizes_strides:
+            self._require(self._takes_symbols and not has_free_unbacked_symbols(tensor))
+            key = _plain(found[0]), _plain(found[1]), *_plain(found[2:])
+        return _Layout(*found, key)
 
     def _track(self, node: fx.Node, layout: _Layout, base: _Tracked | None = None) -> _Tracked:
         """A new fake tensor for `node`. The node keeps one of the same layout, which autograd never touches."""
         with torch._C._DisableTorchDispatch():
             data = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=_META)
             owner = base.tensor if base and isinstance(base.tensor, FakeTensor) else data
-            if owner is not data or layout.offset:
+            if owner is not data or _plain([layout.offset]) != (0,):
                 data.set_(owner.untyped_storage(), layout.offset, layout.shape, layout.stride)
-            if layout not in self._samples:
-                self._samples[layout] = FakeTensor(self._fake_mode, data, layout.device)
-            sample = node.meta["val"] = self._samples[layout]
+            if layout.key not in self._samples:
+                self._samples[layout.key] = FakeTensor(self._fake_mode, data, layout.device)
+            sample = node.meta["val"] = self._samples[layout.key]
             # As the constructor does, whose checks would take a fifth of the trace.
             tensor = Tensor._make_subclass(
                 FakeTensor, data, dispatch_device=True, device_for_backend_keys=layout.device
@@ -201,6 +226,10 @@ class Recorder(TorchDispatchMode):
         memory = base.memory if base else _Memory(tensor, in_backward())
         tracked = self._tracked[id(tensor)] = _Tracked(tensor, node, layout, memory, memory.writes)
         return tracked
+
+
+def _plain(sizes: Any) -> tuple[Any, ...]:
+    return tuple(size.node.expr if isinstance(size, SYMBOLIC) else size for size in sizes)
 
 
 @functools.cache
