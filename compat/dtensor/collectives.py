@@ -26,13 +26,15 @@ def _on_device(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
 def _sendable(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """Return a flat tensor on the mesh's device. The dtypes that some backend lacks travel as bytes."""
     flat = _on_device(tensor, mesh).resolve_conj().resolve_neg().contiguous().view(-1)
+    if flat.dtype == torch.bool:  # Inductor cannot reinterpret these
+        return flat.to(torch.uint8)
     is_common = flat.dtype in (torch.float32, torch.bfloat16, torch.int64)
     return flat if is_common else flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _received(flat: Tensor, like: Tensor) -> Tensor:
     flat = wait(flat)
-    return (flat if flat.dtype == like.dtype else flat.view(like.dtype)).to(like.device)
+    return (flat if like.dtype in (flat.dtype, torch.bool) else flat.view(like.dtype)).to(like.device, like.dtype)
 
 
 def stacked(tensor: Tensor, mesh: DeviceMesh, axis: int) -> Tensor:

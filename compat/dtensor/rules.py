@@ -120,7 +120,7 @@ def rule_for(op: Any, named: Mapping[str, Any]) -> Rule | None:
         return None
     first = tensors_of(list(named.values()))[0]
     if name in _ALONG_A_DIMENSION:
-        return _along(named["dim"], first.ndim)
+        return _along(named.get("dim", -1), first.ndim)  # a stable sort may leave it out
     if name in _REDUCTIONS and "other" not in named:
         return _reducing(named)
     match name:

@@ -114,7 +114,7 @@ def in_place(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> DTensor
     """Run an op that changes a tensor's shape in place, such as `t_`."""
     tensor, name = args[0], name_of(op)
     if name in ("t", "transpose", "squeeze", "unsqueeze"):
-        become(tensor, view(getattr(getattr(aten, name), op._overloadname), (tensor.detach(), *args[1:]), kwargs))
+        become(tensor, getattr(aten, name)(tensor.detach(), *args[1:], **kwargs))
     elif name != "detach" and not (name == "resize" and tuple(args[1]) == tuple(tensor.shape)):
         raise RuntimeError(f"{op} cannot be used on a DTensor. Assign a new tensor to its .data, or use copy_().")
     return tensor

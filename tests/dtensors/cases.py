@@ -14,7 +14,7 @@ r = a.sum(0), a.sum(-1, keepdim=True), a.mean(0), a.mean((0, 1)), a.sum([]), a.s
 r = a.amax(0), a.amin(1), a.max(0), a.min(1), a.argmin(0), a.argmax(1), a.argmax(keepdim=True), torch.aminmax(a)
 r = (a > 0).any(0), (a > 0).all(1), (a > 0).count_nonzero(), (a > 0).sum(0), torch.any(a > 0, dim=()), a.relu().any()
 r = a.var(), a.std(0, correction=0), torch.var_mean(a, [1]), a.prod(0), a.logsumexp(0), a.median(), a.median(1)
-r = (a * 30000).half().mean(), a.bfloat16().sum(), a.quantile(0.3), a.kthvalue(1, 0), a.nansum(1), a.histc(4)
+r = (a * 30000).half().mean(), a.bfloat16().sum(), a.quantile(0.3), a.sort(stable=True), a.nansum(1), a.histc(4)
 x = torch.where(a == a.min(), nan, a); r = x.max(), x.amin(0), x.norm(inf), x.isnan().any(), x.isfinite().all()
 r = a + 3, a + b, a - b, a * b, a / b, 2 / a, a**2, a.exp(), a.abs().sqrt(), -a, a.sign(), a // b, a.clamp(max=b)
 r = a > b, a == 0, a.long(), a.bool(), a.half(), a.to(b.double()), torch.where(a > 0, a, b), torch.maximum(a, b)
@@ -71,7 +71,7 @@ for part in (*a.chunk(2), *b.split(1, 1)): part.add_(part.sum())
 torch._foreach_add_([a[:1], a[1:], b], 1); torch._foreach_mul_([a, b], [b, a.sum()]); torch._foreach_zero_([b[0]])
 torch._foreach_addcdiv_([a], [b], [b], torch.tensor([2.0])); r = torch._foreach_lerp([a, b], [b, a], 0.5)
 x = a[:1]; x.data = b[:1].clone(); x.add_(1); y = a[:1].clone(); y.squeeze_(0); y.add_(1); r = x, y
-r = a.clone(); r.t_(); r.unsqueeze_(0); r.mul_(2)
+r = a.clone(); r.t_(); r.unsqueeze_(0); r.transpose_(0, 2); r.mul_(2)
 r = copy.deepcopy([a, a.data]); a.zero_(); r[1].add_(1); r.append(copy.deepcopy(b[0]))
 z = torch.complex(a, b); z.conj()[0].add_(1j); z.imag[:1].mul_(2); r = z
 F.batch_norm(torch.stack([a[:, 1], a[:, 2]]), b[:, 0], b.abs()[:, 0], training=True)
