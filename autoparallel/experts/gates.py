@@ -23,7 +23,7 @@ def keeps_zeros(node: Node, is_zero: list[bool]) -> bool:
             name in zeros or is_filled(node[name], 0) for name in ("self", "other") if name in node.operand_names
         )
     if node.kind.endswith("_backward") and node.kind.startswith(("aten::", "autoparallel::")):
-        return is_zero[0]
+        return is_zero[0] and node.operand_names[0] in ("grad", "grad_out", "grad_output")
     return any(all(is_zero[at] for at in group) for group in rule_of(node).linear)
 
 

@@ -10,6 +10,7 @@ import dis
 import functools
 import inspect
 import itertools
+import logging
 import re
 import sys
 import types
@@ -32,8 +33,10 @@ _NO_INPUT = frozenset({"importlib", "_frozen_importlib", "_frozen_importlib_exte
 _NO_INPUT |= {"linecache", "traceback", "inspect"}  # whatever these read does not reach a model's numbers
 _GETTER = re.compile(r"_?(get|is|are)_.*|.*_(enabled|seed)")
 # A capture is made for one value of these, or sets them on purpose.
-_MANAGED = re.compile(r"autocast|grad(?!_anomaly)|compil|export|trac|script|dispatch|torch_function|functorch")
-_ANSWERS = (bool, int, float, str, torch.dtype)
+_MANAGED = re.compile(
+    r"autocast(?!_cache)|grad(?!_anomaly)|compil|export|trac|script|dispatch|torch_function|functorch"
+)
+_ANSWERS = (bool, int, float, str, dict, torch.dtype)
 _SMALL = 64
 _MODULE_GETATTR = torch.nn.Module.__getattr__.__code__
 _CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
@@ -61,7 +64,7 @@ class CallWatcher:
         self._pure: set[tuple[Any, ...]] = set()
         self._packages = _Packages()
         self._has_opened_a_file = False
-        self._asking: tuple[types.FrameType, Callable[[], Any]] | None = None  # a running function of torch's
+        self._asking: tuple[types.FrameType, Callable[[], Any]] | None = None  # a getter that is running
         self._settings: dict[str, tuple[Read, bool]] = {}  # with whether the user's own code has asked
 
     def report(self, frame: types.FrameType, event: str, arg: Any) -> None:
@@ -69,8 +72,9 @@ class CallWatcher:
             if (package := self._packages[frame.f_globals.get("__name__")]) != "compat":
                 self._builtin_called(frame, package, arg)
         elif event == "call":
-            if (package := self._packages[frame.f_globals.get("__name__")]) == "torch":
-                self._torch_called(frame)
+            package = self._packages[frame.f_globals.get("__name__")]
+            if package == "torch" or (package in ("logging", "numpy") and frame.f_code.co_name.startswith("get")):
+                self._possible_getter_called(frame)
             elif package != "compat" and self._reads_in.get(frame.f_code, True):
                 self._library_called(frame, package)
         elif event == "return" and frame.f_code is _CHECKPOINT:
@@ -115,8 +119,8 @@ class CallWatcher:
                 return
             self._note_setting(f"{name}()", function, answer, frame)
 
-    def _torch_called(self, frame: types.FrameType) -> None:
-        """One of torch's functions that the model calls with plain values, and that returns one, tells a setting."""
+    def _possible_getter_called(self, frame: types.FrameType) -> None:
+        """Note the call, since a function that takes plain values and returns one tells the model a setting."""
         code = frame.f_code
         if code is _CHECKPOINT:
             self._cross_region_edge(1)
@@ -198,7 +202,11 @@ def _call(function: Callable[[], Any]) -> Any:
 
 def _holds_settings(value: Any) -> bool:
     module = getattr(value, "__module__", "") if isinstance(value, type) else type(value).__module__
-    return isinstance(value, types.ModuleType) or value is types.ModuleType or module.startswith("torch.backends")
+    return (
+        isinstance(value, types.ModuleType | logging.Logger)
+        or value is types.ModuleType
+        or module.startswith("torch.backends")
+    )
 
 
 def _setting_name(frame: types.FrameType) -> str:
@@ -207,8 +215,12 @@ def _setting_name(frame: types.FrameType) -> str:
     if code.co_name == "__get__":  # a property of a module in `torch.backends`
         getter = getattr(arguments[0], "getter", arguments[0])
         return f"{getattr(arguments[1], '__name__', 'torch')}'s {getattr(getter, '__name__', id(getter))}"
-    shown = (repr(each) if is_atom(each) else getattr(each, "__name__", type(each).__name__) for each in arguments)
+    shown = (repr(each) if is_atom(each) else _name_of(each) for each in arguments)
     return f"{frame.f_globals['__name__']}.{code.co_name}({', '.join(shown)})"
+
+
+def _name_of(holder: Any) -> str:
+    return holder.name if isinstance(holder, logging.Logger) else getattr(holder, "__name__", type(holder).__name__)
 
 
 def _model_frames(frame: Any) -> list[types.FrameType]:

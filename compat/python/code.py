@@ -14,6 +14,7 @@ _TRUSTED = frozenset({"torch", "numpy", "sympy", "mpmath", "typing_extensions", 
 _PURE = {"torch", "numpy", "builtins", "math", "cmath", "numbers", "operator", "_operator", "functools", "_functools"}
 _PURE |= {"itertools", "collections", "abc", "typing", "typing_extensions", "types", "enum", "dataclasses", "copy"}
 _PURE |= {"contextlib", "contextvars", "_contextvars", "re", "inspect", "weakref", *_OURS}
+IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # in a class's `__flags__`
 _ACTS = frozenset({"print", "open", "breakpoint", "save"})
 
 
@@ -22,6 +23,7 @@ class Names(NamedTuple):
     stored: frozenset[str]
     attributes: tuple[str, ...]  # every name that it could ask an object for
     codes: tuple[types.CodeType, ...]  # itself, and those of the functions that it defines
+    imported: frozenset[str]  # the modules in its `import` statements, without the dots of a relative one
 
     @property
     def acts(self) -> bool:
@@ -32,14 +34,19 @@ class Names(NamedTuple):
 def names_in(code: types.CodeType) -> Names:
     """With those of the functions that it defines."""
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    uses = [each for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_DEREF", "_NAME"))]
+    instructions = list(dis.get_instructions(code))
+    imported = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
+    uses = [each for each in instructions if each.opname.endswith(("_GLOBAL", "_DEREF", "_NAME"))]
     loaded = {each.argval for each in uses if each.opname.startswith("LOAD")}
     texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    if "globals" in loaded:
+        loaded.update(texts)
     return Names(
         frozenset(loaded).union(*(each.loaded for each in inner)),
         frozenset({each.argval for each in uses} - loaded).union(*(each.stored for each in inner)),
         tuple(dict.fromkeys([*code.co_names, *texts, *(name for each in inner for name in each.attributes)])),
         (code, *(nested for each in inner for nested in each.codes)),
+        frozenset(imported).union(*(each.imported for each in inner)),
     )
 
 

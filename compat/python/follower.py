@@ -271,6 +271,8 @@ class Follower:
     def _end(self, phase: Aftermath, returned: Sequence[Any], swap: Callable[[Tensor], Tensor]) -> None:
         self.draws.check(drawing=False)
         self._commit()
+        with self.reader.listening(False):
+            self.reader.paths.follow_imports()
         log, self._log = self._log, []
         writes = [event for event in log if isinstance(event, _Write)]
         self._written |= {write.place for write in writes if write.place}

@@ -7,15 +7,18 @@ so each thing is found, and remembered, before it changes.
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextvars
 import enum
 import functools
 import io
+import itertools
 import logging
 import pathlib
 import random
 import re
+import sys
 import threading
 import types
 import weakref
@@ -29,7 +32,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from compat.errors import UnsupportedError
 from compat.python import guards as g
-from compat.python.code import is_followed, is_ours, is_pure, is_trusted, is_users, names_in, package_of
+from compat.python.code import (
+    HEAP_TYPE,
+    IMMUTABLE_TYPE,
+    is_followed,
+    is_ours,
+    is_pure,
+    is_trusted,
+    is_users,
+    names_in,
+    package_of,
+)
 from compat.python.guards import ABSENT, Read
 from compat.python.holders import (
     WATCHABLE,
@@ -42,7 +55,15 @@ from compat.python.holders import (
     entries,
     state_of,
 )
-from compat.python.purity import has_state_in_c, is_foreign_function, state_in_c, unknown_call
+from compat.python.purity import (
+    Purity,
+    has_state_in_c,
+    is_foreign_function,
+    name_of_builtin,
+    purity_of,
+    state_in_c,
+    unknown_call,
+)
 from compat.python.references import referent_of
 
 Lend = Callable[[Any], bool]  # puts a stand-in where a value was found, if it can
@@ -67,7 +88,6 @@ _SPECIAL = ("__call__", "__getattr__", "__getattribute__", "__getitem__", "__set
 _SPECIAL += ("__contains__", "__bool__", "__float__", "__enter__", "__exit__", "__get__", "__next__")  # type: ignore[assignment]
 _OF_A_CLASS = ("__init__", "__post_init__", "__call__", "forward", "backward", "setup_context")
 _FEW = 16
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
 def is_atom(value: Any) -> bool:
@@ -77,7 +97,7 @@ def is_atom(value: Any) -> bool:
 
 
 def _is_mutable(cls: type) -> bool:
-    return cls.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE
+    return cls.__flags__ & (IMMUTABLE_TYPE | HEAP_TYPE) == HEAP_TYPE
 
 
 def _is_patchable(cls: type) -> bool:
@@ -133,6 +153,7 @@ class Paths:
         self._definitions: dict[tuple[type, str], Read] = {}
         self._classes: dict[type, None] = {}  # of the instances
         self._type_users: list[tuple[Read, Iterable[str]]] = []
+        self._importers: list[tuple[Read, types.FunctionType]] = []
         self._undo: list[Callable[[], Any]] = []
 
     def read_of(self, value: Any) -> Read | None:
@@ -182,6 +203,10 @@ class Paths:
             for name in _WRAPPERS[kind]:
                 swap = functools.partial(self._lend_arguments, value) if name == "args" else _nowhere
                 self.child(read, _inside(read.name, name), g.FIELD, name, getattr(value, name), swap)
+            if isinstance(value, functools.partial) and isinstance(value.func, types.BuiltinFunctionType):
+                name = name_of_builtin(value.func)  # no profiler hears of a call from C to C
+                if purity_of(name) is not Purity.PURE:
+                    self.refusals[read] = unknown_call(f"{name}() through {read.name}")
         elif kind is types.BuiltinMethodType and issubclass(type(value.__self__), _CONTAINERS + _GENERATORS):
             self.child(read, read.name, g.FIELD, "__name__", value.__name__)
             self.child(read, _inside(read.name, "__self__"), g.FIELD, "__self__", value.__self__)
@@ -191,6 +216,8 @@ class Paths:
             self.refusals[read] = unknown_call(read.name)
         elif issubclass(kind, _OPAQUE):
             read.expecting(g.EQUAL, value).outside = not is_pure(package_of(value))
+            if isinstance(value, logging.Logger):
+                self.child(read, _inside(read.name, "level"), g.FIELD, "level", value.level)
         elif issubclass(kind, (np.ndarray, *_GENERATORS)):
             state = Read(read.name, read, g.CALL, state_of).expecting(g.CONTENT, state_of(value))
             (read.implied if issubclass(kind, np.ndarray) else self.generators).append(state)
@@ -304,6 +331,8 @@ class Paths:
             content = self.entry(step, holder, "cell_contents", label, g.FIELD)
             (read.assigned if name in names.stored - names.loaded else read.implied).append(content)
             self._follow_scope(read, g.field(cell, "cell_contents"), names.attributes, package)
+        if is_users(package):
+            self.child(read, _inside(read.name, "__dict__"), g.VARS, None, vars(function))
         self.open_globals(read, function)
 
     def open_globals(self, read: Read, function: types.FunctionType) -> None:
@@ -321,6 +350,19 @@ class Paths:
         for name in sorted((names.loaded | names.stored).difference(code.co_freevars, code.co_cellvars)):
             if name in scope or name in names.stored:
                 self._follow_name(read, scope, name, names.attributes, package, name in names.loaded)
+            elif not callable(vars(builtins).get(name, len)):
+                self._follow_name(read, vars(builtins), name, names.attributes, package)
+        if names.imported and is_users(package):
+            self._importers.append((read, function))
+
+    def follow_imports(self) -> None:
+        """Follow the modules that the user's functions import when they run, which may be the first time."""
+        while self._importers:
+            read, function = self._importers.pop()
+            names, parts = names_in(function.__code__), str(function.__globals__.get("__package__")).split(".")
+            for name, depth in itertools.product(sorted(names.imported), range(len(parts) + 1)):
+                module = sys.modules.get(".".join([*parts[:depth], *filter(None, [name])]))
+                self._follow_scope(read, module, names.attributes, package_of(function))
 
     def _follow_class_data(self, read: Read, attributes: Iterable[str], cls: type) -> None:
         """A function that takes an object's class may read any value there that it names."""

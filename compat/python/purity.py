@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from compat.errors import UnsupportedError
-from compat.python.code import is_trusted, package_of
+from compat.python.code import HEAP_TYPE, is_trusted, package_of
 
 
 class Purity(enum.Enum):
@@ -37,7 +37,7 @@ _READING_CALLS = _names(
     "_io.open datetime.now datetime.today datetime.utcnow numpy.fromfile resource.getrusage posix.stat posix.lstat "
     "posix.fstat posix.access posix.listdir posix.scandir posix.readlink posix.getcwd posix.times "
     "posix.getloadavg posix.is_dir posix.is_file posix.is_symlink posix.close posix.__enter__ "
-    "posix.__exit__"
+    "posix.__exit__ decimal.getcontext _thread.locked"
 )
 
 
@@ -49,7 +49,9 @@ def name_of_builtin(function: Any) -> str:
     else:
         classes = (*owner.__mro__, type) if isinstance(owner, type) else type(owner).__mro__
         defined = (cls for cls in reversed(classes) if name in vars(cls))
-        package = next(defined, type(owner)).__module__
+        cls = next(defined, type(owner))
+        # An extension's class that names no module claims to be a builtin.
+        package = cls.__name__ if cls.__module__ == "builtins" and cls.__flags__ & HEAP_TYPE else cls.__module__
     package = package.partition(".")[0]
     return f"{'_io' if package == 'io' else package}.{name}"
 
@@ -57,7 +59,11 @@ def name_of_builtin(function: Any) -> str:
 def purity_of(name: str) -> Purity:
     """Return the purity of the function that `name_of_builtin` calls `name`."""
     package = name.partition(".")[0]
-    if name in _READING_CALLS or (package == "time" and name not in _PURE_CALLS):
+    if (
+        name in _READING_CALLS
+        or name.startswith(("sys.get", "gc.get", "gc.is"))
+        or (package == "time" and name not in _PURE_CALLS)
+    ):
         return Purity.READS
     is_pure = (package in _PURE_PACKAGES or name in _PURE_CALLS) and name != "builtins.input"
     return Purity.PURE if is_pure else Purity.UNKNOWN

@@ -96,9 +96,20 @@ class Reader:
             self._thread = before
             self._profiler.switch(was_on)
 
-    def following_environment(self) -> contextlib.AbstractContextManager[Any]:
-        """Guards the environment variables that the model's code asks for."""
-        get = type(os.environ).__getitem__
+    @contextlib.contextmanager
+    def following_environment(self) -> Iterator[None]:
+        """Guards the environment variables that the model's code asks for, and their names if it lists them."""
+        kind = type(os.environ)
+        get = kind.__getitem__
+        names = Read("the environment's variables", None, g.CONSTANT, os.environ).expecting(g.KEYS, list(os.environ))
+
+        def listing(method: Callable[..., Any]) -> Callable[..., Any]:
+            def call(environment: Any) -> Any:
+                if self._thread == threading.get_ident() and _is_models(sys._getframe(1)):
+                    self.note(names)
+                return method(environment)
+
+            return call
 
         @functools.cache
         def read_of(name: str, value: str | None) -> Read:
@@ -111,7 +122,12 @@ class Reader:
                     self.note(read_of(name, os.getenv(name)))
             return get(environment, name)
 
-        return setting(type(os.environ), "__getitem__", reading)
+        with (
+            setting(kind, "__getitem__", reading),
+            setting(kind, "__iter__", listing(kind.__iter__)),
+            setting(kind, "__len__", listing(kind.__len__)),
+        ):
+            yield
 
     def changes(self) -> list[tuple[Holder, Change]]:
         thread, self._thread = self._thread, None

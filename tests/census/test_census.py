@@ -50,6 +50,7 @@ def _add_faults(mesh):
         )
 
 
+@pytest.mark.sweep
 def test_each_fault_gets_its_outcome(ranks):
     outcomes = []
     for fault in _FAULTS:

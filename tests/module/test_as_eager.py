@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -76,23 +75,12 @@ def a_backward_that_ignores_its_gradient_runs_only_if_one_arrives(t):
         yield gradients(m)
 
 
-@story
-def a_proved_mask_that_is_written_through_its_data(t):
-    def body(self, x):
-        q = self.first(x).view(ROWS, 1, 4, 2)
-        return F.scaled_dot_product_attention(q, q, q, self.mask).flatten(1)
-
-    m = t.module(Net(body, mask=torch.ones(4, 4, dtype=torch.bool).tril()))
-    yield t.step(m)
-    m.mask.data[0, 3] = True
-    yield t.step(m)
-
-
 @pytest.mark.parametrize("story", story)
 def test_follows_one_process(ranks, story):
     ranks.run(tell, (2,), story)
 
 
+@pytest.mark.sweep
 def test_batch_norm_in_a_checkpoint_with_dtensors(ranks):
     ranks.run(tell, (2, 2), batch_norm_in_a_checkpoint_advances_again_in_backward, local=False)
 

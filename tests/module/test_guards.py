@@ -159,7 +159,7 @@ def a_mask_that_was_proved_causal(t):
 
     m = t.module(Net(body, mask=torch.ones(4, 4, dtype=torch.bool).tril()))
     yield t.step(m)
-    m.mask[0, 3] = True
+    m.mask.data[0, 3] = True  # this does not advance the tensor's version
     yield t.step(m)
 
 

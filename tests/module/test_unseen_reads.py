@@ -103,6 +103,13 @@ def _assigned(owner, name, value):
     return _called(functools.partial(setattr, owner, name), value, getattr(owner, name))
 
 
+def imports_its_settings():
+    from tests.models import GAIN_OF_A_TEST
+
+    return GAIN_OF_A_TEST
+
+
+LOGGER = logging.getLogger(__name__)
 FLAGS = [
     (lambda: torch.backends.cudnn.benchmark, lambda: _assigned(torch.backends.cudnn, "benchmark", True)),
     (lambda: torch.backends.cuda.matmul.allow_tf32, lambda: _assigned(torch.backends.cuda.matmul, "allow_tf32", True)),
@@ -120,12 +127,17 @@ FLAGS = [
         lambda: torch.__future__.get_swap_module_params_on_conversion(),
         lambda: _called(torch.__future__.set_swap_module_params_on_conversion, True, False),
     ),
+    (lambda: LOGGER.getEffectiveLevel(), lambda: _called(LOGGER.setLevel, 5, 0)),
+    (lambda: len(os.environ), lambda: mock.patch.dict(os.environ, ONE_MORE_VARIABLE="1")),
+    (lambda: imports_its_settings.gain, lambda: _assigned(imports_its_settings, "gain", 2)),
+    (lambda: imports_its_settings(), lambda: _assigned(models, "GAIN_OF_A_TEST", 2)),
     (lambda: len(sys.argv), lambda: _assigned(sys, "argv", [*sys.argv, "--more"])),
 ]
 
 
 def _reads_flags(mesh):
-    model = Net(lambda self, x: self.first(x) * sum(2**at * read() for at, (read, _) in enumerate(FLAGS)))
+    imports_its_settings.gain = models.GAIN_OF_A_TEST = 1
+    model = Net(lambda self, x: self.first(x) * sum(read() for read, _ in FLAGS))
     m = auto_parallel(model, mesh, (X,))
     for at, (_, changed) in enumerate(FLAGS):
         with changed():
@@ -135,7 +147,7 @@ def _reads_flags(mesh):
 
 
 @pytest.mark.quick
-def test_torchs_flags_are_followed(ranks):
+def test_flags_and_other_settings_are_followed(ranks):
     ranks.run(_reads_flags, (1,))
 
 
@@ -208,7 +220,10 @@ def test_an_installed_librarys_globals_are_followed(ranks, tmp_path):
     ranks.run(_calls_a_library, (1,), tmp_path)
 
 
-def _has_hidden_state(mesh):
+def _has_hidden_state(mesh, path):
+    from safetensors.numpy import load_file, save_file
+
+    save_file({"gain": np.ones(1)}, path)
     lines, waiting, database = io.StringIO("1\n" * 9), queue.SimpleQueue(), sqlite3.connect(":memory:")
     libc, memory = ctypes.CDLL(None), bytearray(1)
     for number in range(9):
@@ -224,6 +239,8 @@ def _has_hidden_state(mesh):
         "queue.get": lambda: waiting.get(),
         r"queue.get_nowait\(": lambda: keeps_one(),
         "sqlite3.execute": lambda: database.execute("select 1").fetchone()[0],
+        "calls safe_open": lambda: load_file(path)["gain"][0],
+        "calls time.time.. through": functools.partial(time.time),
         "calls libc": lambda: libc.rand(),
         "changes memory": lambda: memory.append(1) or 1,
     }
@@ -233,8 +250,8 @@ def _has_hidden_state(mesh):
 
 
 @pytest.mark.quick
-def test_a_call_into_unknown_c_code_is_refused_by_name(ranks):
-    ranks.run(_has_hidden_state, (1,))
+def test_a_call_into_unknown_c_code_is_refused_by_name(ranks, tmp_path):
+    ranks.run(_has_hidden_state, (1,), tmp_path / "gain.safetensors")
 
 
 def tagged(x, **attributes):
