@@ -29,15 +29,14 @@ _PURE_PACKAGES = _names(
 )
 _PURE_CALLS = _names(
     "posix.fspath posix._path_normpath posix._path_splitroot_ex posix.urandom time.sleep _io.text_encoding "
-    "posix.getpid posix.cpu_count "
-    "_io.write _io.writelines _io.flush _io.close _io.isatty _io.__enter__ _io.__exit__ _multiprocessing.acquire "
-    "_multiprocessing.release _multiprocessing.__enter__ _multiprocessing.__exit__"
+    "posix.getpid posix.cpu_count _io.write _io.writelines _io.flush _io.close _io.isatty _io.__enter__ _io.__exit__ "
+    "_multiprocessing.acquire _multiprocessing.release _multiprocessing.__enter__ _multiprocessing.__exit__"
 )
 _READING_CALLS = _names(
     "_io.open datetime.now datetime.today datetime.utcnow numpy.fromfile resource.getrusage posix.stat posix.lstat "
-    "posix.fstat posix.access posix.listdir posix.scandir posix.readlink posix.getcwd posix.times "
-    "posix.getloadavg posix.is_dir posix.is_file posix.is_symlink posix.close posix.__enter__ "
-    "posix.__exit__ decimal.getcontext _thread.locked"
+    "posix.fstat posix.access posix.listdir posix.scandir posix.readlink posix.getcwd posix.times posix.getloadavg "
+    "posix.is_dir posix.is_file posix.is_symlink posix.close posix.__enter__ posix.__exit__ decimal.getcontext "
+    "_thread.locked"
 )
 
 

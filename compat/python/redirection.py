@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -87,8 +88,8 @@ def redirect_to_copy(model: nn.Module, replica: nn.Module) -> None:
         attributes = vars(module)
         # Forward only runs inside `redirected`, but anyone may call the other methods that were set on an instance.
         for name, value in list(attributes.items()):
-            is_method = name != "forward" and callable(value) and not isinstance(value, type)
-            if is_method and reached_from(value) - tensors.keys():
+            is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
+            if is_function and name != "forward" and reached_from(value) - tensors.keys():
                 wrapper = functools.partial(_call, redirection, value)
                 attributes[name] = functools.update_wrapper(wrapper, value, updated=())
         attributes[_ATTRIBUTE] = redirection

@@ -136,6 +136,19 @@ def test_a_singular_matrix_raises_on_every_rank(ranks):
     ranks.run(_is_singular, (2,))
 
 
+def _inverts_in_microbatches(mesh):
+    torch.manual_seed(0)
+    model = inverting(lambda matrices: torch.linalg.inv(matrices).sum())
+    m, rows = auto_parallel(model, mesh, (X,), microbatches=2), X.chunk(2)[mesh.get_local_rank()]
+    torch.testing.assert_close(m(rows), model(X))
+    with pytest.raises(torch.linalg.LinAlgError):
+        m(rows * mesh.get_local_rank())
+
+
+def test_a_singular_matrix_raises_in_microbatches(ranks):
+    ranks.run(_inverts_in_microbatches, (2,))
+
+
 def _is_sparse(mesh):
     ids = torch.arange(12).view(4, 3) % WIDTH
     gathering = Net(lambda self, x: self.first(x).gather(1, ids, sparse_grad=True))
@@ -145,6 +158,12 @@ def _is_sparse(mesh):
         (nn.Embedding(WIDTH, 4, sparse=True), ids, "the Embedding in the model .*has a sparse gradient"),
         (gathering, X, "the Gather in the model .*has a sparse gradient"),
         (with_buffer, X, "table has the layout torch.sparse_coo"),
+        (Net(lambda self, x: self.first(x).to_sparse().to_dense() + self.head(x)), X, "forward makes has the layout"),
+        (
+            Net(lambda self, x: self.first(x) @ self.edges, edges=torch.eye(WIDTH).to_sparse()),
+            X,
+            "edges has the layout",
+        ),
         (Net(), X.to_sparse(), "an input has the layout torch.sparse_coo"),
     ]:
         with pytest.raises(CaptureError, match=message):

@@ -12,6 +12,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from compat.errors import UnsupportedError
 
 
+def require_dense(tensor: torch.Tensor, name: str) -> None:
+    """Raise for a sparse tensor, whose layout a trace would drop, and its gradient with it."""
+    if tensor.layout != torch.strided:
+        raise UnsupportedError(
+            f"{name} has the layout {tensor.layout}, and only dense tensors can be captured",
+            "Use a dense tensor, or keep the indices and the values as two tensors and use index_add.",
+            final=True,
+        )
+
+
 class Constants:
     """Gives the tracer a usable tensor for each constant, and finds the original and its name afterwards."""
 
@@ -49,6 +59,7 @@ class Constants:
                 "Register it (nn.Parameter, nn.ParameterList, nn.ModuleList), or detach it outside forward.",
             )
         if not self.was_used(tensor):
+            require_dense(tensor, self._names.get(id(tensor), "a tensor"))
             stand_in = tensor
             unusable = tensor.is_meta or tensor.requires_grad or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
             if unusable or (self._portable and not tensor.is_cpu):

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compat.capture.front.any_device import accept_any_device
-from compat.capture.front.constants import Constants
+from compat.capture.front.constants import Constants, require_dense
 from compat.capture.front.intercept import Interceptor
 from compat.capture.front.loan import Loan, attribute_names
 from compat.capture.relations import Relations, relate
@@ -99,12 +99,7 @@ class Forward:
         if nn.parameter.is_lazy(tensor):
             raise UnsupportedError(f"{slot.name} is not initialised yet", "Run one eager forward before capture.")
         options = self.options
-        if tensor.layout != torch.strided:
-            raise UnsupportedError(
-                f"{slot.name or 'an input'} has the layout {tensor.layout}, and only dense tensors can be sharded",
-                "Convert it with to_dense(), or keep its indices and values as two tensors.",
-                final=True,
-            )
+        require_dense(tensor, slot.name or "an input")
         cast = slot.role == "parameter" or (slot.role == "input" and options.cast_inputs)
         dtype = options.param_dtype if cast and options.param_dtype and tensor.is_floating_point() else tensor.dtype
         device = "cpu" if options.portable or tensor.device.type == "meta" else tensor.device

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from compat.capture.front import checkpointing as checkpoints
 from compat.capture.front.closures import call_higher_order
-from compat.capture.front.constants import Constants
+from compat.capture.front.constants import Constants, require_dense
 from compat.capture.front.portable import REPLACEMENTS
 from compat.capture.front.recomputation import SecondUpdates
 from compat.capture.sizes import SYMBOLIC
@@ -116,6 +116,8 @@ class Interceptor(TorchFunctionMode):
             result = self.second_updates.around(func, call, args, kwargs, caller)
         else:
             result = self._call(func, args, kwargs, caller)
+        if isinstance(result, Tensor):
+            require_dense(result, "a tensor that forward makes")
         self._annotator.after_call()
         return result
 
