@@ -9,6 +9,7 @@ from autoparallel.experts.pairs import Marks, marks_through
 from autoparallel.experts.region import Outer, require
 from autoparallel.graph.evaluate import is_elementwise
 from autoparallel.graph.nodes import Node, Value
+from autoparallel.rules.linearity import linear_groups
 from autoparallel.rules.registry import rule_of
 from autoparallel.rules.stretches import Stretch
 
@@ -22,9 +23,7 @@ def keeps_zeros(node: Node, is_zero: list[bool]) -> bool:
         return all(
             name in zeros or is_filled(node[name], 0) for name in ("self", "other") if name in node.operand_names
         )
-    if node.kind.endswith("_backward") and node.kind.startswith(("aten::", "autoparallel::")):
-        return is_zero[0] and node.operand_names[0] in ("grad", "grad_out", "grad_output")
-    return any(all(is_zero[at] for at in group) for group in rule_of(node).linear)
+    return any(all(is_zero[at] for at in group) for group in (*rule_of(node).linear, *linear_groups(node)))
 
 
 class Gates:
