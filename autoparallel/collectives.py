@@ -12,6 +12,7 @@ from torch.distributed.tensor import Placement
 from autoparallel.rules.region_ops import ops
 from autoparallel.rules.scope import Scope, current_scope
 from autoparallel.sharding.placements import Codes, encode, for_rank, pieces_along, spell
+from compat.capture.front.checks import without_checks
 from compat.capture.sizes import declare_size
 
 __all__ = [
@@ -81,7 +82,8 @@ def local_map(
         ]
         scope.anchors.append(next((shard for shard in shards if isinstance(shard, torch.Tensor)), torch.empty(0)))
         try:
-            returned = func(*shards, **kwargs)
+            with without_checks():
+                returned = func(*shards, **kwargs)
         finally:
             scope.anchors.pop()
         results = list(returned) if isinstance(returned, list | tuple) else [returned]

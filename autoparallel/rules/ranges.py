@@ -233,6 +233,8 @@ _transfer("masked_fill", "mask value self", either)
 _transfer("logical_and", "self other", lambda x, y: _minimum(_truth(x), _truth(y)))
 _transfer("logical_or", "self other", lambda x, y: _maximum(_truth(x), _truth(y)))
 _transfer("logical_not", "self", lambda x: compared("eq", x))
+_transfer("isnan", "self", lambda x: BOOLEAN if x.nan else ZERO)
+_transfer("isinf", "self", lambda x: ZERO if x.is_finite else BOOLEAN)
 _transfer("any all", "self", _truth)
 _transfer("abs linalg_vector_norm", "self", _finite_then(NON_NEGATIVE))
 _transfer("sqrt", "self", lambda x: _pow(x, exactly(0.5)))
@@ -291,6 +293,8 @@ def result_ranges(node: Node, operands: Sequence[Range]) -> list[Range]:
         first = function(*(_argument(node, name, operands) for name in names))
         if kind == "aten::mul" and node["self"] is node["other"] and first.is_finite and not first.is_constant:
             first = NON_NEGATIVE
+        if kind in ("aten::eq", "aten::ne") and node["self"] is node["other"] and not operands[0].nan:
+            first = exactly(kind == "aten::eq")  # as `isfinite` asks
         found = [NON_NEGATIVE if at and kind in _INDICES else first for at in range(len(found))]
     elif kind in _INDICES:
         found = [NON_NEGATIVE] * len(found)

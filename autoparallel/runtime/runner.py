@@ -27,6 +27,7 @@ from autoparallel.runtime.around import Backwards, Effects
 from autoparallel.runtime.averaging import Averaging, comes_from_averaging, weight_of
 from autoparallel.runtime.captured import Capture, Match, Shapes, Wiring, shapes_of
 from autoparallel.runtime.captures import Captures
+from autoparallel.runtime.checks import require_checks_passed
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.ends import Call
 from autoparallel.runtime.inputs import Mode, check_input, check_updates, meta_constant, sample_of, whole_shapes
@@ -243,8 +244,9 @@ class Runner:
         effects = Effects(
             match, self._calls[capture.serial], self.backwards, self.captures.watch(capture), self.eager, self.job
         )
-        results = {}
-        for node, result in zip(program.sinks, program.run(call, effects, tensors), strict=True):
+        results, produced = {}, program.run(call, effects, tensors)
+        require_checks_passed(capture.joint, program.sinks, produced, peers)
+        for node, result in zip(program.sinks, produced, strict=True):
             if node.leader:
                 target = targets[program.positions[node.leader]]
                 shards_of([target])[0].detach().copy_(result)

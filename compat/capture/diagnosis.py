@@ -15,7 +15,8 @@ _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException"
 _BRANCH_ADVICE = (
     "Express the branch with tensor operations (torch.where, a mask, or computing every case), or pass the "
     "deciding value as a plain Python argument. If a setting causes it (a layer-drop rate, a loop over the experts "
-    "that were hit), change that setting."
+    "that were hit), change that setting. A branch that does nothing but raise, and whose exception nothing in the "
+    "model catches, can be captured."
 )
 _GENERAL_ADVICE = (
     "Check that the model runs in eager mode on these inputs, and that forward uses only torch operations on its "

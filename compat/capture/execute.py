@@ -13,7 +13,7 @@ from torch import fx
 from compat.capture.normal_form import NormalForm
 from compat.capture.slots import Slot
 from compat.kernels import flex_attention_backward
-from compat.python.effects import replay
+from compat.python.effects import raise_first_failure, replay
 from compat.python.guards import Read, first_failure
 
 _HAVE_RUN: weakref.WeakSet[NormalForm] = weakref.WeakSet()
@@ -40,6 +40,8 @@ def execute(
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         step = _Step(joint, values, _tangents_by_slot(joint, tangents))
         results = dict(zip(joint.outputs, step.run(), strict=True))
+        checks = joint.python.forward.checks
+        raise_first_failure(list(checks.values()), [results[Slot("output", index=index)] for index in checks])
         if updated:  # a result may be a view of what is about to be overwritten
             results = {slot: value.clone() for slot, value in results.items()}
         for slot, target in updated.items():

@@ -10,10 +10,12 @@ import torch
 from torch import fx
 
 from compat.capture.arguments import Arguments
+from compat.capture.counting import count_for
 from compat.capture.diagnosis import reason_of
 from compat.capture.front import recomputation
 from compat.capture.front.forward import Forward, Trace
 from compat.capture.joint import JointGraph
+from compat.capture.protection import protect
 from compat.capture.sizes import SYMBOLIC, known_value, layout_of
 from compat.capture.slots import Slot
 from compat.capture.tracer.annotate import RETURNED_BY, Origin
@@ -40,6 +42,8 @@ def normalize(trace: Trace, forward: Forward, route: str, failures: dict[str, Ex
 
     _remove_no_ops(graph, output_node)
     outputs = dict(zip(outputs, output_node.args[0], strict=True))  # type: ignore[arg-type]
+    if forward.follower.forward.checks:
+        outputs = _with_checks_finished(outputs, output_node, forward)
     for slot, node in inputs.items():
         if outputs.get(update := Slot(f"{slot.role}_update", slot.name, slot.index)) is node:
             del outputs[update]
@@ -96,6 +100,23 @@ def _output_nodes(trace: Trace, forward: Forward, indices: list[int]) -> dict[Sl
             slot = forward.slots[position]
             nodes[Slot(f"{slot.role}_{suffix}", slot.name, slot.index)] = node
     return nodes | {Slot("observed_gradient", index=index): node for index, node in enumerate(trace.observed)}
+
+
+def _with_checks_finished(outputs: dict[Slot, fx.Node], output_node: Any, forward: Forward) -> dict[Slot, fx.Node]:
+    """Return the outputs, with more flags for the ops that a failed check would have kept from running."""
+    phase = forward.follower.forward
+    count_for([outputs[Slot("output", index=index)] for index in phase.checks], forward.fake_mode)
+    outputs = dict(zip(outputs, output_node.args[0], strict=True))
+    indices = {outputs[Slot("output", index=index)]: index for index in phase.checks}
+    early = _ancestors([node for slot, node in outputs.items() if not slot.role.endswith("_gradient")])
+    checks = protect({flag: phase.checks[index] for flag, index in indices.items()}, early, forward.fake_mode)
+    for flag in (flag for flag in checks if flag not in indices):
+        indices[flag] = index = len(forward.output_leaves) + len(phase.indices)
+        phase.indices.append(index)
+        phase.whole.add(index)
+        outputs[Slot("output", index=index)] = flag
+    phase.checks = {indices[flag]: failure for flag, failure in checks.items()}
+    return dict(sorted(outputs.items(), key=lambda item: item[0].role != "output"))
 
 
 def _remove_no_ops(graph: fx.Graph, output_node: fx.Node) -> None:

@@ -7,9 +7,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from compat.python.hooks import versions
+from compat.python.raising import Failure
 from compat.trees import Tree
 
 
@@ -34,6 +36,13 @@ class Effect:
     hook: str = ""
     observes: bool = False  # the graph takes it that the hook changes nothing
     failure: str = ""  # why the hook could not be traced
+
+
+def raise_first_failure(failures: Sequence[Failure], flags: Sequence[Tensor]) -> None:
+    """Raise the failure of the first flag that is set. However many there are, the host waits for the device once."""
+    for failure, is_set in zip(failures, torch.stack(list(flags)).tolist() if flags else (), strict=True):
+        if is_set:
+            raise failure.error()
 
 
 def replay(

@@ -27,6 +27,7 @@ from compat.python.guards import Guards, Read, SameValues, closure
 from compat.python.holders import Change, Container, Holder, Namespace, Watched, get, put, set_state
 from compat.python.hooks import HookCall, find_hooks, probe, read_of_new_hook
 from compat.python.paths import is_atom
+from compat.python.raising import Failure
 from compat.python.randomness import Draws
 from compat.python.reader import Actor, Reader
 from compat.trees import flatten, same
@@ -62,6 +63,7 @@ class Aftermath:
         self.tensors: list[Tensor] = []  # only until the capture ends
         self.indices: list[int] = []
         self.whole: set[int] = set()  # the indices of those that every rank needs all of
+        self.checks: dict[int, Failure] = {}  # by the index of a flag, what to raise if it is set, in the model's order
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,6 +131,7 @@ class Follower:
         self.sources: dict[int, Tensor] = {}  # by its id, the tensor that a hook's argument is a copy of
         self._own, self._log = self.reader.actor, list[_Write | HookCall | _Repeated]()
         self.reader.calls.before_region_edge = self._commit
+        self._checks: list[tuple[Tensor, Failure]] = []
         self._guarded: set[Read] = set()
         self._wanted: dict[Read, int] = {}
         self._numbers: dict[int, Read] = {}
@@ -211,6 +214,10 @@ class Follower:
     def repeat(self, function: Callable[..., None], *args: Any) -> None:
         """Have each step call `function` at the end of this phase, with the whole values of traced tensors."""
         self._log.append(_Repeated((function, *args)))
+
+    def check(self, flag: Tensor, failure: Failure) -> None:
+        """Have each step raise after forward, and before any of its effects, if a traced flag is set."""
+        self._checks.append((flag, failure))
 
     def _module_hook(self, read: Read, hook: Callable[..., Any], shared: bool, *args: Any) -> Any:
         if shared and args[0] is self._model:  # the parallel module's own call runs it
@@ -319,6 +326,8 @@ class Follower:
                     self._stored.append((arguments, event.holder.read.name or "the model", len(given) - 2))
                     if type(event.holder) is Container:
                         self._containers.add(event.holder.read.name)
+            phase.checks = {leaf_for(flag, whole=True).number: failure for flag, failure in self._checks}
+        self._checks = []
         self._shaped_by_hooks |= bool(shaping & again)
 
     def _refuse_repeated_writes(self, writes: list[_Write], again: Collection[Actor]) -> None:

@@ -48,6 +48,7 @@ class Reader:
         self.originals: dict[int, torch.Tensor] = {}  # of the tensors that stand for parameters and buffers
         self.inputs: dict[int, tuple[int, torch.Tensor]] = {}  # by a traced input's id, its leaf and its sample
         self.asked_of_inputs: set[tuple[int, str]] = set()
+        self._attributes: set[tuple[int, str]] = set()  # those that have been read, by the id of their object
         self._thread: int | None = None
         self._patched: dict[type, dict[str, Any]] = {}
 
@@ -55,6 +56,9 @@ class Reader:
         self.actor.seen.add(read)
         if is_old:
             self.actor.read.add(read)
+
+    def has_read(self, obj: Any, name: str) -> bool:
+        return (id(obj), name) in self._attributes
 
     def open_model(self, model: nn.Module) -> dict[str, Instance]:
         """The modules, with their modes, parameters and buffers, are always guarded. Returns each by its path."""
@@ -162,6 +166,7 @@ class Reader:
         def reading(obj: Any, name: str) -> Any:
             if name not in _IGNORED and id(obj) in instances and self._thread == threading.get_ident():
                 with paused():
+                    self._attributes.add((id(obj), name))
                     self._read(instances[id(obj)], name)
             return get(obj, name)
 

@@ -23,7 +23,7 @@ from tests.heads.losses import CLUSTER, small_heads
 from tests.lower import test_strips
 from tests.masks.samples import decoder
 from tests.models import BF16
-from tests.module import test_eager, test_effects, test_guards
+from tests.module import test_checks, test_eager, test_effects, test_guards
 from tests.module.telling import gradients, tell
 from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, step, whole
 from tests.rules.test_splits import densely, flex
@@ -185,6 +185,10 @@ def _under_autocast(mesh):
 
 def test_autocast_has_the_devices_own_policy(pool):
     pool.run(_under_autocast, (2, 2))
+
+
+def test_a_failed_check_leaves_the_device_usable(pool):
+    pool.run(test_checks.fails_everywhere, (2, 2), None)
 
 
 def _resumed(mesh, folder):

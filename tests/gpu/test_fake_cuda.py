@@ -10,6 +10,7 @@ from tests import models, zoo
 from tests.gpu.fake_cuda import CUDA, rehearse
 from tests.gpu.stand_ins import KERNELS
 from tests.models import BF16
+from tests.module.test_checks import tagger
 
 FUSED = "aten::_scaled_dot_product_{}_attention"
 
@@ -81,6 +82,13 @@ def test_every_stage_of_a_pipeline_runs(fake_cuda, compiled):
     timing = {"microbatches": 3, "roles": ("pipeline", None)}
     (names,) = fake_cuda(rehearse, models.gpt2, (4, 12, 0.1), "flash", [1], compiled, mp_policy=BF16, **timing)
     assert {"sent or received", "autoparallel::opaque" if compiled else FUSED.format("flash")} <= names
+
+
+@pytest.mark.parametrize("options", [{}, {"microbatches": 2}], ids=str)
+def test_checks_neither_wait_for_the_host_nor_assert_on_the_device(fake_cuda, options):
+    for names in fake_cuda(rehearse, tagger, (), "flash", [None, 0], **options):
+        assert "aten::isnan" in names
+        assert not any("assert" in name for name in names)
 
 
 def bags(mode):

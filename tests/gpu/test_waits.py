@@ -13,6 +13,7 @@ from tests.gpu.stand_ins import cuda_kernels
 from tests.gpu.waits import host_waits
 from tests.masks import samples
 from tests.models import BF16
+from tests.module.test_checks import tagger
 from tests.parity import as_inputs, assert_same, step
 from tests.runtime.tools import parallel, seeded_step
 
@@ -69,6 +70,15 @@ def _masked(mesh, name, backend, options):
 )
 def test_the_host_reads_each_mask_once_in_a_step_or_microbatch(ranks, name, backend, options, expected):
     assert ranks.run(_masked, (2,), name, backend, options) == [[expected] * 2] * 2
+
+
+def _checked(mesh):
+    model, inputs = tagger()
+    return warm_step(parallel(model, inputs, mesh), inputs, mesh)[1]
+
+
+def test_the_host_reads_all_checks_at_once(ranks):
+    assert ranks.run(_checked, (2,)) == [{"effects.py": 1}] * 2
 
 
 def _routed(mesh, capability, policy, role):

@@ -94,6 +94,7 @@ def arithmetic():
     yield positive.sqrt(), positive.rsqrt(), positive.log(), positive.log2(), positive.log10(), positive.log1p()
     yield positive.logit(), positive.reciprocal(), F.logsigmoid(x), x.floor(), x.ceil(), x.round(), x.trunc(), x * x
     yield x < y, x <= 0, x == y, x != 1, x >= y, x > 1, mask.logical_and(x), mask.logical_or(x), mask.logical_not()
+    yield x.isnan(), x.isinf(), x.isfinite()
     yield mask & mask[0], mask | mask[0], ~mask, mask + mask[0], aten.alias(x), x.trace(), torch.scalar_tensor(2.0)
     yield x.masked_select(mask), x.masked_scatter(mask, y), torch.complex(x, y).conj_physical(), torch.pdist(x)
     yield F.pixel_shuffle(real(1, 4, 2, 2), 2), F.unfold(real(1, 2, 3, 3), 2), torch.cdist(x, y, p=1)

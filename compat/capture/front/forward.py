@@ -146,7 +146,7 @@ class Forward:
         self._carry_hooks(tensors)
         mode = Interceptor(self.annotator, self.constants, redirects, options.portable, follower)
         with self.annotator.activate(), torch.set_grad_enabled(options.grad), self._following_modules(mode):
-            with self._autocast(), follower.reader.listening(), mode:
+            with self._autocast(), mode.checks.active(tensors), follower.reader.listening(), mode:
                 result = self.model(*args, **kwargs)
             self.output_leaves, self.output_tree = flatten(result)
             if options.outputs is not None:

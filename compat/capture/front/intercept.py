@@ -16,6 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 
 from compat.capture.front import checkpointing as checkpoints
+from compat.capture.front.checks import Checks
 from compat.capture.front.closures import call_higher_order
 from compat.capture.front.constants import Constants, require_dense
 from compat.capture.front.portable import REPLACEMENTS
@@ -72,6 +73,7 @@ class Interceptor(TorchFunctionMode):
         self._checkpoints = checkpoints.Checkpoints(redirects)
         self.second_updates = SecondUpdates(follower)
         self._root = sys._getframe(1)
+        self.checks = Checks(follower, constants, self, self._root, lambda at: annotator.move_to(self._locate(at)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _OF_MEMORY and is_users(package_of_frame(sys._getframe(1))):
@@ -118,6 +120,7 @@ class Interceptor(TorchFunctionMode):
             result = self._call(func, args, kwargs, caller)
         if isinstance(result, Tensor):
             require_dense(result, "a tensor that forward makes")
+        self.checks.note_result(func, args, result)
         self._annotator.after_call()
         return result
 
@@ -163,6 +166,8 @@ class Interceptor(TorchFunctionMode):
             return call_higher_order(func, args, kwargs, self.swap)
         if func is Tensor.__bool__ and caller.f_code.co_name == "_detect_is_causal_mask":
             return False  # nn.Transformer reads its mask only for a hint; using the mask itself is always right
+        if (result := self.checks.call(func, args, kwargs, caller)) is not NotImplemented:
+            return result
         if func in _LSTM:
             return _lstm(func, *args, **kwargs)
         if func == _SET_DATA:
