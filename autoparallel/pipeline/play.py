@@ -266,6 +266,7 @@ class _Player:
         outputs = {sink.root for node, sink in ends.sinks.items() if sink and node.kind == "output"} - self.given
         start = self._nbytes(self.given) + self._nbytes(outputs) * loop.keeps_outputs  # the last step's
         start[KINDS.index("optimizer")] = states
+        start[KINDS.index("gradients")] += sum(buffer.nbytes for buffer in trained) * loop.keeps_gradients
         totals = [total for total, home in schedule.homes.items() if home == stage]
         none, rows = start * 0, dict[tuple[str, Turn | Link], tuple[np.ndarray, np.ndarray]]()
         rows |= {(RUN, turn): (played.rise, played.change) for turn, played in turns.items()}

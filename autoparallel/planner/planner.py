@@ -95,7 +95,8 @@ class Planner:
         except TimeoutError:
             self._pose(hurried, np.inf)
         states, steps_optimizer = OPTIMIZER_STATES[settings.optimizer], settings.optimizer is not None
-        self.simulator = Simulator(settings.cluster, states, steps_optimizer, settings.keeps_outputs)
+        keeps = settings.keeps_outputs, settings.keeps_gradients
+        self.simulator = Simulator(settings.cluster, states, steps_optimizer, *keeps)
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
         styles = [looped_style(workload, inner, way.tensor_axis)] if way else standard_styles(workload, mesh)

@@ -43,6 +43,7 @@ class Settings:
     can_flatten: bool = True  # whether the order of the mesh's ranks lets several axes form one process group
     held_nbytes: int = 0  # of the tensors that are on a device before the plan is made
     keeps_outputs: bool = True  # whether the caller holds a step's outputs until it has the next step's
+    keeps_gradients: bool = False  # whether a step starts with the gradients of an earlier one in `.grad`
     microbatches: int | str = 1
     microbatch_statistics: bool = False
     roles: tuple[str | None, ...] = ()

@@ -40,7 +40,8 @@ def usage_rows(
             trained = node in graph.trained
             states = 1 + OPTIMIZER_STATES[settings.optimizer] * trained
             scratch = trained and settings.optimizer is not None and settings.cluster.is_gpu
-            held(node.result)[:] += (states, states + trained + scratch, 1, -1)
+            earlier = trained and settings.keeps_gradients
+            held(node.result)[:] += (states + earlier, states + trained + max(scratch, earlier), 1, -1)
         elif node.kind in ("buffer", "constant", "input"):
             held(node.result)[:, : LATE + 1] += 1
         elif node.kind in ACCUMULATORS or _enters_loop(node, graph):

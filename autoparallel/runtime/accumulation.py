@@ -17,12 +17,17 @@ from autoparallel.schedule.steps import Carrying
 from autoparallel.sharding.layout import PENDING, Split, layout_of
 
 
+def gradient_nbytes(placed: Placed) -> int:
+    """Return the bytes of one copy of the parameters' gradients, on the rank that has the most."""
+    return sum(local_nbytes(node.result, placed.layout(node.result), placed.mesh) for node in placed.graph.trained)
+
+
 class Accumulation:
     """For one program."""
 
     def __init__(self, placed: Placed, shardings: Mapping[Node, Sharding], plan: Plan) -> None:
         self.pending: dict[Node, Sharding] = {}  # the gradients that a DTensor can hold as they are computed
-        nbytes = 0
+        nbytes = gradient_nbytes(placed)  # with the pending ones at their own size
         for node in placed.graph.of_kind("parameter_gradient"):
             (value,), parameter = node.operands, (node.leader or node).result
             layout = placed.layout(value)
@@ -33,6 +38,7 @@ class Accumulation:
             if PENDING in layout and is_plain:
                 self.pending[node] = replace(shardings[node], codes=placed.sub_axes.gathered(codes))
                 nbytes += local_nbytes(parameter, layout, placed.mesh)
+                nbytes -= local_nbytes(parameter, placed.layout(parameter), placed.mesh)
         self._has_room = plan.peak_memory + nbytes <= plan.memory_budget
 
     def carrying(self, leaves: Mapping[Node, Tensor], reached: Sequence[Node], waits: bool) -> Carrying:

@@ -19,6 +19,7 @@ from autoparallel.runtime.accumulation import reduce_pending
 from autoparallel.runtime.captured import Match
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.ends import Ends, Leaves
+from autoparallel.runtime.headroom import require_room
 from autoparallel.runtime.program import Program
 from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
 from compat.distributed.dtensors import shards_of
@@ -63,6 +64,8 @@ class Effects(NamedTuple):
     ) -> tuple[Carrying, dict[Node, Tensor]]:
         """Also the earlier gradients that this backward takes up. They are no longer in `.grad`."""
         backwards = self.backwards
+        with self.job.peers.telling():
+            require_room(self.match)
         if not (isinstance(program, Program) and (backwards.wait or backwards.have_waited)):
             self._meet(tangents, program, ())
             return NOTHING_CARRIED, {}

@@ -21,6 +21,7 @@ from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
+from autoparallel.runtime.accumulation import gradient_nbytes
 from autoparallel.runtime.ends import Ends
 from autoparallel.runtime.inputs import Expected, Mode, sample_of
 from autoparallel.runtime.looping import LoopProgram
@@ -45,6 +46,13 @@ class Wiring(NamedTuple):
     positions: list[int]
     input_dtypes: list[tuple[int, torch.dtype | None]]
     trimmer: Trimmer | None
+
+
+class Headroom(NamedTuple):
+    """Whether a capture's plan is final for calls that start while gradients are held, and why it fails them if so."""
+
+    is_settled: bool
+    refusal: str = ""
 
 
 class Match(NamedTuple):
@@ -74,6 +82,8 @@ class Capture:
         self.joint, graph = workload.joint, placed.graph
         joint, names = self.joint, input_names(self.joint)
         self.guards = workload.guards
+        nbytes = gradient_nbytes(placed)
+        self.headroom = Headroom(not nbytes or plan.peak_memory + nbytes <= plan.memory_budget)
         self.also: Callable[[], Any] | None = None  # one more check, which fails with None
         self.state = [(slot.role, slot.name) for slot in joint.inputs if slot.role in ("parameter", "buffer")]
         self.storage = {str(node.key): placed.codes(node) for node in graph.of_kind("parameter")}
@@ -95,6 +105,13 @@ class Capture:
         self._output_names, self._input_names = output_names(joint), names
         self.wirings: OrderedDict[Hashable, Wiring] = OrderedDict()
         self.seen: set[Shapes] = set()  # as this rank has passed them
+
+    def adopt(self, plan: Plan, placed: Placed) -> None:
+        """Use, from the next wiring on, a plan that has room for held gradients."""
+        if plan.digest() != self.plan.digest():
+            self.wirings.clear()
+        self.plan, self.placed, self.headroom = plan, placed, Headroom(True)
+        self._delivered = {**self._delivered, **plan.delivered}
 
     def samples(self) -> list[Any]:
         """Its leaves, with the tensors whole and on `meta`."""

@@ -166,7 +166,9 @@ class Captures:
             constraints = replace(constraints, outputs=constraints.outputs | kept)
         for old in (*self._recent, self.first):
             if placed := reuse(old.placed, as_planned(old.plan, workload), constraints):
-                return self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
+                capture = self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
+                capture.headroom = old.headroom
+                return capture
         plan = job.peers.from_first(lambda: solve_again(job.plan, workload, settings, constraints))
         with job.peers.together():
             placed = read_plan(plan, workload, settings)

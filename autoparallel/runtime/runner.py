@@ -30,6 +30,7 @@ from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.checks import require_checks_passed
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.ends import Call
+from autoparallel.runtime.headroom import make_room, needs_room
 from autoparallel.runtime.inputs import Mode, check_input, check_updates, meta_constant, sample_of, whole_shapes
 from autoparallel.runtime.padding import Padded, Padder
 from autoparallel.runtime.proofs import Prover
@@ -162,8 +163,8 @@ class Runner:
         alike = (capture.serial, way, hash(tuple(held.values())) >> 2, quick_digest(replicated))
         # Every rank draws, so that generators that were alike stay so. The first rank's number counts.
         draw = int(torch.randint(1 << 62, (), device="cpu")) * peers.is_first if capture.is_random else 0
-        numbers = [draw, bool(self.state.unfilled), *alike, *(-number for number in alike)]
-        seed, unfilled, *bounds = peers.agree(numbers, Purpose.CALL, job.identity)
+        numbers = [draw, bool(self.state.unfilled), needs_room(match), *alike, *(-number for number in alike)]
+        seed, unfilled, is_crowded, *bounds = peers.agree(numbers, Purpose.CALL, job.identity)
         same_capture, same_way, same_sizes, same_values = (
             high == -low for high, low in zip(bounds[:4], bounds[4:], strict=True)
         )
@@ -182,6 +183,8 @@ class Runner:
         if not same_values or self._calls[capture.serial] < FIRST_CALLS:
             require_alike(replicated, job, _ADVICE)
         constants = capture.constants({name: self._usable(capture, name, x) for name, x in changeable.items()})
+        if is_crowded:
+            make_room(capture, self.state.model, constants, job)
         wiring = capture.wiring(tuple(shapes), flags) or self._resize(match, tuple(shapes), constants)
         return wiring and _Agreed(match, wiring, constants, seed)
 

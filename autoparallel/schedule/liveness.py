@@ -28,6 +28,7 @@ class Training(NamedTuple):
     optimizer_states: int
     steps_optimizer: bool
     keeps_outputs: bool
+    keeps_gradients: bool  # backward's own are added to those, and freed before the optimizer's step
 
 
 class Lifetimes:
@@ -139,6 +140,7 @@ def memory_changes(
     trained = [buffer for buffer in trained for _ in range(copies[buffer])]
     states, scratch = optimizer_nbytes([buffer.nbytes for buffer in trained], loop, cluster)
     spans += [("optimizer", states, 0, end), ("temporaries", scratch, end, end)]
+    spans.append(("gradients", sum(buffer.nbytes for buffer in trained) * loop.keeps_gradients, 0, max(end - 1, 0)))
     changes = np.zeros((2, len(KINDS), end + 1), dtype=np.int64)
     rows, nbytes, births, deaths = zip(*((KINDS.index(kind), *rest) for kind, *rest in spans), strict=True)
     np.add.at(changes[0], (rows, births), nbytes)

@@ -107,9 +107,14 @@ class Simulator:
     """Remembers what ops cost, so that the schedules of one graph on one mesh are priced quickly."""
 
     def __init__(
-        self, cluster: Cluster, optimizer_states: int, steps_optimizer: bool = False, keeps_outputs: bool = False
+        self,
+        cluster: Cluster,
+        optimizer_states: int,
+        steps_optimizer: bool = False,
+        keeps_outputs: bool = False,
+        keeps_gradients: bool = False,
     ) -> None:
-        self.cluster, self.loop = cluster, Training(optimizer_states, steps_optimizer, keeps_outputs)
+        self.cluster, self.loop = cluster, Training(optimizer_states, steps_optimizer, keeps_outputs, keeps_gradients)
         self.known: dict[Hashable, Price] = {}
 
     def run(self, placed: Placed, bodies: Bodies) -> Simulation:

@@ -1,5 +1,7 @@
 """Memory budgets, recomputation, pins and saved plans."""
 
+import contextlib
+import copy
 import re
 
 import pytest
@@ -7,12 +9,14 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Replicate, Shard
 
-from autoparallel import AutoParallel, InfeasibleError, Plan, plan
+from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, plan
 from autoparallel.planner.planner import Planner
 from autoparallel.planner.randomise import random_candidate
 from autoparallel.planner.settings import Constraints
+from autoparallel.runtime.module import runner_of
 from tests import models
-from tests.parity import TOLERANCE, by_batch, check_parity, mapped
+from tests.module.telling import gradients
+from tests.parity import TOLERANCE, assert_same, by_batch, check_parity, mapped
 from tests.planner.planning import LiveBytes, collectives, planner_for, stored
 
 
@@ -164,3 +168,85 @@ def test_a_budget_that_forces_recomputation_holds_on_real_ranks(ranks, shape, sh
         assert of_budget <= 1
         assert of_prediction > 0.8
         assert error <= TOLERANCE
+
+
+class Residual(torch.nn.Sequential):
+    def __init__(self, width=128):
+        block = [torch.nn.Linear(width, width), torch.nn.Tanh(), torch.nn.Linear(width, width), torch.nn.GELU()]
+        super().__init__(*(copy.deepcopy(torch.nn.Sequential(*block)) for _ in range(4)))
+
+    def forward(self, x):
+        for block in self:
+            x = x + block(x)
+        return x.square().mean()
+
+
+def _under_its_own_peak(mesh, **options):
+    """Return a model, its module and a batch. The budget is what the fastest plan needs for a single step."""
+    torch.manual_seed(0)
+    model, x = Residual(), torch.randn(512, 128)
+    options = {"optimizer": None, "parameter_memory_budget": (None, None)} | options
+    budget = runner_of(auto_parallel(copy.deepcopy(model), mesh, x, **options)).job.plan.peak_memory
+    return model, auto_parallel(copy.deepcopy(model), mesh, x, memory_budget=budget, **options), x
+
+
+def _plan_in_use(module):
+    return runner_of(module).captures.latest.plan
+
+
+def _accumulated(mesh, waits, options):
+    model, module, x = _under_its_own_peak(mesh, **options)
+    local, first, tracker = by_batch(x, mesh).to_local(), _plan_in_use(module), LiveBytes()
+    for _ in range(2):
+        module.zero_grad()
+        module(local).backward()
+    assert _plan_in_use(module) is first
+    module(local).backward()  # it plans, with tensors of its own
+    module.zero_grad()
+    with torch.no_grad():
+        for tensor in (*module.parameters(), local):
+            tracker.add(tensor)
+    for step in range(3):
+        model(x).backward()
+        with tracker, module.no_sync() if waits and step < 2 else contextlib.nullcontext():
+            module(local).backward()
+    assert_same(gradients(module), gradients(model))
+    return tracker.peak / first.memory_budget
+
+
+@pytest.mark.parametrize(
+    ("waits", "options"), [(False, {}), (True, {"pad": {"x": 0}}), (False, {"microbatches": 2})], ids=str
+)
+def test_the_budget_holds_while_gradients_accumulate(ranks, waits, options):
+    assert max(ranks.run(_accumulated, (2,), waits, options)) <= 1
+
+
+def test_held_gradients_count_in_forward_and_backward_but_not_twice_in_the_optimizers_step():
+    model, x = Residual(), torch.randn(4, 128)
+    plain, held = (
+        planner_for(model, x, (1,), settings={"keeps_gradients": keeps}).best().simulation.memory.sum(0)
+        for keeps in (False, True)
+    )
+    assert set((held - plain)[:-1]) == {sum(parameter.nbytes for parameter in model.parameters())}
+    assert held[-1] == plain[-1]
+
+
+def _too_tight(mesh):
+    model, x = Residual(), torch.randn(4, 128)
+    with pytest.raises(InfeasibleError) as caught:
+        auto_parallel(model, mesh, x, optimizer=None, memory_budget=1)
+    smallest = int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
+    module = auto_parallel(model, mesh, x, optimizer=None, memory_budget=smallest)
+    local = by_batch(x, mesh).to_local()
+    for _ in range(2):
+        loss = module(local)
+        module.zero_grad()
+        loss.backward()
+    before = {name: gradient.clone() for name, gradient in gradients(module).items()}
+    with pytest.raises(InfeasibleError, match=r"gradients from an earlier backward.*smallest budget that fits"):
+        module(local).backward()
+    assert all(torch.equal(before[name].to_local(), each.to_local()) for name, each in gradients(module).items())
+
+
+def test_only_a_backward_that_finds_gradients_is_refused_where_nothing_has_room_for_them(ranks):
+    ranks.run(_too_tight, (2,))

@@ -49,11 +49,12 @@ def _collectives(mesh, has_room):
     torch.manual_seed(0)
     model, inputs = models.gpt2(n_layer=3, use_cache=False)
     with AutoParallel(model, lambda: inputs, mesh) as autop:
-        autop.pin("*", ("R",))
+        autop.pin("*", ("S0",))
         for name in ("wte", "c_attn", "c_proj", "c_fc", "lm_head"):
             autop.pin(name, ("S0",))
         plan = autop.optimize_placement()
-        module = autop.apply_placement(plan if has_room else replace(plan, memory_budget=plan.peak_memory))
+        tight = plan.peak_memory + sum(each.nbytes for each in model.parameters()) * 3 // 4  # room for reduced ones
+        module = autop.apply_placement(plan if has_room else replace(plan, memory_budget=tight))
     rows = {name: ids.chunk(2)[mesh.get_local_rank()] for name, ids in inputs.kwargs.items()}
     counts = []
     for context in (module.no_sync, module.no_sync, contextlib.nullcontext):
