@@ -10,13 +10,14 @@ from autoparallel import preflight
 if TYPE_CHECKING:
     from autoparallel.api import AutoParallel, auto_parallel, plan
     from autoparallel.collectives import with_sharding_constraint
+    from autoparallel.in_place import parallelize
     from autoparallel.planner.request import ForwardInputs
     from autoparallel.planner.settings import InfeasibleError
     from autoparallel.report.plan import Plan
     from autoparallel.rules.custom import register_rule
     from autoparallel.runtime.backend import autoparallel_backend
     from autoparallel.runtime.measuring import measure
-    from autoparallel.runtime.module import eager
+    from autoparallel.runtime.module import eager, plan_of
     from autoparallel.saving.checkpoints import load_checkpoint, save_checkpoint
     from autoparallel.saving.weights import full_state_dict, load_safetensors
     from compat import CaptureError, capture_joint
@@ -35,7 +36,9 @@ __all__ = [
     "load_checkpoint",
     "load_safetensors",
     "measure",
+    "parallelize",
     "plan",
+    "plan_of",
     "register_rule",
     "save_checkpoint",
     "with_sharding_constraint",
@@ -55,7 +58,9 @@ _HOMES = {
     "load_checkpoint": "autoparallel.saving.checkpoints",
     "load_safetensors": "autoparallel.saving.weights",
     "measure": "autoparallel.runtime.measuring",
+    "parallelize": "autoparallel.in_place",
     "plan": "autoparallel.api",
+    "plan_of": "autoparallel.runtime.module",
     "register_rule": "autoparallel.rules.custom",
     "save_checkpoint": "autoparallel.saving.checkpoints",
     "with_sharding_constraint": "autoparallel.collectives",

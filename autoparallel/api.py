@@ -15,8 +15,7 @@ from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autoparallel.cost.cluster import PRESETS, Cluster, detect_cluster, resolve_cluster
-from autoparallel.cost.topology import cluster_of_seats, own_seat, with_ranks
+from autoparallel.cost.cluster import PRESETS, Cluster, resolve_cluster
 from autoparallel.lower.rank import MeshRank, device_of
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
@@ -32,6 +31,7 @@ from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import MEAN, SUM, Job
 from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.sameness import register_in_first_order, same_on_every_rank
+from autoparallel.ranks.seats import find_cluster
 from autoparallel.record.writing import solve_again, write_plan
 from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
@@ -116,7 +116,7 @@ class AutoParallel:
         self._peers, device_type = Peers(self._mesh), self._mesh.device_type
         self._settings = replace(
             self._settings,
-            cluster=self._find_cluster(),
+            cluster=find_cluster(self._cluster, self._peers, self._mesh),
             autocast=autocast_dtype(device_type),
             expandable_segments=device_type != "cuda" or expand_segments(),
             held_nbytes=most_allocated_nbytes(device_of(self._mesh), self._peers),
@@ -143,14 +143,6 @@ class AutoParallel:
         with self._peers.together(), mesh_scope(self._shape, self._mesh.mesh_dim_names):
             workload = Workload.capture(model, args, kwargs, self._settings)
         return same_on_every_rank(workload, self._peers, self._settings)
-
-    def _find_cluster(self) -> Cluster:
-        peers, device_type = self._peers, self._mesh.device_type
-        if self._cluster or peers.is_fake:
-            return with_ranks(self._cluster or detect_cluster(device_type), peers.ranks, self._shape)
-        with peers.together():
-            seat = own_seat(device_type)
-        return cluster_of_seats(peers.gather(seat), self._shape)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is None:
@@ -259,7 +251,16 @@ class AutoParallel:
             check_room(chosen, self._rank.device, placed.stages)
             for name in (name for name, tensor in held.items() if tensor.is_meta and not peers.is_fake):
                 raise meta_constant(name)
-        job = Job(chosen, settings, self._mesh, self._rank, peers, peers.new_identity(), self._fills, self._local_loss)
+        job = Job(
+            plan=chosen,
+            settings=settings,
+            mesh=self._mesh,
+            rank=self._rank,
+            peers=peers,
+            identity=peers.new_identity(),
+            fills=self._fills,
+            local_loss=self._local_loss,
+        )
         model = distribute_model(workload.model, held.values(), job)
         captures = functools.partial(Captures, mode=self._mode, workload=workload, placed=placed)
         module = parallel_module(Runner(model, job, captures))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 from collections.abc import Iterator
@@ -19,14 +20,34 @@ def take_card(local_rank: int, local_ranks: int) -> None:
     torch.cuda.set_device(local_rank % cards)
 
 
+def _device() -> torch.device:
+    """Return this rank's GPU if there is one and the process group can use it, or else the CPU."""
+    on_gpu = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def _start_group(timeout: timedelta | None) -> None:
+    """Join the ranks that a launcher's environment variables describe, or else make a group of this process alone."""
+    on_gpu = torch.cuda.is_available()
+    if on_gpu and "LOCAL_RANK" in os.environ:
+        take_card(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout, **alone)  # type: ignore[arg-type]
+
+
+def join() -> torch.device:
+    """Make the process group unless there is one, for the rest of the process. Returns this rank's device."""
+    if not dist.is_initialized():
+        _start_group(None)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return _device()
+
+
 @contextlib.contextmanager
 def joined(timeout: timedelta | None = None) -> Iterator[torch.device]:
-    """A GPU if there is one, or else the CPU. Under torchrun it makes the process group, unless there is one."""
-    on_gpu = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+    """Give this rank's device. Under torchrun it makes the process group for the block, unless there is one."""
     with contextlib.ExitStack() as stack:
         if dist.is_torchelastic_launched() and not dist.is_initialized():
-            if on_gpu:
-                take_card(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-            dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout)
+            _start_group(timeout)
             stack.callback(dist.destroy_process_group)
-        yield torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        yield _device()

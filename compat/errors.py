@@ -4,11 +4,11 @@ from __future__ import annotations
 
 
 class CaptureError(RuntimeError):
-    """No route could capture the model. `reasons` holds each route's reason."""
+    """No route could capture the model. `reasons` holds each route's reason, and `cause` says it in one line."""
 
-    def __init__(self, message: str, reasons: dict[str, str] | None = None) -> None:
+    def __init__(self, message: str, reasons: dict[str, str] | None = None, cause: str = "") -> None:
         super().__init__(message)
-        self.reasons = reasons or {}
+        self.reasons, self.cause = reasons or {}, cause or message
 
 
 class UnsupportedError(Exception):

@@ -14,6 +14,7 @@ ACCUMULATORS = (PUT_PART, ADD_PART)
 # Where each token's choices go, and all that the experts do to the tokens that come to them.
 ROUTE, EXPERTS, EXPERTS_BACKWARD = "autoparallel::route", "autoparallel::experts", "autoparallel::experts_backward"
 ROUTED = (ROUTE, EXPERTS, EXPERTS_BACKWARD)
+OWN_TERM = "autoparallel::own_term"  # one rank's gradient on its own batch, as its term of the sum over all ranks
 SCALE = "autoparallel::scale"  # a gradient that forward has computed, times the one that backward is given
 KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"

@@ -34,6 +34,10 @@ def mix(*numbers: int) -> int:
     return state >> 1
 
 
+def draw_seed() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
 def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator

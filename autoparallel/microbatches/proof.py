@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 
+from autoparallel.graph.kinds import OWN_TERM
 from autoparallel.graph.nodes import SHARE, SINKS, Node, Value, is_inexact, is_plain_sum, viewed
 from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.rules.registry import is_heavy
@@ -128,8 +129,8 @@ class Proof:
     def _passes_sums(self, node: Node) -> bool:
         """Only what saves an accumulator or shapes it, since the epilogue does the rest once."""
         is_light = node.is_view or node.kind in (SHARE, "aten::_to_copy") or is_plain_sum(node)
-        every = tuple(range(len(node.inputs)))
-        return is_light and every in self._rules[node].linear and all(self.states[x] is State.SUM for x in node.inputs)
+        is_linear = node.kind == OWN_TERM or tuple(range(len(node.inputs))) in self._rules[node].linear
+        return is_light and is_linear and all(self.states[x] is State.SUM for x in node.inputs)
 
     def _may_estimate(self, node: Node) -> bool:
         sums = [value for value in node.inputs if self.states[value] is State.SUM]

@@ -191,8 +191,10 @@ def _reads_the_end(node: Node) -> bool:
     if node.backward or node.kind not in ("aten::select", "aten::slice", "aten::flip"):
         return False
     source = node["self"]
+    if not source.is_static:  # its size is no polynomial in the length, as that of a chunk
+        return False
     if node.kind == "aten::flip":
         return any(is_padded(source.shape[dim]) for dim in node["dims"])
     start = node["index"] if node.kind == "aten::select" else node["start"]
-    is_late = type(start) is Grown or (type(start) is int and start < 0)
-    return is_late and is_padded(source.shape[node["dim"]]) and source.shape != node.result.shape
+    size = source.shape[node["dim"]]
+    return type(start) in (Grown, int) and is_padded(size) and is_padded(start + size if start < 0 else start)

@@ -37,6 +37,10 @@ class Fills:
     def of(self, name: str) -> Any:
         return next((self._values[key] for key in _keys(name) if key in self._values), None)
 
+    def by_leaf(self, joint: JointGraph) -> list[dict[int, Any]]:
+        """Return the one set of fill values that the user has given, by the leaves of a capture."""
+        return [{at: self.of(name) for at, name in enumerate(input_names(joint)) if self.has(name)}]
+
     def has(self, name: str) -> bool:
         return self.of(name) is not None
 

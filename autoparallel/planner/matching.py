@@ -160,6 +160,31 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings
     return ""
 
 
+def adapted(plan: Plan, workload: Workload) -> Plan:
+    """Return a plan with the same decisions for another graph of the same model, with no solving.
+
+    An op that the plan lacks is split like its first operand, as far as it can be, and is not recomputed.
+    """
+    workload = as_planned(plan, workload)
+    menus, names = _menus(plan, workload), workload.names
+    planned, redone = dict(zip(plan.ops, plan.choices, strict=True)), {plan.ops[at] for at in plan.recomputed}
+    texts: dict[Node, str] = {}
+    for node in workload.graph.nodes:
+        inherited = planned.get(names[node]) or next((texts[value.node] for value in node.operands), "")
+        menu = menus[node]
+        texts[node] = texts[node.leader] if node.leader else menu.texts[_nearest(inherited.split(), menu.by_text)]
+    recomputed = (at for at, node in enumerate(texts) if names[node] in redone and may_run_again(node))
+    ends = {
+        f"{kind}s": {
+            name: TensorPlan(*shape_and_dtype(node), ("R",) * len(plan.mesh_shape))
+            for name, node in boundary(workload, kind).items()
+        }
+        for kind in ("input", "output")
+    }
+    fields: dict[str, Any] = {"ops": tuple(map(names.__getitem__, texts)), "choices": tuple(texts.values()), **ends}
+    return replace(plan, graph_digest=workload.graph.digest, recomputed=tuple(recomputed), **fields)
+
+
 def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     """Of a plan with no `mismatch`. Raises ValueError if it is damaged."""
     workload = as_planned(plan, workload)

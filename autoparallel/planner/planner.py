@@ -100,7 +100,9 @@ class Planner:
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
         styles = [looped_style(workload, inner, way.tensor_axis)] if way else standard_styles(workload, mesh)
-        self.styles = {} if constraints.kept or {*settings.roles} - {None, PIPELINE} else dict(styles)
+        self.styles = (
+            {} if constraints.kept or workload.per_rank or {*settings.roles} - {None, PIPELINE} else dict(styles)
+        )
         self.styled: dict[str, Candidate | None] = {}  # the best plan in each standard style
         self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation | LoopSimulation]] = {}
 
@@ -148,6 +150,7 @@ class Planner:
             flattens=self.flattens,
             overlaps_products=prefetch and settings.cluster.overlaps and OVERLAPPED_PRODUCTS not in settings.without,
             compiles=settings.compile,
+            per_rank=self.workload.per_rank,
         )
 
     def _timing(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Timing | None:

@@ -49,6 +49,7 @@ class Settings:
     roles: tuple[str | None, ...] = ()
     outputs: tuple[Any, ...] | None = None
     compile: bool = False
+    per_rank: bool = False  # whether the graph is of each rank's own batch, and not of all ranks' together
     without: tuple[str, ...] = ()  # of IDEAS, for a plan that is only priced
 
     @property

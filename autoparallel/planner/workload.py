@@ -18,6 +18,7 @@ from autoparallel.graph.build import build_graph
 from autoparallel.graph.kinds import SCALE
 from autoparallel.graph.names import node_names, output_names
 from autoparallel.graph.nodes import SHARE, Graph, Node, Value
+from autoparallel.graph.per_rank import with_own_terms
 from autoparallel.graph.restore_activations import restore_activations
 from autoparallel.graph.restore_norms import restore_norms
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
@@ -85,20 +86,22 @@ class Workload:
         joint: JointGraph,
         evaluate: Callable[[Any], Any] | None = None,
         without: Collection[str] = (),
+        per_rank: bool = False,
     ) -> None:
-        self.model, self.joint = model, joint
+        self.model, self.joint, self.per_rank = model, joint, per_rank
         dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
             fusions = [fuse_experts, *(fuse for fuse, idea in _FUSIONS.items() if idea not in without)]
-            self._analyse(build_graph(joint, dtypes, evaluate, has_rule, is_heavy, fusions))
+            graph = build_graph(joint, dtypes, evaluate, has_rule, is_heavy, fusions)
+            self._analyse(with_own_terms(graph) if per_rank else graph)
 
     def _analyse(self, graph: Graph) -> None:
         self.graph, self.segments = graph, find_segments(graph, is_heavy)
         self.bodies = Bodies(graph, self.segments)
         stage_axis = self.loop.stage_axis if self.loop else None
-        self.analysis = Analysis(graph, self.bodies.shortened(self.bodies.repeats()), stage_axis)
+        self.analysis = Analysis(graph, self.bodies.shortened(self.bodies.repeats()), stage_axis, self.per_rank)
         self._proofs: dict[tuple[int | None, bool], Proof] = {}
         self._last_looped: Workload | None = None
 
@@ -143,6 +146,7 @@ class Workload:
     def _for_microbatch(self, loop: Loop, at: int) -> Workload:
         other = object.__new__(Workload)
         other.model, other.joint, other.loop, other._whole = self.model, self.joint, loop, self
+        other.per_rank = self.per_rank
         other.parts = parts = loop.parts(batch_rows(self.graph))
         proof = self.proof(parts.rows if len(parts.ranges) > 1 else None, loop.estimates)
         other._analyse(looped_graph(self.one_loss, proof, loop, parts, parts.sizes[at], self.graph.evaluated))
@@ -160,8 +164,8 @@ class Workload:
         check_sizes(model, args, kwargs)
         joint = capture_for(model, args, kwargs, settings, grad, varying, settings.dynamic)
         require_outputs(settings.outputs or (), joint.output_tree)
-        workload = Workload(model, joint, without=settings.without)
-        for kind, (node, *_) in workload.analysis.fallbacks().items():
+        workload = Workload(model, joint, without=settings.without, per_rank=settings.per_rank)
+        for kind, (node, *_) in () if settings.per_rank else workload.analysis.fallbacks().items():
             warnings.warn(
                 f"{kind} (in {node.module or 'the model'}, {node.source}) has no sharding rule, so every rank runs it "
                 "on whole tensors. autoparallel.register_rule can give it one.",

@@ -76,18 +76,29 @@ class PlanData:
     loop: LoopPlan | None = None  # None for a step in one piece
     overlaps_products: bool = False  # whether products run beside the collectives of activations
     ops_as_traced: bool = True  # up to format 2, the ordinals in `ops` follow the order in which the ops were traced
-    # Format 2 has neither of these.
+    # Format 2 has none of the rest.
     compiles: bool = False  # whether it is priced with fused kernels, so that a module that applies it compiles itself
     reduce_dtype: str | None = None  # that gradients are priced as being reduced in
+    # These are for `parallelize`. With `per_rank`, the inputs and outputs are those of one rank's own batch.
+    per_rank: bool = False
+    regions: dict[str, PlanData] = field(default_factory=dict)  # by path, if the model is not planned as a whole
+    python: dict[str, str] = field(default_factory=dict)  # why each part that was tried runs as Python, by path
+    advice: str = ""  # what the report suggests
 
     def __repr__(self) -> str:
         return (
             f"Plan({self.model} on {self.mesh_shape}, step_time={self.step_time:.3g}, peak_memory={self.peak_memory})"
         )
 
+    @property
+    def is_in_parts(self) -> bool:
+        """Whether this stands for a model that is not planned as a whole, and so has no graph of its own."""
+        return self.per_rank and not self.choices
+
     def digest(self) -> str:
         """Equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
         looped = (self.microbatches, self.loop) if self.loop else ()
         later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products, *["compiles"] * self.compiles)
+        later += tuple(sorted((path, each.digest()) for path, each in self.regions.items()))
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]

@@ -73,6 +73,8 @@ def _checked(plan: PlanData) -> PlanData:
         or (plan.loop and plan.sub_axes)
     ):
         raise ValueError(f"its pipeline, cut at {loop.cuts}, does not fit the mesh {plan.mesh_shape}")
+    for region in plan.regions.values():
+        _checked(region)
     if not plan.delivered.keys() <= plan.outputs.keys():
         raise ValueError("it delivers an output that it does not have")
     moved = [(name, dataclasses.replace(plan.outputs[name], placements=to)) for name, to in plan.delivered.items()]

@@ -19,21 +19,16 @@ from autoparallel.sharding.placements import Codes
 MEAN, SUM, EQUAL = "mean", "sum", "equal"
 
 
-@dataclass(frozen=True)
-class Job:
-    plan: Plan
+@dataclass(frozen=True, kw_only=True)
+class Team:
+    """The ranks that hold one model, and how they run it."""
+
     settings: Settings
     mesh: DeviceMesh
     rank: MeshRank
     peers: Peers
     identity: int  # the same on every rank
-    fills: Fills | None = None
     local_loss: str = MEAN
-
-    @property
-    def resizes(self) -> bool:
-        """Whether a call may have other sizes than the sample."""
-        return self.settings.dynamic or self.fills is not None
 
     @property
     def replicated(self) -> Codes:
@@ -41,3 +36,16 @@ class Job:
 
     def whole(self, shape: Sequence[int]) -> Sharding:
         return Sharding(tuple(shape), self.replicated, self.mesh)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Team):
+    """A team with the plan that it runs."""
+
+    plan: Plan
+    fills: Fills | None = None
+
+    @property
+    def resizes(self) -> bool:
+        """Whether a call may have other sizes than the sample."""
+        return self.settings.dynamic or self.fills is not None

@@ -50,10 +50,12 @@ def stable_hash(*values: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=_SUBJECT_BITS // 8).digest())
 
 
-def _out_of_step(one: int, other: int) -> RuntimeError:
+def _out_of_step(one: int, other: int, here: str) -> RuntimeError:
     (doing, differently), (else_doing, _) = (_PURPOSES[tag >> _SUBJECT_BITS].value for tag in (one, other))
     what = f"they {differently}" if doing == else_doing else f"one {doing} while another {else_doing}"
-    return RuntimeError(f"The ranks are out of step: {what}. Every rank must make the same calls in the same order.")
+    return RuntimeError(
+        f"The ranks are out of step: {what}. Every rank must make the same calls in the same order. {here}."
+    )
 
 
 def _encoded(error: BaseException) -> bytes:
@@ -84,7 +86,7 @@ class Peers:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.ranks: list[int] = mesh.mesh.flatten().tolist()
-        self.is_fake = is_fake()
+        self.is_fake, self.call = is_fake(), ""  # errors name the latest call
         self._meeting = _meeting_of(mesh, sorted(self.ranks)) if len(self.ranks) > 1 and not self.is_fake else None
         self.group = self._meeting.group if self._meeting else None
         self.is_first = self.group is None or dist.get_rank() == self.ranks[0]
@@ -101,15 +103,44 @@ class Peers:
         words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
         tag = _PURPOSES.index(purpose) << _SUBJECT_BITS | subject
         words[: 2 + len(numbers)] = tag, -tag, *numbers
-        words = self._meeting.largest(words)
+        try:
+            words = self._meeting.largest(words)
+        except RuntimeError as cause:
+            raise self._abandoned(purpose, cause) from cause
         if words[-1]:
             error = _decoded(words[_NUMBERS:].astype(np.uint32).tobytes().rstrip(b"\0"))
         elif words[0] != -words[1]:
-            error = _out_of_step(int(words[0]), -int(words[1]))
+            error = _out_of_step(int(words[0]), -int(words[1]), self._doing(purpose))
         else:
             return words[2 : 2 + len(numbers)].tolist()
         setattr(error, _KNOWN, True)
         raise error
+
+    def _doing(self, purpose: Purpose) -> str:
+        within = f", for {self.call}" * bool(self.call and purpose is not Purpose.OTHER)
+        return f"Rank {dist.get_rank()} {purpose.value[0]}{within}"
+
+    def _abandoned(self, purpose: Purpose, cause: RuntimeError) -> RuntimeError:
+        error = RuntimeError(
+            f"{self._doing(purpose)}, but another rank has not come, or has died. Every rank must make the same calls "
+            f"in the same order. {cause}"
+        )
+        setattr(error, _KNOWN, True)
+        return error
+
+    def largest(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the largest of each number over the ranks. Only for right after a meeting, when none has failed."""
+        return numbers if self._meeting is None else self._meeting.largest(numbers.astype(np.int64))
+
+    def out_of_step(self, doing: str) -> RuntimeError:
+        """Return an error that says what each rank is doing. Every rank calls this, once they have met apart."""
+        ranks = {what: rank for rank, what in reversed(list(zip(self.ranks, self.gather(doing), strict=True)))}
+        told = " while ".join(f"rank {rank} {what}" for what, rank in sorted(ranks.items(), key=lambda x: x[1])[:3])
+        error = RuntimeError(
+            f"The ranks are out of step: {told}. Every rank must make the same calls in the same order."
+        )
+        setattr(error, _KNOWN, True)
+        return error
 
     def are_alike(self, *values: Any) -> bool:
         number = stable_hash(*values)
@@ -169,11 +200,14 @@ class Peers:
         return [by_rank[rank] for rank in self.ranks]
 
     def from_first(self, compute: Callable[[], T]) -> T:
-        """The first rank computes, and all get its result or its error."""
+        return self.from_rank(0, compute)
+
+    def from_rank(self, place: int, compute: Callable[[], T]) -> T:
+        """The rank at this place in the mesh computes, and all get its result or its error."""
         with self.together():
-            box: list[Any] = [compute() if self.is_first else None]
+            box: list[Any] = [compute() if self.group is None or dist.get_rank() == self.ranks[place] else None]
         if self.group is not None:
-            dist.broadcast_object_list(box, self.ranks[0], self.group)
+            dist.broadcast_object_list(box, self.ranks[place], self.group)
         return box[0]
 
     def from_first_alone(self, compute: Callable[[], bool]) -> bool:

@@ -26,7 +26,7 @@ _MAX_LISTED = 4
 class Alternatives:
     def __init__(self, planner: Planner, candidate: Candidate, axis_names: Sequence[str]) -> None:
         self.problem, self.bindings, self.axis_names = planner.problem, planner.variables.bindings, axis_names
-        self.sub_axes, self.stage_axis = planner.sub_axes, planner.stage_axis
+        self.sub_axes, self.placed = planner.sub_axes, candidate.placed
         self.labels, self.peaks = candidate.solution.labels, candidate.simulation.peaks
         self.rung = self.problem.rungs[candidate.solution.rung]
         self.neighbours: dict[int, list[int]] = defaultdict(list)
@@ -56,7 +56,7 @@ class Alternatives:
             stored = (
                 choice_codes(store.menu.choices[store.choices[labels[-1]]], store.menu.rule) if op.parameter else ()
             )
-            return describe(op, run.menu, run.choices[labels[0]], stored, self.axis_names, self.stage_axis), list(
+            return describe(op, run.menu, run.choices[labels[0]], stored, self.axis_names, self.placed), list(
                 stored and self.sub_axes.gathered(stored)
             )
 

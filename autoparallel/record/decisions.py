@@ -10,6 +10,7 @@ from autoparallel.graph.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUC
 from autoparallel.graph.nodes import Graph, Node
 from autoparallel.rules.choices import Menu, Part
 from autoparallel.rules.registry import is_heavy
+from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.layout import PENDING
 from autoparallel.sharding.placements import Codes
 
@@ -43,15 +44,18 @@ def key_ops(graph: Graph) -> list[KeyOp]:
     return found
 
 
-def describe(
-    op: KeyOp, menu: Menu, choice: int, stored: Codes, axis_names: Sequence[str], stage_axis: int | None
-) -> str:
+def describe(op: KeyOp, menu: Menu, choice: int, stored: Codes, axis_names: Sequence[str], placed: Placed) -> str:
     """As in "FSDP over dp, column-parallel over tp"."""
     axes: dict[str, list[str]] = defaultdict(list)
     for axis, name in enumerate(axis_names):
-        if menu.mesh[axis] > 1 and axis != stage_axis:
-            axes[_word(op, menu, choice, axis, bool(stored) and stored[axis] != "R")].append(name)
+        if menu.mesh[axis] > 1 and axis != placed.stage_axis:
+            sharded = bool(stored) and stored[axis] != "R"
+            axes[_by_batch(sharded) if placed.per_rank else _word(op, menu, choice, axis, sharded)].append(name)
     return ", ".join(f"{word} over {' and '.join(names)}" for word, names in axes.items()) or "whole, on one device"
+
+
+def _by_batch(sharded: bool) -> str:
+    return "FSDP" if sharded else "data-parallel"
 
 
 def _word(op: KeyOp, menu: Menu, choice: int, axis: int, sharded: bool) -> str:
@@ -65,7 +69,7 @@ def _word(op: KeyOp, menu: Menu, choice: int, axis: int, sharded: bool) -> str:
         word = _tensor_parallel_word(op, menu, step, menu.result_layouts[0][choice][axis] == PENDING)
         return word if sharded else f"{word} (stored whole)"
     if step.is_batch:
-        return "FSDP" if sharded else "data-parallel"
+        return _by_batch(sharded)
     if op.parameter:
         return "sequence-parallel with FSDP" if sharded else "sequence-parallel"
     if step.factor == "s" and op.node.kind in ATTENTIONS:

@@ -21,10 +21,11 @@ def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[s
     workload, simulation = planner.workload, candidate.simulation
     profile = LoopProfile(simulation, workload) if isinstance(simulation, LoopSimulation) else Profile(simulation)
     batch_size, batch_unit = _batch(workload.whole.graph)
-    device_seconds = simulation.step_time * math.prod(planner.mesh)
+    batches = math.prod(planner.mesh) if workload.per_rank else 1  # that the graph stands for
+    device_seconds = simulation.step_time * math.prod(planner.mesh) / batches
     details = Details(
         settings=_settings(planner.settings),
-        batch_size=batch_size,
+        batch_size=batch_size * batches,
         batch_unit=batch_unit,
         utilisation=round(float(_seconds_at_peak(planner) / device_seconds), 4) if device_seconds else 0.0,
         seconds=profile.seconds(),
@@ -43,6 +44,7 @@ def write_details(planner: Planner, candidate: Candidate, axis_names: Sequence[s
         fallbacks=[
             Fallback(op=kind, module=nodes[0].module, source=nodes[0].source, count=len(nodes))
             for kind, nodes in workload.analysis.fallbacks().items()
+            if not workload.per_rank
         ],
         model=Outline(planner, candidate, axis_names, profile.by_module()).module(),
     )

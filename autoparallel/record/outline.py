@@ -101,7 +101,7 @@ class Outline:
                 placed.choices[op.node],
                 placed.sub_axes.spread(stored) if stored else (),
                 self.axis_names,
-                placed.stage_axis,
+                placed,
             ),
             stored=list(stored),
             pinned=op.parameter in self.pinned,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import textwrap
 
@@ -15,6 +16,8 @@ from autoparallel.units import format_nbytes, format_seconds
 
 
 def explain(plan: PlanData, name: str) -> str:
+    if plan.is_in_parts:
+        return _in_parts(plan, name)
     rows = _match(plan, Row(details_of(plan)["model"]), name)
     lines = []
     for row in rows:
@@ -22,6 +25,22 @@ def explain(plan: PlanData, name: str) -> str:
     if any(decision["alternatives"] for row in rows for decision in row.module["decisions"]):
         lines += textwrap.wrap(f"Figures are predicted, for one device and one step. {phrases.HELD_FIXED}", 100)
     return printable(lines).rstrip()
+
+
+def _in_parts(plan: PlanData, name: str) -> str:
+    for path, region in plan.regions.items():
+        with contextlib.suppress(ValueError):
+            return f"In the region {path}:\n{explain(region, '*' if name == path else name.removeprefix(f'{path}.'))}"
+    globs = (name, f"{name}.*", f"*.{name}", f"*.{name}.*")
+    if not any(fnmatch.fnmatchcase(each, glob) for each in plan.parameters for glob in globs):
+        raise ValueError(f"{name!r} matches no module and no parameter.{suggestion(name, plan.parameters)}")
+    around = [path for path in plan.python if f"{name}.".startswith(f"{path}." * bool(path))]
+    reason = (
+        f" {max(around, key=len) or 'The model'} could not be planned: {plan.python[max(around, key=len)]}"
+        if around
+        else ""
+    )
+    return printable([f"{name} runs as Python, which gathers its weights as it reads them.{reason}"])
 
 
 def _match(plan: PlanData, root: Row, pattern: str) -> list[Row]:

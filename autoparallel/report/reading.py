@@ -15,6 +15,8 @@ from autoparallel.plans.details import Decision, Details, Module
 
 
 def details_of(plan: PlanData) -> Details:
+    if plan.is_in_parts:
+        raise ValueError("This plan is of a model that runs partly as Python. Print it, or use one of its `regions`.")
     try:
         return msgspec.convert(plan.details, Details)
     except (ValueError, RecursionError) as error:

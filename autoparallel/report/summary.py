@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -29,6 +30,8 @@ def summarise(plan: PlanData) -> str:
         f"of a budget of {format_nbytes(plan.memory_budget)}"
     )
     time = f"Predicted step: {format_seconds(plan.step_time)} forward and backward"
+    if plan.is_in_parts:
+        return printable([title, "", memory, *_parts(plan)])
     names, proof = SubAxes.of(plan.mesh_shape, plan.sub_axes).names(plan.axis_names), _PROOFS.get(plan.solver, "")
     try:
         details = details_of(plan)
@@ -58,8 +61,39 @@ def summarise(plan: PlanData) -> str:
             ),
             *_layout(details),
             *_fallbacks(details),
+            *["", plan.advice] * bool(plan.advice),
         ]
     )
+
+
+def _parts(plan: PlanData) -> list[str]:
+    if not (plan.regions or plan.python):
+        return ["Nothing is planned yet: the first call does that."]
+    rows = [
+        (path, f"{phrases.parameter_count(each)} parameters", f"predicted step {format_seconds(each.step_time)}")
+        for path, each in plan.regions.items()
+    ]
+    paths = defaultdict(list)
+    for path, reason in plan.python.items():
+        paths[reason].append(path or plan.model)
+    reasons = (f"{abridge(names, 70)[0]}: {reason}" for reason, names in paths.items())
+    return [
+        *["", "Planned regions, each with its own plan in `regions`", *columns(rows)] * bool(rows),
+        "",
+        "Runs as Python, with sharded weights. The predictions leave out its time and its activations.",
+        *(
+            line
+            for reason in reasons
+            for line in textwrap.wrap(
+                reason,
+                116,
+                initial_indent="  ",
+                subsequent_indent="    ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        ),
+    ]
 
 
 def _stages(plan: PlanData, details: Details) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autoparallel.graph.kinds import OWN_TERM
 from autoparallel.graph.nodes import SHARE, Node, Value, is_inexact
 from autoparallel.rules.registry import qualified, rule_of
 
@@ -65,7 +66,7 @@ for _group, _names in {
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
 }.items():
     _linear(" ".join(f"{name}_backward" for name in _names.split()), _group)
-GROUPS[SHARE] = [("self",)]
+GROUPS[SHARE] = GROUPS[OWN_TERM] = [("self",)]
 
 
 def _is_zero(argument: Any) -> bool:

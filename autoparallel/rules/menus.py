@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 from autoparallel.graph.bodies import Shortened
+from autoparallel.graph.kinds import OWN_TERM
 from autoparallel.graph.nodes import HANDED, SHARE, Graph, Node, Value
+from autoparallel.graph.per_rank import shared_nodes
 from autoparallel.rules.choices import ENTIRE, AxisWork, Choice, Menu, Part, enumerate_choices
 from autoparallel.rules.factors import find_parts
 from autoparallel.rules.registry import rule_of
@@ -17,7 +19,10 @@ from autoparallel.sharding.layout import MeshShape, within_stage
 class Analysis:
     """What the rules say of a graph, whatever the mesh. No op is split over the axis of a pipeline's stages."""
 
-    def __init__(self, graph: Graph, short: Shortened | None = None, stage_axis: int | None = None) -> None:
+    def __init__(
+        self, graph: Graph, short: Shortened | None = None, stage_axis: int | None = None, per_rank: bool = False
+    ) -> None:
+        self._shared = shared_nodes(graph) if per_rank else None
         self.graph, self._stage_axis = graph, stage_axis
         self._last: tuple[Hashable, dict[Node, Menu]] | None = None
         by_signature: dict[str, Rule] = {}
@@ -59,6 +64,8 @@ class Analysis:
             parts = self.parts[node]
             if node in self.pinnable and (node.is_view or node.kind == SHARE):
                 parts += _entire_parts(rule, parts, mesh)
+            if self._shared is not None and node not in self._shared:  # each rank has values of its own
+                parts, groups = (), ()
             key = (rule, menus[node.leader]) if node.leader else (rule, parts, groups)
             if key not in cache:
                 homing = [part._replace(goes_home=True) for part in parts if rule.homes and part.factor == rule.sends]
@@ -75,6 +82,8 @@ class Analysis:
         self, node: Node, offered: Sequence[AxisWork], mesh: MeshShape, joined_axes: Sequence[int]
     ) -> Sequence[Choice]:
         rule = self.rules[node]
+        if node.kind == OWN_TERM:
+            return [(0,) * len(mesh)]
         if rule.fixed:
             return [tuple(_fixed_step(step, rule.sizes) for step in rule.fixed)]
         if not node.is_boundary:

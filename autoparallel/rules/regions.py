@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from autoparallel.graph.build import AXIS_INDEX, ENTER, LEAVE
+from autoparallel.graph.kinds import OWN_TERM
 from autoparallel.graph.nodes import Node
 from autoparallel.rules.local import Here
 from autoparallel.rules.registry import rule, unsplit
@@ -32,6 +33,12 @@ def edge(node: Node) -> Rule:
         pending_side={ENTER: ("operand",), LEAVE: ("result",)}.get(node.kind, ("operand", "result")),
         adapt=lambda here, args: {"op": torch.ops.aten.alias.default, "self": args["x"]},
     )
+
+
+@rule(OWN_TERM)
+def own_term(node: Node) -> Rule:
+    """It only changes what a tensor means, as leaving a hand-sharded region does."""
+    return make(node, [["_"] * node.result.ndim], [letters(node.result.ndim)], pending_side=("result",))
 
 
 @rule(AXIS_INDEX)

@@ -6,19 +6,26 @@ import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.nodes import Node
 from autoparallel.ranks.job import Job
-from autoparallel.ranks.peers import Purpose, stable_hash
-from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
+from autoparallel.ranks.peers import Peers, Purpose, stable_hash
+from autoparallel.ranks.replicas import (
+    FIRST_CALLS,
+    Replicated,
+    has_replicas,
+    quick_digest,
+    require_alike,
+    start_comparing,
+)
 from autoparallel.runtime.accumulation import reduce_pending
 from autoparallel.runtime.captured import Match
 from autoparallel.runtime.eager import Eager
-from autoparallel.runtime.ends import Ends, Leaves
+from autoparallel.runtime.ends import Ends, Gradients, Leaves
 from autoparallel.runtime.headroom import require_room
 from autoparallel.runtime.program import Program
 from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
@@ -42,25 +49,75 @@ class Backwards:
     have_waited: bool = False  # whether a gradient may be a pending sum
 
 
-class Effects(NamedTuple):
-    match: Match
-    number: int  # of this call, among its capture's
-    backwards: Backwards
-    watch: Watch
-    eager: Eager
-    job: Job
+class Effects:
+    """Repeats what the captured forward and backward did in Python. Subclasses have the ranks meet for backward."""
+
+    def __init__(self, match: Match, watch: Watch, peers: Peers) -> None:
+        self.match, self.watch, self.peers = match, watch, peers
+
+    def keep(self, anchor: Tensor) -> None:
+        """Take the empty output from which a backward reaches the call, though none of its results gets a gradient."""
+
+    def for_hooks(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which hooks that need real values are called."""
+        raise NotImplementedError
+
+    def before_backward(
+        self, tangents: dict[Node, Tensor], program: Ends, leaves: Leaves
+    ) -> tuple[Carrying, dict[Node, Tensor]]:
+        raise NotImplementedError
+
+    def differentiable(self, gradients: Gradients, tangents: Gradients) -> Mapping[Node, Tensor]:
+        """Return those of the sources' gradients that can be differentiated again, given those of the sinks."""
+        return {}
+
+    def require_unchanged(self) -> None:
+        with self.peers.telling():
+            for name in changed_since_forward(self.match.capture.joint.python, self.match.live):
+                raise RuntimeError(f"Backward reads {name}, which has changed since forward. Change it after backward.")
 
     def after_forward(self, outputs: Mapping[int, Tensor]) -> None:
         python = self.match.capture.joint.python
         if self._replay(python.forward, outputs) and python.steady and self.watch() is None:
-            with self.job.peers.telling():
+            with self.peers.telling():
                 raise RuntimeError(
                     "A hook that needs real values has changed something that forward reads. It runs after the whole "
                     "forward, which has missed that change. Write the hook with tensor operations alone."
                 )
 
+    def after_backward(self, observed: Mapping[int, Tensor | None]) -> None:
+        self._replay(self.match.capture.joint.python.backward, observed)
+
+    def _replay(self, phase: Aftermath, tensors: Mapping[int, Tensor | None]) -> bool:
+        """Returns whether it has called a hook."""
+        has_hooks = any(effect.hook for effect in phase.effects)
+        with self.around_hooks() if has_hooks else contextlib.nullcontext():
+            replay(phase.effects, self.match.live, tensors, self.for_hooks)
+        return has_hooks
+
+    def around_hooks(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class WholeEffects(Effects):
+    """For a module from `auto_parallel`, whose ranks all run one graph. `number` counts its capture's calls."""
+
+    def __init__(self, match: Match, watch: Watch, number: int, backwards: Backwards, eager: Eager, job: Job) -> None:
+        super().__init__(match, watch, job.peers)
+        self.number, self.backwards, self.eager, self.job = number, backwards, eager, job
+
+    def after_backward(self, observed: Mapping[int, Tensor | None]) -> None:
+        self._finish_comparing()
+        super().after_backward(observed)
+
+    def around_hooks(self) -> contextlib.AbstractContextManager[None]:
+        return self.eager.block(is_ready=True)
+
+    def for_hooks(self) -> contextlib.AbstractContextManager[None]:
+        return self.eager.for_hooks()
+
     def before_backward(
-        self, tangents: Mapping[Node, Tensor], program: Ends, leaves: Leaves
+        self, tangents: dict[Node, Tensor], program: Ends, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, Tensor]]:
         """Also the earlier gradients that this backward takes up. They are no longer in `.grad`."""
         backwards = self.backwards
@@ -81,10 +138,8 @@ class Effects(NamedTuple):
         return carrying, earlier
 
     def _meet(self, tangents: Mapping[Node, Tensor], program: Ends, carried: Sequence[Any]) -> None:
-        (capture, _, live), job = self.match, self.job
-        with job.peers.telling():
-            for name in changed_since_forward(capture.joint.python, live):
-                raise RuntimeError(f"Backward reads {name}, which has changed since forward. Change it after backward.")
+        capture, job = self.match.capture, self.job
+        self.require_unchanged()
         codes = {node: program.shardings[node].codes for node in tangents}
         replicated = [
             Replicated(f"The gradient of {capture.output_name(node)}", tangent, codes[node])
@@ -96,14 +151,6 @@ class Effects(NamedTuple):
         highest, lowest = job.peers.agree([digest, -digest], Purpose.BACKWARD, subject)
         if highest != -lowest or self.backwards.counts[kind] < FIRST_CALLS:
             require_alike(replicated, job, _ADVICE)
+            replicated = []
+        self._finish_comparing = start_comparing(replicated, job, _ADVICE)
         self.backwards.counts[kind] += 1
-
-    def after_backward(self, observed: Mapping[int, Tensor | None]) -> None:
-        self._replay(self.match.capture.joint.python.backward, observed)
-
-    def _replay(self, phase: Aftermath, tensors: Mapping[int, Tensor | None]) -> bool:
-        """Returns whether it has called a hook."""
-        has_hooks = any(effect.hook for effect in phase.effects)
-        with self.eager.opened(is_ready=True) if has_hooks else contextlib.nullcontext():
-            replay(phase.effects, self.match.live, tensors, self.eager.for_hooks)
-        return has_hooks

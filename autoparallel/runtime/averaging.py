@@ -57,11 +57,14 @@ class Averaging(NamedTuple):
     outputs: Mapping[Node, Weight] = {}
     # Each input's weight, and whether the code that made it averages. None means that nothing says either way.
     inputs: Mapping[Node, tuple[Weight, bool | None]] = {}
+    parameters: float = 1.0  # what the sum of the ranks' gradients is multiplied by
 
     def entering(self, output: Node | None, gradient: Tensor) -> Tensor:
         return _times(gradient, self.outputs[output]) if output and output in self.outputs else gradient
 
     def leaving(self, source: Node, gradient: Tensor, tangents: Collection[Node]) -> Tensor:
+        if source.kind == "parameter":
+            return gradient if self.parameters == 1 else gradient.mul_(self.parameters)
         weight, is_averaged = self.inputs.get(source, (1.0, False))
         if is_averaged is None:
             is_averaged = any(tangent.leader in self.outputs for tangent in tangents)

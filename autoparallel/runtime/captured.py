@@ -174,8 +174,9 @@ class Capture:
         positions = [numbers[node.kind, node.key] for node in program.sources]
         dtypes = [(at, node.result.dtype) for at, node in enumerate(program.sources) if node.kind == "input"]
         delivery, trimmer = Delivery(joint, program, self._delivered, self.output_name), None
-        if job.fills:
-            trimmer = Trimmer(marks_of_outputs(workload.whole), self.inputs, delivery.shardings, job)
+        if job.fills or placed.per_rank:
+            place = ((), ()) if placed.per_rank else (job.plan.mesh_shape, job.rank.coords)
+            trimmer = Trimmer(marks_of_outputs(workload.whole), self.inputs, delivery.shardings, *place)
         wiring = Wiring(program, delivery, positions, dtypes, trimmer)
         self.wirings[shapes, kernel_flags()] = wiring
         if len(self.wirings) > _MAX_WIRINGS:

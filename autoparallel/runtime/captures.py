@@ -13,26 +13,23 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.names import argument_names, input_names
 from autoparallel.planner.matching import as_planned, boundary, delivered, read_plan, reuse, stored_layouts
-from autoparallel.planner.workload import Workload, capture_for
+from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import Job
 from autoparallel.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.ranks.shards import Sharding
 from autoparallel.record.writing import solve_again
 from autoparallel.report.plan import Plan
-from autoparallel.rules.scope import mesh_scope
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
-from autoparallel.runtime.churn import Churn, Facts
 from autoparallel.runtime.inputs import Mode, place_inputs, sample_of
+from autoparallel.runtime.tracing import Tracer, facts_of
 from autoparallel.schedule.placed import Placed
 from autoparallel.sharding.placements import Codes
 from autoparallel.state.entries import State
-from compat import CaptureError, JointGraph
+from compat import CaptureError
 from compat.capture.program_module import ProgramModule
-from compat.capture.sizes import Names
-from compat.python.guards import differences
 from compat.python.redirection import foreign_tensor
 from compat.python.watch import Watch
-from compat.trees import Tree, Varying, flatten
+from compat.trees import Tree, flatten
 
 _MAX_CAPTURES = 32
 
@@ -41,12 +38,13 @@ class Captures:
     """Every rank holds the same ones in the same order, the last used first."""
 
     def __init__(self, state: State, job: Job, mode: Mode, workload: Workload, placed: Placed) -> None:
-        self._state, self._job, self._churn, self._count = state, job, Churn(), 0
+        self._state, self._job, self._count = state, job, 0
+        self.tracer = Tracer(state.model, job.settings, job.plan.mesh_shape, job.mesh.mesh_dim_names)
         self.programs, self._original = Programs(job), workload.model
         self._recent: list[Capture] = []
         self._watches: dict[Capture, Watch] = {}
         self.first = self._add(mode, workload, placed, job.plan, job.plan.delivered)
-        self._churn.note(_facts(workload))
+        self.tracer.churn.note(facts_of(workload))
         guards = workload.guards
         if self.watch(self.first)() is None and not _stores(workload) and (relaxed := guards.for_a_copy())(state.model):
             # Its code reaches the original through a global, which the copy's guards cannot match.
@@ -62,7 +60,8 @@ class Captures:
 
     def for_a_copy(self, state: State, job: Job) -> Captures:
         other = copy.copy(self)
-        other._state, other._job, other._churn, other._recent = state, job, Churn(), list(self._recent)
+        other._state, other._job, other._recent = state, job, list(self._recent)
+        other.tracer = Tracer(state.model, job.settings, job.plan.mesh_shape, job.mesh.mesh_dim_names)
         other._watches = {}
         return other
 
@@ -125,14 +124,6 @@ class Captures:
                 raise RuntimeError("Something that forward uses changes each time that it is read.")
         return Match(capture, capture.joint.flatten_inputs(args, kwargs), live)
 
-    def trace_for_proof(self, mode: Mode, tree: Tree, samples: list[Any], dynamic: bool | Names) -> JointGraph:
-        """Capture the model for the proof that a call may be padded. This rank does so by itself."""
-        job, varying = self._job, self._churn.varying
-        settings = replace(job.settings, autocast=mode.autocast)
-        with mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names):
-            args, kwargs = _arguments(tree, samples, varying)
-            return capture_for(self._state.model, args, kwargs, settings, mode.grad, varying, dynamic)
-
     def _add(self, mode: Mode, workload: Workload, placed: Placed, plan: Plan, later: Mapping[str, Codes]) -> Capture:
         with self._job.peers.together():
             capture = Capture(self._count + 1, mode, workload, placed, plan, later, self._job)
@@ -149,13 +140,13 @@ class Captures:
     ) -> Capture:
         job, mesh = self._job, tuple(self._job.mesh.shape)
         settings = replace(job.settings, autocast=mode.autocast)
-        with job.peers.together(), mesh_scope(mesh, job.mesh.mesh_dim_names):
+        with job.peers.together():
             _refuse_baked_mode(self._state.model, self.first)
             workload = self._trace_plainly(mode, tree, samples, inputs)
             _refuse_foreign_state(self._original, workload)
-            workload = self._with_varying(workload, mode, tree, samples)
+            workload = self.tracer.with_varying(workload, mode, tree, samples)
         workload = same_on_every_rank(workload, job.peers, settings)
-        self._churn.warn()
+        self.tracer.churn.warn()
         leaves = {name: at for at, name in enumerate(input_names(workload.joint))}
         by_leaf = {leaves[name]: sharding.codes for name, sharding in inputs.items()}
         constraints = replace(stored_layouts(job.plan, workload), inputs=by_leaf, parameters=storage)
@@ -174,14 +165,9 @@ class Captures:
             placed = read_plan(plan, workload, settings)
         return self._add(mode, workload, placed, plan, plan.delivered)
 
-    def _trace(self, mode: Mode, tree: Tree, samples: list[Any], varying: frozenset[str]) -> Workload:
-        settings = replace(self._job.settings, autocast=mode.autocast)
-        args, kwargs = _arguments(tree, samples, varying)
-        return Workload.capture(self._state.model, args, kwargs, settings, mode.grad, varying)
-
     def _trace_plainly(self, mode: Mode, tree: Tree, samples: list[Any], inputs: Mapping[str, Sharding]) -> Workload:
         try:
-            return self._trace(mode, tree, samples, frozenset())
+            return self.tracer.trace(mode, tree, samples)
         except CaptureError as error:
             given = {name: sharding.shape for name, sharding in inputs.items()}
             planned = {name: tensor.shape for name, tensor in self._job.plan.inputs.items()}
@@ -189,47 +175,10 @@ class Captures:
                 raise
             raise ValueError(f"The model, planned for {planned}, fails on the shapes {given}. {error}") from error
 
-    def _with_varying(self, plain: Workload, mode: Mode, tree: Tree, samples: list[Any]) -> Workload:
-        """A number becomes an input only if the model then makes the same calls as it does with the number itself."""
-        churn, facts, best, accepted = self._churn, _facts(plain), plain, frozenset[str]()
-        churn.note(facts)
-        for names in churn.candidates(facts):
-            try:
-                tried = self._trace(mode, tree, samples, accepted | names)
-            except CaptureError:
-                tried = plain
-            left = _facts(tried)
-            still_guarded = names & left.keys() - set(differences(facts, left))
-            vary = _course(tried) == _course(plain) and not still_guarded
-            churn.settle(names, vary)
-            if vary:
-                best, accepted = tried, accepted | names
-        return best
-
 
 def _stores(workload: Workload) -> bool:
     python = workload.joint.python
     return bool(python.forward.indices or python.backward.indices)
-
-
-def _argument(name: str) -> str:
-    return f"the argument {name}"
-
-
-def _arguments(tree: Tree, samples: list[Any], varying: frozenset[str]) -> Any:
-    pairs = zip(argument_names(tree), samples, strict=True)
-    return tree.unflatten(
-        Varying(type(x)) if _argument(name) in varying and type(x) in (int, float) else x for name, x in pairs
-    )
-
-
-def _facts(workload: Workload) -> Facts:
-    pairs = zip(input_names(workload.joint), workload.joint.input_leaves, strict=True)
-    return workload.guards.facts | {_argument(name): [leaf] for name, leaf in pairs if not torch.is_tensor(leaf)}
-
-
-def _course(workload: Workload) -> tuple[int, bool]:
-    return workload.joint.python.calls, any(value.ragged for value in workload.graph.users)
 
 
 def _refuse_foreign_state(original: nn.Module, later: Workload) -> None:

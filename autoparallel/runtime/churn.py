@@ -41,6 +41,12 @@ class Churn:
         self.varying = self.varying | names if vary else self.varying - names
         self._fixed.update(() if vary else names)
 
+    @property
+    def cause(self) -> str:
+        """Say what has caused the most captures."""
+        names = (name for name, _ in self._changes.most_common() if name not in self.varying)
+        return f"Its graph keeps changing, with {next(names, 'its arguments')}."
+
     def warn(self) -> None:
         causes = [name for name, count in self._changes.items() if count >= _CONSTANTLY and name not in self.varying]
         if causes and not self._has_warned:

@@ -1,4 +1,4 @@
-"""Run the model's own Python on each rank, with each submodule's weights gathered as it is called."""
+"""Run the Python of a module from `auto_parallel`, on each rank's own rows or on the whole batch."""
 
 from __future__ import annotations
 
@@ -12,149 +12,157 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.lower.seeding import default_generators
+from autoparallel.lower.seeding import default_generators, draw_seed
 from autoparallel.ranks.job import EQUAL, SUM, Job
-from autoparallel.runtime.gathering import Gatherer
+from autoparallel.runtime.python.calls import Calls
+from autoparallel.runtime.python.server import Point
+from autoparallel.runtime.replicated_buffers import ReplicatedBuffers
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
 from compat.dtensor import FromWhole, ToWhole
-from compat.eager.autograd import Trappings, in_backward
-from compat.eager.modules import intercept_parts, lending
+from compat.eager.autograd import in_backward
+from compat.eager.modules import intercept_parts
 from compat.frames import is_user_file
+from compat.patching import setting
 from compat.python.guards import checksum
-from compat.python.hooks import versions
 from compat.python.redirection import redirected
 from compat.trees import map_tensors, tensors_in
 
 
-class Eager:
+class Eager(Calls):
     def __init__(self, state: State, initialiser: Initialiser, job: Job) -> None:
-        self._state, self._initialiser, self._job = state, initialiser, job
-        self._gatherer: Gatherer | None = None
-        self._calls: list[dict[tuple[int, bool], tuple[Tensor, list[int]]]] = []  # what each running call has gathered
-        self._weight = 1.0  # of this rank's gradients, in the running call or the last one
+        super().__init__(state, job)
+        self._initialiser, self._job = initialiser, job
+        self._buffers: ReplicatedBuffers | None = None
         self._scopes: set[int] = set()
         self.find_parts()
 
-    @property
-    def is_open(self) -> bool:
-        return self._gatherer is not None
-
     def find_parts(self) -> None:
-        intercept_parts(self._state.model, self.call)
+        intercept_parts(self.state.model, self.call)
+        if self.tables.install(self.state.model):
+            self.state.reread()
 
     @contextlib.contextmanager
-    def opened(self, part: nn.Module | None = None, is_ready: bool = False) -> Iterator[None]:
+    def block(self, part: nn.Module | None = None, is_ready: bool = False) -> Iterator[None]:
         """Every rank enters, and leaves once all have. `part` may have been taken out of the model."""
-        if self.is_open:
+        if self.is_open or self.lender.server.is_backward:
             yield
             return
-        state = self._state
+        state = self.state
         if not is_ready:
             state.refresh()
             state.require_memory()
             if state.unfilled:
                 self._initialiser.complete()
             self.find_parts()
+        self.follow(part)
         modules = list(dict.fromkeys([*state.model.modules(), *(() if part is None else part.modules())]))
-        self._scopes = {id(vars(module)) for module in modules}
-        self._gatherer = gatherer = Gatherer(modules, self._job)
+        self._scopes, buffers = {id(vars(module)) for module in modules}, ReplicatedBuffers(modules)
         try:
-            with self._job.peers.telling(), lending(modules, self._lend):
+            with (
+                setting(self, "_buffers", buffers),
+                self.opened("a call of the model's Python"),
+                redirected(state.model),
+            ):
+                self.tables.lend(True)
                 yield
-            gatherer.finish()
+            buffers.require_alike(self._job.peers)
         except BaseException:
-            gatherer.restore_buffers()
+            buffers.restore()
             raise
-        finally:
-            self._gatherer = None
 
     @contextlib.contextmanager
     def for_hooks(self) -> Iterator[None]:
-        """They get whole tensors."""
-        self._weight = 1 / self._job.mesh.size()
-        with self._calling():
+        """Hooks that need real values get whole tensors, which are the same on every rank."""
+        with self.outermost(1.0), setting(self, "depth", 1):
             yield
 
     def call(
-        self, part: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        part: nn.Module,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        keeps_weights: bool = False,
     ) -> Any:
-        """Local tensors are this rank's own rows. DTensors are gathered, and every rank computes all."""
-        if self._calls:
-            with self._calling():
-                return function(*args, **kwargs)
-        if part is not self._state.model and next(part.parameters(), next(part.buffers(), None)) is None:
+        """Local tensors are this rank's own rows. DTensors are gathered, and every rank computes all.
+
+        With `keeps_weights`, each weight is gathered once for the whole call, as far as the budget allows.
+        """
+        is_bare = part is not self.state.model and next(part.parameters(), next(part.buffers(), None)) is None
+        if self.depth or is_bare:
             return function(*args, **kwargs)
-        job, settings = self._job, self._job.settings
+        job, settings, is_alone = self._job, self._job.settings, not self.is_open
         is_global = any(isinstance(tensor, DTensor) for tensor in tensors_in((args, kwargs)))
-        with self.opened(part), self._calling(), self._drawing_alike() if is_global else contextlib.nullcontext():
-            if not in_backward():  # a checkpoint repeats a part of the last call
-                self._weight = 1 / job.mesh.size() if is_global else self._local_weight(_rows(part, args, kwargs))
+        with self.block(part), self._drawing_alike() if is_global else contextlib.nullcontext():
+            # Between the calls of one block the weights may change, which would outdate a prefetched unit.
+            self.lender.server.prefetches = is_alone
+            self.lender.room = self._room() if keeps_weights else 0
             if is_global or settings.param_dtype:
                 args, kwargs = map_tensors(self._taken, (tuple(args), dict(kwargs)))
-            result = function(*args, **kwargs)
-        if settings.output_dtype and part is self._state.model:
-            result = map_tensors(lambda tensor: _cast(tensor, settings.output_dtype), result)
+            trains = torch.is_grad_enabled() and not self.lender.server.is_backward
+            weight = 1.0 if is_global else self._weight(_rows(part, args, kwargs) if trains else None)
+            inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad and trains]
+            with self.outermost(weight, inputs):
+                result = self.run(function, args, kwargs)
+        if settings.output_dtype and part is self.state.model:
+            result = map_tensors(lambda tensor: cast(tensor, settings.output_dtype), result)
         if is_global:
             result = map_tensors(lambda tensor: FromWhole.apply(tensor, job.whole(tensor.shape).layout, None), result)
         return result
 
-    def _local_weight(self, rows: int | None) -> float:
-        """Return this rank's weight in the gradients of a call on local tensors. Every rank calls this."""
+    def _room(self) -> int:
+        """Return the bytes in which a call may keep its gathered weights."""
+        plan = self._job.plan
+        kinds = plan.details.get("peak_nbytes", {})
+        return (plan.memory_budget - sum(kinds.get(kind, 0) for kind in ("parameters", "gradients", "optimizer"))) // 2
+
+    def _weight(self, rows: int | None) -> float:
+        """Return what this rank's gradients are multiplied by, before they are averaged. Every rank calls this."""
         job = self._job
         if job.local_loss == SUM:  # the ranks that hold the same rows count as one
             codes = zip(*(each.placements for each in job.plan.inputs.values()), strict=True)
-            split = [ranks for ranks, each in zip(job.mesh.shape, codes, strict=False) if set(each) != {"R"}]
-            return math.prod(split) / job.mesh.size()
+            return math.prod(ranks for ranks, each in zip(job.mesh.shape, codes, strict=False) if set(each) != {"R"})
         if job.local_loss == EQUAL or rows is None:
-            return 1 / job.mesh.size()
-        assert self._gatherer is not None
-        return rows / max(self._gatherer.total(rows), 1)
+            return 1.0
+        self.lender.server.wait(Point("a call that computes gradients"))
+        return rows * job.mesh.size() / max(sum(each["rows"][0] for each in job.peers.shapes({"rows": (rows,)})), 1)
 
     def _taken(self, tensor: Tensor) -> Tensor:
         settings = self._job.settings
         tensor = ToWhole.apply(tensor, None) if isinstance(tensor, DTensor) else tensor
-        return _cast(tensor, settings.param_dtype) if settings.cast_inputs and not in_backward() else tensor
-
-    @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
-        self._calls.append({})
-        try:
-            with redirected(self._state.model) if len(self._calls) == 1 else contextlib.nullcontext():
-                yield
-        finally:
-            gathered = self._calls.pop()
-        if any(versions([whole]) != before for whole, before in gathered.values()):
-            raise RuntimeError("The model's code changes a parameter in place, but it has only a gathered copy.")
+        return cast(tensor, settings.param_dtype) if settings.cast_inputs and not in_backward() else tensor
 
     @contextlib.contextmanager
     def _drawing_alike(self) -> Iterator[None]:
         peers, generators = self._job.peers, default_generators(self._job.rank.device)
         with contextlib.ExitStack() as stack:
             if not peers.are_alike([checksum(generator.get_state()) for generator in generators]):
-                (seed,) = peers.agree([int(torch.randint(1 << 62, (), device="cpu"))])
+                (seed,) = peers.agree([draw_seed()])
                 for generator in generators:
                     stack.callback(generator.set_state, generator.get_state())
                     generator.manual_seed(seed)
             yield
 
-    def _lend(self, tensor: Any, reader: FrameType) -> Any:
+    def _read(self, tensor: Any, reader: FrameType) -> Any:
         """Outside a call, only the model's own methods get whole tensors. The training loop keeps its DTensors."""
-        if tensor is None or self._gatherer is None or not (self._calls or self._is_method(reader)):
-            return tensor
-        if not self._gatherer.is_parameter(tensor):
-            return self._gatherer.buffer(tensor)
-        key = (id(tensor), torch.is_grad_enabled())
-        if found := next((each[key] for each in self._calls if key in each), None):
-            return found[0]
-        weight = self._weight if self._calls else self._local_weight(None)
-        whole = _cast(self._gatherer.parameter(tensor, weight), self._job.settings.param_dtype)
-        vars(whole).update(Trappings(tensor).attributes)
-        if tensor.is_leaf and tensor.dtype == whole.dtype:
-            whole.grad = tensor.grad
-        if self._calls:
-            self._calls[-1][key] = whole, versions([whole])
-        return whole
+        if self.is_open and not self.depth and not in_backward() and self._is_method(reader):
+            with self.outermost(self._weight(None)):
+                return self.lent(tensor)
+        return super()._read(tensor, reader)
+
+    def lent(self, tensor: Any) -> Any:
+        if tensor is None or id(tensor) in self.lender.places:
+            return super().lent(tensor)
+        if isinstance(tensor, nn.Parameter):
+            raise RuntimeError("A parameter was added while the model's Python runs. Add it before.")
+        return (
+            self._buffers.lend(tensor)
+            if self._buffers
+            else tensor.to_local()
+            if isinstance(tensor, DTensor)
+            else tensor
+        )
 
     def _is_method(self, frame: FrameType) -> bool:
         owner = frame.f_locals.get("self") if is_user_file(frame.f_code.co_filename) else None
@@ -163,10 +171,10 @@ class Eager:
 
 def _rows(part: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
     """Return the number of rows in a call's first tensor, or None if the call gives no parameter a gradient."""
-    if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in part.parameters())):
+    if not any(parameter.requires_grad for parameter in part.parameters()):
         return None
     return next((len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.ndim), None)
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor

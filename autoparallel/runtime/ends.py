@@ -26,6 +26,7 @@ from autoparallel.schedule.steps import Carrying
 from compat.compile.stages import Compiler
 from compat.distributed.dtensors import shards_of
 
+Gradients = Mapping[Node, torch.Tensor | None]
 Leaves = Callable[[], Mapping[Node, torch.Tensor]]
 
 
@@ -33,8 +34,12 @@ class Around(Protocol):
     """What a backward does besides its arithmetic."""
 
     def before_backward(
-        self, tangents: Mapping[Node, torch.Tensor], program: Ends, leaves: Leaves
+        self, tangents: dict[Node, torch.Tensor], program: Ends, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, torch.Tensor]]: ...
+
+    def keep(self, anchor: torch.Tensor) -> None: ...
+
+    def differentiable(self, gradients: Gradients, tangents: Gradients) -> Mapping[Node, torch.Tensor]: ...
 
     def after_backward(self, observed: Mapping[int, torch.Tensor | None]) -> None: ...
 

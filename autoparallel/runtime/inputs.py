@@ -16,6 +16,7 @@ from autoparallel.ranks.shards import Sharding, piece_of
 from autoparallel.sharding.layout import MeshShape, Shape
 from autoparallel.sharding.placements import Codes, pieces_along, spell
 from compat.distributed.dtensors import shards_of
+from compat.eager.autocast import autocast_dtype
 
 _DYNAMIC_HINT = " Plan with dynamic=True, or with pad, to vary sizes."
 
@@ -26,6 +27,10 @@ class Mode(NamedTuple):
     grad: bool
     autocast: torch.dtype | None
     default_dtype: torch.dtype
+
+
+def current_mode(device: torch.device) -> Mode:
+    return Mode(torch.is_grad_enabled(), autocast_dtype(device.type), torch.get_default_dtype())
 
 
 class Expected(NamedTuple):

@@ -28,7 +28,11 @@ class LoopProgram(Ends):
         self.watched = [at for at, node in enumerate(self.sources) if node in read and at not in self.updated]
 
     def _run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return _Run.apply(self, call, around, *tensors)[1:] if self.tangents else self.step(call, tensors)[0]
+        if not self.tangents:
+            return self.step(call, tensors)[0]
+        anchor, *outputs = _Run.apply(self, call, around, *tensors)
+        around.keep(anchor)
+        return outputs
 
     def step(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], dict[Node, torch.Tensor]]:
         """The results, and by sink the gradients of the loss."""

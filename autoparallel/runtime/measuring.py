@@ -12,7 +12,8 @@ from torch import nn
 
 from autoparallel.report.phrases import ratio
 from autoparallel.report.plan import Plan
-from autoparallel.runtime.module import runner_of
+from autoparallel.runtime.module import plan_of, runner_of
+from autoparallel.runtime.regions.model import in_place_of
 from autoparallel.units import format_nbytes, format_seconds
 
 
@@ -39,8 +40,7 @@ class Measurement:
 @contextlib.contextmanager
 def measure(module: nn.Module) -> Iterator[Measurement]:
     """Put one forward and backward in the block. It waits for the device at both ends, and resets its peak."""
-    job = runner_of(module).job
-    found, device = Measurement(job.plan), job.rank.device
+    found, device = Measurement(plan_of(module)), (in_place_of(module) or runner_of(module)).state.device
     accelerator, keeps_peak = torch.get_device_module(device), device.type != "cpu"
     accelerator.synchronize(device)
     if keeps_peak:
@@ -48,5 +48,5 @@ def measure(module: nn.Module) -> Iterator[Measurement]:
     began = time.perf_counter()
     yield found
     accelerator.synchronize(device)
-    found.step_time = time.perf_counter() - began
+    found.step_time, found.plan = time.perf_counter() - began, plan_of(module)
     found.peak_memory = accelerator.max_memory_allocated(device) if keeps_peak else None

@@ -14,8 +14,11 @@ from torch import nn
 
 from autoparallel.ranks.blanks import blank_
 from autoparallel.ranks.peers import stable_hash
+from autoparallel.report.plan import Plan
 from autoparallel.runtime.adapters import merging
 from autoparallel.runtime.patches import as_patch, bound_to_module, patched_method, patched_names
+from autoparallel.runtime.regions.model import in_place_of
+from autoparallel.runtime.regions.summary import plan_in_use
 from autoparallel.runtime.runner import Runner
 from autoparallel.state.copying import copy_model, dress
 from autoparallel.state.entries import State
@@ -72,11 +75,7 @@ class ParallelModule(Facade):
 
     def to_empty(self, *, device: Any = None, recurse: bool = True) -> Self:
         """Give memory to the shards that are on `meta`. The others keep their values."""
-        state = self._runner.state
-        if device is not None and torch.device(device).type != state.device.type:
-            raise ValueError(f"The mesh is on {state.device.type}, so the module cannot be put on {device}.")
-        state.reread()
-        state.allocate(e for e in state.entries if recurse or any("." not in name for name in e.names))
+        self._runner.state.to_empty(device, recurse)
         return self
 
     @contextlib.contextmanager
@@ -130,7 +129,9 @@ def _forward(module: ParallelModule, compiler: Compiler | None, /, *args: Any, *
 
 def _generate(module: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
     """Its lengths grow and its loop looks at values, so it runs in Python."""
-    return module._runner.eager.call(module._behind, bound_to_module(module, "generate"), args, kwargs)
+    return module._runner.eager.call(
+        module._behind, bound_to_module(module, "generate"), args, kwargs, keeps_weights=True
+    )
 
 
 def _save_pretrained(module: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -177,17 +178,40 @@ def runner_of(module: nn.Module) -> Runner:
     """Of a parallel module, compiled or not."""
     inner = module if isinstance(module, ParallelModule) else uncompiled(module)
     if not isinstance(inner, ParallelModule):
-        raise TypeError(f"Expected a module made by apply_placement or auto_parallel, not a {type(module).__name__}.")
+        raise TypeError(
+            f"Expected a module made by parallelize, auto_parallel or apply_placement, not a {type(module).__name__}."
+        )
     return inner._runner
 
 
 def current_state(module: nn.Module) -> State:
     """Every rank calls this."""
-    state = runner_of(module).state
+    runtime = in_place_of(module)
+    state = (runtime or runner_of(module)).state
     state.refresh()
-    return state
+    if runtime is None:
+        return state
+    runtime.buffers.level(runtime.team)  # as the next call would
+    return state if uncompiled(module) is runtime.model else state.of_part(uncompiled(module))
 
 
 def eager(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Inside this block the model's own Python runs on each rank's inputs. Every rank enters it."""
-    return runner_of(module).eager.opened()
+    runtime = in_place_of(module)
+    return setting(runtime, "is_eager", True) if runtime else runner_of(module).eager.block()
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """Return the plan that a parallel model runs, which `plan=` takes back.
+
+    Args:
+        model: What `parallelize` or `auto_parallel` returned. Without a sample, it is planned at its first call.
+
+    Returns:
+        The plan. If parts of the model run as Python, `python` says why, and `regions` has the plans of the others.
+
+    Example:
+        >>> print(autoparallel.plan_of(model))
+    """
+    runtime = in_place_of(model)
+    return plan_in_use(runtime) if runtime else runner_of(model).job.plan

@@ -16,6 +16,7 @@ from autoparallel.runtime.accumulation import Accumulation
 from autoparallel.runtime.ends import Around, Call, Ends
 from autoparallel.runtime.room import explaining_exhaustion
 from autoparallel.runtime.routine import Routine, Stages
+from autoparallel.schedule.phases import Phase
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
 from compat.compile.stages import Stage
@@ -27,6 +28,7 @@ class _Backward(NamedTuple):
     routine: Routine
     sources: list[Node]
     sinks: list[Node]
+    phase: Phase
     reached: list[Node]  # the sinks that get a gradient
 
 
@@ -51,6 +53,12 @@ class Program(Ends):
         if self.tangents:
             self.backward(expected_tangents(graph))
 
+    @property
+    def phases(self) -> list[Phase]:
+        """Forward, and the backward that training is expected to run."""
+        backwards = [self.backward(expected_tangents(self.placed.graph)).phase] if self.tangents else []
+        return [self.schedule.forward, *backwards]
+
     @cached_property
     def accumulation(self) -> Accumulation:
         return Accumulation(self.placed, self.shardings, self.plan)
@@ -62,11 +70,17 @@ class Program(Ends):
             phase = self.schedule.backward(present, carrying)
             routine = Routine(phase, self.schedule.saved, [], self.stages, is_backward=True)
             reached = [node for node, buffer in phase.sinks.items() if buffer]
-            self._backwards[present, carrying] = _Backward(routine, list(phase.sources), list(phase.sinks), reached)
+            self._backwards[present, carrying] = _Backward(
+                routine, list(phase.sources), list(phase.sinks), phase, reached
+            )
         return self._backwards[present, carrying]
 
     def _run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return _Run.apply(self, call, around, *tensors)[1:] if self.tangents else self.run_forward(call, tensors)[0]
+        if not self.tangents:
+            return self.run_forward(call, tensors)[0]
+        anchor, *outputs = _Run.apply(self, call, around, *tensors)
+        around.keep(anchor)
+        return outputs
 
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
         results, saved = self.forward.run(call.seed, self.shards(call, tensors), call.compiled, call.surveys)
@@ -98,13 +112,20 @@ class _Run(torch.autograd.Function):
     def backward(ctx: Any, _: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
         with ctx.call.peers.telling():
             values = list(ctx.saved_tensors)
-        anchor = values[-1]
+        anchor, around = values[-1], ctx.around
         del values[len(ctx.program.schedule.saved) :]
         with explaining_exhaustion(ctx.program.plan, ctx.program.rank.device), without_autocast(), torch.no_grad():
             gradients = _Run.gradients(ctx, values, incoming)
         spare_hooks(ctx, gradients)
         if torch.is_grad_enabled():
-            gradients = [each if each is None else FirstOnly.apply(each, anchor, *incoming) for each in gradients]
+            sources, sinks = ctx.program.sources, ctx.program.sinks
+            known = around.differentiable(
+                *(dict(zip(*x, strict=True)) for x in ((sources, gradients), (sinks, incoming)))
+            )
+            gradients = [
+                known[node] if node in known else each if each is None else FirstOnly.apply(each, anchor, *incoming)
+                for node, each in zip(sources, gradients, strict=True)
+            ]
         return None, None, None, *gradients
 
     @staticmethod
@@ -114,7 +135,7 @@ class _Run(torch.autograd.Function):
         pairs = zip(program.sinks, incoming, strict=True)
         given = {program.tangents[node]: tangent for node, tangent in pairs if tangent is not None}
         carrying, earlier = around.before_backward(given, program, lambda: accumulating_leaves(ctx, program.sources))
-        routine, sources, sinks, _ = program.backward(frozenset(given), carrying)
+        routine, sources, sinks, *_ = program.backward(frozenset(given), carrying)
         for at in ctx.extras:
             values[at] = ctx.extras[at]
         if release_saved(ctx):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from autoparallel.graph.names import input_names
 from autoparallel.graph.nodes import Node
 from autoparallel.padding.premises import Premises
 from autoparallel.padding.proof import Proof
-from autoparallel.planner.fills import Fills
 from autoparallel.runtime.inputs import Mode, sample_of
 from autoparallel.sharding.layout import Shape
 from compat import CaptureError, JointGraph
@@ -27,6 +26,8 @@ Dim = tuple[str, int]  # an input's name, and one of its dimensions
 Shapes = Mapping[str, Shape]  # of the whole inputs, by name
 # Captures the model on some leaves, with the symbolic sizes that the last argument names.
 Trace = Callable[[Mode, Tree, list[Any], bool | Names], JointGraph]
+# The sets of fill values to try for a capture, each by the inputs' leaves.
+Proposals = Callable[[JointGraph], Iterable[dict[int, Any]]]
 _MAX_KEPT, _MAX_SHAPES = 8, 1 << 12
 
 
@@ -47,12 +48,12 @@ class _Axis(NamedTuple):
 class GeneralCapture:
     """The model at all the sizes for which it takes the same way through its Python."""
 
-    def __init__(self, joint: JointGraph, mode: Mode, model: nn.Module, fills: Fills, symbolic: set[Dim]) -> None:
+    def __init__(self, joint: JointGraph, mode: Mode, model: nn.Module, fills: Proposals, symbolic: set[Dim]) -> None:
         self.joint, self.mode, self._model, self.symbolic = joint, mode, model, symbolic
         self._watch, leaves = Watch(joint.python.guards({}), model), joint.input_leaves
         named = [(name, at) for at, name in enumerate(input_names(joint)) if torch.is_tensor(leaves[at])]
         self._leaves, self._tensors = dict(named), {name: number for number, (name, _) in enumerate(named)}
-        self._fills = {at: fills.of(name) for name, at in named if fills.has(name)}
+        self._fills, *self._untried = fills(joint)
         self._axes: dict[Any, _Axis] = {}
         self._covered: dict[tuple[Shape, ...], bool] = {}
         self.at_size_one: dict[frozenset[Dim], bool] = {}
@@ -97,7 +98,28 @@ class GeneralCapture:
             self._covered.clear()
         return self._axes[symbol]
 
+    def fill(self, name: str) -> Any:
+        return self._fills[self._leaves[name]]
+
+    def has_premises(self, dim: Dim) -> bool:
+        return bool((axis := self._axis(dim, False)) and axis.premises)
+
     def verdict(self, dims: Collection[Dim], is_rows: bool) -> Verdict:
+        """Try each proposed set of fill values, until a proof has passed with one. All later ones must use that."""
+        first, tried = self._verdict(dims, is_rows), [self._fills]
+        found = first
+        while found.failure and self._untried:
+            self._fills, self._axes = self._untried.pop(0), {}
+            tried.append(self._fills)
+            found = self._verdict(dims, is_rows)
+        if not found.failure:
+            self._untried = []
+            return found
+        if len(tried) > 1:
+            (self._fills, *self._untried), self._axes = tried, {}
+        return first
+
+    def _verdict(self, dims: Collection[Dim], is_rows: bool) -> Verdict:
         axes = [self._axis(dim, is_rows) for dim in dims]
         proofs = [axis.proof for axis in axes if axis]
         fixed = "the model loops over that dimension, or turns its size into a Python number" * (None in axes)
@@ -144,7 +166,7 @@ class GeneralCapture:
 class Prover:
     """Each rank asks by itself, and starts no collective."""
 
-    def __init__(self, model: nn.Module, fills: Fills, trace: Trace) -> None:
+    def __init__(self, model: nn.Module, fills: Proposals, trace: Trace) -> None:
         self._model, self._fills, self._trace = model, fills, trace
         self._kept: list[GeneralCapture] = []
 

@@ -95,10 +95,13 @@ class RaggedCall:
         return {**{dim: (max(self.needs[dim]), self.tops.get(dim)) for dim in lengths if dim not in self.split}, **rows}
 
     def padded(self, name: str, sizes: Sizes) -> Tensor:
-        tensor = self.local[name]
-        shape = tuple(sizes.get((name, dim), size) for dim, size in enumerate(tensor.shape))
-        if shape == tensor.shape:
-            return tensor
-        padded = tensor.new_full(shape, self.fills.of(name))
-        padded[tuple(map(slice, tensor.shape))] = tensor
-        return padded
+        shape = tuple(sizes.get((name, dim), size) for dim, size in enumerate(self.local[name].shape))
+        return padded_to(self.local[name], shape, self.fills.of(name))
+
+
+def padded_to(tensor: Tensor, shape: Shape, fill: Any) -> Tensor:
+    if shape == tensor.shape:
+        return tensor
+    padded = tensor.new_full(shape, fill)
+    padded[tuple(map(slice, tensor.shape))] = tensor
+    return padded

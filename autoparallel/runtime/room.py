@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -19,9 +19,10 @@ from compat.eager.allocator import expand_segments
 _RETRY_SHARE = 0.9
 
 
-def most_allocated_nbytes(device: torch.device, peers: Peers) -> int:
+def most_allocated_nbytes(device: torch.device, peers: Peers, apart_from: Iterable[torch.Tensor] = ()) -> int:
     """Return the most that any rank's tensors take of its GPU, such as the original model. Every rank calls this."""
-    return peers.agree([_allocated_nbytes(device)])[0]
+    counted = sum(tensor.nbytes for tensor in apart_from if tensor.device == device)
+    return peers.agree([max(_allocated_nbytes(device) - counted, 0)])[0]
 
 
 def check_room(plan: Plan, device: torch.device, stages: int = 1) -> None:

@@ -10,37 +10,50 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.names import input_names
+from autoparallel.lower.seeding import draw_seed
 from autoparallel.planner.matching import read_plan, stored_layouts
 from autoparallel.planner.workload import Workload
 from autoparallel.ranks.job import SUM, Job
 from autoparallel.ranks.peers import Purpose
-from autoparallel.ranks.replicas import FIRST_CALLS, Replicated, has_replicas, quick_digest, require_alike
+from autoparallel.ranks.replicas import (
+    FIRST_CALLS,
+    Replicated,
+    has_replicas,
+    quick_digest,
+    require_alike,
+    start_comparing,
+)
 from autoparallel.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.record.writing import solve_again
 from autoparallel.rules.scope import mesh_scope
-from autoparallel.runtime.around import Backwards, Effects
+from autoparallel.runtime.around import Backwards, WholeEffects
 from autoparallel.runtime.averaging import Averaging, comes_from_averaging, weight_of
-from autoparallel.runtime.captured import Capture, Match, Shapes, Wiring, shapes_of
+from autoparallel.runtime.captured import Match, Shapes, Wiring, shapes_of
 from autoparallel.runtime.captures import Captures
-from autoparallel.runtime.checks import require_checks_passed
 from autoparallel.runtime.eager import Eager
-from autoparallel.runtime.ends import Call
 from autoparallel.runtime.headroom import make_room, needs_room
-from autoparallel.runtime.inputs import Mode, check_input, check_updates, meta_constant, sample_of, whole_shapes
+from autoparallel.runtime.inputs import (
+    Mode,
+    check_input,
+    check_updates,
+    current_mode,
+    meta_constant,
+    sample_of,
+    whole_shapes,
+)
 from autoparallel.runtime.padding import Padded, Padder
 from autoparallel.runtime.proofs import Prover
+from autoparallel.runtime.running import run_wired, usable_constants
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
 from compat.capture.unseen import check_arguments, needs_checks
 from compat.compile.stages import INDUCTOR, Compiler
 from compat.distributed.dtensors import shards_of
-from compat.dtensor import after_write
-from compat.eager.autocast import autocast_dtype, without_autocast
+from compat.eager.autocast import without_autocast
 from compat.kernels import kernel_flags
 
 _ADVICE = "Give these ranks the same data, all-reduce it first, or declare it split in the input constraints."
@@ -51,6 +64,7 @@ class _Agreed(NamedTuple):
     wiring: Wiring
     constants: dict[str, Tensor]
     seed: int
+    finish_comparing: Callable[[], None]
 
 
 class Runner:
@@ -60,7 +74,7 @@ class Runner:
         self.eager = Eager(self.state, self.initialiser, job)
         self.captures = captures(self.state, job)
         self._padder = job.fills and Padder(
-            job, job.fills, self.captures.first.joint, Prover(model, job.fills, self.captures.trace_for_proof)
+            job, job.fills, self.captures.first.joint, Prover(model, job.fills.by_leaf, self.captures.tracer.for_proof)
         )
         self.copies = itertools.count()
         self._calls: Counter[int] = Counter()  # by capture
@@ -81,7 +95,7 @@ class Runner:
         return Runner(part, replace(job, plan=plan, identity=job.peers.new_identity()), captures)
 
     def call(self, compiler: Compiler | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        mode = Mode(torch.is_grad_enabled(), autocast_dtype(self.state.device.type), torch.get_default_dtype())
+        mode = current_mode(self.state.device)
         compiler = compiler or (INDUCTOR if self.job.settings.compile else None)
         with without_autocast():  # its casts are in the graph
             while True:
@@ -162,7 +176,7 @@ class Runner:
         way = hash((flags, *[(-1,) if at in local else shapes[at] for at in capture.inputs])) >> 2
         alike = (capture.serial, way, hash(tuple(held.values())) >> 2, quick_digest(replicated))
         # Every rank draws, so that generators that were alike stay so. The first rank's number counts.
-        draw = int(torch.randint(1 << 62, (), device="cpu")) * peers.is_first if capture.is_random else 0
+        draw = draw_seed() * peers.is_first if capture.is_random else 0
         numbers = [draw, bool(self.state.unfilled), needs_room(match), *alike, *(-number for number in alike)]
         seed, unfilled, is_crowded, *bounds = peers.agree(numbers, Purpose.CALL, job.identity)
         same_capture, same_way, same_sizes, same_values = (
@@ -182,21 +196,13 @@ class Runner:
             shapes[at] = whole[each.name]
         if not same_values or self._calls[capture.serial] < FIRST_CALLS:
             require_alike(replicated, job, _ADVICE)
-        constants = capture.constants({name: self._usable(capture, name, x) for name, x in changeable.items()})
+            replicated = []
+        finish_comparing = start_comparing(replicated, job, _ADVICE)
+        constants = usable_constants(capture, changeable, self.state.device)
         if is_crowded:
             make_room(capture, self.state.model, constants, job)
         wiring = capture.wiring(tuple(shapes), flags) or self._resize(match, tuple(shapes), constants)
-        return wiring and _Agreed(match, wiring, constants, seed)
-
-    def _usable(self, capture: Capture, name: str, constant: Tensor) -> Tensor:
-        if capture.is_number(name):
-            return constant
-        whole = (constant.full_tensor() if isinstance(constant, DTensor) else constant).detach()
-        device = self.state.device
-        if whole.is_meta:  # on a fake process group
-            return torch.empty_like(whole, device=device)
-        # A copy from pageable memory is safe without waiting for the device.
-        return whole.to(device, non_blocking=device.type != "cpu" and not whole.is_pinned()).contiguous()
+        return wiring and _Agreed(match, wiring, constants, seed, finish_comparing)
 
     def _resize(self, match: Match, shapes: Shapes, constants: dict[str, Tensor]) -> Wiring | None:
         capture = match.capture
@@ -207,57 +213,31 @@ class Runner:
             workload, placed = capture.resized(self.state.model, evaluate, constants)
             return capture.bind(shapes, workload, placed, self.captures.programs)
 
-    def _averaging(self, wiring: Wiring, tensors: Sequence[Tensor], padded: Padded, as_dtensors: bool) -> Averaging:
+    def _averaging(self, match: Match, wiring: Wiring, padded: Padded) -> Averaging:
         job, program = self.job, wiring.program
         if not program.tangents:
             return Averaging()
         inputs = {}
         for at, _ in wiring.input_dtypes:
-            node, tensor = program.sources[at], tensors[at]
+            node, tensor = program.sources[at], match.leaves[int(program.sources[at].key or 0)]
             if tensor.requires_grad and not isinstance(tensor, DTensor) and program.shardings[node].pieces > 1:
                 with job.peers.telling():
                     is_averaged = comes_from_averaging(tensor)
                 inputs[node] = weight_of(program.shardings[node], job, padded.rows), is_averaged
-        if as_dtensors or job.local_loss == SUM:
+        if any(isinstance(leaf, DTensor) for leaf in match.leaves) or job.local_loss == SUM:
             return Averaging(inputs=inputs)
         outputs = {node: weight_of(each, job, padded.rows) for node, each in wiring.delivery.split.items()}
         return Averaging(True, outputs, inputs)
 
     def _run(self, agreed: _Agreed, compiler: Compiler | None, padded: Padded) -> Any:
-        match, (program, delivery, positions, input_dtypes, trimmer), constants, seed = agreed
-        capture, leaves, live = match
-        for name in {capture.inputs[at].name for at in capture.updated_inputs} & {
-            *padded.moves,
-            *(x for x, _ in padded.sizes),
-        }:
-            raise ValueError(f"Forward changes its input {name} in place, so it cannot be padded. Clone it in forward.")
-        trims = trimmer.trims(padded) if trimmer and (padded.sizes or padded.moves) else {}
+        match, wiring, constants, seed, finish_comparing = agreed
+        capture, job = match.capture, self.job
         self.captures.note_use(match)
         self._calls[capture.serial] += 1
-        given = [*live[: len(capture.state)], *leaves, *constants.values()]
-        targets = [given[at] for at in positions]
-        tensors = list(targets)
-        for at, dtype in input_dtypes:
-            if tensors[at].dtype != dtype:
-                tensors[at] = tensors[at].to(dtype)
-        as_dtensors, peers = any(isinstance(leaf, DTensor) for leaf in leaves), self.job.peers
-        drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
-        averaging = self._averaging(agreed.wiring, tensors, padded, as_dtensors)
-        call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers, averaging)
-        effects = Effects(
-            match, self._calls[capture.serial], self.backwards, self.captures.watch(capture), self.eager, self.job
+        averaging = self._averaging(match, wiring, padded)
+        effects = WholeEffects(
+            match, self.captures.watch(capture), self._calls[capture.serial], self.backwards, self.eager, job
         )
-        results, produced = {}, program.run(call, effects, tensors)
-        require_checks_passed(capture.joint, program.sinks, produced, peers)
-        for node, result in zip(program.sinks, produced, strict=True):
-            if node.leader:
-                target = targets[program.positions[node.leader]]
-                shards_of([target])[0].detach().copy_(result)
-                after_write(target)
-            else:
-                results[int(node.key or 0)] = result
-        sources = [padded.originals.get(id(target), target) for target in targets] if trims else targets
-        outputs = delivery.finish(results, sources, trims, as_dtensors, peers)
-        effects.after_forward(outputs)
-        joint = capture.joint
-        return joint.output_tree.unflatten(outputs.get(at, leaf) for at, leaf in enumerate(joint.output_leaves))
+        result = run_wired(match, wiring, constants, seed, compiler, padded, averaging, effects, job.peers)
+        finish_comparing()
+        return result

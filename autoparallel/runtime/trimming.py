@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from autoparallel.planner.reach import Mark
-from autoparallel.ranks.job import Job
 from autoparallel.ranks.shards import Sharding
 from autoparallel.runtime.inputs import Expected
 from autoparallel.runtime.padding import Padded
 from autoparallel.runtime.regrouping import RowMove
-from autoparallel.sharding.layout import span
+from autoparallel.sharding.layout import Coords, MeshShape, span
 from autoparallel.sharding.placements import axes_of
 
 
@@ -51,17 +50,18 @@ class Trim(NamedTuple):
 
 
 class Trimmer:
-    """For one program. `outputs` are laid out as the caller gets them."""
+    """For one program. `outputs` are laid out as the caller gets them. A rank that pads by itself has no mesh axes."""
 
     def __init__(
         self,
         marks: Mapping[int, Sequence[Mark]],
         inputs: Mapping[int, Expected],
         outputs: Mapping[int, Sharding],
-        job: Job,
+        mesh: MeshShape,
+        coords: Coords,
     ) -> None:
-        self._inputs, self._outputs, self._coords = inputs, outputs, job.rank.coords
-        self._mesh = job.plan.mesh_shape
+        self._inputs, self._outputs, self._coords = inputs, outputs, coords
+        self._mesh = mesh
         self._places = list(itertools.product(*map(range, self._mesh)))
         self._followed = marks
         self._marks = {at: [x for x in each if self._can_cut(x, each, outputs[at])] for at, each in marks.items()}

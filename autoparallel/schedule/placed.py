@@ -59,11 +59,12 @@ class Placed:
     flattens: bool  # whether a move over several axes is one collective
     overlaps_products: bool  # whether products run beside the collectives of activations
     compiles: bool  # whether kernels are fused
+    per_rank: bool  # whether each rank runs the graph on a batch of its own
 
     @property
     def replicas_drift(self) -> bool:
         """Whether two devices may round the same work differently."""
-        return self.for_gpu
+        return self.for_gpu and not self.per_rank
 
     @property
     def stage_axis(self) -> int | None:

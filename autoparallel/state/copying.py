@@ -42,7 +42,7 @@ def distribute_model(model: nn.Module, constants: Iterable[torch.Tensor], job: J
         replica = copy_model(model, shards, memo)
         for parameter in model.parameters():
             dress(memo[id(parameter)], parameter, memo)
-            _shard_hooks(memo[id(parameter)], Sharding.of(memo[id(parameter)]), job.rank)
+            shard_hooks(memo[id(parameter)], Sharding.of(memo[id(parameter)]), job.rank)
         redirect_to_copy(model, replica)
     for tensor in constants:
         first = from_first_rank(tensor, job.rank)
@@ -62,7 +62,7 @@ def dress(parameter: torch.Tensor, like: torch.Tensor, memo: Mapping[int, Any]) 
     trappings.put_on(parameter)
 
 
-def _shard_hooks(parameter: torch.Tensor, sharding: Sharding, rank: MeshRank) -> None:
+def shard_hooks(parameter: torch.Tensor, sharding: Sharding, rank: MeshRank) -> None:
     """Hooks that were written for a plain parameter keep getting its whole gradient."""
     hooks = Trappings(parameter).hooks or {}
     hooks.update({key: functools.partial(_on_whole, hook, sharding, rank) for key, hook in hooks.items()})

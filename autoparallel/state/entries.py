@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.ranks.blanks import blank_, is_blank
-from autoparallel.ranks.job import Job
+from autoparallel.ranks.job import Team
 from autoparallel.ranks.peers import stable_hash
 from autoparallel.ranks.shards import Sharding, from_first_rank, whole_of
 from autoparallel.sharding.placements import Codes, spell
@@ -72,7 +73,7 @@ class Entry:
 class State:
     """`entries` has the parameters first. `unfilled` names those that came from `meta` and may lack values."""
 
-    def __init__(self, model: nn.Module, job: Job) -> None:
+    def __init__(self, model: nn.Module, job: Team) -> None:
         self.model, self.device, self.job = model, job.rank.device, job
         self.entries: list[Entry] = []
         self._admitted: dict[int, torch.Tensor] = {}
@@ -92,7 +93,7 @@ class State:
         self.entries = list(found.values())
 
     def _entry(self, name: str, tensor: torch.Tensor, is_parameter: bool, old: Entry | None) -> Entry:
-        dtype = old.dtype if old else tensor.dtype
+        dtype = old.dtype if old and not self.job.settings.per_rank else tensor.dtype  # regions are planned anew
         sharding = self.job.whole(tensor.shape)
         if isinstance(tensor, DTensor) and is_parameter:
             is_kept = old and old.sharding.shape == tensor.shape and old.sharding.holds(tensor)
@@ -105,6 +106,10 @@ class State:
                 "mp_policy."
             )
         return Entry([], [], is_parameter, dtype, sharding)
+
+    def sharding_of(self, tensor: torch.Tensor) -> Sharding:
+        """Return how a parameter is stored, whether or not the model still holds it."""
+        return Sharding.of(tensor) if isinstance(tensor, DTensor) else self.job.whole(tensor.shape)
 
     def newcomers(self) -> list[Entry]:
         """The plain ones that may still differ between the ranks, as a new layer's random weights do."""
@@ -175,6 +180,13 @@ class State:
         for entry in self.entries:
             for table, key in entry.places[1:]:
                 table[key] = entry.tensor
+
+    def to_empty(self, device: Any, recurse: bool) -> None:
+        """Give memory to the shards that are on `meta`. The others keep their values."""
+        if device is not None and torch.device(device).type != self.device.type:
+            raise ValueError(f"The mesh is on {self.device.type}, so the module cannot be put on {device}.")
+        self.reread()
+        self.allocate(e for e in self.entries if recurse or any("." not in name for name in e.names))
 
     def allocate(self, entries: Iterable[Entry]) -> None:
         """Give memory, marked as blank, to those on `meta`."""

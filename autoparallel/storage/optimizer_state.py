@@ -10,13 +10,15 @@ from torch.optim import Optimizer
 
 from autoparallel.state.entries import State
 from autoparallel.storage.side_files import Item
+from compat.eager.moved import successor_of
 
 
 def _group_names(optimizer: Optimizer, state: State) -> list[list[str]]:
     names = {id(entry.tensor): entry.name for entry in state.entries}
-    if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
+    groups = [[id(successor_of(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+    if any(key not in names for group in groups for key in group):
         raise ValueError("The optimizer holds parameters that are not the module's. Build it from module.parameters().")
-    return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+    return [[names[key] for key in group] for group in groups]
 
 
 def named_state(optimizer: Optimizer, state: State) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ranks.job import Job
+from autoparallel.ranks.job import Team
 from autoparallel.state.entries import State
 from autoparallel.state.rebinding import Rebinder
 from autoparallel.state.values import tensors_within, with_tensors
@@ -22,6 +22,7 @@ from autoparallel.storage.conversions import inherits
 from autoparallel.storage.streaming import can_stream, stream
 from autoparallel.storage.wholes import gather_tensors
 from compat.distributed.alone import Alone
+from compat.eager.modules import Table
 
 _NAME = "save_pretrained"
 
@@ -33,20 +34,20 @@ def save_pretrained(state: State, method: Callable[..., Any], /, *args: Any, **k
     return call.run()
 
 
-def intercept_save_pretrained(state: State) -> None:
+def intercept_save_pretrained(state: State, includes_root: bool = False) -> None:
     """Send the submodules' `save_pretrained` through the function above, and one that was set on the model itself."""
     for module in state.model.modules():
         patched = vars(module).pop(_NAME, None)
         patched = patched.patched if isinstance(patched, _SavePretrained) else patched
         has_method = isinstance(getattr(type(module), _NAME, None), types.FunctionType)
-        if patched or (has_method and module is not state.model):
+        if patched or (has_method and (includes_root or module is not state.model)):
             vars(module)[_NAME] = _SavePretrained(module, weakref.ref(state), state.job, patched)
 
 
 class _SavePretrained:
     """Stands in for one module's method. Its references are weak, so that no cycle keeps the shards alive."""
 
-    def __init__(self, module: nn.Module, state: Callable[[], State | None], job: Job, patched: Any) -> None:
+    def __init__(self, module: nn.Module, state: Callable[[], State | None], job: Team, patched: Any) -> None:
         self._module, self._state, self._job = weakref.ref(module), state, job
         self.patched = patched  # a method that was set on the instance
 
@@ -182,8 +183,8 @@ class _Call:
         for module in originals:
             attributes = vars(memo[id(module)])
             for name, value in nn.Module.__getstate__(module).items():
-                if type(value) in (dict, OrderedDict):
-                    attributes[name] = type(value)((key, rebind(item)) for key, item in value.items())
+                if type(value) in (dict, OrderedDict) or isinstance(value, Table):
+                    attributes[name] = type(copy.copy(value))((key, rebind(item)) for key, item in value.items())
                 else:
                     attributes[name] = rebind(value.method if isinstance(value, _SavePretrained) else value)
             if hasattr(type(module), "should_save_on_this_rank"):  # transformers would write on rank 0 and no other

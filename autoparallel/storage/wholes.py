@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from autoparallel.ranks.job import Job
+from autoparallel.ranks.job import Team
 from autoparallel.ranks.shards import Sharding, whole_of
 from autoparallel.state.entries import State, memory_of
 from autoparallel.state.values import tensors_within, with_tensors
 from compat.distributed.dtensors import shards_of
 
 
-def is_laid_out_plainly(tensor: DTensor, job: Job) -> bool:
+def is_laid_out_plainly(tensor: DTensor, job: Team) -> bool:
     """Return whether a DTensor is sharded or replicated on each axis of the job's mesh."""
     return tensor.device_mesh == job.mesh and all(type(each) in (Shard, Replicate) for each in tensor.placements)
 
 
 @torch.no_grad()
-def gather_tensors(tensors: Sequence[Tensor], job: Job, keeps: bool) -> dict[int, Tensor]:
+def gather_tensors(tensors: Sequence[Tensor], job: Team, keeps: bool) -> dict[int, Tensor]:
     """Return a whole CPU copy of each tensor by its id, or nothing unless this rank `keeps` them.
 
     Every rank calls this, with the same DTensors. Tensors that are the same memory stay so, as tied weights must.

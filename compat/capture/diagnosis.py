@@ -35,7 +35,9 @@ def explain(model_name: str, failures: dict[str, Exception]) -> CaptureError:
         lines.append(f"In your model, at {place}")
     advice = _advice(telling[0]) if telling else 'Use route="auto", or run `autoparallel doctor`.'
     lines.append(f"What to try: {advice}")
-    return CaptureError("\n".join(lines), reasons)
+    lines.append("`autoparallel.parallelize` trains such a model, by running as Python what cannot be captured.")
+    cause = f"{reason_of(telling[0]).rstrip('.')}{f', at {place.splitlines()[0]}' if place else ''}." if telling else ""
+    return CaptureError("\n".join(lines), reasons, cause)
 
 
 def is_refusal(error: Exception) -> bool:
@@ -44,7 +46,8 @@ def is_refusal(error: Exception) -> bool:
 
 
 def _depends_on_data(error: Exception) -> bool:
-    return type(error).__name__ in _DATA_DEPENDENT or "_local_scalar_dense" in str(error).partition("\n")[0]
+    first_line = str(error).partition("\n")[0]
+    return type(error).__name__ in _DATA_DEPENDENT or any(x in first_line for x in ("_local_scalar_dense", "tolist()"))
 
 
 def reason_of(error: Exception) -> str:

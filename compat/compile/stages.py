@@ -50,6 +50,13 @@ def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+def compiler_for(**options: Any) -> Compiler:
+    """Return the compiler that `torch.compile` would use with these options."""
+    holder = types.SimpleNamespace(find=untraced(lambda self, compiler: compiler))
+    options["fullgraph"] = False
+    return torch.compile(holder.find, **options)(holder)
+
+
 def _inductor_settings(is_deterministic: bool) -> Any:
     from torch._inductor import config
 

@@ -4,7 +4,17 @@ Torch's own sharding rules are never used: they change with every release, and s
 to a copy. An op runs on shards only where a rule here says that it may, and otherwise on whole tensors.
 """
 
-from compat.dtensor.layouts import Layout, layout_for, splits_of
+from compat.dtensor.layouts import Layout, layout_for, splits_of, with_own_losses
 from compat.dtensor.tensor import FromWhole, ToWhole, after_write, read_only, wrap
 
-__all__ = ["FromWhole", "Layout", "ToWhole", "after_write", "layout_for", "read_only", "splits_of", "wrap"]
+__all__ = [
+    "FromWhole",
+    "Layout",
+    "ToWhole",
+    "after_write",
+    "layout_for",
+    "read_only",
+    "splits_of",
+    "with_own_losses",
+    "wrap",
+]

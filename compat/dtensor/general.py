@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from compat.dtensor.collectives import agreed, from_first, moved, moved_copy
-from compat.dtensor.layouts import PENDING, Layout, Splits, layout_for, layout_of
+from compat.dtensor.layouts import PENDING, Layout, Splits, has_own_losses, layout_for, layout_of
 from compat.dtensor.rules import Labels, Rule, rule_for
 from compat.dtensor.tensor import MIXED, ExactDTensor, after_write, agreed_gradient, mirror_of, plain, supported, wrap
 from compat.ops import call_arguments, has_tag, name_arguments
@@ -36,7 +36,8 @@ def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     rule = rule_for(op, named)
     operands = _operands(op, named, rule)
     sizes = _label_sizes(operands)
-    splits = _result_splits(operands, sizes)
+    is_own = _is_own([each.tensor for each in operands], any(each.is_written for each in operands))
+    splits = (None,) * len(operands[0].layout.splits) if is_own else _result_splits(operands, sizes)
     layouts = [operand.layout_under(splits) for operand in operands]
     inputs = [_input(operand, layout) for operand, layout in zip(operands, layouts, strict=True)]
 
@@ -63,7 +64,14 @@ def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         like = next((each.layout.summed() for each in operands if not rule and each.layout.shape == shape), layout)
         return wrap(local if like.splits == splits else moved_copy(local, layout, like), like)
 
-    return results_of(op, named, result, wrapped)
+    return results_of(op, named, result, (lambda whole: whole) if is_own else wrapped)
+
+
+def _is_own(tensors: Sequence[Tensor], writes: bool) -> bool:
+    """Return whether an op's result is each rank's own, because a plain operand is."""
+    mesh = next(each.device_mesh for each in tensors if isinstance(each, ExactDTensor))
+    plains = [each for each in tensors if not isinstance(each, DTensor)]
+    return has_own_losses(mesh) and not writes and any(each.ndim or each.requires_grad for each in plains)
 
 
 def _operands(op: Any, named: Mapping[str, Any], rule: Rule | None) -> list[_Operand]:
@@ -73,6 +81,8 @@ def _operands(op: Any, named: Mapping[str, Any], rule: Rule | None) -> list[_Ope
     _require_one_writer(written)
     # Such an op stays among plain tensors, which may be each rank's own.
     gives_plain = not any(isinstance(each, DTensor) for each in written) if written else not _gives_tensors(op)
+    is_own = _is_own([tensor for _, tensor in tensors], bool(written))
+    gives_plain |= is_own
     operands = []
     for name, tensor in tensors:
         is_written = name in written_arguments(op)
@@ -86,7 +96,7 @@ def _operands(op: Any, named: Mapping[str, Any], rule: Rule | None) -> list[_Ope
         labels = rule.labels(name, tensor) if rule else [None] * tensor.ndim
         operands.append(_Operand(tensor, local, layout, labels, is_written))
     if torch.is_grad_enabled():
-        _convert_gradients(operands, gives_plain and bool(written))
+        _convert_gradients(operands, is_own or (gives_plain and bool(written)))
     return operands
 
 

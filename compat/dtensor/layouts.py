@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 Splits = tuple[int | None, ...]
 PENDING = -1
 
+_OWN_LOSSES = "_autoparallel_own_losses"
 _CACHE_SIZE = 1 << 14
 # Both go by identity, because two equal meshes may have different process groups.
 _by_value: dict[tuple[int, tuple[int, ...], Splits], Layout] = {}
@@ -115,6 +117,20 @@ def layout_for(mesh: DeviceMesh, shape: tuple[int, ...], splits: Splits) -> Layo
     if key not in _by_value:
         _remember(_by_value, key, Layout(mesh, shape, splits))
     return _by_value[key]
+
+
+def with_own_losses(mesh: DeviceMesh) -> DeviceMesh:
+    """Return an equal mesh for ranks that each have a batch and a loss of their own, as under DDP.
+
+    On it, an op between a DTensor and a plain tensor gives a plain one, and the ranks' gradients are averaged.
+    """
+    other = mesh if has_own_losses(mesh) else copy.copy(mesh)
+    vars(other)[_OWN_LOSSES] = True
+    return other
+
+
+def has_own_losses(mesh: DeviceMesh) -> bool:
+    return _OWN_LOSSES in vars(mesh)
 
 
 def is_supported(placement: Placement) -> bool:

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake as is_traced
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from compat.dtensor.collectives import agreed, moved, moved_copy
-from compat.dtensor.layouts import Layout, is_supported, layout_of, splits_of
+from compat.dtensor.layouts import Layout, has_own_losses, is_supported, layout_of, splits_of
 from compat.dtensor.mirrors import Mirror, note_writes
 from compat.eager.read_only import ReadOnly
 from compat.eager.subclasses import insist_on_dispatch, with_math_bits
@@ -256,7 +256,12 @@ def supported(tensor: DTensor, like: Layout) -> DTensor:
 
 
 def agreed_gradient(layout: Layout, gradient: Tensor) -> DTensor:
-    """Return the gradient of a tensor with `layout`, given that of its whole, which every rank must have alike."""
+    """Return the gradient of a tensor with `layout`, given that of its whole, which every rank must have alike.
+
+    Where each rank has a loss of its own, their gradients are averaged instead.
+    """
+    if has_own_losses(layout.mesh) and not (isinstance(gradient, DTensor) and layout.shape):
+        return _declared_gradient(layout, plain(gradient), [Partial("avg")] * layout.mesh.ndim)
     return FromWhole.apply(plain(gradient), layout, _UNEQUAL_GRADIENTS)
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from compat.trees import tensors_in
@@ -33,6 +34,24 @@ def release_saved(ctx: Any) -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward call a function once it has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_run(function: Any) -> bool:
+    """Return whether the running backward reaches a node of the autograd graph."""
+    return function is not None and torch._C._will_engine_execute_node(function)
+
+
+def in_checkpoint() -> bool:
+    """Return whether the caller runs inside `torch.utils.checkpoint`, for the first time or again."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals is not vars(torch.utils.checkpoint):
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_to_local(function: Any) -> bool:

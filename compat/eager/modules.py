@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+
+from compat.compile.stages import Compiler, untraced
 
 Place = tuple[dict[str, Any], str]  # a module's table of parameters or buffers, and a key in it
 
@@ -29,6 +30,30 @@ class PartCall:
         return through(module, module._call_impl, args, kwargs)
 
 
+class _UntracedCall:
+    """Like `PartCall`, but under `torch.compile` it stays Python, and gives `through` the compiler too."""
+
+    def __init__(self, module: nn.Module, through: Callable[..., Any]) -> None:
+        self._module, self._through = module, through
+
+    def _call(self, compiler: Compiler | None, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._module._call_impl(*args, **kwargs)
+        return self._through(self._module, self._module._call_impl, args, kwargs, compiler)
+
+    __call__ = untraced(_call)
+
+
+def intercept(module: nn.Module, through: Callable[..., Any]) -> None:
+    """Send a module's calls to `through`, in place of what its `compile` method may have set up."""
+    vars(module)["_compiled_call_impl"] = _UntracedCall(module, through)
+
+
+def interceptor_of(module: nn.Module) -> Callable[..., Any] | None:
+    call = vars(module).get("_compiled_call_impl")
+    return call._through if type(call) is _UntracedCall else None
+
+
 def intercept_parts(model: nn.Module, through: Callable[..., Any]) -> None:
     if isinstance(vars(model).get("_compiled_call_impl"), PartCall):  # it was a part of another model
         del vars(model)["_compiled_call_impl"]
@@ -38,30 +63,45 @@ def intercept_parts(model: nn.Module, through: Callable[..., Any]) -> None:
             vars(module)["_compiled_call_impl"] = PartCall(module, through)
 
 
-class _Lending(dict[str, Any]):
-    lend: Callable[[Any, FrameType], Any]
-
-    def __getitem__(self, name: str) -> Any:
-        return self.lend(super().__getitem__(name), sys._getframe(1).f_back or sys._getframe(1))
+class Table(dict[str, Any]):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(dict.items(self))
 
 
-@contextlib.contextmanager
-def lending(modules: Iterable[nn.Module], lend: Callable[[Any, FrameType], Any]) -> Iterator[None]:
-    """Reading a parameter or a buffer as an attribute gives `lend(tensor, the frame that reads it)`."""
-    swapped = []
-    for module in modules:
-        for name in ("_parameters", "_buffers"):
-            if isinstance(table := vars(module)[name], dict) and table:
-                vars(module)[name] = stand_in = _Lending(table)
-                stand_in.lend = lend
-                swapped.append((vars(module), name, table, stand_in))
-    try:
-        yield
-    finally:
-        for attributes, name, table, stand_in in swapped:
-            attributes[name] = table
-            table.clear()
-            table.update(stand_in.items())
+class Tables:
+    """The tables in which a model's modules keep their parameters and buffers.
+
+    While they lend, reading one of those as an attribute gives `read(tensor, the frame that reads it)`. At other times
+    they are plain dicts, and cost nothing.
+    """
+
+    def __init__(self, read: Callable[[Any, FrameType], Any]) -> None:
+        self._class: Any = type("dict", (Table,), {})
+        self._read = weakref.WeakMethod(read)  # so that no cycle holds shards
+        self.is_lending = False
+
+    def install(self, model: nn.Module) -> bool:
+        """Returns whether it has replaced a table."""
+        has_replaced = False
+        for attributes in map(vars, model.modules()):
+            for name in ("_parameters", "_buffers"):
+                if isinstance(table := attributes[name], dict) and table and type(table) is not self._class:
+                    attributes[name] = self._class(dict.items(table))
+                    has_replaced = True
+        return has_replaced
+
+    def lend(self, is_on: bool) -> None:
+        if is_on and not self.is_lending:
+            read = self._read
+
+            def lending(table: dict[str, Any], name: str) -> Any:
+                value, method = dict.__getitem__(table, name), read()
+                return method(value, sys._getframe(1).f_back or sys._getframe(1)) if method else value
+
+            self._class.__getitem__ = lending
+        elif self.is_lending and not is_on:
+            del self._class.__getitem__
+        self.is_lending = is_on
 
 
 def place_of(model: nn.Module, name: str) -> Place:

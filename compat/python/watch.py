@@ -18,6 +18,7 @@ from torch import nn
 from torch._C._dynamo.guards import dict_version
 from torch.distributed.tensor import DTensor
 
+from compat.eager.modules import Table
 from compat.python import guards as g
 from compat.python.guards import ABSENT, Guards, Read, first_failure
 
@@ -82,7 +83,7 @@ class _Found:
     def _note_access(self, read: Read, parent: Any, value: Any) -> bool:
         """Whether the quick check will notice that the read gives another object."""
         is_namespace = read.parent and read.parent.access == g.VARS
-        if read.access in (g.ITEM, g.ENTRY) and (type(parent) in _DICTS or is_namespace):
+        if read.access in (g.ITEM, g.ENTRY) and (type(parent) in _DICTS or isinstance(parent, Table) or is_namespace):
             table = gc.get_referents(parent)[0] if type(parent) is types.MappingProxyType else parent
             self._dicts.setdefault(id(table), (table, {}))[1][read.key] = value
         elif read.access == g.VARS and isinstance(parent, type):
@@ -107,7 +108,7 @@ class _Found:
         elif test == g.TENSOR and isinstance(value, DTensor):  # its shape is slow to ask for, and goes with its shard
             self._note_field(value, "_local_tensor")
             self._note_field(value, "requires_grad")
-        elif test == g.KEYS and type(value) is dict:
+        elif test == g.KEYS and (type(value) is dict or isinstance(value, Table)):
             self._dicts.setdefault(id(value), (value, {}))
             self._keys[id(value)] = list(value)
         elif test in (g.OF_TYPE, g.TENSOR, g.KEYS, g.EMPTY):

@@ -27,6 +27,12 @@ def test_an_architecture_equals_one_process(ranks, name):
     assert result.rounds_lengths or not name.startswith("causal")
 
 
+@pytest.mark.parametrize("name", ["masked/longformer"])
+def test_an_architecture_that_cannot_be_captured_equals_ddp(ranks, name):
+    result = census.examine(ranks, name, "parallelize", timeout=300)
+    assert result.outcome == trial.EQUAL, result.detail
+
+
 def _scales_a_gradient(model, mesh, sample):
     next(model.parameters()).register_hook(lambda gradient: gradient * 1.001)
     return model

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from autoparallel import ForwardInputs, auto_parallel
-from autoparallel.runtime.module import runner_of
+from autoparallel import ForwardInputs, auto_parallel, parallelize
+from autoparallel.runtime.module import current_state, runner_of
+from autoparallel.runtime.regions.model import in_place_of
 from compat import CaptureError
 from tests.census import batches, models
 from tests.parity import assert_same, whole
@@ -53,12 +54,35 @@ def _on_joined_batch(model, by_rank, rank):
     return outputs | {"logits": logits[:, : own.shape[1]] if logits.shape[1] == batch["labels"].shape[1] else logits}
 
 
+def _as_under_ddp(model, by_rank, rank):
+    """Each rank's batch starts from the same buffers, and the gradients are averaged."""
+    before, outputs, buffers = {name: each.clone() for name, each in model.named_buffers()}, [], {}
+    for at, batch in enumerate(by_rank):
+        _set_buffers(model, before)
+        outputs.append(step(model, batch))
+        buffers[at] = {name: each.clone() for name, each in model.named_buffers()}
+    _set_buffers(model, buffers[0])
+    for parameter in (each for each in model.parameters() if each.grad is not None):
+        parameter.grad /= len(by_rank)
+    return outputs[rank]
+
+
+def _set_buffers(model, values):
+    for name, buffer in model.named_buffers():
+        buffer.data = values.get(name, buffer).clone()
+
+
+def _graphs_of(model):
+    return sum(region.graphs.count for region in in_place_of(model).regions.values())
+
+
 ENTRY_POINTS = {
     "auto_parallel": EntryPoint(
         lambda model, mesh, sample: auto_parallel(model, mesh, ForwardInputs(kwargs=sample), pad=batches.fills(model)),
         _on_joined_batch,
         lambda module: len(runner_of(module).captures),
     ),
+    "parallelize": EntryPoint(lambda model, mesh, sample: parallelize(model, mesh), _as_under_ddp, _graphs_of),
 }
 
 
@@ -109,12 +133,15 @@ def train(mesh, name, entry_point):
                     differences.append(_summary(difference))
     except Exception as error:
         if not differences:
-            return Result(REFUSED if is_refusal(error) else CRASHED, _summary(error), tuple(captures))
+            may_refuse = entry_point != "parallelize"
+            return Result(REFUSED if may_refuse and is_refusal(error) else CRASHED, _summary(error), tuple(captures))
     return Result(WRONG if differences else EQUAL, "".join(differences[:1]), tuple(captures))
 
 
 def _update(model, outputs):
     """Take an optimizer step, and return whole copies of all that the step has computed."""
+    if in_place_of(model):
+        current_state(model)  # every rank takes the first one's buffers, as it would at the next call
     found = outputs | {f"buffer {name}": each for name, each in sorted(model.named_buffers())}
     found |= {f"grad {name}": each.grad for name, each in sorted(model.named_parameters())}
     found = {name: value if value is None else whole(value).detach().clone() for name, value in found.items()}

@@ -17,14 +17,19 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from autoparallel import AutoParallel
+from autoparallel import AutoParallel, parallelize
 from autoparallel.graph.sharing import is_kernel_state
 from autoparallel.graph.tangents import expected_tangents
 from autoparallel.lower import seeding
+from autoparallel.lower.rank import MeshRank
+from autoparallel.ranks.job import Job
+from autoparallel.ranks.shards import Sharding
 from autoparallel.runtime.conductor import Conductor
 from autoparallel.runtime.labels import LabelledStage
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
+from autoparallel.runtime.python import transfers
+from autoparallel.runtime.regions.model import in_place_of
 from autoparallel.schedule.steps import Carrying
 from autoparallel.sharding.layout import local_shape
 from compat import ops
@@ -110,11 +115,34 @@ def rehearse(build, args, kernel, seeds, compiled=False, carries=False, **option
     with AutoParallel(model, lambda: inputs, _mesh(), cluster="h100", **options) as autop:
         plans = [autop.optimize_placement() if seed is None else autop.random_placement(seed) for seed in seeds]
         modules = [autop.apply_placement(plan) for plan in plans]
-    return [_step(runner_of(module), kernel, _compiled if compiled else _eager, Calls(), carries) for module in modules]
+    runners, run = map(runner_of, modules), _compiled if compiled else _eager
+    return [_step(each.job, each.captures.first, kernel, run, Calls(), carries) for each in runners]
 
 
-def _step(runner, kernel, run, spy, carries):
-    job, capture = runner.job, runner.captures.first
+def rehearse_region(build, kernel, compiled=False, **options):
+    """Returns the names of the ops in the step of a model that `parallelize` plans as one graph."""
+    model, inputs = build()
+    parallelize(model, _mesh(), cluster="h100", **options)(*inputs.args, **inputs.kwargs)
+    runtime = in_place_of(model)
+    (graph,) = runtime.regions[model].graphs.recent
+    job = Job(**vars(runtime.team), plan=graph.plan)
+    return _step(job, graph.capture, kernel, _compiled if compiled else _eager, Calls(), False)
+
+
+def rehearse_transfers(shapes_and_codes):
+    """Gather some weights and reduce their gradients, as for a model's Python. Returns the names of the ops."""
+    rank = MeshRank(_mesh(), lambda numbers=(): list(numbers))
+    rank.device, shardings = CUDA, [Sharding(shape, codes, _mesh()) for shape, codes in shapes_and_codes]
+    with FakeTensorMode(), Calls() as spy:
+        shards = [torch.empty(each.local_shape, dtype=torch.bfloat16, device=CUDA) for each in shardings]
+        wholes = transfers.started(transfers.gather(shards, shardings, rank))()
+        assert [tuple(each.shape) for each in wholes] == [each.shape for each in shardings]
+        reduced = transfers.started(transfers.reduce(wholes, shardings, rank))()
+        assert [each.shape for each in reduced] == [each.shape for each in shards]
+    return spy.names
+
+
+def _step(job, capture, kernel, run, spy, carries):
     placed, rank = capture.placed, copy.copy(job.rank)
     rank.device = CUDA
     with (

@@ -20,6 +20,7 @@ from tests.gpu.test_autocast import Diffusion
 from tests.gpu.waits import host_waits
 from tests.heads import test_heads
 from tests.heads.losses import CLUSTER, small_heads
+from tests.in_place import test_models
 from tests.lower import test_strips
 from tests.masks.samples import decoder
 from tests.models import BF16
@@ -49,6 +50,11 @@ def test_doctor_finds_nothing(pool):
 @pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "resnet", "unet"])
 def test_models_equal_one_process(pool, name):
     pool.run(check_parity, (2, 2), zoo.build, name, seeds=(0,))
+
+
+@pytest.mark.parametrize("name", ["llama", "llava", "early_exit"])
+def test_a_model_that_is_parallelized_in_place_equals_ddp(pool, name):
+    pool.run(test_models.train, (2,), name)
 
 
 def _in_tiles(mesh, check, *args, **options):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 from autoparallel import AutoParallel, Plan, auto_parallel
+from autoparallel.ranks import replicas
 from autoparallel.ranks.replicas import FIRST_CALLS
 from tests.module.telling import WIDTH, Net, Stories, X
 
@@ -37,7 +39,15 @@ def another_batch_on_the_axis_that_shares_one(mesh, last):
     m = auto_parallel(Net(), mesh, (X,))
     with pytest.raises(ValueError, match=r"Input args\[0\] differs between rank 2 and rank 3"):
         m(rows(mesh).flip(0) if last else rows(mesh))
-    m(rows(mesh) * (1 + 1e-7 * last))
+    for _ in range(FIRST_CALLS + 1):
+        m(rows(mesh) * (1 + 1e-7 * last)).sum().backward()
+    # On a GPU they are compared once the step's work is queued.
+    for device in (None, torch.device("cpu")):
+        with mock.patch.object(replicas, "_accelerator_of", lambda tensors, device=device: device):
+            with pytest.raises(ValueError, match=r"Input args\[0\] differs between rank 2 and rank 3"):
+                m(rows(mesh).flip(0) if last else rows(mesh))
+            with pytest.raises(ValueError, match="The gradient of output differs between rank 2 and rank 3"):
+                (m(rows(mesh)) * (1 + last)).sum().backward()
 
 
 @case

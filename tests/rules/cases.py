@@ -86,6 +86,7 @@ def arithmetic():
         x.clamp_max(0.1),
         x.relu(),
         x.exp(),
+        x.expm1(),
         x.sin(),
         x.erf(),
         x.sign(),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autoparallel.graph.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, ROUTED, TAKE_PART
+from autoparallel.graph.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, OWN_TERM, ROUTED, TAKE_PART
 from autoparallel.graph.nodes import SHARE, SINKS, SOURCES
 from autoparallel.rules import claims, custom, linearity, ranges, regions
 from autoparallel.rules.oracle import MESHES, check_rule, sample_node
@@ -17,7 +17,7 @@ from tests.rules.cases import CASES, calls_of, has_kernel
 
 aten = torch.ops.aten
 # These compute nothing, or take functions, and are tested on real ranks.
-WITHOUT_ORACLE = {*ROUTED, SHARE, POINTWISE, TAKE_PART, *ACCUMULATORS, *SOURCES, *SINKS}
+WITHOUT_ORACLE = {*ROUTED, SHARE, POINTWISE, TAKE_PART, OWN_TERM, *ACCUMULATORS, *SOURCES, *SINKS}
 WITHOUT_ORACLE |= {regions.CONSTRAIN, regions.COLLECTIVE, regions.ENTER, regions.LEAVE, regions.AXIS_INDEX}
 WITHOUT_ORACLE |= {"higher_order::flex_attention", "higher_order::flex_attention_backward"}
 

@@ -1,0 +1,229 @@
+"""Hand the model's code whole weights, and carry their gradients back to the shards."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autoparallel.ranks.job import SUM, Team
+from autoparallel.runtime.program import FirstOnly
+from autoparallel.runtime.python.server import Point, Server
+from autoparallel.runtime.python.units import Unit, nbytes_of
+from compat.distributed.dtensors import shards_of
+from compat.eager.autograd import Trappings, accumulating_leaves, spare_hooks, will_run
+from compat.eager.lent import as_lent
+from compat.python.hooks import versions
+
+_KEPT_UNITS = 2  # the one in use, and the one before it, which often belongs to an enclosing module
+END_OF_BACKWARD = Point("the end of a backward")
+
+
+class Place(NamedTuple):
+    unit: Unit
+    at: int
+
+
+class _Resident:
+    """A unit's whole parameters, and the tensors that stand for them in the running call."""
+
+    def __init__(self, unit: Unit, wholes: list[Tensor]) -> None:
+        self.unit, self.wholes, self.versions = unit, wholes, versions(wholes)
+        self.lent: dict[Pass | None, Sequence[Tensor]] = {}
+
+
+class Pass:
+    """One outermost call's part in autograd. Everything in it depends on `token`, whose backward thus runs last.
+
+    `weight` multiplies this rank's gradients before they are averaged. `begin` is called when backward reaches it.
+    """
+
+    def __init__(self, lender: Lender, weight: float, begin: Callable[[], None], end: Callable[[], None]) -> None:
+        self.lender, self.weight, self.begin, self.end = lender, weight, begin, end
+        self.parameters = [each for unit in lender.server.units for each in unit.parameters if each.requires_grad]
+        self.gathers: dict[Unit, list[Any]] = defaultdict(list)  # the autograd nodes whose backward has yet to run
+
+    def token(self, is_detached: bool = False) -> Tensor:
+        """A detached one serves a recomputation, whose gradients the running backward delivers."""
+        device = self.lender.team.rank.device
+        if is_detached or not self.parameters:
+            return torch.empty(0, device=device, requires_grad=bool(self.parameters))
+        return _Deliver.apply(self, *self.parameters)
+
+
+class Lender:
+    """Keeps the last few units that were used, or as many as fit in `room` bytes."""
+
+    def __init__(self, team: Team, units: Sequence[Unit]) -> None:
+        self.team, self.server, self.room = team, Server(team, units), 0
+        self.places = {id(each): Place(unit, at) for unit in units for at, each in enumerate(unit.parameters)}
+        self.used: set[int] = set()  # the ids of the parameters that have got a gradient on this rank
+        self._resident: OrderedDict[Unit, _Resident] = OrderedDict()
+
+    def whole(self, place: Place) -> Tensor:
+        return self._fetch(place.unit).wholes[place.at]
+
+    def _fetch(self, unit: Unit) -> _Resident:
+        if unit in self._resident:
+            self._resident.move_to_end(unit)
+            return self._resident[unit]
+        kept = 1 if self.server.is_backward else _KEPT_UNITS
+        while len(self._resident) >= kept and unit.nbytes + sum(each.nbytes for each in self._resident) > self.room:
+            self._release(self._resident.popitem(last=False)[1])
+        with torch.inference_mode(False):
+            found = self._resident[unit] = _Resident(unit, self.server.gather(unit))
+        return found
+
+    def _release(self, resident: _Resident) -> None:
+        pairs = zip(
+            versions(resident.wholes), resident.versions, resident.wholes, resident.unit.parameters, strict=True
+        )
+        for now, before, whole, parameter in pairs:
+            is_itself = self.team.mesh.size() == 1 and whole.data_ptr() == shards_of([parameter])[0].data_ptr()
+            if now != before and not is_itself:
+                raise RuntimeError("The model's code changes a parameter in place, but it has only a gathered copy.")
+
+    def release_all(self, is_checked: bool = True) -> None:
+        resident, self._resident = self._resident, OrderedDict()
+        for each in resident.values() if is_checked else ():
+            self._release(each)
+
+    def lend(self, place: Place, during: Pass | None, token: Tensor | None) -> Tensor:
+        """Without a pass, the result has no gradient."""
+        resident, unit = self._fetch(place.unit), place.unit
+        if during not in resident.lent:
+            with torch.inference_mode(False):
+                lent = [whole.detach() for whole in resident.wholes]
+                trained = [at for at, each in enumerate(unit.parameters) if each.requires_grad]
+                if during and trained:
+                    tracked = _Gather.apply(token, during, unit, trained, [lent[at] for at in trained])
+                    lent = list((dict(enumerate(lent)) | dict(zip(trained, tracked, strict=True))).values())
+            for at, (tensor, parameter) in enumerate(zip(lent, unit.parameters, strict=True)):
+                vars(tensor).update(Trappings(parameter).attributes)
+                is_copy = tensor.data_ptr() != shards_of([parameter])[0].data_ptr()
+                as_lent(tensor, parameter, Place(unit, at) if is_copy else None)
+            resident.lent[during] = lent
+        return resident.lent[during][place.at]
+
+    @functools.cached_property
+    def transient_nbytes(self) -> int:
+        """The most that gathered weights, their gradients and the buffers of both take at once."""
+        largest = sorted(self.server.units, key=lambda unit: unit.nbytes)[-1:]
+        trained = [each for unit in largest for each in unit.parameters if each.requires_grad]
+        return (_KEPT_UNITS + 1) * sum(unit.nbytes for unit in largest) + 2 * nbytes_of(trained)
+
+
+class _Gather(torch.autograd.Function):
+    """Its results are whole parameters. Its backward hands their gradients to the server."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, during: Pass, unit: Unit, trained: list[int], wholes: list[Tensor]) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.during, ctx.unit, ctx.trained = during, unit, trained
+        ctx.averages = during.lender.team.local_loss != SUM
+        during.gathers[unit].append(weakref.ref(ctx))
+        return tuple(wholes)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        during, unit = ctx.during, ctx.unit
+        during.begin()
+        lender, waiting = during.lender, during.gathers[unit]
+        for at, gradient in zip(ctx.trained, gradients, strict=True):
+            if gradient is not None:
+                held = lender.server.unreduced.setdefault(unit, {})
+                term = gradient.detach().to_dense().resolve_conj()
+                term = term if during.weight == 1 else term * during.weight
+                held[at] = term + held[at] if at in held else term
+                lender.used.add(id(unit.parameters[at]))
+        waiting[:] = [each for each in waiting if each() not in (None, ctx)]
+        if not any(will_run(each()) for each in waiting):  # a tied weight is reduced once, after its last gradient
+            lender.server.reduce(unit)
+        return (None,) * 5
+
+
+class _Deliver(torch.autograd.Function):
+    """Its backward waits for all ranks and all reductions, and gives the parameters their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, during: Pass, *parameters: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.during = during
+        return torch.empty(0, device=during.lender.team.rank.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
+        during: Pass = ctx.during
+        lender, parameters = during.lender, during.parameters
+        during.begin()
+        server, team = lender.server, lender.team
+        for unit in reversed(server.units):
+            server.reduce(unit)
+        (any_used,) = server.wait(END_OF_BACKWARD, [bool(lender.used)]) or [0]
+        server.finish_reducing()
+        # A parameter that no rank has used gets no gradient, rather than zeros.
+        flags = np.array([id(each) in lender.used for each in parameters])
+        used = team.peers.largest(flags) if any_used else flags
+        lender.used.clear()
+        during.end()
+        adding = accumulating_leaves(ctx, range(len(parameters))) if not torch.is_grad_enabled() else {}
+        gradients: list[Tensor | None] = [None] * len(parameters)
+        for at, parameter in enumerate(parameters):
+            shard = server.reduced.pop(id(parameter), None)
+            if shard is not None and used[at]:
+                gradient = _as_gradient(shard / team.mesh.size(), parameter, lender.places[id(parameter)])
+                if at in adding and parameter.grad is not None:  # now, so that only one copy of each is held
+                    parameter.grad += gradient
+                else:
+                    gradients[at] = gradient
+        server.reduced.clear()
+        spare_hooks(ctx, gradients)
+        if torch.is_grad_enabled():
+            gradients = [
+                None if x is None else FirstOnly.apply(x, own) for x, own in zip(gradients, parameters, strict=True)
+            ]
+        return None, *gradients
+
+
+def _as_gradient(shard: Tensor, parameter: Tensor, place: Place) -> Tensor:
+    return place.unit.shardings[place.at].wrap(shard) if isinstance(parameter, DTensor) else shard.contiguous()
+
+
+class Boundary(torch.autograd.Function):
+    """Stands before a call's inputs. Its backward waits for all ranks, before the gradients of those go on."""
+
+    @staticmethod
+    def forward(ctx: Any, during: Pass, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.during = during
+        return torch.empty(0, device=during.lender.team.rank.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> tuple[None, ...]:
+        ctx.during.begin()
+        ctx.during.lender.server.wait(Point("the gradients of a call's inputs"))
+        ctx.during.end()
+        spare_hooks(ctx, [None] * len(ctx.next_functions))
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class Tie(torch.autograd.Function):
+    """Makes a backward from an output reach the `anchors`, as it does on the ranks that went another way."""
+
+    @staticmethod
+    def forward(ctx: Any, during: Pass, output: Tensor, *anchors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.during = during
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.during.begin()
+        return None, gradient, *[None] * (len(ctx.needs_input_grad) - 2)

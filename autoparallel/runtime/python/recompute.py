@@ -1,0 +1,93 @@
+"""Recompute a block of the model's Python in backward, as if it had run only once."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from compat.trees import flatten
+
+_CONTAINERS = (list, dict, set)
+
+
+class _Snapshot:
+    """What a block's forward may read and also change: its attributes, its buffers and Python's generators."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._attributes = [
+            (vars(module), {name: (value, _contents(value)) for name, value in vars(module).items()})
+            for module in block.modules()
+        ]
+        self._random = random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        for attributes, before in self._attributes:
+            attributes.clear()
+            for name, (value, contents) in before.items():
+                attributes[name] = value
+                if contents is not None and not _holds(value, contents):
+                    value.clear()
+                    (value.extend if isinstance(value, list) else value.update)(contents)
+        random.setstate(self._random[0])
+        np.random.set_state(self._random[1])
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(dict.items(value))
+    return list(value) if isinstance(value, _CONTAINERS) else None
+
+
+def _holds(value: Any, contents: Any) -> bool:
+    now = _contents(value)
+    ours, theirs = ([*each.keys(), *each.values()] if isinstance(each, dict) else each for each in (now, contents))
+    return list(map(id, ours)) == list(map(id, theirs))
+
+
+def recomputed(block: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call `function`, keeping none of its activations. Its second run starts from the state that the first one saw.
+
+    That run gets copies of the arguments that it may change, such as a key-value cache, and leaves no trace.
+    """
+    tensors = {id(leaf): leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)}
+    shared = {id(module): module for module in block.modules()}
+    before, arguments = _Snapshot(block), copy.deepcopy((args, kwargs), tensors | shared)
+    buffers = [(buffer, buffer.clone()) for buffer in block.buffers()]
+    runs = 0
+
+    def run(*_: Tensor) -> Any:
+        nonlocal runs, args, kwargs
+        runs += 1
+        if runs == 1:
+            given, args, kwargs = (args, kwargs), (), {}
+            return function(*given[0], **given[1])
+        with as_it_was(block, buffers, before):
+            again = copy.deepcopy(arguments, tensors | shared)
+            return function(*again[0], **again[1])
+
+    return checkpoint(run, *tensors.values(), use_reentrant=False)
+
+
+@contextlib.contextmanager
+def as_it_was(
+    block: nn.Module, buffers: Sequence[tuple[Tensor, Tensor]], before: _Snapshot | None = None
+) -> Iterator[None]:
+    """Give the block's buffers the earlier values that they are paired with. What it changes meanwhile is undone."""
+    now, copies = _Snapshot(block), {id(buffer): old.clone() for buffer, old in buffers}
+    try:
+        (before or now).restore()
+        with torch.no_grad():
+            for module in block.modules():
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    setattr(module, name, copies.get(id(buffer), buffer))
+        yield
+    finally:
+        now.restore()

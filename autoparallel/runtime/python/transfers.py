@@ -1,0 +1,142 @@
+"""Gather a unit's parameters, or reduce their gradients, in a few collectives that run beside compute."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autoparallel.lower.rank import MeshRank
+from autoparallel.ranks.shards import Sharding, piece_of
+from compat.distributed import functional as collectives
+
+_PACKED_NBYTES = 4 << 20  # smaller tensors are copied into one packet, and larger ones travel from where they lie
+Steps: TypeAlias = Generator[None, None, list[Tensor]]  # it yields once, when its first collectives have started
+
+
+def started(steps: Steps) -> Callable[[], list[Tensor]]:
+    """Start a transfer, and return a function that finishes it. Every rank calls both in the same order."""
+    next(steps)
+
+    def finish() -> list[Tensor]:
+        try:
+            while True:
+                next(steps)
+        except StopIteration as stop:
+            return stop.value
+
+    return finish
+
+
+def _packets(tensors: dict[int, Tensor], sizes: dict[int, int]) -> list[list[int]]:
+    small: dict[torch.dtype, list[int]] = defaultdict(list)
+    large = []
+    for at, tensor in tensors.items():
+        if sizes[at] * tensor.itemsize >= _PACKED_NBYTES:
+            large.append([at])
+        else:
+            small[tensor.dtype].append(at)
+    return [*large, *small.values()]
+
+
+def _joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(list(pieces), dim)
+
+
+def _padded(tensor: Tensor, dim: int, length: int) -> Tensor:
+    """Return the tensor with `dim` first, and lengthened to `length`."""
+    tensor = tensor.movedim(dim, 0)
+    return tensor if len(tensor) == length else F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, length - len(tensor)))
+
+
+def _split_on(sharding: Sharding, axis: int, rank: MeshRank) -> tuple[int, int, int]:
+    """Return the dimension that an axis splits, its length before that split, and the length of a chunk."""
+    dim, mesh = int(sharding.codes[axis][1:]), tuple(sharding.mesh.shape)
+    outer = (*sharding.codes[:axis], *["R"] * (len(mesh) - axis))
+    part = piece_of(sharding.shape, outer, mesh, rank.coords)[dim]
+    return dim, part.stop - part.start, -(-(part.stop - part.start) // mesh[axis])
+
+
+def gather(shards: Sequence[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Steps:
+    """Each result is contiguous, and has memory of its own unless it was never split."""
+    held, has_yielded = list(shards), False
+    for axis, group in reversed(list(enumerate(rank.groups))):
+        ranks = group.size()
+        splits = {at: _split_on(x, axis, rank) for at, x in enumerate(shardings) if x.codes[axis] != "R" and ranks > 1}
+        chunks = {at: _padded(held[at], dim, chunk) for at, (dim, _, chunk) in splits.items()}
+        packets = _packets(chunks, {at: chunk.numel() * ranks for at, chunk in chunks.items()})
+        # As bytes, since gloo rejects the rarer dtypes.
+        sent = [_joined([chunks[at].reshape(-1) for at in packet], 0).view(torch.uint8) for packet in packets]
+        arriving = collectives.all_gather(sent, group) if sent else []
+        shapes = {at: chunk.shape for at, chunk in chunks.items()}
+        del sent, chunks
+        if packets and not has_yielded:
+            has_yielded = True
+            yield
+        for packet in packets:
+            rows = collectives.wait(arriving.pop(0)).view(held[packet[0]].dtype).view(ranks, -1)
+            for at, part in zip(packet, rows.split([shapes[at].numel() for at in packet], 1), strict=True):
+                dim, length, chunk = splits[at]
+                part = part.clone(memory_format=torch.contiguous_format) if len(packet) > 1 else part
+                held[at] = part.view(ranks * chunk, *shapes[at][1:])[:length].movedim(0, dim).contiguous()
+    if not has_yielded:
+        yield
+    return held
+
+
+def reduce(gradients: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Steps:
+    """Sum whole gradients over all ranks, down to this rank's shards. It empties the list that it is given."""
+    held, has_yielded = [torch.view_as_real(x) if x.is_complex() else x for x in gradients], False
+    is_complex = [x.is_complex() for x in gradients]
+    gradients.clear()
+    # An axis that shards leaves less to add up on the others.
+    order = sorted(range(len(rank.groups)), key=lambda axis: all(x.codes[axis] == "R" for x in shardings))
+    for axis in (axis for axis in order if rank.groups[axis].size() > 1):
+        ranks = rank.groups[axis].size()
+        splits = {at: _split_on(x, axis, rank) for at, x in enumerate(shardings) if x.codes[axis] != "R"}
+        arriving, shapes = [], dict[int, torch.Size]()
+        for is_split in (True, False):
+            chosen = {at: x for at, x in enumerate(held) if (at in splits) == is_split}
+            chosen |= {
+                at: _padded(chosen[at], dim, chunk * ranks) for at, (dim, _, chunk) in splits.items() if is_split
+            }
+            shapes |= {at: x.shape for at, x in chosen.items()}
+            for packet in _packets(chosen, {at: x.numel() for at, x in chosen.items()}):
+                parts = ranks if is_split else 1
+                sent = _joined([chosen[at].reshape(parts, chosen[at].numel() // parts) for at in packet], 1)
+                arriving.append((packet, _start_sum(sent, is_split, rank, axis)))
+        held, chosen, sent = [x.new_empty(0) for x in held], {}, held[0].new_empty(0)
+        if not has_yielded:
+            has_yielded = True
+            yield
+        for packet, wait in arriving:
+            parts = ranks if packet[0] in splits else 1
+            for at, part in zip(packet, wait().split([shapes[at].numel() // parts for at in packet]), strict=True):
+                if at in splits:
+                    dim, length, chunk = splits[at]
+                    own = max(min(chunk, length - chunk * rank.coords[axis]), 0)
+                    held[at] = part.view(chunk, *shapes[at][1:])[:own].movedim(0, dim)
+                else:
+                    held[at] = part.view(shapes[at])
+    if not has_yielded:
+        yield
+    pairs = zip(held, is_complex, strict=True)
+    return [torch.view_as_complex(x.clone(memory_format=torch.contiguous_format)) if was else x for x, was in pairs]
+
+
+def _can_scatter(rows: Tensor) -> bool:
+    return not rows.is_cpu  # gloo's reduce-scatter is an all-reduce, which sends twice as much
+
+
+def _start_sum(rows: Tensor, is_split: bool, rank: MeshRank, axis: int) -> Callable[[], Tensor]:
+    """Start to add up the ranks' `rows`. If `is_split`, each rank gets the sum of the row with its number."""
+    group = rank.groups[axis]
+    if is_split and not _can_scatter(rows):
+        terms = collectives.all_to_all(rows, [1] * len(rows), [1] * len(rows), group)
+        return lambda: collectives.wait(terms).sum(0)
+    (total,) = (collectives.reduce_scatter if is_split else collectives.all_reduce)([rows], group)
+    return lambda: collectives.wait(total).view(-1)

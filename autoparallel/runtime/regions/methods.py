@@ -1,0 +1,116 @@
+"""The methods that a model gains, or that change, when it is parallelized in place."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from autoparallel.runtime.adapters import merging
+from autoparallel.storage.conversions import is_from
+from autoparallel.storage.pretrained import intercept_save_pretrained
+from compat.compile.stages import compiler_for
+from compat.patching import setting
+
+if TYPE_CHECKING:
+    from autoparallel.runtime.regions.model import InPlace
+
+ATTRIBUTE = "_autoparallel"  # the model's, which holds its runtime
+
+
+class _Method:
+    """Stands on one module for a method. `how(self, *args, **kwargs)` runs it, and `own` is what the module had."""
+
+    def __init__(self, how: Callable[..., Any], runtime: InPlace, module: nn.Module, name: str, patched: Any) -> None:
+        self.how, self.runtime, self.module, self.__name__, self.patched = how, runtime, module, name, patched
+
+    @property
+    def own(self) -> Callable[..., Any]:
+        return self.patched or types.MethodType(getattr(type(self.module), self.__name__), self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.own)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.runtime.start()
+        return self.how(self, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Method:
+        runtime, module, patched = copy.deepcopy((self.runtime, self.module, self.patched), memo)
+        return _Method(self.how, runtime, module, self.__name__, patched)
+
+
+def _generate(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    """The ranks may stop at different times, and each weight is gathered once where there is room."""
+    return method.runtime.call(method.module, method.own, args, kwargs, method=method.__name__)
+
+
+def _merge(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    with merging(method.runtime.state):
+        return method.own(*args, **kwargs)
+
+
+def _init_weights(method: _Method, /, *args: Any, **kwargs: Any) -> None:
+    with without_methods(method.module):
+        method.runtime.initialiser.init_weights(args, kwargs)
+
+
+def _to_empty(method: _Method, /, *, device: Any = None, recurse: bool = True) -> nn.Module:
+    method.runtime.state.to_empty(device, recurse)
+    return method.module
+
+
+@contextlib.contextmanager
+def _no_sync(method: _Method) -> Iterator[None]:
+    """Gradients are reduced in every backward, as under FSDP2. As under DDP, the buffers are not sent meanwhile."""
+    with setting(method.runtime, "skips_sync", True):
+        yield
+
+
+def _compile(method: _Method, /, **options: Any) -> None:
+    """The regions are compiled. The Python around them stays as it is."""
+    method.runtime.compiler = compiler_for(**options)
+
+
+@contextlib.contextmanager
+def without_methods(model: nn.Module) -> Iterator[None]:
+    """In this block, a copy of the model is a plain model."""
+    before = [(vars(module), name, value) for module in model.modules() for name, value in vars(module).items()]
+    ours = [(table, name, value) for table, name, value in before if isinstance(value, _Method) or name == ATTRIBUTE]
+    try:
+        for table, name, value in ours:
+            del table[name]
+            table.update({name: value.patched} if name != ATTRIBUTE and value.patched else {})
+        yield
+    finally:
+        for table, name, value in ours:
+            table[name] = value
+
+
+def install_methods(model: nn.Module, runtime: InPlace) -> None:
+    def install(module: nn.Module, name: str, how: Callable[..., Any], is_new: bool = False) -> None:
+        patched = vars(module).get(name)
+        has_method = patched or isinstance(getattr(type(module), name, None), types.FunctionType)
+        if (has_method or is_new) and not (isinstance(patched, _Method) and patched.runtime is runtime):
+            patched = patched.patched if isinstance(patched, _Method) else patched
+            vars(module)[name] = _Method(how, runtime, module, name, patched)
+
+    for module in model.modules():
+        install(module, "generate", _generate)
+    intercept_save_pretrained(runtime.state, includes_root=True)
+    for name in (
+        ("merge_adapter", "unmerge_adapter", "merge_and_unload", "unload")
+        if is_from("peft", "PeftModel", type(model))
+        else ()
+    ):
+        install(model, name, _merge)
+    install(model, "compile", _compile)
+    install(model, "to_empty", _to_empty)
+    install(model, "init_weights", _init_weights, is_new=True)
+    install(model, "no_sync", _no_sync, is_new=True)

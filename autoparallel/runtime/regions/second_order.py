@@ -1,0 +1,39 @@
+"""Differentiate the gradients of a region's inputs, as a gradient penalty does. The graph has no such derivative."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Runs the region again as Python, on other tensors for the inputs that have a gradient. Returns the outputs that have.
+Rerun = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class InputGradients(torch.autograd.Function):
+    """Its results are the given gradients. Its backward computes them again in Python, with their own history.
+
+    The weights' gradients go the way of all that run as Python, and `token` makes them arrive.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rerun: Rerun, gradients: Sequence[Tensor], token: Tensor, *causes: Tensor) -> Any:
+        """`causes` are one input for each of `gradients`, and then the gradients of the outputs."""
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*causes)
+        ctx.rerun = rerun
+        return tuple(each.detach() for each in gradients)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        causes = [each.detach().requires_grad_() for each in ctx.saved_tensors]
+        inputs, tangents = causes[: len(incoming)], causes[len(incoming) :]
+        with torch.enable_grad():
+            gradients = torch.autograd.grad(ctx.rerun(inputs), inputs, tangents, create_graph=True, allow_unused=True)
+        pairs = [(x, y) for x, y in zip(gradients, incoming, strict=True) if x is not None and y is not None]
+        if pairs:
+            torch.autograd.backward([x for x, _ in pairs], [y for _, y in pairs])
+        return None, None, None, *(each.grad for each in causes)

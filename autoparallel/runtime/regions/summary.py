@@ -1,0 +1,46 @@
+"""Put the plans of a model's regions, and what runs as Python, into one `Plan`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from autoparallel.plans.data import TensorPlan
+from autoparallel.report.plan import Plan
+from autoparallel.runtime.regions.model import InPlace
+from autoparallel.units import format_dtype
+
+
+def plan_in_use(runtime: InPlace) -> Plan:
+    """The calls with gradients count if there have been any."""
+    regions = list(runtime.regions.values())
+    trains = any(True in region.plans or True in region.reasons for region in regions)
+    plans = {region.path: region.plans[trains] for region in regions if trains in region.plans}
+    python = {region.path: region.reasons[trains] for region in regions if trains in region.reasons}
+    if "" in plans:
+        return replace(plans[""], advice=runtime.regions[runtime.model].advice())
+    state, mesh, room = runtime.state, runtime.team.mesh, runtime.room
+    parameters = {
+        name: TensorPlan(tuple(each.shape), format_dtype(each.dtype), state.sharding_of(each).codes)
+        for name, each in runtime.model.named_parameters()
+    }
+    return Plan(
+        model=type(runtime.model).__name__,
+        mesh_shape=tuple(mesh.shape),
+        axis_names=runtime.axis_names,
+        cluster=runtime.team.settings.cluster.name,
+        step_time=sum(plan.step_time for plan in plans.values()),
+        peak_memory=max([room.own_nbytes + room.transient_nbytes, *(plan.peak_memory for plan in plans.values())]),
+        memory_budget=room.budget,
+        gap=max((plan.gap for plan in plans.values()), default=0.0),
+        parameters=parameters,
+        inputs={},
+        outputs={},
+        graph_digest="",
+        choices=(),
+        recomputed=(),
+        prefetch=True,
+        bucket_nbytes=0,
+        per_rank=True,
+        regions=dict(plans),
+        python=python,
+    )

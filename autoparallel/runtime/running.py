@@ -1,0 +1,77 @@
+"""Run one call's program: feed it the model's tensors, write back its updates, and hand over its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autoparallel.ranks.peers import Peers
+from autoparallel.runtime.around import Effects
+from autoparallel.runtime.averaging import Averaging
+from autoparallel.runtime.captured import Capture, Match, Wiring
+from autoparallel.runtime.checks import require_checks_passed
+from autoparallel.runtime.ends import Call
+from autoparallel.runtime.padding import Padded
+from compat.compile.stages import Compiler
+from compat.distributed.dtensors import shards_of
+from compat.dtensor import after_write
+
+
+def usable_constants(capture: Capture, changeable: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Return all of a capture's constants, with those that the model holds whole and on the device."""
+
+    def usable(name: str, constant: Tensor) -> Tensor:
+        if capture.is_number(name):
+            return constant
+        whole = (constant.full_tensor() if isinstance(constant, DTensor) else constant).detach()
+        if whole.is_meta:  # on a fake process group
+            return torch.empty_like(whole, device=device)
+        # A copy from pageable memory is safe without waiting for the device.
+        return whole.to(device, non_blocking=device.type != "cpu" and not whole.is_pinned()).contiguous()
+
+    return capture.constants({name: usable(name, constant) for name, constant in changeable.items()})
+
+
+def run_wired(
+    match: Match,
+    wiring: Wiring,
+    constants: Mapping[str, Tensor],
+    seed: int,
+    compiler: Compiler | None,
+    padded: Padded,
+    averaging: Averaging,
+    effects: Effects,
+    peers: Peers,
+) -> Any:
+    (capture, leaves, live), (program, delivery, positions, input_dtypes, trimmer) = match, wiring
+    changed = {*padded.moves, *(name for name, _ in padded.sizes)}
+    for name in changed.intersection(capture.inputs[at].name for at in capture.updated_inputs):
+        raise ValueError(f"Forward changes its input {name} in place, so it cannot be padded. Clone it in forward.")
+    trims = trimmer.trims(padded) if trimmer and changed else {}
+    given = [*live[: len(capture.state)], *leaves, *constants.values()]
+    targets = [given[at] for at in positions]
+    tensors = list(targets)
+    for at, dtype in input_dtypes:
+        if tensors[at].dtype != dtype:
+            tensors[at] = tensors[at].to(dtype)
+    as_dtensors = any(isinstance(leaf, DTensor) for leaf in leaves)
+    drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
+    call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers, averaging)
+    results, produced = {}, program.run(call, effects, tensors)
+    require_checks_passed(capture.joint, program.sinks, produced, peers)
+    for node, result in zip(program.sinks, produced, strict=True):
+        if node.leader:
+            target = targets[program.positions[node.leader]]
+            shards_of([target])[0].detach().copy_(result)
+            after_write(target)
+        else:
+            results[int(node.key or 0)] = result
+    sources = [padded.originals.get(id(target), target) for target in targets] if trims else targets
+    outputs = delivery.finish(results, sources, trims, as_dtensors, peers)
+    effects.after_forward(outputs)
+    joint = capture.joint
+    return joint.output_tree.unflatten(outputs.get(at, leaf) for at, leaf in enumerate(joint.output_leaves))

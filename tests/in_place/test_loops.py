@@ -1,0 +1,300 @@
+"""What training loops do with a model that is parallelized in place, whether it runs as a graph or as Python.
+
+A story is told once to such a model, and once to plain copies whose gradients the ranks average by hand.
+"""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
+
+import autoparallel
+from tests.in_place.tools import assert_alike, planned_calls, sgd, snapshot
+from tests.module.telling import Stories
+from tests.parity import whole
+
+WIDTH = 6
+GRAPH, REGIONS, PYTHON = KINDS = "graph", "regions", "python"
+story = Stories()
+
+
+class Block(nn.Module):
+    def __init__(self, branches, norm):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(WIDTH, 9), norm(9), nn.Linear(9, WIDTH)
+        self.branches = branches
+
+    def forward(self, x):
+        h = self.down(self.norm(self.up(x)).tanh())
+        return x - h if self.branches and x[0, 0] > 0 else x + h
+
+
+class Net(nn.Module):
+    def __init__(self, kind, norm=nn.LayerNorm, around=lambda block, x: block(x)):
+        super().__init__()
+        self.kind, self.around = kind, around
+        self.blocks = nn.ModuleList(Block(kind == PYTHON, norm) for _ in range(2))
+        self.head = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.around(block, x)
+        return self.head(-x if self.kind != GRAPH and x[0, 1] > 0 else x)
+
+
+class Plain:
+    """The reference."""
+
+    def __init__(self, mesh, kind):
+        self.mesh, self.kind, self.models = mesh, kind, []
+        self._own = torch.Generator().manual_seed(dist.get_rank())
+
+    def batch(self):
+        return torch.randn(3 + dist.get_rank(), WIDTH, generator=self._own)
+
+    def wrap(self, model, **options):
+        self.models.append(model)
+        return model
+
+    def net(self, **changes):
+        return self.wrap(Net(self.kind, **changes))
+
+    def backward(self, loss, **options):
+        loss.backward(**options)
+        for parameter in (each for model in self.models for each in model.parameters() if each.grad is not None):
+            dist.all_reduce(parameter.grad.div_(self.mesh.size()), group=self.mesh.get_group())
+
+    def steps(self, model, optimizer=None, count=2, run=None):
+        optimizer = optimizer or sgd(model)
+        for _ in range(count):
+            self.backward((model if run is None else run)(self.batch()).square().mean())
+            optimizer.step()
+            yield snapshot(model)
+            optimizer.zero_grad()
+
+
+class Parallel(Plain):
+    def wrap(self, model, **options):
+        return super().wrap(autoparallel.parallelize(model, self.mesh, **options))
+
+    def backward(self, loss, **options):
+        loss.backward(**options)
+
+
+@story.quick
+def accumulation_and_clipping(way):
+    model = way.net()
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+    for _ in range(2):
+        with getattr(model, "no_sync", torch.enable_grad)():
+            way.backward(model(way.batch()).square().mean())
+        way.backward(model(way.batch()).square().mean() + model(way.batch()).sum())
+        yield {"norm": nn.utils.clip_grad_norm_(model.parameters(), 0.1)} | snapshot(model)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+@story
+def an_evaluation_comes_first(way):
+    model = way.net()
+    with torch.inference_mode():
+        yield {"output": model.eval()(way.batch()[:1])}
+    yield from way.steps(model.train())
+    with torch.no_grad():
+        yield {"output": model.eval()(way.batch())}
+
+
+@story.quick
+def an_optimizer_and_a_list_from_before_the_call(way):
+    model = Net(way.kind)
+    optimizer, parameters = torch.optim.AdamW(model.parameters(), eps=1e-3), list(model.parameters())
+    yield from way.steps(way.wrap(model), optimizer)
+    parameters[0].data = parameters[0].data * 2
+    parameters[1].requires_grad = False
+    yield from way.steps(model, optimizer)
+    yield {f"weight {at}": each for at, each in enumerate(parameters)}
+
+
+@story
+def moving_averages_from_before_the_call(way):
+    from diffusers.training_utils import EMAModel
+
+    model = Net(way.kind)
+    averages = [EMAModel(model.parameters(), decay=0.5, foreach=foreach) for foreach in (False, True)]
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    quick = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.5))
+    by_hand = copy.deepcopy(model).requires_grad_(False)
+    for _ in way.steps(way.wrap(model), count=3):
+        for each in averages:
+            each.step(model.parameters())
+        averaged.update_parameters(model)
+        quick.update_parameters(model)
+        for old, new in zip(by_hand.state_dict().values(), model.state_dict().values(), strict=True):
+            old.copy_(0.5 * old + 0.5 * new)
+    x = way.batch()
+    yield {f"output {at}": each(x) for at, each in enumerate((averaged, quick, by_hand))}
+    for each in averages:
+        each.store(model.parameters())
+        each.copy_to(model.parameters())
+        yield {"output": model(x)}
+        each.restore(model.parameters())
+    yield snapshot(model)
+
+
+@story
+def a_copy_from_after_the_call(way):
+    model = way.net()
+    yield from way.steps(model, count=1)
+    way.models.append(other := copy.deepcopy(model))
+    yield from way.steps(other)
+    yield from way.steps(model, count=1)
+
+
+@story.quick
+def a_generator_and_a_critic_with_a_gradient_penalty(way):
+    generator, critic = way.net(), way.net()
+    optimizers = sgd(generator), sgd(critic)
+    for _ in range(2):
+        real, fake = way.batch(), generator(way.batch())
+        between = ((real + fake.detach()) / 2).requires_grad_()
+        (slope,) = torch.autograd.grad(critic(between).tanh().sum(), between, create_graph=True)
+        way.backward(critic(fake.detach()).mean() - critic(real).mean() + 0.1 * (slope.norm(dim=1) - 1).square().mean())
+        optimizers[1].step()
+        yield snapshot(critic) | {"grad of the input": between.grad}
+        critic.zero_grad()
+        critic.requires_grad_(False)
+        way.backward(-critic(fake).mean())
+        critic.requires_grad_(True)
+        optimizers[0].step()
+        yield snapshot(generator)
+        generator.zero_grad()
+
+
+@story
+def a_student_and_a_frozen_teacher(way):
+    student, teacher = way.net(), way.wrap(Net(way.kind).requires_grad_(False).eval())
+    yield from way.steps(student, run=lambda x: student(x) - teacher(x))
+    yield from way.steps(student, run=lambda x: teacher(student(x)))
+
+
+@story.quick
+def weights_are_read_outside_the_call(way):
+    model = way.net()
+
+    def run(x):
+        tied = F.linear(model(x), whole_weight(model.head.weight)) + model.blocks[0].down.bias
+        return model.head(tied) * model.head.bias.square().sum()
+
+    def whole_weight(weight):
+        return weight.full_tensor() if isinstance(way, Parallel) else weight
+
+    yield from way.steps(model, run=run)
+    yield from way.steps(model, run=model.forward, count=1)
+    way.backward(model(way.batch()).mean() + 0.1 * sum(each.square().sum() for each in model.parameters()))
+    yield snapshot(model)
+
+
+@story
+def the_structure_changes(way):
+    model = way.net()
+    yield from way.steps(model, count=1)
+    model.blocks[0].requires_grad_(False)
+    yield from way.steps(model, count=1)
+    model.head = nn.Linear(WIDTH, 2)
+    model.blocks[0].requires_grad_(True)
+    yield from way.steps(model)
+
+
+@story.quick
+def the_model_is_moved_and_converted(way):
+    model = way.net()
+    yield from way.steps(model.to("cpu").float(), count=1)
+    yield from way.steps(model.double(), run=lambda x: model(x.double()), count=1)
+
+
+@story
+def hooks_see_each_ranks_values(way):
+    model, seen = way.net(), []
+    model.blocks[1].register_forward_hook(lambda module, args, output: seen.append(output))
+    model.register_forward_pre_hook(lambda module, args: (2 * args[0],))
+    yield from way.steps(model, run=lambda x: model(x) + seen[-1])
+    yield {"calls": len(seen)}
+
+
+@story
+def the_model_checkpoints_its_blocks(way):
+    for is_reentrant in (False, True):
+        model = way.net(around=functools.partial(checkpoint, use_reentrant=is_reentrant))
+        yield from way.steps(model, run=lambda x, model=model: model(x.requires_grad_()))
+
+
+@story
+def the_loop_checkpoints_the_model(way):
+    model = way.net()
+    yield from way.steps(model, run=functools.partial(checkpoint, model, use_reentrant=False))
+
+
+@story
+def a_graph_is_retained(way):
+    model = way.net()
+    output = model(way.batch())
+    way.backward(output.sum(), retain_graph=True)
+    way.backward(output.square().sum())
+    yield snapshot(model)
+
+
+@story
+def compiled(way):
+    model = way.net()
+    yield from way.steps(model, run=torch.compile(model, backend="aot_eager") if isinstance(way, Parallel) else model)
+
+
+@story
+def compiled_in_place_and_inside_a_function(way):
+    model, is_parallel = way.net(), isinstance(way, Parallel)
+    run = torch.compile(lambda x: model(x) * 2, backend="eager", disable=not is_parallel)
+    yield from way.steps(model, run=run, count=1)
+    if is_parallel:
+        model.compile(backend="eager")
+        model.blocks[0].compile(backend="eager")
+    yield from way.steps(model, count=1)
+
+
+@story
+def options(way):
+    for given in (
+        {"recompute": "full"},
+        {"reshard_after_forward": False},
+        {"roles": ("data",)},
+        {"pins": {"up.weight": (Shard(1),)}},
+        {"mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float64)},
+        {"sample_inputs": torch.zeros(4, WIDTH)},
+    ):
+        yield from way.steps(way.wrap(Net(way.kind), **given), count=1)
+
+
+def _heard(way, story):
+    torch.manual_seed(0)
+    return [{k: whole(v).detach().clone() if torch.is_tensor(v) else v for k, v in x.items()} for x in story(way)]
+
+
+def _tell(mesh, story, kind):
+    way = Parallel(mesh, kind)
+    for at, pair in enumerate(zip(_heard(way, story), _heard(Plain(mesh, kind), story), strict=True)):
+        assert_alike(*pair, note=f"yield {at}")
+    return set(planned_calls(way.models[0]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("story", story)
+def test_a_story_ends_as_under_ddp(ranks, story, kind):
+    planned, _ = ranks.run(_tell, (2,), story, kind, timeout=120)
+    if "checkpoints" not in story.__name__:
+        assert ("" in planned, bool(planned)) == (kind == GRAPH, kind != PYTHON)
