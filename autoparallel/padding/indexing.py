@@ -55,6 +55,16 @@ def indexed(node: Node, rule: Rule, operands: Sequence[Facts], is_rows: bool) ->
     return [line._replace(added=line.added | {first: pointed.added[first]}, tail=tail).facts(node.result)]
 
 
+def leaves_the_table(node: Node, index: Facts, size: int) -> bool:
+    """Return whether an added index is out of range, or may be so in a way that a real one cannot."""
+    first, real = -size if "indices" in node.args and node.kind != "aten::embedding" else 0, index.real
+    added = (each for corner, each in index.ranges.items() if any(corner))
+    return any(
+        x.high < first or x.low >= size or x.low < min(first, real.low) or x.high > max(size - 1, real.high)
+        for x in added
+    )
+
+
 def _counts_to(facts: Facts, index: Value, size: int) -> bool:
     is_vector = len(facts.stretches) == 1 and facts.stretches[0].size == size == index.shape[facts.stretches[0].dim]
     return is_vector and facts.positions == ((1,), 0)

@@ -28,7 +28,7 @@ from autoparallel.padding.facts import (
     new_stretches,
     unproved,
 )
-from autoparallel.padding.indexing import INDEXING, indexed, indices_of
+from autoparallel.padding.indexing import INDEXING, indexed, indices_of, leaves_the_table
 from autoparallel.padding.routed import Experts
 from autoparallel.rules.ranges import FINITE, ZERO, exactly, in_dtype
 from autoparallel.rules.registry import has_rule, rule_of
@@ -172,6 +172,8 @@ class Proof:
     def _note_tables(self, node: Node) -> None:
         for dim, index in indices_of(node).items():
             facts, size = self._facts[index], node.operands[0].shape[dim]
+            if not facts.positions and leaves_the_table(node, facts, size):
+                raise unproved(node, "gets an index that padding may put out of range")
             if facts.positions and facts.positions.steps == (1,) and not is_padded(size):
                 self.largest = min(self.largest, size - facts.positions.start + (HUGE - facts.stretches[0].size))
 

@@ -92,6 +92,7 @@ OTHERS = {
     "row numbers": lambda m, h, k: h + torch.arange(h.shape[0])[:, None, None],
     "last position": lambda m, h, k: h + h[:, h.shape[1] - 1, None],
     "last by its mask": lambda m, h, k: h + h[torch.arange(h.shape[0]), k.sum(1) - 1][:, None],
+    "last by gather": lambda m, h, k: h + h.gather(1, (k.sum(1) - 1)[:, None, None].expand(-1, 1, WIDTH)),
     "last by argmax": lambda m, h, k: (
         h + h[torch.arange(h.shape[0]), (torch.arange(k.shape[1]) * k).argmax(1)][:, None]
     ),

@@ -118,6 +118,10 @@ def test_a_finite_mask_is_rounded_up_unless_it_hides_every_key_of_a_query(ranks,
     assert ranks.run(_steps, (2,), ["causal lowest"], "tokens", [[(3, 11), (3, 11)]], is_left)[0] == [rounded]
 
 
+def test_no_row_is_added_whose_index_would_be_out_of_range(ranks):
+    assert "rows" not in ranks.run(_steps, (2,), ["last by gather"], "tokens", [[(2, 11), (1, 11)]], timeout=60)[0][0]
+
+
 def test_a_branch_on_a_single_row_is_seen(ranks):
     assert ranks.run(_steps, (2,), ["one row"], "tokens", [[(0, 8), (1, 8)], [(1, 8), (1, 8)]])[0] == [set(), {"rows"}]
 
