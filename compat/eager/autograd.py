@@ -90,12 +90,14 @@ def _reads_gradient(hook: Any) -> bool:
 
 def _is_asked_for(tensor: Tensor) -> bool:
     """By `torch.autograd.grad`. The engine does not say, and on a GPU its caller is in another thread."""
-    for frame in list(sys._current_frames().values()):
-        for caller, _ in traceback.walk_stack(frame):
-            asked = caller.f_locals["inputs"] if caller.f_code is torch.autograd.grad.__code__ else ()
-            if any(each is tensor for each in tensors_in(asked)):
-                return True
-    return False
+    # A local variable that held this very frame would be a cycle, and keep the tensor alive.
+    return any(
+        each is tensor
+        for frame in sys._current_frames().values()
+        for caller, _ in traceback.walk_stack(frame)
+        if caller.f_code is torch.autograd.grad.__code__
+        for each in tensors_in(caller.f_locals["inputs"])
+    )
 
 
 class Trappings:

@@ -17,6 +17,7 @@ from autoparallel.cost.memory import room_nbytes
 from autoparallel.runtime import room as memory
 from autoparallel.units import format_nbytes, parse_nbytes
 from compat.eager import allocator
+from compat.patching import without_collecting
 from tests import models
 from tests.models import Function
 from tests.parity import by_batch, mapped
@@ -76,7 +77,7 @@ def _peak_of_a_loop(mesh, build):
     with torch.no_grad():
         for tensor in (*module.parameters(), *module.buffers(), *local.values()):
             tracker.add(tensor)
-    with tracker:
+    with tracker, without_collecting():  # a cycle must not count on the collector
         for _ in range(2):
             outputs = module(**local)
             outputs.loss.backward()
@@ -87,7 +88,8 @@ def _peak_of_a_loop(mesh, build):
 
 @pytest.mark.parametrize("build", [wide_vocabulary, many_weights])
 def test_a_loop_that_keeps_its_outputs_and_steps_adam_stays_within_the_peak(ranks, build):
-    assert all(0.9 < share <= 1.001 for share in ranks.run(_peak_of_a_loop, (1,), build))
+    (share,) = ranks.run(_peak_of_a_loop, (1,), build)
+    assert 0.9 < share <= 1.001
 
 
 def test_attention_that_is_not_fused_counts_its_scores():
