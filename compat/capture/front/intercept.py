@@ -16,6 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 
 from compat.capture.front import checkpointing as checkpoints
+from compat.capture.front.addresses import Address
 from compat.capture.front.checks import Checks
 from compat.capture.front.closures import call_higher_order
 from compat.capture.front.constants import Constants, require_dense
@@ -78,6 +79,8 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _OF_MEMORY and is_users(package_of_frame(sys._getframe(1))):
             self._follower.reader.note_asked(args[0], _OF_MEMORY[func])
+        if func is Tensor.data_ptr and package_of_frame(sys._getframe(1)) not in ("torch", "compat"):
+            return Address()
         if func in _QUERIES:
             return func(*args, **(kwargs or {}))
         if isinstance(func, torch._ops.HigherOrderOperator):  # it calls functions of the model's
