@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -83,18 +84,43 @@ def open_all(source: str | os.PathLike[str], stack: ExitStack) -> dict[str, Stor
     stored = []
     for each in _files(_download(str(source)) if is_remote else Path(source)):
         try:
-            file = stack.enter_context(safe_open(each, framework="pt"))
+            with safe_open(each, framework="numpy"):  # it checks the header against the file
+                file = stack.enter_context(each.open("rb"))
         except SafetensorError as error:
             raise ValueError(f"{each} is not a whole safetensors file: {error}") from None
-        for name in file.keys():  # noqa: SIM118
-            shape = tuple((lazy := file.get_slice(name)).get_shape())
-            dtype = (lazy[:0] if shape and all(shape) else file.get_tensor(name)).dtype
-            stored.append((name, Stored(shape, dtype, functools.partial(_read, file, name))))
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for name in sorted(header.keys() - {"__metadata__"}):
+            shape, dtype, (start, _) = (
+                tuple(header[name]["shape"]),
+                _dtype(header[name]["dtype"]),
+                header[name]["data_offsets"],
+            )
+            stored.append(
+                (name, Stored(shape, dtype, functools.partial(_read, file, file.tell() + start, shape, dtype)))
+            )
     return by_name(stored)
 
 
-def _read(file: Any, name: str, piece: Piece) -> Tensor:
-    return file.get_slice(name)[piece] if piece else file.get_tensor(name)
+@functools.cache
+def _dtype(name: str) -> torch.dtype:
+    """Return torch's dtype for a name in a header, by loading a file with one empty tensor."""
+    from safetensors.torch import load
+
+    header = json.dumps({"x": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    try:
+        return load(len(header).to_bytes(8, "little") + header)["x"].dtype
+    except KeyError:
+        raise ValueError(f"The files hold tensors in {name}, and quantised weights cannot be loaded.") from None
+
+
+def _read(file: Any, start: int, shape: tuple[int, ...], dtype: torch.dtype, piece: Piece) -> Tensor:
+    """Read the rows of a piece. A memory map would keep all that a rank has read resident until the file is closed."""
+    rows, row_nbytes = range(shape[0])[piece[0]] if piece else range(1), math.prod(shape[1:]) * dtype.itemsize
+    found = torch.empty((len(rows), *shape[1:]) if shape else (), dtype=dtype, device="cpu")
+    file.seek(start + rows.start * row_nbytes)
+    if found.numel() and file.readinto(found.view(-1).view(torch.uint8).numpy()) != found.nbytes:
+        raise ValueError(f"{file.name} has become shorter while it was read.")
+    return found[(slice(None), *piece[1:])] if piece else found
 
 
 def _download(name: str) -> Path:

@@ -185,10 +185,8 @@ def _file_by_file(mesh, folder):
     with mock.patch.object(State, "whole", gathering):
         module.save_pretrained(folder, max_shard_size=50_000)
     assert max(held) <= 50_000 + max(p.nbytes for p in model.parameters()) < sum(p.nbytes for p in model.parameters())
-    read = []
-    with mock.patch.object(
-        stored, "_read", lambda file, name, piece: read.append(x := file.get_slice(name)[piece]) or x
-    ):
+    read, reading = [], stored._read
+    with mock.patch.object(stored, "_read", lambda *args: read.append(x := reading(*args)) or x):
         load_safetensors(module, folder)
     assert sum(each.numel() for each in read) == sum(p.to_local().numel() for p in module.parameters())
 
