@@ -19,7 +19,7 @@ _OVERWRITING = _COMMUTING | aten_names(
     "silu_backward gelu_backward tanh_backward sigmoid_backward threshold_backward"
 )
 # Their results are dense, and share no memory with what they read.
-_FRESH = _OVERWRITING | MATRIX_PRODUCTS | aten_names("cat slice_backward pow")
+_FRESH = _OVERWRITING | MATRIX_PRODUCTS | aten_names("cat slice_backward pow embedding_dense_backward")
 _RELABELLING = aten_names("view _unsafe_view t transpose permute squeeze unsqueeze")
 
 
