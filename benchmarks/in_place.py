@@ -120,10 +120,7 @@ class _WithDummyImage(nn.Module):
     def _add_blank(inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("pixel_values") is not None:
             return None
-        config = inner.config
-        features = inner.get_image_features(
-            torch.zeros(1, 3, 56, 56), config.vision_feature_layer, config.vision_feature_select_strategy
-        ).pooler_output
+        features = inner.get_image_features(pixel_values=torch.zeros(1, 3, 56, 56)).pooler_output
         embedded = inner.get_input_embeddings()(kwargs["input_ids"]) + 0 * features[0].sum()
         return args, kwargs | {"input_ids": None, "inputs_embeds": embedded}
 

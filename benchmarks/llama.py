@@ -21,7 +21,7 @@ SIZES = {
 
 def llama(size: str, device: str = "meta", **changes: Any) -> LlamaForCausalLM:
     with torch.device(device):
-        return LlamaForCausalLM(LlamaConfig(use_cache=False, **_COMMON | SIZES[size] | changes)).train()
+        return LlamaForCausalLM(LlamaConfig(**{"use_cache": False} | _COMMON | SIZES[size] | changes)).train()
 
 
 def tokens(batch: int, sequence: int = SEQUENCE) -> ForwardInputs:
