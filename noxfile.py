@@ -158,6 +158,17 @@ def sweep(session: nox.Session) -> None:
     session.run("pytest", "-m", "sweep", "--ignore=tests/test_zoo.py", *session.posargs)
 
 
+@nox.session
+@nox.parametrize("end", [0, 1], ids=["oldest", "newest"])
+def libraries(session: nox.Session, end: int) -> None:
+    """Test every trainer on the oldest or the newest supported release of each optional library."""
+    from autoparallel.integrations.versions import SUPPORTED
+
+    pins = [f"{library}=={releases[end]}.*" for library, releases in SUPPORTED.items()]
+    session.install("-r", str(TAGS["newest"].path), "-e", ".[dev]", *pins)
+    session.run("pytest", "-m", "", "tests/huggingface", "tests/runtime/test_save_pretrained.py", *session.posargs)
+
+
 def on_four_ranks(script: str) -> str:
     return f"-m torch.distributed.run --standalone --nproc-per-node 4 -m tests.gpu.launch card examples/{script}"
 

@@ -70,7 +70,7 @@ preflight.prepare_process()
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("collectives", "huggingface"):
+    if name in ("accelerate", "collectives", "huggingface", "lightning"):
         return importlib.import_module(f"autoparallel.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autoparallel.cost.cluster import PRESETS, Cluster, resolve_cluster
+from autoparallel.integrations.wrappers import refuse_wrappers
 from autoparallel.lower.rank import MeshRank, device_of
 from autoparallel.offline import plan_offline
 from autoparallel.planner import request
@@ -36,7 +37,6 @@ from autoparallel.record.writing import solve_again, write_plan
 from autoparallel.report.plan import Plan
 from autoparallel.rules.scope import mesh_scope
 from autoparallel.runtime.captures import Captures
-from autoparallel.runtime.hosts import satisfy_fabric
 from autoparallel.runtime.inputs import Mode, meta_constant
 from autoparallel.runtime.module import parallel_module
 from autoparallel.runtime.room import check_room, most_allocated_nbytes
@@ -263,9 +263,8 @@ class AutoParallel:
         )
         model = distribute_model(workload.model, held.values(), job)
         captures = functools.partial(Captures, mode=self._mode, workload=workload, placed=placed)
-        module = parallel_module(Runner(model, job, captures))
-        satisfy_fabric(workload.model, model)
-        return module
+        refuse_wrappers()
+        return parallel_module(Runner(model, job, captures))
 
 
 def auto_parallel(

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+@contextlib.contextmanager
+def drafting(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Give another file to write, which takes the place of `path` if the block ends without an error."""
     target = Path(path).resolve()
-    if os.path.exists(path) and not target.is_file():  # a device or a pipe must not be replaced
-        Path(path).write_text(text, encoding="utf-8")
-        return
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
+        yield draft
+        with draft.open("r+b") as file:
             os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)
@@ -26,3 +26,9 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
         raise type(error)(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    is_special = os.path.exists(path) and not Path(path).resolve().is_file()  # a device or a pipe must not be replaced
+    with contextlib.nullcontext(Path(path)) if is_special else drafting(path) as file:
+        file.write_text(text, encoding="utf-8")

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.cost.cluster import PRESETS, Cluster, resolve_cluster
 from autoparallel.cost.memory import default_budget
+from autoparallel.integrations.wrappers import refuse_wrappers
 from autoparallel.lower.rank import MeshRank, device_of
 from autoparallel.planner import request
 from autoparallel.planner.roles import DATA, FSDP
@@ -149,6 +150,7 @@ def parallelize(
     rank = MeshRank(mesh, peers.agree)
     settings = replace(settings, can_flatten=rank.can_flatten)
     team = Team(settings=settings, mesh=mesh, rank=rank, peers=peers, identity=peers.new_identity(), local_loss=EQUAL)
+    refuse_wrappers()
     former = shard_in_place(model, storage, team)
     runtime = InPlace(model, team, Options(budget, bool(fullgraph), stored or sampled, bool(sampled)), former).start()
     if weights is not None:

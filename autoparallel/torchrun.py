@@ -26,19 +26,19 @@ def _device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
-def _start_group(timeout: timedelta | None) -> None:
+def _start_group(timeout: timedelta | None, wants_gpu: bool = True) -> None:
     """Join the ranks that a launcher's environment variables describe, or else make a group of this process alone."""
-    on_gpu = torch.cuda.is_available()
+    on_gpu = wants_gpu and torch.cuda.is_available()
     if on_gpu and "LOCAL_RANK" in os.environ:
         take_card(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout, **alone)  # type: ignore[arg-type]
 
 
-def join() -> torch.device:
+def join(wants_gpu: bool = True) -> torch.device:
     """Make the process group unless there is one, for the rest of the process. Returns this rank's device."""
     if not dist.is_initialized():
-        _start_group(None)
+        _start_group(None, wants_gpu)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return _device()
 

@@ -26,11 +26,11 @@ from harness import print_header, print_row
 from torch.distributed.fsdp import fully_shard
 
 from autoparallel.huggingface import Trainer
-from autoparallel.runtime.module import runner_of
+from autoparallel.runtime.regions.model import in_place_of
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-from finetune import paragraphs
+from common import paragraphs
 
 MODEL, ROWS, LENGTH = "distilbert/distilgpt2", 4, 128
 
@@ -63,6 +63,20 @@ def seconds_of(function: Callable[..., Any], *args: Any) -> float:
     return time.perf_counter() - began
 
 
+def captures_of(trainer: Any) -> int:
+    runtime = in_place_of(trainer.model)
+    count = torch.tensor(sum(region.graphs.count for region in runtime.regions.values()) if runtime else 0)
+    dist.all_reduce(count)
+    return int(count)
+
+
+class FirstStep(transformers.TrainerCallback):
+    """Notes when the first step ends."""
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.ended = time.perf_counter()
+
+
 def compare(steps: int, folder: str) -> None:
     transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -75,19 +89,24 @@ def compare(steps: int, folder: str) -> None:
         args = transformers.TrainingArguments(folder, max_steps=1, per_device_train_batch_size=ROWS, **options)
         trainers[name] = kind(transformers.AutoModelForCausalLM.from_pretrained(MODEL), args, collator, rows)
         trainers[name].remove_callback(transformers.PrinterCallback)
-        first[name] = seconds_of(trainers[name].train)
+        trainers[name].add_callback(watch := FirstStep())
+        dist.barrier()
+        began = time.perf_counter()
+        trainers[name].train()
+        first[name] = watch.ended - began
 
-    captures, total, steady, tokens = runner_of(trainers["AutoParallel"].model).captures, Counter(), Counter(), 0
-    for batch in itertools.islice(trainers["AutoParallel"].get_train_dataloader(), steps):
-        known, count = len(captures), batch["attention_mask"].sum()
+    ours, total, steady, tokens = trainers["AutoParallel"], Counter(), Counter(), 0
+    for batch in itertools.islice(ours.get_train_dataloader(), steps):
+        known, count = captures_of(ours), batch["attention_mask"].sum()
         seconds = {name: seconds_of(step, trainer, batch) for name, trainer in trainers.items()}
         dist.all_reduce(count)
         total.update(seconds)
-        if len(captures) == known:
+        if captures_of(ours) == known:
             steady.update(seconds)
             tokens += int(count)
+    count = captures_of(ours)
     if dist.get_rank() == 0:
-        print(f"{len(captures)} sizes were captured.")
+        print(f"The ranks made {count} captures in all.")
         print_header("trainer", "to the first step s", "steady tokens/s", "ours over it", f"{steps} more steps s")
         for name, seconds in steady.items():
             ratio = seconds / steady["AutoParallel"]

@@ -135,3 +135,17 @@ def test_lint_catches(source):
 )
 def test_lint_allows(source):
     assert not forbidden_uses(source)
+
+
+def test_only_the_integrations_import_from_inside_other_libraries():
+    """The command line builds models by the names at the top of transformers, which are public."""
+    inside = re.compile(r"(transformers|accelerate|peft|trl|sentence_transformers|\w*lightning\w*)\.")
+    found = {
+        path.relative_to(ROOT).parts[1]
+        for package in ("autoparallel", "compat")
+        for path in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        if any(inside.match(imported) for *_, imported in imported_names(node))
+    }
+    assert found == {"integrations"}

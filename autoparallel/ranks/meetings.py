@@ -20,19 +20,20 @@ class Meeting:
         self._devices = torch.get_device_module(device.type)
         self._stream = self._devices.Stream(priority=-1)
         self._posted: list[tuple[Any, torch.Tensor]] = []
-        self.count = 0  # of those that this rank has taken part in
+        self.count = 0  # of those that have taken place. One that was refused during a save has not.
 
     def largest(self, words: np.ndarray) -> np.ndarray:
-        self.count += 1
         with self._devices.stream(self._stream):
             self._settle()
-            return self._exchange(words)
+            words = self._exchange(words)
+        self.count += 1
+        return words
 
     def post(self, words: np.ndarray) -> None:
         """Take part without waiting. `words` reaches every rank, unless another rank's posted ones do."""
-        self.count += 1
         with self._devices.stream(self._stream):
             self._posted += self._start(words)
+        self.count += 1
 
     def _settle(self) -> None:
         while self._posted:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import hashlib
 import itertools
@@ -87,6 +88,8 @@ class Peers:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.ranks: list[int] = mesh.mesh.flatten().tolist()
         self.is_fake, self.call = is_fake(), ""  # errors name the latest call
+        # While the other ranks stand by, this has all of them call a module's method, by its name and arguments.
+        self.recruit: Callable[..., Any] | None = None
         self._meeting = _meeting_of(mesh, sorted(self.ranks)) if len(self.ranks) > 1 and not self.is_fake else None
         self.group = self._meeting.group if self._meeting else None
         self.is_first = self.group is None or dist.get_rank() == self.ranks[0]
@@ -95,6 +98,12 @@ class Peers:
     def index(self) -> int:
         """This rank's place in the mesh's order."""
         return self.ranks.index(dist.get_rank())
+
+    def alone(self) -> Peers:
+        """Return the peers of a job that has only this rank."""
+        other = copy.copy(self)
+        other.ranks, other._meeting, other.group, other.is_first = [dist.get_rank()], None, None, True
+        return other
 
     def agree(self, numbers: Sequence[int] = (), purpose: Purpose = Purpose.OTHER, subject: int = 0) -> list[int]:
         """The largest of each number over the ranks. Raises if a rank has failed, or has come for something else."""

@@ -33,7 +33,7 @@ class Eager(Calls):
     def __init__(self, state: State, initialiser: Initialiser, job: Job) -> None:
         super().__init__(state, job)
         self._initialiser, self._job = initialiser, job
-        self._buffers: ReplicatedBuffers | None = None
+        self._replicated: ReplicatedBuffers | None = None
         self._scopes: set[int] = set()
         self.find_parts()
 
@@ -60,7 +60,7 @@ class Eager(Calls):
         self._scopes, buffers = {id(vars(module)) for module in modules}, ReplicatedBuffers(modules)
         try:
             with (
-                setting(self, "_buffers", buffers),
+                setting(self, "_replicated", buffers),
                 self.opened("a call of the model's Python"),
                 redirected(state.model),
             ):
@@ -157,8 +157,8 @@ class Eager(Calls):
         if isinstance(tensor, nn.Parameter):
             raise RuntimeError("A parameter was added while the model's Python runs. Add it before.")
         return (
-            self._buffers.lend(tensor)
-            if self._buffers
+            self._replicated.lend(tensor)
+            if self._replicated
             else tensor.to_local()
             if isinstance(tensor, DTensor)
             else tensor

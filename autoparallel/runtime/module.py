@@ -12,19 +12,19 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
+from autoparallel.integrations.weights.adapters import merging
+from autoparallel.integrations.weights.conversions import is_from
+from autoparallel.integrations.weights.pretrained import intercept_save_pretrained, save_pretrained
 from autoparallel.ranks.blanks import blank_
 from autoparallel.ranks.peers import stable_hash
 from autoparallel.report.plan import Plan
-from autoparallel.runtime.adapters import merging
 from autoparallel.runtime.patches import as_patch, bound_to_module, patched_method, patched_names
 from autoparallel.runtime.regions.model import in_place_of
-from autoparallel.runtime.regions.summary import plan_in_use
+from autoparallel.runtime.regions.summary import LAST_PLANS, plan_in_use
 from autoparallel.runtime.runner import Runner
 from autoparallel.state.copying import copy_model, dress
 from autoparallel.state.entries import State
 from autoparallel.state.rebinding import Rebinder
-from autoparallel.storage.conversions import is_from
-from autoparallel.storage.pretrained import intercept_save_pretrained, save_pretrained
 from compat.compile.stages import Compiler, untraced
 from compat.eager.autograd import Trappings
 from compat.eager.facade import Facade, Patchable, facade_class
@@ -83,12 +83,6 @@ class ParallelModule(Facade):
         """A backward in this block leaves its reductions to the next one outside it, if the budget has room."""
         with setting(self._runner.backwards, "wait", True):
             yield
-
-    def _wrapped_in_ddp(self) -> NoReturn:
-        raise TypeError(
-            "A parallel module reduces its own gradients, and cannot be wrapped in DistributedDataParallel. Use "
-            "autoparallel.huggingface.Trainer, or the recipes for accelerate, Fabric and TRL in docs/fine-tuning.md."
-        )
 
     @Patchable
     def init_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -205,7 +199,8 @@ def plan_of(model: nn.Module) -> Plan:
     """Return the plan that a parallel model runs, which `plan=` takes back.
 
     Args:
-        model: What `parallelize` or `auto_parallel` returned. Without a sample, it is planned at its first call.
+        model: What `parallelize` or `auto_parallel` returned, or a model that one of our trainers has run. Without
+            a sample, it is planned at its first call.
 
     Returns:
         The plan. If parts of the model run as Python, `python` says why, and `regions` has the plans of the others.
@@ -214,4 +209,6 @@ def plan_of(model: nn.Module) -> Plan:
         >>> print(autoparallel.plan_of(model))
     """
     runtime = in_place_of(model)
-    return plan_in_use(runtime) if runtime else runner_of(model).job.plan
+    if runtime:
+        return plan_in_use(runtime)
+    return LAST_PLANS[model] if model in LAST_PLANS else runner_of(model).job.plan

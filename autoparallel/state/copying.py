@@ -68,6 +68,12 @@ def shard_hooks(parameter: torch.Tensor, sharding: Sharding, rank: MeshRank) -> 
     hooks.update({key: functools.partial(_on_whole, hook, sharding, rank) for key, hook in hooks.items()})
 
 
+def unshard_hooks(parameter: torch.Tensor) -> None:
+    """Undo `shard_hooks`."""
+    hooks = Trappings(parameter).hooks or {}
+    hooks.update({key: hook.args[0] for key, hook in hooks.items() if getattr(hook, "func", None) is _on_whole})
+
+
 def _on_whole(hook: Callable[..., Any], sharding: Sharding, rank: MeshRank, gradient: Any) -> Any:
     whole = whole_of(shards_of([gradient])[0].detach(), sharding, rank)
     result = hook(whole)

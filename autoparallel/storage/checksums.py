@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,9 @@ def require_file(path: Path) -> Path:
     return path
 
 
-def write_checksums(folder: Path, peers: Peers) -> None:
-    """Record the size of each file in the folder, and the SHA-256 of each of its blocks. Every rank calls this."""
-    sizes = peers.from_first(lambda: {path.name: path.stat().st_size for path in folder.iterdir()})
+def write_checksums(folder: Path, peers: Peers, patterns: Sequence[str] = ("*",)) -> None:
+    """Record the size of each matching file, and the SHA-256 of each of its blocks. Every rank calls this."""
+    sizes = peers.from_first(lambda: {x.name: x.stat().st_size for pattern in patterns for x in folder.glob(pattern)})
     with peers.together():
         own = [(name, digest) for name, _, digest in _own_digests(folder, sizes, _BLOCK_NBYTES, peers)]
     files: dict[str, Any] = {name: {"nbytes": nbytes, "sha256": []} for name, nbytes in sorted(sizes.items())}

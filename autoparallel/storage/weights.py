@@ -9,9 +9,9 @@ from contextlib import ExitStack
 
 import torch
 
+from autoparallel.integrations.weights.conversions import converted
 from autoparallel.ranks.blanks import as_bytes
 from autoparallel.state.entries import Entry, State
-from autoparallel.storage.conversions import converted
 from autoparallel.storage.stored import Stored, by_name, listed, open_all
 from autoparallel.units import format_dtype
 

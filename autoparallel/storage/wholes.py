@@ -1,15 +1,21 @@
-"""Gather the DTensors in a value, such as a state dict, into whole tensors on the CPU."""
+"""Gather the DTensors in a value, such as a state dict, into whole tensors on the CPU or in a file."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import mmap
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from autoparallel.files import drafting
 from autoparallel.ranks.job import Team
+from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.shards import Sharding, whole_of
 from autoparallel.state.entries import State, memory_of
 from autoparallel.state.values import tensors_within, with_tensors
@@ -50,3 +56,55 @@ def gather_state_dict(state: State, keeps: bool) -> dict[str, Any]:
         tensors = tensors_within(sharded)
     wholes = gather_tensors(tensors, state.job, keeps)
     return with_tensors(sharded, wholes) if keeps else {}
+
+
+def _in_turn(tensors: Sequence[Tensor], peers: Peers) -> Iterator[Tensor]:
+    """Yield the whole value of each tensor. Every rank goes through all."""
+    sharded = [(tuple(x.shape), x.dtype, x.placements) for x in tensors if isinstance(x, DTensor)]
+    if not peers.are_alike(sharded):
+        raise ValueError("The ranks hold different DTensors to save. Every rank must pass its own part of each.")
+    for tensor in map(Tensor.detach, tensors):
+        yield tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _by_memory(value: Any) -> list[list[Tensor]]:
+    groups: dict[Hashable, list[Tensor]] = {}
+    for tensor in tensors_within(value):
+        groups.setdefault(memory_of(tensor), []).append(tensor)
+    return list(groups.values())
+
+
+def gathered(value: Any, peers: Peers, keeps: bool) -> Any:
+    """Return a copy of a value with whole tensors on the CPU, if this rank `keeps` it. Every rank calls this."""
+    groups = _by_memory(value)
+    wholes = [whole.to("cpu", copy=True) for whole in _in_turn([each[0] for each in groups], peers) if keeps]
+    return with_tensors(value, _by_id(groups, wholes)) if keeps else None
+
+
+def _by_id(groups: Sequence[Sequence[Tensor]], replacements: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {id(old): new for group, new in zip(groups, replacements, strict=True) for old in group}
+
+
+def save_whole(value: Any, file: Path, peers: Peers, writes: bool) -> None:
+    """Write what `torch.save` would for a value with whole tensors, holding one at a time. Every rank calls this.
+
+    A rank that `writes` first saves the value with room for its tensors, and then fills those through a memory map.
+    """
+    groups, targets = _by_memory(value), []
+    with ExitStack() as stack:
+        with peers.together():
+            if writes:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                draft = stack.enter_context(drafting(file))
+                blanks = [torch.empty(each[0].shape, dtype=each[0].dtype, device="cpu") for each in groups]
+                with torch.serialization.skip_data():
+                    torch.save(with_tensors(value, _by_id(groups, blanks)), draft)
+                with draft.open("r+b") as opened:  # or a full disk would kill the process
+                    os.posix_fallocate(opened.fileno(), 0, draft.stat().st_size)
+                with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+                    targets = tensors_within(torch.load(draft, mmap=True, weights_only=False))
+        for whole in _in_turn([each[0] for each in groups], peers):
+            if writes:
+                targets.pop(0).copy_(whole)
+        with peers.together():
+            stack.close()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -44,15 +43,6 @@ class Facade(nn.Module):
     def _as_patch(self, name: str, function: Callable[..., Any], value: Any) -> Any:
         """Return what the `Patchable` method `function` becomes when `value` is assigned to it."""
         return value
-
-    def _wrapped_in_ddp(self) -> None:
-        """DistributedDataParallel calls this before it does anything to the module."""
-
-    @property
-    def _ddp_params_and_buffers_to_ignore(self) -> Any:
-        if sys._getframe(1).f_code is nn.parallel.DistributedDataParallel.__init__.__code__:
-            self._wrapped_in_ddp()
-        raise AttributeError
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         with self._converting():

@@ -49,6 +49,13 @@ def intercept(module: nn.Module, through: Callable[..., Any]) -> None:
     vars(module)["_compiled_call_impl"] = _UntracedCall(module, through)
 
 
+def stop_intercepting(module: nn.Module) -> None:
+    """Undo `intercept` and `Tables.install`."""
+    attributes = vars(module)
+    attributes.pop("_compiled_call_impl", None)
+    attributes.update({name: dict(dict.items(table)) for name, table in attributes.items() if isinstance(table, Table)})
+
+
 def interceptor_of(module: nn.Module) -> Callable[..., Any] | None:
     call = vars(module).get("_compiled_call_impl")
     return call._through if type(call) is _UntracedCall else None

@@ -47,3 +47,14 @@ def hand_over(old: Any, new: Tensor) -> None:
     old.grad, old.data = None, torch.empty(0, dtype=old.dtype, device=old.device)
     old.__class__ = _Moved
     old.__dict__ = {"_successor": new}
+
+
+def take_back(old: Any, new: Tensor, values: Tensor) -> Tensor:
+    """Undo `hand_over`, and return `old` with these values. If that is None, return a plain parameter like `new`."""
+    if old is None:
+        old = nn.Parameter(values, new.requires_grad)
+    else:
+        old.__class__, old.__dict__ = nn.Parameter, {}
+        old.requires_grad_(False).data = values
+    Trappings(new).put_on(old.requires_grad_(new.requires_grad))
+    return old

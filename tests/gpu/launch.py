@@ -12,6 +12,7 @@ from autoparallel.torchrun import take_card
 
 if __name__ == "__main__":
     _, where, *sys.argv = sys.argv
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))  # as Python does for a script
     if where == "card":
         take_card(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
         runpy.run_path(sys.argv[0], run_name="__main__")

@@ -43,7 +43,7 @@ def test_a_batch_on_the_cpu_is_moved_and_replicas_are_sketched_on_the_device(fak
 
 def _as_on_a_gpu(mesh):
     build, batch = stock.early_exit()
-    with mock.patch.object(transfers, "_can_scatter", lambda rows: True):
+    with mock.patch.object(transfers, "_is_native", lambda rows: True):
         model, given = check_as_ddp(mesh, build, batch), batch()
         call(model, given).sum().backward()
         with host_waits() as waits:

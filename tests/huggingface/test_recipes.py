@@ -1,12 +1,15 @@
-"""The manual's recipes for other training libraries train and save what one process does."""
+"""The manual's recipes for other training libraries train and save what their references do."""
 
 import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
+import torch.distributed as dist
 
-from tests.huggingface.jobs import RANKS, arguments, assert_same_history, build, collate, history, rows
+from autoparallel import ForwardInputs, auto_parallel
+from autoparallel.integrations.versions import SUPPORTED
+from tests.huggingface import jobs
+from tests.huggingface.jobs import arguments, build, collate, rows
 from tests.parity import assert_same, whole
 from tests.paths import ROOT
 
@@ -20,66 +23,86 @@ def recipe(title, **given):
     return given
 
 
-def loop_inputs(mesh, folder):
-    data = rows(8)
-    batches = [collate(data[at + 2 * mesh.get_rank() :][:2]) for at in (0, 4)]
-    return {"model": build(), "batches": batches, "folder": str(folder), "longest": collate(rows(4))}
+def _batches(rank):
+    return [collate(rows(8)[at + 2 * rank :][:2]) for at in (0, 4)]
 
 
-def reference():
-    model, data = build(), rows(8)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-6)
-    for at in (0, 4):
-        model(**collate(data[at:][:4])).loss.backward()
+def assert_trained(module, optimizer, is_joined):
+    """The reference is one process on the joined batch, or else the mean over the ranks' batches."""
+    model = build()
+    expected = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-6)
+    for step, by_rank in enumerate(zip(_batches(0), _batches(1), strict=True)):
+        batches = [collate(rows(8)[4 * step :][:4])] if is_joined else by_rank
+        torch.stack([model(**batch).loss for batch in batches]).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    return model, optimizer
-
-
-def assert_trained(module, optimizer):
-    model, expected = reference()
+        expected.step()
+        expected.zero_grad()
     assert_same({name: whole(x) for name, x in module.state_dict().items()}, model.state_dict())
     for ours, theirs in zip(module.parameters(), model.parameters(), strict=True):
         assert_same(optimizer.state[ours], expected.state[theirs], 1e-3)
 
 
-def _loop(mesh, title, folder):
+def _loop(title, folder):
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state()
-    for resumed in ({}, {"batches": []}):
-        run = recipe(title, **loop_inputs(mesh, folder) | resumed)
-        assert_trained(run["module"], run["optimizer"])
+    for batches in (_batches(dist.get_rank()), []):
+        run = recipe(title, model=build(), batches=batches, folder=str(folder), longest=collate(rows(4)))
+        assert_trained(run["module"], run["optimizer"], title == "A plain loop")
 
 
 @pytest.mark.parametrize("title", ["A plain loop", "accelerate", "Fabric"])
-def test_a_loop_trains_saves_and_resumes(launched, title, tmp_path):
-    launched.run(_loop, (RANKS,), title, tmp_path / "run")
+def test_a_loop_trains_saves_and_resumes(launch, title, tmp_path):
+    launch(_loop, title, tmp_path / "run")
 
 
-def _sft(mesh, folder, **changes):
+def _stock_accelerator():
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state()
+    accelerator, mesh = accelerate.Accelerator(cpu=True), torch.distributed.init_device_mesh("cpu", (2,))
+    pad = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+    module = auto_parallel(build(), mesh, ForwardInputs(kwargs=collate(rows(4))), pad=pad)
+    with pytest.raises(TypeError, match="cannot be wrapped in DistributedDataParallel"):
+        accelerator.prepare_model(module)
+    module = accelerator.prepare_model(module, evaluation_mode=True)
+    optimizer = accelerator.prepare(torch.optim.AdamW(module.parameters(), lr=1e-3, eps=1e-6))
+    for batch in _batches(dist.get_rank()):
+        accelerator.backward(module(**batch).loss)
+        accelerator.clip_grad_norm_(module.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_trained(module, optimizer, is_joined=True)
+
+
+def test_a_module_from_auto_parallel_trains_under_the_stock_accelerator(launch):
+    launch(_stock_accelerator)
+
+
+def _sft(folder):
     import datasets
     import trl
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
 
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(67)}, "0"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="0", pad_token="1", eos_token="2")
-    data = datasets.Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows(13)])
-    saves = {"optim": "adamw_torch", "learning_rate": 1e-2, "adam_epsilon": 1e-4, "save_strategy": "epoch"}
-    args = arguments(folder, RANKS if mesh else 1, trl.SFTConfig, bf16=False, **saves | changes)
-    given = {"model": build(), "args": args, "train_dataset": data, "processing_class": tokenizer}
-    if mesh:
-        return history(recipe("TRL", **given)["trainer"])
-    trainer = trl.SFTTrainer(**given)
-    trainer.train()
-    return history(trainer)
+    from autoparallel.huggingface import Trainer
+
+    def given():
+        args = arguments(folder, trl.SFTConfig, max_steps=2, **jobs.NO_CHECKPOINTS)
+        data = datasets.Dataset.from_dict({"text": jobs.texts(7)})
+        return {"model": build(), "args": args, "train_dataset": data, "processing_class": jobs.tokenizer()}
+
+    class Mixed(trl.SFTTrainer, Trainer):
+        pass
+
+    stock, mixed = trl.SFTTrainer(**given()), Mixed(**given())
+    stock.train(), mixed.train()
+    for trainer in (recipe("Trainer", **given())["trainer"], mixed):
+        jobs.assert_same_history(jobs.history(trainer), jobs.history(stock))
 
 
-def test_sft_equals_trls_in_one_process(launched, tmp_path):
-    expected = _sft(None, tmp_path / "stock")
-    assert_same_history(launched.run(_sft, (RANKS,), tmp_path / "ours")[0], expected)
-    for name, load in (("model.safetensors", load_file), ("optimizer.pt", lambda file: torch.load(file)["state"])):
-        ours, stock = (load(tmp_path / each / "checkpoint-4" / name) for each in ("ours", "stock"))
-        torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-3)
+def test_both_ways_to_shard_a_subclass_equal_it(launch, tmp_path):
+    launch(_sft, tmp_path)
+
+
+@pytest.mark.parametrize("library", ["transformers", "accelerate", "peft", "trl", "sentence-transformers"])
+def test_the_page_names_the_supported_releases(library):
+    assert f"{library} {' to '.join(SUPPORTED[library])}" in " ".join(PAGE.lower().split())

@@ -265,3 +265,46 @@ print(autoparallel.plan_of(model).mesh_shape)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT, check=False)
     assert done.stdout.strip() == "(1,)", done.stderr
+
+
+def _gradient_cache(mesh):
+    torch.manual_seed(0)
+    model = autoparallel.parallelize(nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.5), nn.Linear(32, 4)), mesh)
+    x = torch.randn(8, 4)
+    with torch.random.fork_rng(), torch.no_grad():
+        first = model(x)
+    torch.testing.assert_close(model(x), first)
+    assert not planned_calls(model)
+    model(x).sum().backward()
+    assert planned_calls(model)
+
+
+def test_a_call_that_repeats_the_random_state_of_one_without_gradients_draws_the_same_masks(ranks):
+    ranks.run(_gradient_cache, (2,))
+
+
+class Writes(nn.Linear):
+    def __init__(self, write):
+        super().__init__(5, 5)
+        self.write = write
+
+    def forward(self, x):
+        self.write(self.weight.data)
+        return super().forward(x).tanh()
+
+
+def _writes(mesh):
+    def build(write):
+        return lambda: nn.Sequential(*(Writes(write) for _ in range(4)))
+
+    def batch():
+        return (torch.randn(3, 5),)
+
+    check_as_ddp(mesh, build(lambda weight: weight.clamp_(-0.2, 0.2)), batch, recompute="full")
+    check_as_ddp(mesh, build(lambda weight: weight.mul_(0.9)), batch)
+    with pytest.raises(RuntimeError, match="not in the same way on every rank"):
+        parallelize(build(lambda weight: weight.add_(dist.get_rank()))(), mesh)(*batch())
+
+
+def test_what_forward_writes_to_a_parameter_reaches_the_shards_or_raises(ranks):
+    ranks.run(_writes, (2, 2))

@@ -1,5 +1,6 @@
 """Loading, saving and memory of a model that is parallelized in place."""
 
+import contextlib
 import copy
 import gc
 
@@ -148,3 +149,24 @@ def the_budget_holds_for_graphs_for_python_and_for_several_models(mesh, folder):
 @pytest.mark.parametrize("case", case)
 def test_on_two_ranks(ranks, case, tmp_path):
     ranks.run(case, (2,), tmp_path, timeout=240)
+
+
+class WritesACard(nn.Linear):
+    """Like sentence-transformers, it tries the model that it knows while it saves, and goes on if that fails."""
+
+    def save_pretrained(self, folder, state_dict=None):
+        with contextlib.suppress(RuntimeError):
+            self.known[0](torch.ones(2))
+        torch.save(self.state_dict(), folder / "weights.pt")
+
+
+def _saves_twice(mesh, folder):
+    model = parallelize(WritesACard(2, 2), mesh)
+    model.known = [model]
+    for _ in range(2):
+        model.save_pretrained(folder, state_dict=None)
+    torch.testing.assert_close(torch.load(folder / "weights.pt")["bias"], model.bias.full_tensor())
+
+
+def test_a_call_that_is_refused_during_a_save_leaves_the_ranks_in_step(ranks, tmp_path):
+    ranks.run(_saves_twice, (2,), tmp_path, timeout=60)

@@ -37,7 +37,7 @@ class Calls:
         self.anchors: list[Tensor] = []  # what a backward from the running call's outputs must reach
         self.during: Pass | None = None
         self.token: Tensor | None = None
-        self._parameters: list[int] = []
+        self._parameter_ids: list[int] = []
         self.lender = Lender(team, ())
 
     def follow(self, extra: nn.Module | None = None) -> None:
@@ -50,22 +50,21 @@ class Calls:
         if self.tables.install(root):
             self.state.reread()
         parameters = list(root.parameters())
-        if self._parameters != list(map(id, parameters)):
+        if self._parameter_ids != list(map(id, parameters)):
             shardings = {id(each): self.state.sharding_of(each) for each in parameters}
-            self._parameters, self.lender = list(map(id, parameters)), Lender(self.team, units_of(root, shardings))
+            self._parameter_ids, self.lender = list(map(id, parameters)), Lender(self.team, units_of(root, shardings))
 
     @contextlib.contextmanager
-    def opened(self, what: str) -> Iterator[None]:
-        """Every rank enters. `what` names the call, for the error that ranks in different calls get."""
+    def opened(self, what: str | None) -> Iterator[None]:
+        """`what` names the call, for the error that ranks in different calls get. Without it, this rank is alone."""
         server, peers = self.lender.server, self.team.peers
-        if not in_backward():
+        if what and not in_backward():
             server.abandon()
         self.is_open = True
         try:
             with peers.telling():
                 yield
-                self.lender.release_all()
-            server.wait(Point(f"the end of {what}"))
+            self.lender.end_call(Point(f"the end of {what}") if what else None)
         finally:
             self.is_open = False
             self.lender.release_all(is_checked=False)
@@ -86,6 +85,7 @@ class Calls:
                 self.token = during.token()
             self.anchors.append(self.token)
             yield
+            self.lender.keep_last(during)
         finally:
             self.token, self.anchors = None, []
             self.lender.release_all()

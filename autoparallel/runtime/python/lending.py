@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.ranks.job import SUM, Team
+from autoparallel.ranks.peers import stable_hash
 from autoparallel.runtime.program import FirstOnly
+from autoparallel.runtime.python import writes
 from autoparallel.runtime.python.server import Point, Server
 from autoparallel.runtime.python.units import Unit, nbytes_of
 from compat.distributed.dtensors import shards_of
@@ -38,6 +40,11 @@ class _Resident:
         self.unit, self.wholes, self.versions = unit, wholes, versions(wholes)
         self.lent: dict[Pass | None, Sequence[Tensor]] = {}
 
+    def written(self) -> list[int]:
+        """Return the places of the copies that the model's code has changed."""
+        now = versions(self.wholes)
+        return [] if now == self.versions else [at for at, each in enumerate(self.versions) if each != now[at]]
+
 
 class Pass:
     """One outermost call's part in autograd. Everything in it depends on `token`, whose backward thus runs last.
@@ -49,6 +56,7 @@ class Pass:
         self.lender, self.weight, self.begin, self.end = lender, weight, begin, end
         self.parameters = [each for unit in lender.server.units for each in unit.parameters if each.requires_grad]
         self.gathers: dict[Unit, list[Any]] = defaultdict(list)  # the autograd nodes whose backward has yet to run
+        self.kept: _Resident | None = None
 
     def token(self, is_detached: bool = False) -> Tensor:
         """A detached one serves a recomputation, whose gradients the running backward delivers."""
@@ -66,8 +74,13 @@ class Lender:
         self.places = {id(each): Place(unit, at) for unit in units for at, each in enumerate(unit.parameters)}
         self.used: set[int] = set()  # the ids of the parameters that have got a gradient on this rank
         self._resident: OrderedDict[Unit, _Resident] = OrderedDict()
+        self._written: dict[Unit, _Resident] = {}
+        self._keeper: weakref.ref[Pass] | None = None
 
-    def whole(self, place: Place) -> Tensor:
+    def whole(self, place: Place, during: Pass) -> Tensor:
+        if during.kept:
+            self._resident.setdefault(during.kept.unit, during.kept)
+            during.kept = None
         return self._fetch(place.unit).wholes[place.at]
 
     def _fetch(self, unit: Unit) -> _Resident:
@@ -78,22 +91,60 @@ class Lender:
         while len(self._resident) >= kept and unit.nbytes + sum(each.nbytes for each in self._resident) > self.room:
             self._release(self._resident.popitem(last=False)[1])
         with torch.inference_mode(False):
-            found = self._resident[unit] = _Resident(unit, self.server.gather(unit))
+            found = self._resident[unit] = self._written.pop(unit, None) or _Resident(unit, self.server.gather(unit))
         return found
 
     def _release(self, resident: _Resident) -> None:
-        pairs = zip(
-            versions(resident.wholes), resident.versions, resident.wholes, resident.unit.parameters, strict=True
-        )
-        for now, before, whole, parameter in pairs:
-            is_itself = self.team.mesh.size() == 1 and whole.data_ptr() == shards_of([parameter])[0].data_ptr()
-            if now != before and not is_itself:
-                raise RuntimeError("The model's code changes a parameter in place, but it has only a gathered copy.")
+        """A unit that forward has changed is kept until `end_call`."""
+        unit, wholes = resident.unit, resident.wholes
+        written = [at for at in resident.written() if not self._is_own(unit, at, wholes[at])]
+        if not written:
+            return
+        if not self.team.settings.per_rank:
+            raise RuntimeError("The model's code changes a parameter in place, but it has only a gathered copy.")
+        if not self.server.is_backward:
+            self._written[unit] = resident
+        elif any(writes.would_change(unit, at, wholes[at]) for at in written):
+            with self.team.peers.telling():
+                raise RuntimeError('A block changes a parameter again as it is recomputed. Pass recompute="none".')
+
+    def _is_own(self, unit: Unit, at: int, whole: Tensor) -> bool:
+        return self.team.mesh.size() == 1 and whole.data_ptr() == shards_of([unit.parameters[at]])[0].data_ptr()
+
+    def has_written(self, module: nn.Module) -> bool:
+        """Return whether this call has changed one of a module's parameters, whose shards are outdated meanwhile."""
+        residents = *self._written.values(), *self._resident.values()
+        changed = {id(each.unit.parameters[at]) for each in residents for at in each.written()}
+        return bool(changed) and not changed.isdisjoint(map(id, module.parameters()))
+
+    def keep_last(self, during: Pass) -> None:
+        """Leave the unit that a forward has used last to its backward, which starts there. Only one pass has one."""
+        if earlier := self._keeper and self._keeper():
+            earlier.kept = None
+        last = next(reversed(self._resident.values()), None)
+        if last and during in last.lent and not last.written():
+            during.kept, self._keeper = _Resident(last.unit, last.wholes), weakref.ref(during)
 
     def release_all(self, is_checked: bool = True) -> None:
         resident, self._resident = self._resident, OrderedDict()
         for each in resident.values() if is_checked else ():
             self._release(each)
+        if not is_checked:
+            self._written.clear()
+
+    def end_call(self, point: Point | None) -> None:
+        """Wait at this point for all ranks, and give the shards what they have all written to their copies."""
+        self.release_all()
+        changes = [(unit, at, x.wholes[at]) for unit, x in self._written.items() for at in x.written()]
+        own = writes.digest(changes)
+        highest, lowest = (point and self.server.wait(point, [own, -own])) or (own, 0)
+        if highest != -lowest:
+            raise RuntimeError(
+                "The model's code changes a parameter in place, and not in the same way on every rank. Each rank has "
+                "only a gathered copy of it."
+            )
+        for change in changes:
+            writes.store(*change)
 
     def lend(self, place: Place, during: Pass | None, token: Tensor | None) -> Tensor:
         """Without a pass, the result has no gradient."""
@@ -166,11 +217,12 @@ class _Deliver(torch.autograd.Function):
         server, team = lender.server, lender.team
         for unit in reversed(server.units):
             server.reduce(unit)
-        (any_used,) = server.wait(END_OF_BACKWARD, [bool(lender.used)]) or [0]
-        server.finish_reducing()
         # A parameter that no rank has used gets no gradient, rather than zeros.
         flags = np.array([id(each) in lender.used for each in parameters])
-        used = team.peers.largest(flags) if any_used else flags
+        own = stable_hash(flags.tobytes())
+        highest, lowest = server.wait(END_OF_BACKWARD, [own, -own]) or (0, 0)
+        server.finish_reducing()
+        used = flags if highest == -lowest else team.peers.largest(flags)
         lender.used.clear()
         during.end()
         adding = accumulating_leaves(ctx, range(len(parameters))) if not torch.is_grad_enabled() else {}

@@ -44,19 +44,19 @@ def _changed(what: str) -> RuntimeError:
 class _Activation:
     """Autograd does not check the version of a tensor that a hook has packed, so this does."""
 
-    __slots__ = ("_counter", "_memory", "_tensor", "_version")
+    __slots__ = ("_changes", "_counter", "_memory", "_tensor")
 
     def __init__(self, tensor: Tensor, counter: Activations) -> None:
         self._counter = counter
         self._tensor = tensor if tensor.grad_fn is None else tensor.detach()  # or an output would hold itself
-        self._version, self._memory = versions([tensor]), None
+        self._changes, self._memory = versions([tensor]), None
         if type(tensor) is Tensor and tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
             self._memory = storage.data_ptr(), storage.nbytes()
             counter.add(*self._memory, 1)
 
     def __call__(self) -> Tensor:
-        if versions([self._tensor]) != self._version:
+        if versions([self._tensor]) != self._changes:
             raise _changed(f"a tensor of shape {tuple(self._tensor.shape)}")
         return self._tensor
 
@@ -68,19 +68,19 @@ class _Activation:
 class _Weight:
     """A view of a gathered weight, which backward gathers again."""
 
-    __slots__ = ("_during", "_geometry", "_place", "_version")
+    __slots__ = ("_changes", "_during", "_geometry", "_place")
 
     def __init__(self, view: Tensor, base: Tensor, place: Place, during: Pass) -> None:
-        self._during, self._place, self._version = during, place, versions([place.unit.parameters[place.at]])
+        self._during, self._place, self._changes = during, place, versions([place.unit.parameters[place.at]])
         self._geometry = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
 
     def __call__(self) -> Tensor:
         during, place, (shape, stride, offset) = self._during, self._place, self._geometry
-        if versions([place.unit.parameters[place.at]]) != self._version:
+        if versions([place.unit.parameters[place.at]]) != self._changes:
             with during.lender.team.peers.telling():
                 raise _changed("a parameter, after the forward that used it")
         during.begin()
-        whole = during.lender.whole(place)
+        whole = during.lender.whole(place, during)
         return whole.as_strided(shape, stride, whole.storage_offset() + offset)
 
 

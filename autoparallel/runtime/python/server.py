@@ -44,6 +44,7 @@ class Server:
         self.is_backward, self.prefetches = False, True
         self.unreduced: dict[Unit, dict[int, Tensor]] = {}  # this rank's whole gradients, by their place in the unit
         self.reduced: dict[int, Tensor] = {}  # this rank's shards of the sums, by the id of the parameter
+        self._ready: Unit | None = None  # whose gradients are complete
         self._gathering: _Running | None = None
         self._reducing: _Running | None = None
         self._reduced_places: list[int] = []
@@ -51,35 +52,45 @@ class Server:
         self._followers: dict[tuple[bool, int], int | None] = {}
 
     def gather(self, unit: Unit) -> list[Tensor]:
-        return self._ask(_GATHER, unit)
+        wanted = self._request(_GATHER, unit)
+        while True:
+            gathered, wholes = self._ask(wanted)
+            if gathered == wanted:
+                return wholes
+            del wholes
 
     def reduce(self, unit: Unit) -> None:
-        """Hand over what `unreduced` holds of a unit."""
-        if unit in self.unreduced:
-            self._ask(_REDUCE, unit)
+        """Hand over what `unreduced` holds of a unit. The request goes with the next one, which is about to come."""
+        if unit in self.unreduced and unit is not self._ready:
+            self._flush()
+            self._ready = unit if unit in self.unreduced else None
 
-    def _ask(self, kind: int, unit: Unit) -> list[Tensor]:
+    def _flush(self) -> None:
+        while self._ready:
+            self._ask(0)
+
+    def _request(self, kind: int, unit: Unit) -> int:
         # Serving the earliest unit first lets the ranks that are behind catch up with those that have skipped it.
-        own = 2 * (1 + unit.number if self.is_backward else _MOST - unit.number) + (kind == _GATHER)
-        while True:
-            (served, *_) = self._meet([own, *[-_MOST << 20] * (3 + _PAYLOAD)])
-            results = self._serve(served)
-            if served == own:
-                return results
-            del results
+        return 2 * (1 + unit.number if self.is_backward else _MOST - unit.number) + (kind == _GATHER)
+
+    def _ask(self, wanted: int) -> tuple[int, list[Tensor]]:
+        ready = self._request(_REDUCE, self._ready) if self._ready else 0
+        first, gathered, *_ = self._meet([max(ready, wanted), wanted, *[-_MOST << 20] * (3 + _PAYLOAD)])
+        return gathered, self._serve(first, gathered)
 
     def wait(self, point: Point, payload: Sequence[int] = ()) -> list[int] | None:
         """Serve the others until all wait here, and return the largest of each number in the ranks' `payload`.
 
         Returns None if the others wait elsewhere, and this rank is to go on alone.
         """
+        self._flush()
         tag, order = stable_hash(point), _MOST - point.number if point.number else 0
         while True:
-            served, highest, lowest, first, *found = self._meet(
-                [0, tag, -tag, order, *payload, *[0] * _PAYLOAD][: 4 + _PAYLOAD]
+            served, gathered, highest, lowest, first, *found = self._meet(
+                [0, 0, tag, -tag, order, *payload, *[0] * _PAYLOAD][: 5 + _PAYLOAD]
             )
             if served:
-                self._serve(served)
+                self._serve(served, gathered)
             elif highest == -lowest:
                 self._forget_prefetch()
                 return found[: len(payload)]
@@ -92,13 +103,15 @@ class Server:
         purpose = Purpose.REDUCE if self.is_backward else Purpose.GATHER
         return self._team.peers.agree(numbers, purpose, self._team.identity)
 
-    def _serve(self, request: int) -> list[Tensor]:
-        unit = self.units[request // 2 - 1 if self.is_backward else _MOST - request // 2]
+    def _serve(self, first: int, gathered: int) -> list[Tensor]:
+        """Serve the first of all requests if it is a reduction, and then the first for a gather."""
         with torch.no_grad():
-            if request % 2:
-                return self._gather(unit)
-            self._reduce(unit)
-        return []
+            if first != gathered:
+                self._reduce(self._unit_of(first))
+            return self._gather(self._unit_of(gathered)) if gathered else []
+
+    def _unit_of(self, request: int) -> Unit:
+        return self.units[request // 2 - 1 if self.is_backward else _MOST - request // 2]
 
     def _start_gather(self, unit: Unit) -> _Running:
         dtype = self._team.settings.param_dtype
@@ -129,6 +142,7 @@ class Server:
     def _reduce(self, unit: Unit) -> None:
         self.finish_reducing()
         settings, own = self._team.settings, self.unreduced.pop(unit, {})
+        self._ready = None if unit is self._ready else self._ready
         self._reduced_places = [at for at, parameter in enumerate(unit.parameters) if parameter.requires_grad]
         gradients = []
         for at in self._reduced_places:
@@ -155,7 +169,7 @@ class Server:
 
     def abandon(self) -> None:
         """Drop what a call or a backward has left behind when it raised."""
-        self._gathering = self._reducing = self._last = None
+        self._ready = self._gathering = self._reducing = self._last = None
         self.is_backward = False
         self.unreduced.clear()
         self.reduced.clear()

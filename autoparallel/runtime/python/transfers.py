@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
@@ -69,19 +70,15 @@ def gather(shards: Sequence[Tensor], shardings: Sequence[Sharding], rank: MeshRa
         splits = {at: _split_on(x, axis, rank) for at, x in enumerate(shardings) if x.codes[axis] != "R" and ranks > 1}
         chunks = {at: _padded(held[at], dim, chunk) for at, (dim, _, chunk) in splits.items()}
         packets = _packets(chunks, {at: chunk.numel() * ranks for at, chunk in chunks.items()})
-        # As bytes, since gloo rejects the rarer dtypes.
-        sent = [_joined([chunks[at].reshape(-1) for at in packet], 0).view(torch.uint8) for packet in packets]
-        arriving = collectives.all_gather(sent, group) if sent else []
+        arriving = _start_gathers([[chunks[at].reshape(-1) for at in packet] for packet in packets], rank, axis)
         shapes = {at: chunk.shape for at, chunk in chunks.items()}
-        del sent, chunks
+        del chunks
         if packets and not has_yielded:
             has_yielded = True
             yield
         for packet in packets:
-            rows = collectives.wait(arriving.pop(0)).view(held[packet[0]].dtype).view(ranks, -1)
-            for at, part in zip(packet, rows.split([shapes[at].numel() for at in packet], 1), strict=True):
+            for at, part in zip(packet, arriving.pop(0)(), strict=True):
                 dim, length, chunk = splits[at]
-                part = part.clone(memory_format=torch.contiguous_format) if len(packet) > 1 else part
                 held[at] = part.view(ranks * chunk, *shapes[at][1:])[:length].movedim(0, dim).contiguous()
     if not has_yielded:
         yield
@@ -107,9 +104,9 @@ def reduce(gradients: list[Tensor], shardings: Sequence[Sharding], rank: MeshRan
             shapes |= {at: x.shape for at, x in chosen.items()}
             for packet in _packets(chosen, {at: x.numel() for at, x in chosen.items()}):
                 parts = ranks if is_split else 1
-                sent = _joined([chosen[at].reshape(parts, chosen[at].numel() // parts) for at in packet], 1)
+                sent = [chosen[at].reshape(parts, chosen[at].numel() // parts) for at in packet]
                 arriving.append((packet, _start_sum(sent, is_split, rank, axis)))
-        held, chosen, sent = [x.new_empty(0) for x in held], {}, held[0].new_empty(0)
+        held, chosen, sent = [x.new_empty(0) for x in held], {}, []
         if not has_yielded:
             has_yielded = True
             yield
@@ -128,15 +125,43 @@ def reduce(gradients: list[Tensor], shardings: Sequence[Sharding], rank: MeshRan
     return [torch.view_as_complex(x.clone(memory_format=torch.contiguous_format)) if was else x for x, was in pairs]
 
 
-def _can_scatter(rows: Tensor) -> bool:
-    return not rows.is_cpu  # gloo's reduce-scatter is an all-reduce, which sends twice as much
+def _is_native(tensor: Tensor) -> bool:
+    """On gloo, a gather and a reduce-scatter are fastest as an all-to-all in which no rank sends to itself."""
+    return not tensor.is_cpu
 
 
-def _start_sum(rows: Tensor, is_split: bool, rank: MeshRank, axis: int) -> Callable[[], Tensor]:
-    """Start to add up the ranks' `rows`. If `is_split`, each rank gets the sum of the row with its number."""
-    group = rank.groups[axis]
-    if is_split and not _can_scatter(rows):
-        terms = collectives.all_to_all(rows, [1] * len(rows), [1] * len(rows), group)
-        return lambda: collectives.wait(terms).sum(0)
-    (total,) = (collectives.reduce_scatter if is_split else collectives.all_reduce)([rows], group)
+def _to_others(flat: Tensor, rank: MeshRank, axis: int) -> Tensor:
+    """Start to send an equal part to each other rank."""
+    ranks = rank.groups[axis].size()
+    sizes = [len(flat) // (ranks - 1) * (each != rank.coords[axis]) for each in range(ranks)]
+    return collectives.all_to_all(flat, sizes, sizes, rank.groups[axis])
+
+
+def _start_gathers(packets: list[list[Tensor]], rank: MeshRank, axis: int) -> list[Callable[[], list[Tensor]]]:
+    """Start to gather packets of flat tensors. Each function returns its packet's, with one row for each rank."""
+    if not packets:
+        return []
+    group, place, is_native = rank.groups[axis], rank.coords[axis], _is_native(packets[0][0])
+    senders = group.size() - (not is_native)
+    # As bytes, since the backends reject the rarer dtypes.
+    sent = [_joined(packet * (1 if is_native else senders), 0).view(torch.uint8) for packet in packets]
+    arriving = collectives.all_gather(sent, group) if is_native else [_to_others(each, rank, axis) for each in sent]
+
+    def finish(packet: list[Tensor], flat: Tensor) -> list[Tensor]:
+        parts = collectives.wait(flat).view(packet[0].dtype).view(senders, -1).split(list(map(len, packet)), 1)
+        if not is_native:
+            return [torch.cat([x[:place], own[None], x[place:]]) for x, own in zip(parts, packet, strict=True)]
+        return [x.clone(memory_format=torch.contiguous_format) if len(parts) > 1 else x for x in parts]
+
+    return [functools.partial(finish, *pair) for pair in zip(packets, arriving, strict=True)]
+
+
+def _start_sum(packet: list[Tensor], is_split: bool, rank: MeshRank, axis: int) -> Callable[[], Tensor]:
+    """Start to add up the ranks' matrices, side by side. If `is_split`, each rank gets the row with its number."""
+    group, place = rank.groups[axis], rank.coords[axis]
+    if is_split and not _is_native(packet[0]):
+        others = _joined([rows[at] for at in range(group.size()) if at != place for rows in packet], 0)
+        terms, own = _to_others(others, rank, axis), torch.cat([rows[place] for rows in packet])
+        return lambda: functools.reduce(Tensor.add_, collectives.wait(terms).view(group.size() - 1, len(own)), own)
+    (total,) = (collectives.reduce_scatter if is_split else collectives.all_reduce)([_joined(packet, 1)], group)
     return lambda: collectives.wait(total).view(-1)

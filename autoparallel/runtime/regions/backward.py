@@ -38,7 +38,7 @@ class RegionEffects(Effects):
         self._module, self._token, self._autocast = module, owner.token, match.capture.mode.autocast
         needs_gradient = any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in match.leaves)
         changes_buffers = needs_gradient and match.capture.placed.graph.of_kind("buffer_update")
-        self._buffers = [(each, each.clone()) for each in module.buffers()] if changes_buffers else []
+        self._buffers_before = [(each, each.clone()) for each in module.buffers()] if changes_buffers else []
 
     def keep(self, anchor: Tensor) -> None:
         self._owner.anchors.append(anchor)
@@ -80,7 +80,7 @@ class RegionEffects(Effects):
             given = dict(enumerate(leaves)) | dict(zip(places, tensors, strict=True))
             args, kwargs = owner.cast_inputs(*joint.input_tree.unflatten(given.values()))
             casting = torch.autocast(owner.state.device.type, self._autocast, self._autocast is not None)
-            with as_it_was(self._module, self._buffers), casting, setting(owner, "is_eager", True):
+            with as_it_was(self._module, self._buffers_before), casting, setting(owner, "is_eager", True):
                 found = flatten(owner.again(self._module, *args, **kwargs))[0]
             return [found[at] for at in outputs]
 

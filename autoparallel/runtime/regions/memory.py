@@ -53,6 +53,9 @@ class Room:
         self._at_last_part, self._largest_block, self._share = 0, 0, 1.0
         _ROOMS.add(self)
 
+    def close(self) -> None:
+        _ROOMS.discard(self)
+
     def count(self, parameters: Sequence[Tensor], transient_nbytes: int) -> None:
         self.own_nbytes = state_nbytes(parameters, self._settings) + nbytes_of(self.model.buffers())
         self.transient_nbytes = transient_nbytes

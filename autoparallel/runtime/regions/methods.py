@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from autoparallel.runtime.adapters import merging
-from autoparallel.storage.conversions import is_from
-from autoparallel.storage.pretrained import intercept_save_pretrained
+from autoparallel.integrations.weights.adapters import merging
+from autoparallel.integrations.weights.conversions import is_from
+from autoparallel.integrations.weights.pretrained import SavePretrained, intercept_save_pretrained
 from compat.compile.stages import compiler_for
 from compat.patching import setting
 
@@ -48,7 +48,7 @@ class _Method:
 
 def _generate(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
     """The ranks may stop at different times, and each weight is gathered once where there is room."""
-    return method.runtime.call(method.module, method.own, args, kwargs, method=method.__name__)
+    return method.runtime.call(method.module, method.own, args, kwargs, method=method.__name__, loops=True)
 
 
 def _merge(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,18 +78,24 @@ def _compile(method: _Method, /, **options: Any) -> None:
     method.runtime.compiler = compiler_for(**options)
 
 
+def remove_methods(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """Give the model its own methods back. Returns what was removed, as attribute tables with a name and a value."""
+    before = [(vars(module), name, value) for module in model.modules() for name, value in vars(module).items()]
+    ours = [each for each in before if isinstance(each[2], _Method | SavePretrained) or each[1] == ATTRIBUTE]
+    for table, name, value in ours:
+        del table[name]
+        table.update({name: value.patched} if name != ATTRIBUTE and value.patched else {})
+    return ours
+
+
 @contextlib.contextmanager
 def without_methods(model: nn.Module) -> Iterator[None]:
     """In this block, a copy of the model is a plain model."""
-    before = [(vars(module), name, value) for module in model.modules() for name, value in vars(module).items()]
-    ours = [(table, name, value) for table, name, value in before if isinstance(value, _Method) or name == ATTRIBUTE]
+    removed = remove_methods(model)
     try:
-        for table, name, value in ours:
-            del table[name]
-            table.update({name: value.patched} if name != ATTRIBUTE and value.patched else {})
         yield
     finally:
-        for table, name, value in ours:
+        for table, name, value in removed:
             table[name] = value
 
 

@@ -21,16 +21,19 @@ from autoparallel.runtime.eager import cast
 from autoparallel.runtime.python.calls import Calls
 from autoparallel.runtime.python.recompute import recomputed
 from autoparallel.runtime.python.units import blocks_of, nbytes_of
+from autoparallel.runtime.regions.apart import Apart
 from autoparallel.runtime.regions.buffers import Buffers
+from autoparallel.runtime.regions.draws import Draws
 from autoparallel.runtime.regions.layout import axis_names
 from autoparallel.runtime.regions.memory import Room
-from autoparallel.runtime.regions.methods import ATTRIBUTE, install_methods, without_methods
+from autoparallel.runtime.regions.methods import ATTRIBUTE, install_methods, remove_methods, without_methods
 from autoparallel.runtime.regions.region import NOT_RUN, Region
+from autoparallel.runtime.regions.storage import make_whole
 from autoparallel.state.entries import State
 from autoparallel.state.initialise import Initialiser
 from compat.compile.stages import INDUCTOR, Compiler
 from compat.eager.autograd import in_backward, in_checkpoint
-from compat.eager.modules import intercept, interceptor_of, uncompiled
+from compat.eager.modules import intercept, interceptor_of, stop_intercepting, uncompiled
 from compat.patching import setting
 from compat.trees import map_tensors, tensors_in
 
@@ -51,7 +54,7 @@ class InPlace(Calls):
 
     def __init__(self, model: nn.Module, team: Team, options: Options, former: Sequence[Tensor] = ()) -> None:
         """`former` are the parameters before they were sharded. Some moving averages hold those only weakly."""
-        self.model, self.options, self._former = model, options, former
+        self.model, self.options, self._former, self.apart = model, options, former, Apart(self)
         self._team, self._copies, self._has_started = team, itertools.count(), False
 
     def start(self) -> InPlace:
@@ -66,9 +69,10 @@ class InPlace(Calls):
         self.room = Room(model, team.settings, self.options.budget_nbytes, self.activations)
         self.regions: dict[nn.Module, Region] = {}
         self._known: dict[Any, Region] = {}  # also those of earlier structures, the latest last
-        self.is_eager = self.skips_sync = self.has_leaf_input = False
+        self.is_eager = self.skips_sync = self.has_leaf_input = self.repeats_draws = False
+        self._draws = Draws(self.state.device)
         self.compiler: Compiler | None = INDUCTOR if team.settings.compile else None
-        self._sends_buffers = True
+        self._sends_buffers = self.broadcasts_buffers = True
         self.given_up: list[tuple[Region, bool]] = []  # in the latest call, and whether that computes gradients
         vars(model)[ATTRIBUTE] = self
         self._survey()
@@ -88,6 +92,18 @@ class InPlace(Calls):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("A parallelized model cannot be pickled. Use save_checkpoint, or save its full_state_dict.")
+
+    def stop(self, device: torch.device) -> dict[int, Tensor]:
+        """Make it a plain model again, whole on `device`. Returns the new parameters by the old ones' ids."""
+        self.state.refresh()
+        self.buffers.level(self.team)
+        with torch.no_grad(), torch.inference_mode(False):
+            replaced = make_whole(self.state, self._former, device)
+        remove_methods(self.model)
+        for module in self.model.modules():
+            stop_intercepting(module)
+        self.room.close()
+        return replaced
 
     def _look(self) -> list[Any]:
         modules = list(self.model.modules())
@@ -162,8 +178,12 @@ class InPlace(Calls):
         kwargs: Mapping[str, Any],
         compiler: Compiler | None = None,
         method: str = "",
+        loops: bool = False,
     ) -> Any:
-        """Make a call of the model or of a submodule, or of a `method` that runs as Python and calls it often."""
+        """Make a call of the model or of a submodule, or of a `method` of it, which runs as Python.
+
+        A method that `loops` calls the model often with other sizes, so it plans nothing and keeps what it gathers.
+        """
         if (inner := uncompiled(part)) is not part and not method:  # Dynamo cannot trace the gathering of weights
             return inner(*args, **kwargs)
         if self._has_started and self.depth:
@@ -171,30 +191,36 @@ class InPlace(Calls):
         self.start()
         if part is not self.model and next(part.parameters(), None) is None:
             return function(*args, **kwargs)
-        settings = self.team.settings
         if self.lender.server.is_backward and in_backward():  # a checkpoint repeats a part of an earlier call
             with self.outermost(1.0):
                 return self.run(function, *self.cast_inputs(args, kwargs))
         args, kwargs = on_device(args, kwargs, self.state.device)
         inputs = [x for x in tensors_in((args, kwargs)) if x.requires_grad and torch.is_grad_enabled()]
         what = f"a call of {self._paths.get(part) or type(part).__name__}{'.' * bool(method)}{method}"
+        self.lender.room = self.room.free_nbytes // 2 if loops else 0
+        if not self.apart.is_together(what):
+            with self.opened(None), self.outermost(1.0), setting(self, "is_eager", True):
+                return self._cast_output(part, self.run(function, *self.cast_inputs(args, kwargs)))
         if self._meet(part, what, inputs) and not inputs:
             inputs = [torch.empty(0, device=self.state.device, requires_grad=True)]
-        self.lender.room = self.room.free_nbytes // 2 if method else 0
+        self.lender.room = self.room.free_nbytes // 2 if loops else 0
         with (
             self._retrying(),
             self.opened(what),
             self.outermost(1.0, inputs),
-            setting(self, "is_eager", self.is_eager or bool(method)),
+            self._draws.noting(),
+            setting(self, "is_eager", self.is_eager or loops),
         ):
-            if (result := self._planned(part, args, kwargs, compiler)) is not NOT_RUN:
+            if not method and (result := self._planned(part, args, kwargs, compiler)) is not NOT_RUN:
                 return result
             self.room.note_part()
             result = self.run(function, *self.cast_inputs(args, kwargs))
             self.room.note_python(torch.is_grad_enabled())
-        if settings.output_dtype and part is self.model:
-            return map_tensors(functools.partial(cast, dtype=settings.output_dtype), result)
-        return result
+        return self._cast_output(part, result)
+
+    def _cast_output(self, part: nn.Module, result: Any) -> Any:
+        dtype = self.team.settings.output_dtype
+        return map_tensors(functools.partial(cast, dtype=dtype), result) if dtype and part is self.model else result
 
     @contextlib.contextmanager
     def _retrying(self) -> Iterator[None]:
@@ -223,11 +249,11 @@ class InPlace(Calls):
             has_changed = self._look() != self._structure or part not in self._paths
         peers.call, self.given_up = what, []
         doing = f"makes {what} {'with' if trains else 'without'} gradients"
-        sends = self._sends_buffers and self.buffers.have_changed()
+        sends = self.broadcasts_buffers and self._sends_buffers and self.buffers.have_changed()
         own, unfilled = stable_hash(self.team.identity, doing), bool(state.unfilled)
         numbers = [own, -own, has_changed, sends, unfilled, bool(inputs), any(x.is_leaf for x in inputs)]
-        highest, lowest, *flags = peers.agree(numbers, Purpose.CALL)
-        has_changed, sends, unfilled, needs_gradient, self.has_leaf_input = map(bool, flags)
+        highest, lowest, *flags = peers.agree([*numbers, trains and self._draws.repeats()], Purpose.CALL)
+        has_changed, sends, unfilled, needs_gradient, self.has_leaf_input, self.repeats_draws = map(bool, flags)
         if highest != -lowest:
             raise peers.out_of_step(f"{doing}, on {type(self.model).__name__} number {self.team.identity % 1000}")
         if sends:
@@ -250,6 +276,8 @@ class InPlace(Calls):
     def _planned(self, part: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], compiler: Any) -> Any:
         region = self.regions.get(part)
         if region is None or self.is_eager or self.lender.server.is_backward or in_checkpoint():
+            return NOT_RUN
+        if self.lender.has_written(part):
             return NOT_RUN
         return region.call(compiler or self.compiler, args, kwargs)
 

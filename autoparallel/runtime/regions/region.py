@@ -213,8 +213,15 @@ class Region:
     def _run(self, found: Found, compiler: Compiler | None) -> Any:
         owner, capture, wiring = self.owner, found.graph.capture, found.graph.wiring
         assert capture is not None and wiring is not None
-        if capture.is_random and owner.has_leaf_input and not owner.is_fullgraph:
-            return NOT_RUN  # a gradient penalty may follow, for which Python could not repeat the graph's draws
+        # A gradient penalty or a gradient cache may follow, and neither Python nor another graph can repeat the draws.
+        if capture.is_random and not owner.is_fullgraph:
+            if owner.has_leaf_input or owner.repeats_draws or not capture.mode.grad:
+                return NOT_RUN
+        elif capture.is_random and owner.repeats_draws:
+            raise CaptureError(
+                f"{self._name} repeats the random numbers of a call without gradients. For that, both would have to "
+                "run as Python, which fullgraph=True forbids."
+            )
         self.calls += 1
         match = Match(capture, found.leaves, found.live)
         if capture.updated_inputs:

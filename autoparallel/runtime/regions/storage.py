@@ -1,8 +1,8 @@
-"""Replace a model's parameters with their shards."""
+"""Replace a model's parameters with their shards, and put whole ones back."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from autoparallel.ranks.job import Team
 from autoparallel.ranks.shards import Sharding, from_first_rank
 from autoparallel.sharding.placements import Codes
-from autoparallel.state.copying import shard_hooks
+from autoparallel.state.copying import shard_hooks, unshard_hooks
+from autoparallel.state.entries import State
 from compat.eager.modules import place_of
-from compat.eager.moved import hand_over
+from compat.eager.moved import hand_over, successor_of, take_back
 
 
 def shard_in_place(model: nn.Module, storage: Mapping[str, Codes], team: Team) -> list[Tensor]:
@@ -40,3 +41,20 @@ def shard_in_place(model: nn.Module, storage: Mapping[str, Codes], team: Team) -
         table, key = place_of(model, name)
         table[key] = replaced[id(tensor)]
     return former
+
+
+def make_whole(state: State, former: Sequence[Tensor], device: torch.device) -> dict[int, Tensor]:
+    """Undo `shard_in_place`, with the present values. Returns each whole parameter by the id of the one it replaces."""
+    earlier, replaced = {id(successor_of(each)): each for each in former}, {}
+    for entry in state.entries:
+        tensor = entry.tensor
+        if entry.is_plain:
+            tensor.data = tensor.data.to(device)
+            continue
+        whole = take_back(earlier.get(id(tensor)), tensor, state.whole(entry).to(device, copy=True))
+        whole.grad = None if tensor.grad is None else tensor.grad.full_tensor().to(device)  # type: ignore[attr-defined]
+        unshard_hooks(whole)
+        replaced[id(tensor)] = whole
+        for table, key in entry.places:
+            table[key] = whole
+    return replaced

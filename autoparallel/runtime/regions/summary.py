@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import replace
+
+from torch import nn
 
 from autoparallel.plans.data import TensorPlan
 from autoparallel.report.plan import Plan
 from autoparallel.runtime.regions.model import InPlace
 from autoparallel.units import format_dtype
 
+LAST_PLANS: weakref.WeakKeyDictionary[nn.Module, Plan] = weakref.WeakKeyDictionary()  # of models that are whole again
 
-def plan_in_use(runtime: InPlace) -> Plan:
-    """The calls with gradients count if there have been any."""
-    regions = list(runtime.regions.values())
-    trains = any(True in region.plans or True in region.reasons for region in regions)
+
+def _has_trained(runtime: InPlace) -> bool:
+    return any(True in region.plans or True in region.reasons for region in runtime.regions.values())
+
+
+def keep_plan(runtime: InPlace) -> None:
+    """Note the plan of a model that is about to be made whole. An evaluation's does not replace that of training."""
+    if _has_trained(runtime) or runtime.model not in LAST_PLANS:
+        LAST_PLANS[runtime.model] = plan_in_use(runtime, advises=False)
+
+
+def plan_in_use(runtime: InPlace, advises: bool = True) -> Plan:
+    """The calls with gradients count if there have been any. Advice takes another search."""
+    regions, trains = list(runtime.regions.values()), _has_trained(runtime)
     plans = {region.path: region.plans[trains] for region in regions if trains in region.plans}
     python = {region.path: region.reasons[trains] for region in regions if trains in region.reasons}
     if "" in plans:
-        return replace(plans[""], advice=runtime.regions[runtime.model].advice())
+        return replace(plans[""], advice=runtime.regions[runtime.model].advice() if advises else "")
     state, mesh, room = runtime.state, runtime.team.mesh, runtime.room
     parameters = {
         name: TensorPlan(tuple(each.shape), format_dtype(each.dtype), state.sharding_of(each).codes)

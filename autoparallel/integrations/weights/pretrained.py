@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from autoparallel.integrations.weights.conversions import inherits
+from autoparallel.integrations.weights.streaming import can_stream, stream
 from autoparallel.ranks.job import Team
 from autoparallel.state.entries import State
 from autoparallel.state.rebinding import Rebinder
 from autoparallel.state.values import tensors_within, with_tensors
-from autoparallel.storage.conversions import inherits
-from autoparallel.storage.streaming import can_stream, stream
 from autoparallel.storage.wholes import gather_tensors
 from compat.distributed.alone import Alone
 from compat.eager.modules import Table
+from compat.patching import setting
 
 _NAME = "save_pretrained"
 
@@ -31,20 +32,21 @@ def save_pretrained(state: State, method: Callable[..., Any], /, *args: Any, **k
     """Run `method`, the model's own `save_pretrained`, on whole weights. The first rank gets its result."""
     with state.job.peers.telling():
         call = _Call(state, method, args, kwargs)
-    return call.run()
+    with setting(state.job.peers, "recruit", None):
+        return call.run()
 
 
 def intercept_save_pretrained(state: State, includes_root: bool = False) -> None:
     """Send the submodules' `save_pretrained` through the function above, and one that was set on the model itself."""
     for module in state.model.modules():
         patched = vars(module).pop(_NAME, None)
-        patched = patched.patched if isinstance(patched, _SavePretrained) else patched
+        patched = patched.patched if isinstance(patched, SavePretrained) else patched
         has_method = isinstance(getattr(type(module), _NAME, None), types.FunctionType)
         if patched or (has_method and (includes_root or module is not state.model)):
-            vars(module)[_NAME] = _SavePretrained(module, weakref.ref(state), state.job, patched)
+            vars(module)[_NAME] = SavePretrained(module, weakref.ref(state), state.job, patched)
 
 
-class _SavePretrained:
+class SavePretrained:
     """Stands in for one module's method. Its references are weak, so that no cycle keeps the shards alive."""
 
     def __init__(self, module: nn.Module, state: Callable[[], State | None], job: Team, patched: Any) -> None:
@@ -61,15 +63,17 @@ class _SavePretrained:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.method)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
+    def __deepcopy__(self, memo: dict[int, Any]) -> SavePretrained:
         module = copy.deepcopy(self._module(), memo)
         assert module is not None
-        return _SavePretrained(module, self._state, self._job, Rebinder(memo)(self.patched))
+        return SavePretrained(module, self._state, self._job, Rebinder(memo)(self.patched))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, root = self._module(), self._state()
         if module is None:
             raise RuntimeError("The module was freed before its save_pretrained ran. Keep it in a variable.")
+        if (recruit := self._job.peers.recruit) and kwargs.get("state_dict") is None:
+            return recruit(module, _NAME, args, {name: x for name, x in kwargs.items() if name != "is_main_process"})
         state = root.of_part(module) if root else State(module, self._job)
         return save_pretrained(state, self.method, *args, **kwargs)
 
@@ -186,7 +190,7 @@ class _Call:
                 if type(value) in (dict, OrderedDict) or isinstance(value, Table):
                     attributes[name] = type(copy.copy(value))((key, rebind(item)) for key, item in value.items())
                 else:
-                    attributes[name] = rebind(value.method if isinstance(value, _SavePretrained) else value)
+                    attributes[name] = rebind(value.method if isinstance(value, SavePretrained) else value)
             if hasattr(type(module), "should_save_on_this_rank"):  # transformers would write on rank 0 and no other
                 attributes["should_save_on_this_rank"] = bool
         return memo[id(self._state.model)], rebind(self._method)

@@ -1,0 +1,1 @@
+"""What other training libraries need in order to run a sharded model. All use of their private names is here."""

@@ -1,0 +1,1 @@
+"""Shard the models of other libraries' training loops, in the place where those would apply DDP."""
