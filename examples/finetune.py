@@ -11,18 +11,13 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
+from common import paragraphs
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, TrainingArguments
 
 from autoparallel.huggingface import Trainer
-
-
-def paragraphs() -> list[str]:
-    found = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
-    return [text for text in dict.fromkeys(found) if len(text) > 100]
 
 
 def main() -> None:
