@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from autoparallel import auto_parallel, eager
 from tests import models
 from tests.module.telling import WIDTH, Net, OnMesh, Stories, X, gradients, tell
-from tests.parity import whole
+from tests.parity import assert_same, whole
 
 story = Stories()
 
@@ -102,11 +102,12 @@ def _branches(mesh):
     m, name = auto_parallel(model, mesh, (X,)), ("first", "head")[dist.get_rank()]
     with torch.no_grad():
         assert torch.equal(getattr(m, name)(X), getattr(model, name)(X))
-    with pytest.raises(RuntimeError, match="different ways through the model's Python"):
-        getattr(m, name)(X)
+    getattr(m, name)(X).square().mean().backward()
+    ((model.first(X).square().mean() + model.head(X).square().mean()) / 2).backward()
+    assert_same(gradients(m), gradients(model))
 
 
-def test_ranks_may_take_different_ways_only_without_gradients(ranks):
+def test_ranks_may_call_different_submodules(ranks):
     ranks.run(_branches, (2,))
 
 
