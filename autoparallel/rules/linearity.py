@@ -35,7 +35,7 @@ _linear("addcmul", "self tensor1", "self tensor2")
 _linear("addcdiv", "self tensor1")
 _linear("lerp", "self end")
 _linear("complex", "real imag")
-_linear("copy", "src")
+_linear("copy", "src", "self src")  # `self` gives only the shape, and may be a gradient too
 _linear("cat stack", "tensors")
 _linear("masked_fill index_fill constant_pad_nd", "self value")
 _linear("masked_scatter index_add index_copy", "self source")
