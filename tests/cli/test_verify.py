@@ -78,6 +78,7 @@ def test_a_stock_model_with_dropout_verifies(ranks, tmp_path, gpt2):
     assert "Not compared" not in str(verdict)
 
 
+@pytest.mark.sweep
 def test_the_command_tries_a_pipeline_too(cli, gpt2):
     code, out, _ = cli(f"verify {gpt2} --batch 4 --seq 8 --mesh 2 --random 0 --roles pipeline --outputs loss")
     assert code == 0 and "Best plan: " in out and "through 2 stages" in out

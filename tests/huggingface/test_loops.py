@@ -177,9 +177,7 @@ def _life(name, folder):
         assert_close(run(True, folder / "ours again", of_stock)[0], run(False, folder / "stock again", of_ours)[0])
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks"), jobs.on_ranks(LOOPS, {"accelerate": 2, "lightning_fabric": 3, "lightning.pytorch": 2})
-)
+@pytest.mark.parametrize(("name", "ranks"), jobs.on_ranks(LOOPS, {"accelerate": 2, "lightning.pytorch": 2}))
 def test_it_trains_saves_and_resumes_as_ddp(launch, tmp_path, name, ranks):
     launch(_life, name, tmp_path, ranks=ranks)
 

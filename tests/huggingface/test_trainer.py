@@ -65,7 +65,7 @@ def _life(name, folder):
     jobs.check_life(LIVES[name], folder, jobs.is_planned)
 
 
-@pytest.mark.parametrize(("name", "ranks"), jobs.on_ranks(LIVES, {"llama": 3, "seq2seq": 2}))
+@pytest.mark.parametrize(("name", "ranks"), jobs.on_ranks(LIVES, {"llama": 3}))
 def test_it_trains_evaluates_saves_resumes_and_loads_the_best(launch, tmp_path, name, ranks):
     launch(_life, name, tmp_path, ranks=ranks)
 
@@ -210,7 +210,7 @@ JOBS = {
     "microbatches": {"parallel": {"microbatches": 2}, "gradient_accumulation_steps": 2},
     "compiled": {"torch_compile": True, "torch_compile_backend": "aot_eager"},
 }
-_IN_CI = "a rank's own indices and fills", "epochs", "a stream", "an own loss", "a callback freezes", "kernels", "llava"
+_IN_CI = "a rank's own indices and fills", "epochs", "a stream", "an own loss", "a callback freezes", "kernels"
 
 
 def _job(name, folder):

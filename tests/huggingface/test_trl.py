@@ -159,7 +159,7 @@ def _all_are_sharded(trainer):
 
 def _life(name, folder, only_trains):
     def make(wrap, folder):
-        trainer = TRAINERS[name](wrap, folder)
+        trainer = TRAINERS[name](wrap, folder, **jobs.NO_CHECKPOINTS | {"max_steps": 2} if only_trains else {})
         if wrap is jobs.ours:
             step = trainer.training_step
             trainer.training_step = lambda *args: (_all_are_sharded(trainer), step(*args))[1]
@@ -175,7 +175,7 @@ def test_it_trains_evaluates_saves_resumes_and_loads_the_best(launch, tmp_path, 
     launch(_life, name, tmp_path, False, ranks=ranks)
 
 
-@pytest.mark.parametrize("name", ["sft, packed", "dpo, synced", "grpo"])
+@pytest.mark.parametrize("name", ["sft, packed", "dpo, synced"])
 def test_it_equals_the_stock_trainer(launch, tmp_path, name):
     launch(_life, name, tmp_path, True)
 

@@ -15,7 +15,10 @@ def train(mesh, name):
     return planned_calls(model), sorted(plan.regions), plan.python
 
 
-@pytest.mark.parametrize("name", [pytest.param("llava", marks=pytest.mark.quick), "gemma3", "qwen2_5_vl"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("llava", marks=pytest.mark.quick), pytest.param("gemma3", marks=pytest.mark.sweep), "qwen2_5_vl"],
+)
 def test_the_language_model_is_a_region_though_one_rank_has_no_image(ranks, name):
     for calls, regions, python in ranks.run(train, (2,), name):
         assert calls["model.language_model"] == STEPS

@@ -22,7 +22,7 @@ def _train(mesh, seed):
     "seeds",
     [
         pytest.param(range(3), marks=pytest.mark.quick),
-        range(3, 10),
+        pytest.param(range(3, 10), marks=pytest.mark.sweep),
         *(pytest.param(range(first, first + 70), marks=pytest.mark.sweep) for first in range(10, 500, 70)),
     ],
     ids=str,

@@ -11,7 +11,11 @@ def errors_of(ranks, mesh, seeds):
     return first
 
 
-@pytest.mark.parametrize("seeds", [pytest.param(range(2), marks=pytest.mark.quick), range(2, 12)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [pytest.param(range(2), marks=pytest.mark.quick), range(2, 5), pytest.param(range(5, 12), marks=pytest.mark.sweep)],
+    ids=str,
+)
 def test_a_share_of_the_stories(ranks, seeds):
     assert errors_of(ranks, (2,), seeds) == []
 

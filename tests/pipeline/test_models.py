@@ -146,6 +146,7 @@ def _resized(mesh):
         assert_same(seeded_step(module, other, mesh), step(model, other))
 
 
+@pytest.mark.sweep
 def test_other_sizes_take_the_same_plan(ranks):
     ranks.run(_resized, (2,))
 
