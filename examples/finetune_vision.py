@@ -24,6 +24,7 @@ tower = transformers.CLIPVisionConfig(
     hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, image_size=SIDE, patch_size=PATCH
 )
 image = tokenizer.convert_tokens_to_ids("<image>")
+language.config.tie_word_embeddings = False  # Llava would look for a name that not every model has
 config = transformers.LlavaConfig(vision_config=tower, text_config=language.config, image_token_index=image)
 model = transformers.LlavaForConditionalGeneration(config)
 model.model.language_model.load_state_dict(language.base_model.state_dict())
