@@ -1,12 +1,18 @@
+import itertools
 import os
 
 import pytest
+import torch
 
 from tests.ranks import Ranks
+
+_PRIORITIES = itertools.count(1000)  # torch cannot order two that are equal
 
 
 def _quiet(mesh):
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TQDM_DISABLE="1", CI="1")
+    # On CPU ranks, the oldest stock Trainer loads its optimizer to "cpu:0", which torch does not know.
+    torch.serialization.register_package(next(_PRIORITIES), lambda _: None, lambda x, to: x if to == "cpu:0" else None)
 
 
 @pytest.fixture(scope="package")

@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from autoparallel.runtime.regions.model import in_place_of
 from tests import zoo
@@ -57,7 +56,7 @@ def sft(wrap, folder, **changes):
 def sft_with_images(wrap, folder):
     import numpy as np
     from PIL import Image
-    from transformers import AutoImageProcessor, LlavaProcessor
+    from transformers import CLIPImageProcessorPil, LlavaProcessor
 
     def columns(count, seed):
         pixels = np.random.default_rng(seed).integers(255, size=(count, 8, 8, 3), dtype=np.uint8)
@@ -65,17 +64,12 @@ def sft_with_images(wrap, folder):
         chats = [[{"role": "user", "content": x}, {"role": "assistant", "content": x}] for x in texts(count, seed)]
         return {"images": images, "messages": chats}
 
-    own = folder.parent / f"processor{dist.get_rank()}"
-    own.mkdir(exist_ok=True)
-    (own / "preprocessor_config.json").write_text(
-        '{"image_processor_type": "CLIPImageProcessor", "size": 8, "crop_size": 8}'
-    )
     template = (
         "{% for message in messages %}{% for part in message.content %}"
         "{{ 'w66w' if part.type == 'image' else part.text }} {% endfor %}{% endfor %}"
     )
     words = tokenizer(extra_special_tokens={"image_token": "w66w"})
-    processor = LlavaProcessor(AutoImageProcessor.from_pretrained(own), words, 4, "default", template, "w66w", 1)
+    processor = LlavaProcessor(CLIPImageProcessorPil(size=8, crop_size=8), words, 4, "default", template, "w66w", 1)
     torch.manual_seed(0)
     model = models.llava(models.TEXT | {"pad_token_id": 1, "bos_token_id": 0})[0]()
     model.config.image_token_index = 66
