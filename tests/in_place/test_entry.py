@@ -308,3 +308,14 @@ def _writes(mesh):
 
 def test_what_forward_writes_to_a_parameter_reaches_the_shards_or_raises(ranks):
     ranks.run(_writes, (2, 2))
+
+
+def _moves_nowhere(mesh):
+    model = parallelize(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), mesh)
+    expected = model(torch.ones(2))
+    with torch.inference_mode():
+        torch.testing.assert_close(model.to("cpu")(torch.ones(2)), expected.detach())
+
+
+def test_a_move_that_changes_nothing_works_in_inference_mode(ranks):
+    ranks.run(_moves_nowhere, (2,))

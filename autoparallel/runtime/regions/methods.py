@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from autoparallel.integrations.weights.adapters import merging
@@ -59,6 +60,19 @@ def _merge(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
 def _init_weights(method: _Method, /, *args: Any, **kwargs: Any) -> None:
     with without_methods(method.module):
         method.runtime.initialiser.init_weights(args, kwargs)
+
+
+def _to(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch swaps each DTensor even if nothing changes, which fails in inference mode while a graph still holds it."""
+
+    def stays(dtype: torch.dtype, device: torch.device) -> bool:
+        moved = torch.empty(0, dtype=dtype, device=device).to(*args, **kwargs)
+        return moved.device == device and (moved.dtype == dtype or not (dtype.is_floating_point or dtype.is_complex))
+
+    module = method.module
+    kinds = {(each.dtype, each.device) for each in (*module.parameters(), *module.buffers())}
+    is_idle = torch.is_inference_mode_enabled() and "memory_format" not in kwargs and all(stays(*x) for x in kinds)
+    return module if is_idle else method.own(*args, **kwargs)
 
 
 def _to_empty(method: _Method, /, *, device: Any = None, recurse: bool = True) -> nn.Module:
@@ -117,6 +131,7 @@ def install_methods(model: nn.Module, runtime: InPlace) -> None:
     ):
         install(model, name, _merge)
     install(model, "compile", _compile)
+    install(model, "to", _to)
     install(model, "to_empty", _to_empty)
     install(model, "init_weights", _init_weights, is_new=True)
     install(model, "no_sync", _no_sync, is_new=True)
