@@ -91,7 +91,8 @@ class Lender:
         while len(self._resident) >= kept and unit.nbytes + sum(each.nbytes for each in self._resident) > self.room:
             self._release(self._resident.popitem(last=False)[1])
         with torch.inference_mode(False):
-            found = self._resident[unit] = self._written.pop(unit, None) or _Resident(unit, self.server.gather(unit))
+            found = self._written.pop(unit) if unit in self._written else _Resident(unit, self.server.gather(unit))
+        self._resident[unit] = found
         return found
 
     def _release(self, resident: _Resident) -> None:
