@@ -63,7 +63,7 @@ def _init_weights(method: _Method, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _to(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch swaps each DTensor even if nothing changes, which fails in inference mode while a graph still holds it."""
+    """Torch swaps each DTensor even if nothing changes, which breaks inside a call, and in inference mode."""
 
     def stays(dtype: torch.dtype, device: torch.device) -> bool:
         moved = torch.empty(0, dtype=dtype, device=device).to(*args, **kwargs)
@@ -71,7 +71,8 @@ def _to(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
 
     module = method.module
     kinds = {(each.dtype, each.device) for each in (*module.parameters(), *module.buffers())}
-    is_idle = torch.is_inference_mode_enabled() and "memory_format" not in kwargs and all(stays(*x) for x in kinds)
+    is_unsafe = torch.is_inference_mode_enabled() or method.runtime.depth
+    is_idle = is_unsafe and "memory_format" not in kwargs and all(stays(*x) for x in kinds)
     return module if is_idle else method.own(*args, **kwargs)
 
 
@@ -111,6 +112,13 @@ def without_methods(model: nn.Module) -> Iterator[None]:
     finally:
         for table, name, value in removed:
             table[name] = value
+
+
+def guard_moves(part: nn.Module, runtime: InPlace) -> None:
+    """Give `_to` to the submodules of a part that runs as Python. Switch Transformers moves its router in forward."""
+    for module in (each for each in part.modules() if "to" not in vars(each)):
+        if next(module.parameters(recurse=False), None) is not None:
+            vars(module)["to"] = _Method(_to, runtime, module, "to", None)
 
 
 def install_methods(model: nn.Module, runtime: InPlace) -> None:
