@@ -6,14 +6,21 @@ from collections import Counter
 import pytest
 
 from tests.in_place import programs
-from tests.in_place.tools import check_as_ddp, planned_calls
+from tests.in_place.tools import check_as_ddp, loss_of, planned_calls
 
 MESHES = [(2,), (2,), (3,), (2,), (2, 2)]
 
 
+def _tame_loss(output):
+    """A plain square would drive some programs to NaN within three steps, under DDP too."""
+    return loss_of(output).log1p()
+
+
 def _train(mesh, seed):
     recompute = "full" if seed % 3 == 2 else "auto"
-    model = check_as_ddp(mesh, functools.partial(programs.build, seed), programs.batch, recompute=recompute)
+    model = check_as_ddp(
+        mesh, functools.partial(programs.build, seed), programs.batch, loss=_tame_loss, recompute=recompute
+    )
     planned = planned_calls(model)
     return "one graph" if "" in planned else "regions" if planned else "Python"
 
