@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,12 @@ def is_laid_out_plainly(tensor: DTensor, job: Team) -> bool:
     return tensor.device_mesh == job.mesh and all(type(each) in (Shard, Replicate) for each in tensor.placements)
 
 
+def _require_same_dtensors(tensors: Iterable[Tensor], peers: Peers) -> None:
+    sharded = [(tuple(x.shape), x.dtype, x.placements) for x in tensors if isinstance(x, DTensor)]
+    if not peers.are_alike(sharded):
+        raise ValueError("The ranks hold different DTensors to save. Every rank must pass its own part of each.")
+
+
 @torch.no_grad()
 def gather_tensors(tensors: Sequence[Tensor], job: Team, keeps: bool) -> dict[int, Tensor]:
     """Return a whole CPU copy of each tensor by its id, or nothing unless this rank `keeps` them.
@@ -34,9 +40,7 @@ def gather_tensors(tensors: Sequence[Tensor], job: Team, keeps: bool) -> dict[in
     Every rank calls this, with the same DTensors. Tensors that are the same memory stay so, as tied weights must.
     """
     distinct = {memory_of(tensor): tensor for tensor in tensors}
-    sharded = [(tuple(x.shape), x.dtype, x.placements) for x in distinct.values() if isinstance(x, DTensor)]
-    if not job.peers.are_alike(sharded):
-        raise ValueError("The ranks hold different DTensors to save. Every rank must pass its own part of each.")
+    _require_same_dtensors(distinct.values(), job.peers)
     wholes: dict[Hashable, Tensor] = {}
     for memory, tensor in distinct.items():
         if isinstance(tensor, DTensor) and is_laid_out_plainly(tensor, job):
@@ -60,9 +64,7 @@ def gather_state_dict(state: State, keeps: bool) -> dict[str, Any]:
 
 def _in_turn(tensors: Sequence[Tensor], peers: Peers) -> Iterator[Tensor]:
     """Yield the whole value of each tensor. Every rank goes through all."""
-    sharded = [(tuple(x.shape), x.dtype, x.placements) for x in tensors if isinstance(x, DTensor)]
-    if not peers.are_alike(sharded):
-        raise ValueError("The ranks hold different DTensors to save. Every rank must pass its own part of each.")
+    _require_same_dtensors(tensors, peers)
     for tensor in map(Tensor.detach, tensors):
         yield tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -42,6 +42,10 @@ def require_options(names: Iterable[str]) -> None:
         raise TypeError(f"parallelize has no keyword {min(unknown)!r}. It has {', '.join(sorted(OPTIONS))}.")
 
 
+def is_on_meta(model: nn.Module) -> bool:
+    return any(each.is_meta for each in model.parameters())
+
+
 def fits_whole(models: Iterable[nn.Module], device: torch.device) -> bool:
     """Return whether unsharded models would leave plenty of room on a device."""
     nbytes = sum(nbytes_of(each.parameters()) for each in models)
@@ -86,7 +90,7 @@ class Models:
             self._others[model] = None
         if self._is_sharding or self._loads(model) or not fits_whole(self._all, self._device):
             self._shard(model)
-        elif not (in_place_of(model) or any(each.is_meta for each in model.parameters())):
+        elif not (in_place_of(model) or is_on_meta(model)):
             model.to(self._device)
 
     def _loads(self, model: nn.Module) -> bool:
@@ -99,7 +103,7 @@ class Models:
         options = {name: x for name, x in self._options.items() if model in self._main or name not in _OF_ONE_MODEL}
         if self._mesh:  # so that the models' tensors can be combined
             options |= {"mesh": self._mesh, "mesh_shape": None}
-        was_whole = not (self._loads(model) or any(each.is_meta for each in model.parameters()))
+        was_whole = not (self._loads(model) or is_on_meta(model))
         self.peers.agree()  # it joins the process group on the trainer's kind of device
         runtime = in_place_of(parallelize(model, **options))
         assert runtime is not None

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autoparallel.integrations.trainers.models import Models, fits_whole, require_options
+from autoparallel.integrations.trainers.models import Models, fits_whole, is_on_meta, require_options
 from autoparallel.integrations.trainers.optimizers import point_at, state_in_order
 from autoparallel.runtime.regions.model import in_place_of
 from autoparallel.storage.wholes import gathered, save_whole
@@ -128,7 +128,7 @@ class _ForFabric(_Sharding):
 
     def module_to_device(self, module: nn.Module) -> None:
         """A model that is too large, or on `meta`, gets there as it is sharded."""
-        is_real = not (in_place_of(module) or any(each.is_meta for each in module.parameters()))
+        is_real = not (in_place_of(module) or is_on_meta(module))
         if is_real and fits_whole([module], self.root_device):
             module.to(self.root_device)
 
@@ -172,7 +172,7 @@ class _ForTrainer(_Sharding):
         self._models.adopt(module, is_main=True)
         if self._shards:
             self._models.shard()
-        if not any(each.is_meta for each in module.parameters()):
+        if not is_on_meta(module):
             module.to(self.root_device)  # this sets its `device`
 
     def configure_ddp(self) -> None:
@@ -196,10 +196,10 @@ class _ForTrainer(_Sharding):
     test_step = functools.partialmethod(_step, "test_step")
 
     def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        if any(each.is_meta for each in self.lightning_module.parameters()):  # it has nowhere to put the values yet
+        if is_on_meta(self.lightning_module):  # it has nowhere to put the values yet
             self._models.adopt(self.lightning_module, is_main=True)
             self._models.shard()
-            if any(each.is_meta for each in self.lightning_module.parameters()):
+            if is_on_meta(self.lightning_module):
                 self.lightning_module.to_empty(device=self.root_device)
         super().load_model_state_dict(*args, **kwargs)  # type: ignore[misc]
 

@@ -201,14 +201,18 @@ class _Gather(torch.autograd.Function):
         return (None,) * 5
 
 
-class _Deliver(torch.autograd.Function):
-    """Its backward waits for all ranks and all reductions, and gives the parameters their gradients."""
+class _Anchor(torch.autograd.Function):
+    """Its empty result depends on some tensors. Subclasses say what its backward does."""
 
     @staticmethod
-    def forward(ctx: Any, during: Pass, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, during: Pass, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.during = during
         return torch.empty(0, device=during.lender.team.rank.device)
+
+
+class _Deliver(_Anchor):
+    """Its backward waits for all ranks and all reductions, and gives the parameters their gradients."""
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
@@ -249,14 +253,8 @@ def _as_gradient(shard: Tensor, parameter: Tensor, place: Place) -> Tensor:
     return place.unit.shardings[place.at].wrap(shard) if isinstance(parameter, DTensor) else shard.contiguous()
 
 
-class Boundary(torch.autograd.Function):
+class Boundary(_Anchor):
     """Stands before a call's inputs. Its backward waits for all ranks, before the gradients of those go on."""
-
-    @staticmethod
-    def forward(ctx: Any, during: Pass, *inputs: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.during = during
-        return torch.empty(0, device=during.lender.team.rank.device)
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[None, ...]:
