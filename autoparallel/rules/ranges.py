@@ -176,6 +176,10 @@ def _exp(x: Range) -> Range:
     return POSITIVE if x.bias[0] > HIDDEN and x.is_finite else NON_NEGATIVE
 
 
+def _rounded(x: Range) -> Range:
+    return between(float(math.floor(x.low)), float(math.ceil(x.high))) if x.is_finite else ANYTHING
+
+
 def _probability(x: Range) -> Range:
     return between(TINY if x.bias[0] > HIDDEN else 0, 1) if x.is_finite else ANYTHING
 
@@ -241,6 +245,7 @@ _transfer("sqrt", "self", lambda x: _pow(x, exactly(0.5)))
 _transfer("rsqrt", "self", lambda x: _pow(x, exactly(-0.5)))
 _transfer("log log2 log10", "self", _finite_then(FINITE, lambda x: x.low > 0))
 _transfer("log1p", "self", _finite_then(FINITE, lambda x: x.low > -1))
+_transfer("floor ceil round trunc", "self", _rounded)
 _transfer("exp", "self", _exp)
 _transfer("expm1", "self", lambda x: _add(_exp(x), exactly(-1)))
 _transfer("sigmoid _softmax _safe_softmax", "self", _probability)
@@ -252,7 +257,7 @@ for _relation in RELATIONS:
 # All results of these are finite if all operands are.
 KEEPS_FINITE = frozenset(
     qualified(
-        "mm addmm bmm baddbmm mv dot convolution convolution_backward addcmul lerp floor ceil round trunc atan "
+        "mm addmm bmm baddbmm mv dot convolution convolution_backward addcmul lerp atan "
         "_log_softmax _softmax_backward_data _log_softmax_backward_data logsumexp glu glu_backward celu "
         "native_dropout native_dropout_backward embedding_dense_backward slice_backward select_backward "
         "scatter scatter_add index_put index_add index_copy complex polar view_as_real view_as_complex _conj "
@@ -307,7 +312,8 @@ def _reads_otherwise(node: Node) -> bool:
     dtypes = [value.dtype for value in (*node.operands, *node.values) if value.dtype]
     reinterprets = node.kind == "aten::view" and len(set(dtypes)) > 1
     is_ordered = node.kind.removeprefix("aten::") in (*COPIES.split(), "mul", "add", "sub", "slice")
-    return reinterprets or bool(node.args.get("rounding_mode")) or any(x.is_complex and not is_ordered for x in dtypes)
+    rounds = node.args.get("rounding_mode") or node.args.get("decimals")
+    return reinterprets or bool(rounds) or any(x.is_complex and not is_ordered for x in dtypes)
 
 
 def _argument(node: Node, name: str, given: Sequence[Range]) -> Range | None:
