@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,7 +19,6 @@ from autoparallel.ranks.peers import Peers
 from autoparallel.ranks.shards import Sharding
 from autoparallel.report.plan import Plan
 from autoparallel.runtime.averaging import Averaging
-from autoparallel.runtime.room import explaining_exhaustion
 from autoparallel.runtime.routine import Compiled
 from autoparallel.schedule.phases import Phase
 from autoparallel.schedule.placed import Placed
@@ -27,6 +27,8 @@ from compat.compile.stages import Compiler
 from compat.distributed.dtensors import shards_of
 
 Gradients = Mapping[Node, torch.Tensor | None]
+Shards = dict[Node, tuple[torch.Tensor, Sharding]]  # this rank's part of each source's gradient
+Observed = dict[Any, torch.Tensor | None]
 Leaves = Callable[[], Mapping[Node, torch.Tensor]]
 
 
@@ -58,8 +60,22 @@ class Call(NamedTuple):
         return (lambda stage, seed, values: stage.run(self.compiler, seed, values)) if self.compiler else None
 
 
-class Ends:
+class BackwardCall(NamedTuple):
+    call: Call
+    around: Around
+    tangents: dict[Node, torch.Tensor]  # the gradients that have arrived for the outputs
+    saved: list[Any]
+    shapes: Mapping[Node, torch.Size]  # of the outputs whose sizes depend on data
+    leaves: Leaves
+    release: Callable[[], bool]  # has autograd drop what was saved, and returns False if the graph is retained
+
+
+class Ends(ABC):
     """A subclass schedules `placed`, and then calls `_connect`."""
+
+    # The positions of the sources and of the sinks that must not change in place before backward.
+    watched: Sequence[int] = ()
+    watched_outputs: Sequence[int] = ()
 
     def __init__(
         self, placed: Placed, mesh: DeviceMesh, rank: MeshRank, output_dtype: torch.dtype | None, plan: Plan
@@ -84,16 +100,23 @@ class Ends:
         self.positions = {node: at for at, node in enumerate(self.sources)}
         self.updated = [self.positions[node.leader] for node in self.sinks if node.leader]
 
-    def run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """`tensors` holds one per source. Returns one per sink: an output, or this rank's shard of an update."""
+    def prepare(self, call: Call) -> Call:
+        """Return the call as this program runs it."""
         if call.compiler and self._reads_data:
             warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
             call = call._replace(compiler=None)
-        with explaining_exhaustion(self.plan, self.rank.device):
-            return self._run(call._replace(surveys={}), around, tensors)
+        return call._replace(surveys={})
 
-    def _run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        raise NotImplementedError
+    @abstractmethod
+    def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+        """Return one result for each sink, and the values that `run_backward` needs."""
+
+    def check_tangents(self, tangents: Mapping[Node, torch.Tensor]) -> None:  # noqa: B027
+        """Raise if a backward cannot start from these gradients of the outputs."""
+
+    @abstractmethod
+    def run_backward(self, backward: BackwardCall) -> tuple[Shards, Observed]:
+        """Return the gradients of the sources, and those that the model's hooks look at."""
 
     def shards(self, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         shards = shards_of(tensors)

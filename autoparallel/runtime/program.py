@@ -1,4 +1,4 @@
-"""One rank's forward and backward for one mode and one set of sizes, as an autograd function."""
+"""One rank's forward and backward for one mode and one set of sizes."""
 
 from __future__ import annotations
 
@@ -7,21 +7,17 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from autoparallel.graph.nodes import Node, viewed
 from autoparallel.graph.tangents import expected_tangents, idle_nodes
 from autoparallel.rules.idle import require_idle_zeros
 from autoparallel.runtime.accumulation import Accumulation
-from autoparallel.runtime.ends import Around, Call, Ends
-from autoparallel.runtime.room import explaining_exhaustion
+from autoparallel.runtime.ends import BackwardCall, Call, Ends, Observed, Shards
 from autoparallel.runtime.routine import Routine, Stages
 from autoparallel.schedule.phases import Phase
 from autoparallel.schedule.schedule import Schedule
 from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
 from compat.compile.stages import Stage
-from compat.eager.autocast import without_autocast
-from compat.eager.autograd import accumulating_leaves, release_saved, spare_hooks
 
 
 class _Backward(NamedTuple):
@@ -75,105 +71,32 @@ class Program(Ends):
             )
         return self._backwards[present, carrying]
 
-    def _run(self, call: Call, around: Around, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if not self.tangents:
-            return self.run_forward(call, tensors)[0]
-        anchor, *outputs = _Run.apply(self, call, around, *tensors)
-        around.keep(anchor)
-        return outputs
-
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
         results, saved = self.forward.run(call.seed, self.shards(call, tensors), call.compiled, call.surveys)
         return [self.deliver(node, result, call) for node, result in zip(self.sinks, results, strict=True)], saved
 
-
-class _Run(torch.autograd.Function):
-    """Its first output is empty, and serves to tie the gradients to all that they depend on."""
-
-    @staticmethod
-    def forward(ctx: Any, program: Program, call: Call, around: Around, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        outputs, saved = program.run_forward(call, tensors)
-        ctx.program, ctx.call, ctx.around, anchor = program, call, around, torch.empty(0, device=program.rank.device)
-        ctx.plain = {at for at, tensor in enumerate(tensors) if not isinstance(tensor, DTensor)}
-        ctx.averages = call.averaging.is_on
-        ctx.extras = {at: value for at, value in enumerate(saved) if not isinstance(value, torch.Tensor)}
-        for at in ctx.extras:
-            saved[at] = None
-        # A DTensor counts its own in-place changes, so it is saved too: autograd then notices them as in eager mode.
-        watched = [*(tensors[at] for at in program.watched), *(outputs[at] for at in program.watched_outputs)]
-        ctx.save_for_backward(*saved, *watched, anchor)
-        ctx.set_materialize_grads(False)
-        pairs = list(zip(program.sinks, outputs, strict=True))
-        ctx.mark_non_differentiable(*[output for node, output in pairs if node not in program.tangents])
-        ctx.shapes = {node: output.shape for node, output in pairs if node.operands[0].ragged}
-        return anchor, *outputs
-
-    @staticmethod
-    def backward(ctx: Any, _: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
-        with ctx.call.peers.telling():
-            values = list(ctx.saved_tensors)
-        anchor, around = values[-1], ctx.around
-        del values[len(ctx.program.schedule.saved) :]
-        with explaining_exhaustion(ctx.program.plan, ctx.program.rank.device), without_autocast(), torch.no_grad():
-            gradients = _Run.gradients(ctx, values, incoming)
-        spare_hooks(ctx, gradients)
-        if torch.is_grad_enabled():
-            sources, sinks = ctx.program.sources, ctx.program.sinks
-            known = around.differentiable(
-                *(dict(zip(*x, strict=True)) for x in ((sources, gradients), (sinks, incoming)))
-            )
-            gradients = [
-                known[node] if node in known else each if each is None else FirstOnly.apply(each, anchor, *incoming)
-                for node, each in zip(sources, gradients, strict=True)
-            ]
-        return None, None, None, *gradients
-
-    @staticmethod
-    def gradients(ctx: Any, values: list[Any], incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        program: Program = ctx.program
-        call, around = ctx.call, ctx.around
-        pairs = zip(program.sinks, incoming, strict=True)
-        given = {program.tangents[node]: tangent for node, tangent in pairs if tangent is not None}
-        carrying, earlier = around.before_backward(given, program, lambda: accumulating_leaves(ctx, program.sources))
-        routine, sources, sinks, *_ = program.backward(frozenset(given), carrying)
-        for at in ctx.extras:
-            values[at] = ctx.extras[at]
-        if release_saved(ctx):
-            ctx.extras, ctx.around = {}, None
+    def run_backward(self, backward: BackwardCall) -> tuple[Shards, Observed]:
+        call, given, values = backward.call, backward.tangents, backward.saved
+        carrying, earlier = backward.around.before_backward(given, self, backward.leaves)
+        routine, sources, sinks, *_ = self.backward(frozenset(given), carrying)
+        backward.release()
         for node in sources:
             if node in earlier:
                 values.append(earlier.pop(node))
             elif node not in given:
-                values.append(torch.zeros(ctx.shapes[node.leader], dtype=node.result.dtype, device=program.rank.device))
+                shape = backward.shapes[node.leader or node]
+                values.append(torch.zeros(shape, dtype=node.result.dtype, device=self.rank.device))
             else:
-                tangent = program.local_tangent(node, call.averaging.entering(node.leader, given[node]))
+                tangent = self.local_tangent(node, call.averaging.entering(node.leader or node, given[node]))
                 values.append(tangent.contiguous() if call.compiler else tangent)
-        frees = call.compiler and program.stages.met_inductor_backend
+        frees = call.compiler and self.stages.met_inductor_backend
         results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled, call.surveys)
-        gradients: list[torch.Tensor | None] = [None] * len(program.sources)
-        observed = {}
+        gradients: Shards = {}
+        observed: Observed = {}
         for node, result in zip(sinks, results, strict=True):
             if not node.leader:
-                observed[node.key] = result if result is None else program.deliver(node, result.clone(), call)
+                observed[node.key] = result if result is None else self.deliver(node, result.clone(), call)
             elif result is not None:
-                at = program.positions[node.leader]
-                sharding = program.accumulation.pending[node] if node in carrying.held else program.shardings[node]
-                result = call.averaging.leaving(node.leader, result, given)
-                gradients[at] = result if at in ctx.plain else sharding.wrap(result)
-        around.after_backward(observed)
-        return gradients
-
-
-class FirstOnly(torch.autograd.Function):
-    """A gradient made with `create_graph=True`. It is right, and raises when it is differentiated."""
-
-    @staticmethod
-    def forward(ctx: Any, gradient: torch.Tensor, *causes: torch.Tensor | None) -> torch.Tensor:
-        return gradient.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Any:
-        raise RuntimeError(
-            "The parallel module has no second derivative, as a gradient penalty needs. Run that forward inside "
-            "`with autoparallel.eager(module):`, which has one by its inputs."
-        )
+                sharding = self.accumulation.pending[node] if node in carrying.held else self.shardings[node]
+                gradients[node.leader] = call.averaging.leaving(node.leader, result, given), sharding
+        return gradients, observed

@@ -15,6 +15,7 @@ from autoparallel.runtime.averaging import Averaging
 from autoparallel.runtime.captured import Capture, Match, Wiring
 from autoparallel.runtime.checks import require_checks_passed
 from autoparallel.runtime.ends import Call
+from autoparallel.runtime.function import run_program
 from autoparallel.runtime.padding import Padded
 from compat.compile.stages import Compiler
 from compat.distributed.dtensors import shards_of
@@ -61,7 +62,7 @@ def run_wired(
     as_dtensors = any(isinstance(leaf, DTensor) for leaf in leaves)
     drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
     call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers, averaging)
-    results, produced = {}, program.run(call, effects, tensors)
+    results, produced = {}, run_program(program, call, effects, tensors)
     require_checks_passed(capture.joint, program.sinks, produced, peers)
     for node, result in zip(program.sinks, produced, strict=True):
         if node.leader:

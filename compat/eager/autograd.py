@@ -10,7 +10,7 @@ import sys
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,13 +23,62 @@ T = TypeVar("T")
 TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")  # they note which module runs
 
 
-def release_saved(ctx: Any) -> bool:
-    """Drop autograd's references to the saved tensors, unless the graph is retained. Returns whether it did."""
-    retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)()
-    if retained or not hasattr(ctx, "maybe_clear_saved_tensors"):
-        return False
-    ctx.maybe_clear_saved_tensors()
-    return True
+class SavedValues:
+    """The values that an autograd function keeps for backward, and the tensors that must not change until then.
+
+    Autograd never gets a leaf that has a gradient. Under saved-tensor hooks, as in `save_on_cpu` and `checkpoint`, it
+    would unpack a twin of the leaf, and torch removes the leaf's gradient hooks when Python frees that twin.
+    """
+
+    def __init__(self, ctx: Any, values: Sequence[Any], watched: Sequence[Tensor] = ()) -> None:
+        self._count = len(values)
+        self._others = {at: value for at, value in enumerate(values) if not isinstance(value, Tensor)}
+        self._versions = [(tensor, tensor._version) for tensor in watched if _is_trained_leaf(tensor)]
+        tensors = (None if at in self._others else value for at, value in enumerate(values))
+        ctx.save_for_backward(
+            *(each.detach() if each is not None and _is_trained_leaf(each) else each for each in tensors),
+            *(tensor for tensor in watched if not _is_trained_leaf(tensor)),
+        )
+
+    def unpack(self, ctx: Any) -> list[Any]:
+        """Return the values, or raise as autograd does if they were freed or a tensor has changed."""
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                raise RuntimeError(
+                    "One of the variables needed for gradient computation has been modified by an inplace operation: "
+                    f"a parameter or input of shape {list(tensor.shape)}. Call backward before you change it."
+                )
+        return [self._others.get(at, value) for at, value in enumerate(ctx.saved_tensors[: self._count])]
+
+    def release(self, ctx: Any) -> bool:
+        """Drop the references to the values, unless the graph is retained. Return whether they were dropped."""
+        retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)()
+        if retained or not hasattr(ctx, "maybe_clear_saved_tensors"):
+            return False
+        ctx.maybe_clear_saved_tensors()
+        self._others, self._versions = {}, []
+        return True
+
+
+def _is_trained_leaf(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf
+
+
+@contextlib.contextmanager
+def leaving_checkpoints() -> Iterator[None]:
+    """Remove the saved-tensor hooks of each `checkpoint` that an error passes through on its way out of this block.
+
+    Older torches leave them installed for as long as anything refers to the error.
+    """
+    try:
+        yield
+    except BaseException as error:
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if frame.f_globals is vars(torch.utils.checkpoint):
+                for generator in filter(inspect.isgenerator, frame.f_locals.values()):
+                    if generator.gi_code.co_filename == frame.f_code.co_filename:
+                        generator.close()
+        raise
 
 
 def in_backward() -> bool:

@@ -80,6 +80,18 @@ def test_in_place_dropout_is_native_dropout():
     assert len(calls_of(joint, "native_dropout")) == len(calls_of(joint, "native_dropout_backward")) == 1
 
 
+@pytest.mark.quick
+def test_a_capture_that_fails_inside_a_checkpoint_leaves_no_saved_tensor_hooks():
+    def forward(m, x):
+        return checkpoint(lambda h: h * 2 if m.a(h).sum() > 0 else h, x, use_reentrant=False)
+
+    with pytest.raises(CaptureError) as kept:
+        capture_joint(Net(forward), (torch.randn(5, 6),))
+    x = torch.ones(2, requires_grad=True)
+    y = x * x
+    assert y.grad_fn._saved_self is x, kept
+
+
 @pytest.mark.parametrize("capture", [capture_joint, capture_portable])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_dropout_runs_once_and_backward_uses_its_mask(capture, reentrant):

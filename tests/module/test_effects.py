@@ -149,6 +149,19 @@ def parameter_hooks(t):
     yield t.step(m.to("cpu").train()) | {"calls": len(calls)}
 
 
+@story.quick
+def parameter_hooks_under_saved_tensor_hooks(t):
+    model = Net()
+    model.head.weight.register_hook(lambda gradient: gradient * torch.eye(WIDTH))
+    m, x = t.module(model), t.given(X).requires_grad_()
+    x.register_hook(lambda gradient: gradient * 3)
+    for _ in range(2):
+        with torch.autograd.graph.save_on_cpu():
+            y = m(x)
+        whole(y.square().sum()).backward()
+        yield gradients(m) | {"x": t.rows(x.grad)}
+
+
 @story
 def a_hook_that_removes_itself(t):
     def once(module, args, output):

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.ranks.job import SUM, Team
 from autoparallel.ranks.peers import stable_hash
-from autoparallel.runtime.program import FirstOnly
+from autoparallel.runtime.function import FirstOnly
 from autoparallel.runtime.python import writes
 from autoparallel.runtime.python.server import Point, Server
 from autoparallel.runtime.python.units import Unit, nbytes_of

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from compat.eager.autograd import leaving_checkpoints
 from compat.trees import flatten
 
 _CONTAINERS = (list, dict, set)
@@ -73,7 +74,8 @@ def recomputed(block: nn.Module, function: Callable[..., Any], args: Sequence[An
             again = copy.deepcopy(arguments, tensors | shared)
             return function(*again[0], **again[1])
 
-    return checkpoint(run, *tensors.values(), use_reentrant=False)
+    with leaving_checkpoints():
+        return checkpoint(run, *tensors.values(), use_reentrant=False)
 
 
 @contextlib.contextmanager

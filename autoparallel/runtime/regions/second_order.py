@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compat.eager.autograd import SavedValues
+
 # Runs the region again as Python, on other tensors for the inputs that have a gradient. Returns the outputs that have.
 Rerun = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -22,14 +24,13 @@ class InputGradients(torch.autograd.Function):
     def forward(ctx: Any, rerun: Rerun, gradients: Sequence[Tensor], token: Tensor, *causes: Tensor) -> Any:
         """`causes` are one input for each of `gradients`, and then the gradients of the outputs."""
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*causes)
-        ctx.rerun = rerun
+        ctx.causes, ctx.rerun = SavedValues(ctx, causes), rerun
         return tuple(each.detach() for each in gradients)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        causes = [each.detach().requires_grad_() for each in ctx.saved_tensors]
+        causes = [each.detach().requires_grad_() for each in ctx.causes.unpack(ctx)]
         inputs, tangents = causes[: len(incoming)], causes[len(incoming) :]
         with torch.enable_grad():
             gradients = torch.autograd.grad(ctx.rerun(inputs), inputs, tangents, create_graph=True, allow_unused=True)

@@ -22,6 +22,7 @@ from compat.capture.relations import Relations, relate
 from compat.capture.sizes import Names, Sizes
 from compat.capture.slots import Slot
 from compat.capture.tracer.annotate import Annotator
+from compat.eager.autograd import leaving_checkpoints
 from compat.errors import UnsupportedError
 from compat.python.follower import Follower
 from compat.trees import Tree, Varying, flatten, tensors_in
@@ -146,7 +147,13 @@ class Forward:
         self._carry_hooks(tensors)
         mode = Interceptor(self.annotator, self.constants, redirects, options.portable, follower)
         with self.annotator.activate(), torch.set_grad_enabled(options.grad), self._following_modules(mode):
-            with self._autocast(), mode.checks.active(tensors), follower.reader.listening(), mode:
+            with (
+                self._autocast(),
+                mode.checks.active(tensors),
+                follower.reader.listening(),
+                mode,
+                leaving_checkpoints(),
+            ):
                 result = self.model(*args, **kwargs)
             self.output_leaves, self.output_tree = flatten(result)
             if options.outputs is not None:
