@@ -9,17 +9,16 @@ from autoparallel import preflight
 
 if TYPE_CHECKING:
     from autoparallel.api import AutoParallel, auto_parallel, plan
+    from autoparallel.checkpoint.api import full_state_dict, load_checkpoint, load_safetensors, save_checkpoint
     from autoparallel.collectives import with_sharding_constraint
     from autoparallel.in_place import parallelize
-    from autoparallel.planner.request import ForwardInputs
-    from autoparallel.planner.settings import InfeasibleError
-    from autoparallel.report.plan import Plan
-    from autoparallel.rules.custom import register_rule
+    from autoparallel.ops.custom import register_rule
+    from autoparallel.plans.report.plan import Plan
     from autoparallel.runtime.backend import autoparallel_backend
     from autoparallel.runtime.measuring import measure
     from autoparallel.runtime.module import eager, plan_of
-    from autoparallel.saving.checkpoints import load_checkpoint, save_checkpoint
-    from autoparallel.saving.weights import full_state_dict, load_safetensors
+    from autoparallel.search.request import ForwardInputs
+    from autoparallel.search.settings import InfeasibleError
     from compat import CaptureError, capture_joint
 
 __all__ = [
@@ -47,22 +46,22 @@ __all__ = [
 _HOMES = {
     "AutoParallel": "autoparallel.api",
     "CaptureError": "compat",
-    "ForwardInputs": "autoparallel.planner.request",
-    "InfeasibleError": "autoparallel.planner.settings",
-    "Plan": "autoparallel.report.plan",
+    "ForwardInputs": "autoparallel.search.request",
+    "InfeasibleError": "autoparallel.search.settings",
+    "Plan": "autoparallel.plans.report.plan",
     "auto_parallel": "autoparallel.api",
     "autoparallel_backend": "autoparallel.runtime.backend",
     "capture_joint": "compat",
     "eager": "autoparallel.runtime.module",
-    "full_state_dict": "autoparallel.saving.weights",
-    "load_checkpoint": "autoparallel.saving.checkpoints",
-    "load_safetensors": "autoparallel.saving.weights",
+    "full_state_dict": "autoparallel.checkpoint.api",
+    "load_checkpoint": "autoparallel.checkpoint.api",
+    "load_safetensors": "autoparallel.checkpoint.api",
     "measure": "autoparallel.runtime.measuring",
     "parallelize": "autoparallel.in_place",
     "plan": "autoparallel.api",
     "plan_of": "autoparallel.runtime.module",
-    "register_rule": "autoparallel.rules.custom",
-    "save_checkpoint": "autoparallel.saving.checkpoints",
+    "register_rule": "autoparallel.ops.custom",
+    "save_checkpoint": "autoparallel.checkpoint.api",
     "with_sharding_constraint": "autoparallel.collectives",
 }
 

@@ -8,59 +8,78 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from autoparallel import driver
 from autoparallel.cost.cluster import PRESETS, Cluster, resolve_cluster
 from autoparallel.integrations.wrappers import refuse_wrappers
-from autoparallel.lower.rank import MeshRank, device_of
+from autoparallel.ir.sharding.placements import encode
 from autoparallel.offline import plan_offline
-from autoparallel.planner import request
-from autoparallel.planner.fastest import View, fastest_over_time, views_of
-from autoparallel.planner.fills import Fills
-from autoparallel.planner.matching import mismatch, read_plan, require_met, settings_under, stored_layouts
-from autoparallel.planner.meshes import default_axis_names
-from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.randomise import random_of
-from autoparallel.planner.restrictions import match_pin
-from autoparallel.planner.settings import Constraints, Settings
-from autoparallel.planner.workload import Workload
-from autoparallel.ranks.job import MEAN, SUM, Job
-from autoparallel.ranks.peers import Peers
-from autoparallel.ranks.sameness import register_in_first_order, same_on_every_rank
-from autoparallel.ranks.seats import find_cluster
-from autoparallel.record.writing import solve_again, write_plan
-from autoparallel.report.plan import Plan
-from autoparallel.rules.scope import mesh_scope
+from autoparallel.ops.scope import mesh_scope
+from autoparallel.options import DEFAULTS, PlanOptions, takes_options
+from autoparallel.plans.record.writing import solve_again
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.inputs import Mode, meta_constant
 from autoparallel.runtime.module import parallel_module
+from autoparallel.runtime.ranks.job import MEAN, SUM, Job
+from autoparallel.runtime.ranks.peers import Peers
+from autoparallel.runtime.ranks.sameness import register_in_first_order, same_on_every_rank
+from autoparallel.runtime.ranks.seats import find_cluster
 from autoparallel.runtime.room import check_room, most_allocated_nbytes
 from autoparallel.runtime.runner import Runner
-from autoparallel.sharding.placements import encode
-from autoparallel.state.copying import distribute_model
+from autoparallel.runtime.state.copying import distribute_model
+from autoparallel.schedule.lower.rank import MeshRank, device_of
+from autoparallel.search import request
+from autoparallel.search.fastest import fastest_plan, views_of
+from autoparallel.search.fills import Fills
+from autoparallel.search.matching import mismatch, read_plan, require_met, settings_under, stored_layouts
+from autoparallel.search.randomise import random_of
+from autoparallel.search.restrictions import match_pin
+from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.workload import Workload
 from autoparallel.units import parse_nbytes
 from compat.capture import module_of
 from compat.eager.allocator import expand_segments
 from compat.eager.autocast import autocast_dtype
 from compat.eager.fakes import call_without_allocating
-from compat.patching import without_collecting
 
 ClusterLike = Cluster | str | os.PathLike[str]
 
 
+@takes_options
 class AutoParallel:
-    """Captures `model` on entry, collects constraints, and makes plans and parallel modules. Every rank runs it alike.
+    """Capture a model, collect constraints, and make plans and parallel modules. Every rank runs it alike.
 
-    `input_fn` returns sample inputs with global shapes: a tensor, a tuple, or `ForwardInputs`.
-    `pad` has a fill value for each input in which the ranks' sizes may differ. `microbatches` splits the step over
-    time, `roles` holds the mesh's axes to the usual layouts, and `outputs` names the only outputs to compute.
-    With `compile`, fused kernels are priced, and the module compiles itself. `local_loss` says whether the losses
-    that the ranks take on local outputs are averaged ("mean") or added ("sum").
+    It is a context manager, and captures the model on entry. `auto_parallel` does all its steps in one call.
+
+    Args:
+        model: An `nn.Module` with real weights or on `meta`, or an `ExportedProgram`. It is left as it is.
+        input_fn: Returns sample inputs with global shapes: a tensor, a tuple, or `ForwardInputs`.
+        mesh: The devices.
+        mp_policy: An FSDP `MixedPrecisionPolicy`, with the dtypes to compute and to reduce in.
+        reshard_after_forward: Whether backward may gather a weight again, so that forward can free it.
+        dynamic: Whether one capture serves all sizes of the inputs.
+        cost_model: Another name for `cluster`, for programs that were written for meta-pytorch/autoparallel.
+        repeated_subgraphs: Whether the copies of a block make the same choices, which keeps the search quick.
+        cluster: The hardware to price for: a preset's name, a TOML file or a `Cluster`. By default it is detected.
+        pad: A fill value for each input in which the ranks' sizes may differ, by name or position.
+        local_loss: Whether the losses that the ranks take on local outputs are averaged ("mean") or added ("sum").
+        **options: The keywords of `PlanOptions`.
+
+    Raises:
+        CaptureError: On entry, if the model cannot be captured as one graph. `parallelize` trains such a model.
+        ValueError: If an argument is invalid, or the ranks differ in their models or arguments.
+
+    Example:
+        >>> with AutoParallel(model, lambda: sample, mesh) as autop:
+        ...     autop.add_memory_budget("70GiB")
+        ...     module = autop.apply_placement(autop.optimize_placement())
     """
 
     def __init__(
@@ -75,16 +94,9 @@ class AutoParallel:
         repeated_subgraphs: bool = True,
         *,
         cluster: ClusterLike | None = None,
-        optimizer: str | None = "adam",
-        recompute: str = "auto",
-        time_limit: float = 60,
         pad: Mapping[str | int, float] | None = None,
-        microbatches: int | str = 1,
-        microbatch_statistics: bool = False,
-        roles: Sequence[str | None] | None = None,
-        outputs: Sequence[str | int] | None = None,
-        compile: bool = False,
         local_loss: str = "mean",
+        **options: Unpack[PlanOptions],
     ) -> None:
         if local_loss not in (MEAN, SUM):
             raise ValueError(f'local_loss must be "mean" or "sum", not {local_loss!r}.')
@@ -95,18 +107,15 @@ class AutoParallel:
         self._shape = request.check_mesh_shape(mesh.shape)
         cluster = cost_model if cluster is None and cost_model != "nccl" else cluster
         self._cluster = None if cluster is None else resolve_cluster(cluster)
-        self._settings = Settings(
-            self._cluster or PRESETS["cpu"],  # until the ranks have met
-            optimizer,
-            recompute,
-            time_limit,
-            reshard_after_forward,
-            repeated_subgraphs,
+        self._settings = request.settings_for(
+            options,
+            mp_policy,
+            self._shape,
+            cluster=self._cluster or PRESETS["cpu"],  # until the ranks have met
+            reshard_after_forward=reshard_after_forward,
+            tie_blocks=repeated_subgraphs,
             dynamic=dynamic,
-            compile=bool(compile),
             device_type=mesh.device_type,
-            **request.precision(mp_policy),
-            **request.timing(microbatches, roles, outputs, microbatch_statistics, self._shape),
         )
         self._constraints = Constraints()
         self._captured: Workload | None = None
@@ -135,13 +144,14 @@ class AutoParallel:
             leaves = workload.joint.flatten_inputs(args, kwargs)
             self._mode = Mode(True, self._settings.autocast, torch.get_default_dtype())
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
-        given = {"pad": self._pad, "outputs": self._settings.outputs, "local_loss": self._local_loss}
+        given: dict[str, Any] = {"pad": self._pad, "outputs": self._settings.outputs, "local_loss": self._local_loss}
+        given["rewrites"] = not self._settings.without
         self._peers.require_same(given, "arguments")
         return self
 
     def _capture(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Workload:
         with self._peers.together(), mesh_scope(self._shape, self._mesh.mesh_dim_names):
-            workload = Workload.capture(model, args, kwargs, self._settings)
+            workload = driver.capture(model, args, kwargs, self._settings)
         return same_on_every_rank(workload, self._peers, self._settings)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -188,22 +198,16 @@ class AutoParallel:
         earlier = {name: codes for name, codes in self._constraints.pins.items() if name != pattern}
         self._constrain(pins=earlier | {pattern: encode(placements, self._mesh.ndim, f"The pin {pattern!r}")})
 
-    def _plan(self, choose: Callable[[list[View], Settings, Constraints], tuple[Planner, Candidate]]) -> Plan:
-        workload, settings = self._workload, self._settings
-
-        @without_collecting()
-        def solve() -> Plan:
-            chosen = choose(views_of(workload, self._shape, settings), settings, self._constraints)
-            return write_plan(
-                *chosen, self._mesh.mesh_dim_names or default_axis_names(self._shape, chosen[0].stage_axis)
-            )
-
-        self._last_plan = self._peers.from_first(solve)
+    def _plan(self, search: driver.Search) -> Plan:
+        views, names = views_of(self._workload, self._shape, self._settings), self._mesh.mesh_dim_names
+        self._last_plan = self._peers.from_first(
+            lambda: driver.solve(views, self._settings, self._constraints, names, search)
+        )
         return self._last_plan
 
     def optimize_placement(self, verbose: bool = False) -> Plan:
         """The fastest plan found within the constraints. With `verbose`, the first rank prints it."""
-        best = self._plan(fastest_over_time)
+        best = self._plan(fastest_plan)
         if verbose and self._peers.is_first:
             print(best)
         return best
@@ -216,12 +220,10 @@ class AutoParallel:
         """A new parallel module under a plan: by default the last one made here, or else the best."""
         return self._module_under(sharding_placement or self._last_plan or self.optimize_placement(), None)
 
-    def _adapted(self, chosen: Plan) -> Plan:
-        workload, peers = self._workload, self._peers
+    def _adapted(self, chosen: Plan, workload: Workload, settings: Settings) -> Plan:
+        peers = self._peers
         with peers.together():
-            if not isinstance(chosen, Plan):
-                raise TypeError(f"A plan must be a Plan, not {type(chosen).__name__}.")
-            difference = mismatch(chosen, workload, self._shape, self._settings)
+            difference = mismatch(chosen, workload, self._shape, settings)
         facts = {"the plan's digest": chosen.digest(), "its outputs' rows": chosen.delivered, "its misfit": difference}
         peers.require_same(facts, "plans")
         if not difference:
@@ -233,7 +235,7 @@ class AutoParallel:
             outputs=own.outputs | stored.outputs,
             budget_nbytes=own.budget_nbytes or stored.budget_nbytes,
         )
-        adapted = peers.from_first(lambda: solve_again(chosen, workload, self._settings, constraints))
+        adapted = peers.from_first(lambda: solve_again(chosen, workload, settings, constraints))
         warnings.warn(
             f"The plan was made for another graph: {difference}. Its layouts are kept, and the rest was solved again.",
             stacklevel=4,
@@ -241,8 +243,14 @@ class AutoParallel:
         return adapted
 
     def _module_under(self, given: Plan, required: Constraints | None) -> nn.Module:
-        workload, peers, chosen = self._workload, self._peers, self._adapted(given)
-        settings = settings_under(chosen, self._settings)
+        workload, peers = self._workload, self._peers
+        with peers.together():
+            if not isinstance(given, Plan):
+                raise TypeError(f"A plan must be a Plan, not {type(given).__name__}.")
+            settings = settings_under(given, self._settings)
+            if settings.without != self._settings.without:
+                workload = Workload(workload.model, workload.joint, settings)
+        chosen = self._adapted(given, workload, settings)
         held = {name: workload.joint.constants[name] for name in workload.joint.python.constants}
         with peers.together():
             placed = read_plan(chosen, workload, settings)
@@ -267,6 +275,7 @@ class AutoParallel:
         return parallel_module(Runner(model, job, captures))
 
 
+@takes_options
 def auto_parallel(
     model: Any,
     mesh: DeviceMesh,
@@ -277,43 +286,49 @@ def auto_parallel(
     dynamic: bool = False,
     *,
     cluster: ClusterLike | None = None,
-    optimizer: str | None = "adam",
-    recompute: str = "auto",
-    time_limit: float = 60,
     plan: Plan | str | os.PathLike[str] | None = None,
     memory_budget: int | str | None = None,
     pins: Mapping[str, Sequence[Any]] | None = None,
     pad: Mapping[str | int, float] | None = None,
-    microbatches: int | str = 1,
-    microbatch_statistics: bool = False,
-    roles: Sequence[str | None] | None = None,
-    outputs: Sequence[str | int] | None = None,
-    compile: bool = False,
     local_loss: str = "mean",
+    **options: Unpack[PlanOptions],
 ) -> nn.Module:
-    """Capture, plan and apply in one call. A DTensor among `sample_inputs` carries its placements.
+    """Return a copy of a model that trains on a mesh with the numbers of one process. Every rank calls this.
 
-    `out_shardings` mirrors the model's output, with a tuple of placements for each tensor. A `plan`, or its path,
-    is applied instead of solving, and must meet the constraints that are given with it.
+    The whole model is captured as one graph over the global batch, so a plan may split any of its ops.
+
+    Args:
+        model: An `nn.Module` with real weights or on `meta`, or an `ExportedProgram`. It is left as it is.
+        mesh: The devices.
+        sample_inputs: One global batch, as a tensor, a tuple or `ForwardInputs`, or a function that returns one. A
+            DTensor among them carries its placements, and the others are split by rows.
+        out_shardings: A structure like the model's output, with a tuple of placements for each tensor.
+        mp_policy: An FSDP `MixedPrecisionPolicy`, with the dtypes to compute and to reduce in.
+        parameter_memory_budget: The least and the greatest share of all parameter bytes that one rank may hold.
+        dynamic: Whether one capture serves all sizes of the inputs.
+        cluster: The hardware to price for: a preset's name, a TOML file or a `Cluster`. By default it is detected.
+        plan: A `Plan` or its file, to apply instead of solving. It must meet the constraints that come with it.
+        memory_budget: The most that all live tensors on one device may take, in bytes or as text such as "70GiB".
+        pins: Placements for the parameters, or else the modules' outputs, whose names match a glob.
+        pad: A fill value for each input in which the ranks' sizes may differ, by name or position.
+        local_loss: Whether the losses that the ranks take on local outputs are averaged ("mean") or added ("sum").
+        **options: The keywords of `PlanOptions`.
+
+    Returns:
+        A module of the model's class, whose parameters are DTensors.
+
+    Raises:
+        CaptureError: If the model cannot be captured as one graph. `parallelize` trains such a model.
+        InfeasibleError: If no plan meets the constraints.
+        ValueError: If an argument is invalid, or the ranks differ in their models or arguments.
+
+    Example:
+        >>> module = autoparallel.auto_parallel(model, mesh, global_batch)
+        >>> module(own_rows).square().mean().backward()
     """
     input_fn = sample_inputs if callable(sample_inputs) else lambda: sample_inputs
     with AutoParallel(
-        model,
-        input_fn,
-        mesh,
-        mp_policy,
-        dynamic=dynamic,
-        cluster=cluster,
-        optimizer=optimizer,
-        recompute=recompute,
-        time_limit=time_limit,
-        pad=pad,
-        microbatches=microbatches,
-        microbatch_statistics=microbatch_statistics,
-        roles=roles,
-        outputs=outputs,
-        compile=compile,
-        local_loss=local_loss,
+        model, input_fn, mesh, mp_policy, dynamic=dynamic, cluster=cluster, pad=pad, local_loss=local_loss, **options
     ) as autop:
         if out_shardings is not None:
             autop.add_output_constraints(request.flatten_placements(out_shardings, autop._workload.joint.output_tree))
@@ -328,6 +343,7 @@ def auto_parallel(
         return autop._module_under(Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan, autop._constraints)
 
 
+@takes_options
 def plan(
     model: Any,
     sample_inputs: Any,
@@ -335,22 +351,38 @@ def plan(
     cluster: ClusterLike = "h100",
     mp_policy: Any = None,
     memory_budget: int | str | None = None,
-    optimizer: str | None = "adam",
+    optimizer: str | None = DEFAULTS["optimizer"],
     pins: Mapping[str, Sequence[Any]] | None = None,
-    recompute: str = "auto",
-    time_limit: float = 60,
-    *,
-    microbatches: int | str = 1,
-    microbatch_statistics: bool = False,
-    roles: Sequence[str | None] | None = None,
-    outputs: Sequence[str | int] | None = None,
-    compile: bool = False,
+    recompute: str = DEFAULTS["recompute"],
+    time_limit: float = DEFAULTS["time_limit"],
+    **options: Any,
 ) -> Plan:
-    """Plan for any cluster, with no process group and no GPU. A plain count of devices searches the mesh shapes too."""
-    settings = Settings(resolve_cluster(cluster), optimizer, recompute, time_limit, **request.precision(mp_policy))
+    """Find the fastest plan for any cluster, with no process group and no GPU.
+
+    Args:
+        model: An `nn.Module` with real weights or on `meta`, or an `ExportedProgram`.
+        sample_inputs: One global batch, as a tensor, a tuple or `ForwardInputs`, or a function that returns one.
+        mesh_shape: The mesh's shape. Given a plain count of devices, it searches the shapes too.
+        cluster: The hardware to price for: a preset's name, a TOML file or a `Cluster`.
+        mp_policy: An FSDP `MixedPrecisionPolicy`, with the dtypes to compute and to reduce in.
+        memory_budget: The most that all live tensors on one device may take, in bytes or as text such as "70GiB".
+        pins: Placements for the parameters, or else the modules' outputs, whose names match a glob.
+        **options: The keywords of `PlanOptions`.
+
+    Returns:
+        The plan, with its predicted time and memory. `auto_parallel(..., plan=plan)` applies it.
+
+    Raises:
+        CaptureError: If the model cannot be captured as one graph.
+        InfeasibleError: If no plan meets the constraints.
+
+    Example:
+        >>> print(autoparallel.plan(model, global_batch, 64, "h100", memory_budget="70GiB"))
+    """
+    options |= {"optimizer": optimizer, "recompute": recompute, "time_limit": time_limit}
     shape = None if isinstance(mesh_shape, int) else request.check_mesh_shape(mesh_shape)
-    settings = replace(settings, **request.timing(microbatches, roles, outputs, microbatch_statistics, shape))
-    settings = replace(settings, autocast=autocast_dtype(*["cuda"] * settings.for_gpu, "cpu"), compile=bool(compile))
+    settings = request.settings_for(options, mp_policy, shape, cluster=resolve_cluster(cluster))
+    settings = replace(settings, autocast=autocast_dtype(*["cuda"] * settings.for_gpu, "cpu"))
     budget = None if memory_budget is None else parse_nbytes(memory_budget)
     inputs = call_without_allocating(sample_inputs) if callable(sample_inputs) else sample_inputs
     return plan_offline(module_of(model), *request.split_inputs(inputs), mesh_shape, settings, pins or {}, budget)

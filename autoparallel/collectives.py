@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
-from autoparallel.rules.region_ops import ops
-from autoparallel.rules.scope import Scope, current_scope
-from autoparallel.sharding.placements import Codes, encode, for_rank, pieces_along, spell
+from autoparallel.ir.sharding.placements import Codes, encode, for_rank, pieces_along, spell
+from autoparallel.ops.region_ops import ops
+from autoparallel.ops.scope import Scope, current_scope
 from compat.capture.front.checks import without_checks
 from compat.capture.sizes import declare_size
 

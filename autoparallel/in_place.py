@@ -7,32 +7,33 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from autoparallel.checkpoint.weights import load_weights
 from autoparallel.cost.cluster import PRESETS, Cluster, resolve_cluster
 from autoparallel.cost.memory import default_budget
 from autoparallel.integrations.wrappers import refuse_wrappers
-from autoparallel.lower.rank import MeshRank, device_of
-from autoparallel.planner import request
-from autoparallel.planner.roles import DATA, FSDP
-from autoparallel.planner.settings import Settings
-from autoparallel.ranks.job import EQUAL, Team
-from autoparallel.ranks.peers import Peers
-from autoparallel.ranks.sameness import register_in_first_order
-from autoparallel.ranks.seats import find_cluster
-from autoparallel.report.plan import Plan
+from autoparallel.ir.sharding.layout import MeshShape
+from autoparallel.options import PlanOptions, takes_options, with_defaults
+from autoparallel.plans.report.plan import Plan
+from autoparallel.runtime.ranks.job import EQUAL, Team
+from autoparallel.runtime.ranks.peers import Peers
+from autoparallel.runtime.ranks.sameness import register_in_first_order
+from autoparallel.runtime.ranks.seats import find_cluster
 from autoparallel.runtime.regions.layout import Layout, axis_names
 from autoparallel.runtime.regions.memory import tensors_of_models
 from autoparallel.runtime.regions.model import InPlace, Options
 from autoparallel.runtime.regions.storage import shard_in_place
 from autoparallel.runtime.room import most_allocated_nbytes
-from autoparallel.sharding.layout import MeshShape
-from autoparallel.storage.weights import load_weights
+from autoparallel.schedule.lower.rank import MeshRank, device_of
+from autoparallel.search import request
+from autoparallel.search.matching import settings_under
+from autoparallel.search.roles import DATA, FSDP
 from autoparallel.torchrun import join
 from autoparallel.units import parse_nbytes
 from compat.dtensor import with_own_losses
@@ -42,6 +43,7 @@ from compat.eager.moved import successor_of
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@takes_options
 def parallelize(
     model: Model,
     mesh: DeviceMesh | None = None,
@@ -53,17 +55,10 @@ def parallelize(
     mp_policy: Any = None,
     reshard_after_forward: bool = True,
     cluster: Cluster | str | os.PathLike[str] | None = None,
-    optimizer: str | None = "adam",
-    recompute: str = "auto",
-    time_limit: float = 60,
     plan: Plan | str | os.PathLike[str] | None = None,
     memory_budget: int | str | None = None,
     pins: Mapping[str, Sequence[Any]] | None = None,
-    microbatches: int | str = 1,
-    microbatch_statistics: bool = False,
-    roles: Sequence[str | None] | None = None,
-    outputs: Sequence[str | int] | None = None,
-    compile: bool = False,
+    **options: Unpack[PlanOptions],
 ) -> Model:
     """Shard a model in place, so that it trains on all ranks with the numbers of DDP.
 
@@ -78,10 +73,13 @@ def parallelize(
         mesh_shape: The shape of a mesh over all ranks, in place of `mesh`.
         weights: A folder, a safetensors file or a name on the hub, from which each rank reads its own shards.
         fullgraph: Whether to raise where a part of the model would run as Python.
+        mp_policy: An FSDP `MixedPrecisionPolicy`, with the dtypes to compute and to reduce in.
+        reshard_after_forward: Whether backward may gather a weight again, so that forward can free it.
+        cluster: The hardware to price for: a preset's name, a TOML file or a `Cluster`. By default it is detected.
         plan: What `plan_of` returned, or its file, to apply instead of solving.
         memory_budget: The most that all live tensors on one device may take, such as "70GiB".
-
-    The other keywords are those of `auto_parallel`.
+        pins: Placements for the parameters whose names match a glob.
+        **options: The keywords of `PlanOptions`.
 
     Returns:
         The model that was given.
@@ -94,7 +92,8 @@ def parallelize(
         >>> optimizer = torch.optim.AdamW(model.parameters())
         >>> model(**batch).loss.backward()
     """
-    options = {name: value for name, value in locals().items() if name not in ("model", "mesh")}
+    given = {name: value for name, value in locals().items() if name not in ("model", "mesh", "options")}
+    given |= with_defaults(options)
     _require_plain(model)
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {mesh!r}. To give only its shape, use mesh_shape.")
@@ -109,20 +108,20 @@ def parallelize(
             raise TypeError(f"A plan must be a Plan or its path, not {type(stored).__name__}.")
         known = None if cluster is None else resolve_cluster(cluster)
         asked = parse_nbytes(memory_budget) if memory_budget is not None else stored and stored.memory_budget
-        shape = tuple(mesh.shape) if mesh else _given_shape(mesh_shape, everyone.size(), stored, roles, pins or {})
-        settings = Settings(
-            PRESETS["cpu"],  # until the ranks have met
-            optimizer,
-            recompute,
-            time_limit,
-            reshard_after_forward,
-            compile=bool(compile or (stored and stored.compiles)),
+        shape = (
+            tuple(mesh.shape) if mesh else _given_shape(mesh_shape, everyone.size(), stored, given["roles"], pins or {})
+        )
+        settings = request.settings_for(
+            options,
+            mp_policy,
+            shape,
+            cluster=PRESETS["cpu"],  # until the ranks have met
+            reshard_after_forward=reshard_after_forward,
             device_type=device_type,
             expandable_segments=device_type != "cuda" or expand_segments(),
             per_rank=True,
-            **request.precision(mp_policy),
-            **request.timing(microbatches, roles, outputs, microbatch_statistics, shape),
         )
+        settings = settings_under(stored, settings) if stored else settings
     for role in set(settings.roles) - {DATA, FSDP, None}:
         warnings.warn(
             f'Under parallelize, an axis with the role "{role}" only shards the weights, since each batch is computed '
@@ -130,8 +129,8 @@ def parallelize(
             stacklevel=2,
         )
     # Each host may have its own copy of a file.
-    options |= {"plan": stored and stored.digest(), "weights": bool(weights), "cluster": known}
-    _require_same(model, options | {"sample_inputs": sample_inputs is not None}, peers)
+    given |= {"plan": stored and stored.digest(), "weights": bool(weights), "cluster": known}
+    _require_same(model, given | {"sample_inputs": sample_inputs is not None}, peers)
 
     found = find_cluster(known, peers, everyone)
     settings = replace(settings, cluster=found if mesh else replace(found, neighbours=()))  # those are of one shape

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from autoparallel.graph.kinds import ROUTE
-from autoparallel.planner.fastest import View, fastest_over_time, views_of
-from autoparallel.planner.meshes import deeper_shapes, default_axis_names, mesh_shapes, wider_shapes
-from autoparallel.planner.request import check_mesh_shape
-from autoparallel.planner.settings import Constraints, Settings
-from autoparallel.planner.workload import Workload
-from autoparallel.record.writing import write_plan
-from autoparallel.report.plan import Plan
-from autoparallel.rules.scope import mesh_scope
-from autoparallel.sharding.placements import encode
+from autoparallel import driver
+from autoparallel.ir.kinds import ROUTE
+from autoparallel.ir.sharding.placements import encode
+from autoparallel.ops.scope import mesh_scope
+from autoparallel.plans.report.plan import Plan
+from autoparallel.search.fastest import View, fastest_plan, views_of
+from autoparallel.search.meshes import deeper_shapes, default_axis_names, mesh_shapes, wider_shapes
+from autoparallel.search.request import check_mesh_shape
+from autoparallel.search.settings import Constraints, Settings
 from compat.patching import without_collecting
 
 
@@ -43,7 +43,7 @@ def plan_offline(
     for mesh in meshes:
         if workload is None or depends_on_mesh:
             with mesh_scope(mesh, default_axis_names(mesh)) as scope:
-                workload = Workload.capture(model, args, kwargs, settings)
+                workload = driver.capture(model, args, kwargs, settings)
             depends_on_mesh = scope.used
         views += [View(workload, mesh)] if isinstance(mesh_shape, int) else views_of(workload, mesh, settings)
     deeper = None
@@ -52,5 +52,4 @@ def plan_offline(
             views[1:1] = [View(views[0].workload, mesh) for mesh in wider_shapes(mesh_shape, settings.cluster)]
         shapes = [] if depends_on_mesh else deeper_shapes(mesh_shape, settings.cluster)
         deeper = [mesh for mesh in shapes if not pins or len(mesh) == len(meshes[0])]
-    planner, found = fastest_over_time(views, settings, constraints, deeper)
-    return write_plan(planner, found, default_axis_names(planner.sub_axes.mesh, planner.stage_axis))
+    return driver.solve(views, settings, constraints, search=functools.partial(fastest_plan, deeper=deeper))

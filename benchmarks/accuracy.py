@@ -19,11 +19,13 @@ from harness import chosen_parts, print_table, read, spread
 from llama import tokens
 from torch import nn
 
+from autoparallel import driver
 from autoparallel.cost.cluster import GIB, Cluster, resolve_cluster
-from autoparallel.cost.compute import compute_seconds
 from autoparallel.offline import plan_offline
-from autoparallel.planner.settings import IDEAS, Settings
-from autoparallel.planner.workload import Workload
+from autoparallel.ops.choices import ShardedOp
+from autoparallel.ops.cost import op_cost
+from autoparallel.options import REWRITES
+from autoparallel.search.settings import Settings
 
 # A step of fewer tokens than this waits for Python, and the measured host was slow.
 GPU_BOUND_TOKENS = 1024
@@ -59,10 +61,10 @@ def compared(predicted: float, measured: float, digits: int) -> list[str]:
 
 def kernel_seconds(op: str, shape: Sequence[int], dtype: torch.dtype, cluster: Cluster) -> float:
     function, shapes = KERNELS[op.removesuffix("_fwd").removesuffix("_bwd")]
-    workload = Workload.capture(Call(function, shapes(*shape), dtype), (), {}, Settings(cluster))
-    menus = workload.analysis.menus((1,))
+    workload = driver.capture(Call(function, shapes(*shape), dtype), (), {}, Settings(cluster))
+    strategy_sets = workload.analysis.strategy_sets((1,))
     nodes = [node for node in workload.graph.nodes if node.backward == op.endswith("_bwd")]
-    return sum(compute_seconds(node, menus[node], 0, cluster) for node in nodes)
+    return sum(op_cost(ShardedOp(node, strategy_sets[node], 0), cluster).seconds for node in nodes)
 
 
 def kernels() -> None:
@@ -94,7 +96,7 @@ def language_model(model_type: str, options: dict[str, Any]) -> nn.Module:
 
 def steps() -> None:
     rows, time_errors, memory_errors = [], [], []
-    settings = Settings(resolve_cluster("h200"), None, "none", keeps_outputs=False, without=IDEAS)  # as measured
+    settings = Settings(resolve_cluster("h200"), None, "none", keeps_outputs=False, without=REWRITES)  # as measured
     for row in read("h200-steps.csv"):
         batch, length = int(row["batch"]), int(row["seq"])
         model = language_model(row["model_type"], json.loads(row["config"]))

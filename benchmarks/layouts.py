@@ -13,15 +13,17 @@ from harness import DATA
 from llama import BF16, tokens
 from torch import nn
 
+from autoparallel import driver
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import stream_seconds
+from autoparallel.microbatches.configs import MicrobatchConfig, MicrobatchConfigs
 from autoparallel.offline import plan_offline
-from autoparallel.planner.planner import Candidate, Planner
-from autoparallel.planner.request import precision
-from autoparallel.planner.settings import IDEAS, Constraints, Settings
-from autoparallel.planner.timings import Timings, Way
-from autoparallel.planner.workload import Workload
+from autoparallel.options import REWRITES
 from autoparallel.schedule.placed import Order
+from autoparallel.search.planner import Planner, PricedPlan
+from autoparallel.search.request import precision
+from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.workload import Workload
 
 # Reads and writes of a parameter-sized fp32 tensor: 3 to clip the gradients, and 7 in a fused AdamW.
 OPTIMIZER_PASSES = 10
@@ -50,7 +52,7 @@ class Layout:
     rounds: int = 1
     recompute: str = "none"
     is_fused: bool = True
-    without: tuple[str, ...] = IDEAS
+    without: tuple[str, ...] = REWRITES
 
     @property
     def devices(self) -> int:
@@ -65,7 +67,7 @@ def settings_for(cluster: Cluster, **changes: object) -> Settings:
 @functools.lru_cache(maxsize=1)
 def captured(job: Job, cluster: Cluster) -> Workload:
     inputs = tokens(job.batch, job.sequence).kwargs
-    return Workload.capture(job.build(), (), inputs, settings_for(cluster, without=IDEAS))
+    return driver.capture(job.build(), (), inputs, settings_for(cluster, without=REWRITES))
 
 
 def optimizer_seconds(job: Job, devices: int, cluster: Cluster) -> float:
@@ -73,22 +75,22 @@ def optimizer_seconds(job: Job, devices: int, cluster: Cluster) -> float:
     return stream_seconds(OPTIMIZER_PASSES * captured(job, cluster).graph.parameter_nbytes / devices, cluster)
 
 
-def planned(job: Job, layout: Layout, cluster: Cluster) -> Candidate:
+def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:
     """The solver's best choices within the layout."""
     roles, mesh = zip(*[(role, ranks) for role, ranks in layout.axes if ranks > 1], strict=True)
     asked = {"recompute": layout.recompute, "compile": layout.is_fused, "without": layout.without}
     settings = settings_for(cluster, roles=roles, microbatches=layout.microbatches, **asked)
-    workload, constraints, way = captured(job, cluster), Constraints(budget_nbytes=_NO_BUDGET), None
+    workload, constraints, config = captured(job, cluster), Constraints(budget_nbytes=_NO_BUDGET), None
     if layout.microbatches > 1 or "pipeline" in roles:
         stage_axis = roles.index("pipeline") if "pipeline" in roles else None
-        loop = Timings(workload, settings, constraints).loop(mesh, stage_axis, layout.microbatches)
-        way = Way(mesh, loop, Order(layout.rounds))
-    planner = Planner(workload, mesh, settings, constraints, way=way)
+        loop = MicrobatchConfigs(workload, settings, constraints).loop(mesh, stage_axis, layout.microbatches)
+        config = MicrobatchConfig(mesh, loop, Order(layout.rounds))
+    planner = Planner(workload, mesh, settings, constraints, config=config)
     best = planner.best()
-    if way:
+    if config:
         return best
     # The ladder's last rung gathers every weight again in backward, as FSDP does.
-    return planner.candidate(replace(best.solution, rung=len(planner.ladder.rungs) - 1), planner.everything)
+    return planner.priced(replace(best.solution, level=len(planner.recomputation.levels) - 1), planner.everything)
 
 
 def step_seconds(job: Job, layout: Layout, cluster: Cluster) -> float:

@@ -25,14 +25,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import autoparallel
+from autoparallel import driver
 from autoparallel.cost.cluster import resolve_cluster
-from autoparallel.planner.planner import Planner
-from autoparallel.planner.request import precision
-from autoparallel.planner.settings import Constraints, Settings
-from autoparallel.planner.workload import Workload
-from autoparallel.solve.ilp import solve_ilp
-from autoparallel.solve.problem import at_rung
-from autoparallel.solve.search import Search
+from autoparallel.search.planner import Planner
+from autoparallel.search.request import precision
+from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.solver.ilp import solve_ilp
+from autoparallel.search.solver.problem import at_level
+from autoparallel.search.solver.search import Search
+from autoparallel.search.workload import Workload
 from compat.distributed.groups import init_fake_group
 
 SETTINGS = Settings(resolve_cluster("h100"), **precision(BF16))
@@ -129,24 +130,24 @@ def speed() -> None:
 
 
 def capture(size: str, devices: int) -> Workload:
-    return Workload.capture(llama(size), (), tokens(2 * devices).kwargs, SETTINGS)
+    return driver.capture(llama(size), (), tokens(2 * devices).kwargs, SETTINGS)
 
 
 def unreduced() -> None:
     """The same problem, memory rows included, at the amount of recomputation that the planner chose."""
     planner = Planner(capture("8B", 64), (8, 8), SETTINGS, Constraints())
-    rung = planner.problem.rungs[planner.best().solution.rung]
-    problem, limits = planner.problem.at(rung), planner.limits(planner.budget - planner.unmodelled)
+    level = planner.problem.levels[planner.best().solution.level]
+    problem, limits = planner.problem.at(level), planner.limits(planner.budget - planner.unmodelled)
     began = time.process_time()
     reduced = Search(problem, 0.0, math.inf).solve(limits)
     middle = time.process_time()
     field = problem.field(0, np.zeros(len(limits)))
-    plain = solve_ilp(field, 3600, {u: at_rung(rows, 0) for u, rows in enumerate(problem.usage)}, limits)
-    assert reduced and plain.labels
+    plain = solve_ilp(field, 3600, {u: at_level(rows, 0) for u, rows in enumerate(problem.usage)}, limits)
+    assert reduced and plain.candidates
     print_header("(8, 8)", "solve s", "optimum, s per step")
     print_row("reduced", f"{middle - began:.1f}", f"{reduced.cost:.6f}")
     name = f"unreduced, {field.pair_count:,} pair variables"
-    print_row(name, f"{time.process_time() - middle:.1f}", f"{field.value(plain.labels):.6f}")
+    print_row(name, f"{time.process_time() - middle:.1f}", f"{field.value(plain.candidates):.6f}")
 
 
 def quality() -> None:

@@ -19,7 +19,7 @@ from layouts import Job, Layout, our_seconds, step_seconds
 
 from autoparallel import InfeasibleError
 from autoparallel.cost.cluster import GIB, PRESETS, Cluster, resolve_cluster
-from autoparallel.planner.settings import IDEAS, OVERLAPPED_PRODUCTS
+from autoparallel.options import ASYNC_TP, REWRITES
 
 Row = dict[str, str]
 _A100 = replace(PRESETS["a100"], network_bandwidth=25e9)  # 1,600 Gb/s for a node
@@ -68,7 +68,7 @@ def published(row: Row) -> tuple[Job, Layout, Cluster]:
         int(row["virtual_stages"]),
         RECOMPUTE[row["recompute"]],
         row["compiled"] != "false" or row["framework"] != "torchtitan",
-        tuple(idea for idea in IDEAS if not (overlaps and idea == OVERLAPPED_PRODUCTS)),
+        tuple(idea for idea in REWRITES if not (overlaps and idea == ASYNC_TP)),
     )
     return Job(row["model"], int(row["seq"]), batch), layout, CLUSTERS[row["gpu"]]
 
@@ -124,11 +124,13 @@ def ours() -> None:
 
 def ideas() -> None:
     """How many times as fast as the published layout, as each idea joins the search."""
-    print_header("run", "the search alone", *IDEAS)
+    print_header("run", "the search alone", *REWRITES)
     for row in (row for row in priced_rows() if row["id"] in ABLATED):
         job, layout, cluster = published(row)
         theirs = step_seconds(job, layout, cluster)
-        own = (our_seconds(job, layout.devices, cluster, layout.is_fused, IDEAS[at:]) for at in range(len(IDEAS) + 1))
+        own = (
+            our_seconds(job, layout.devices, cluster, layout.is_fused, REWRITES[at:]) for at in range(len(REWRITES) + 1)
+        )
         print_row(row["id"], *(f"{theirs / seconds:.2f}" for seconds in own))
 
 

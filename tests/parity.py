@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils._pytree import tree_map_only
 
 from autoparallel import AutoParallel, ForwardInputs
-from autoparallel.checks.step import whole as gathered
+from autoparallel.cli.checks.step import whole as gathered
 from autoparallel.runtime.captures import Captures
 from compat.trees import flatten
 

@@ -10,13 +10,14 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from autoparallel import AutoParallel
-from autoparallel.graph.nodes import Node
-from autoparallel.lower.rank import MeshRank
-from autoparallel.lower.transfer import Exchange, local_move
-from autoparallel.rules.oracle import shard
-from autoparallel.schedule.phases import MOVE, Buffer, Step, Transfer
-from autoparallel.sharding.layout import PENDING, nest
-from autoparallel.sharding.route import LOCAL_MOVES, route
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import PENDING, nest
+from autoparallel.ir.sharding.route import LOCAL_MOVES, route
+from autoparallel.ops.oracle import shard
+from autoparallel.schedule.collectives import Transfer
+from autoparallel.schedule.instructions import Buffer, Redistribute
+from autoparallel.schedule.lower.rank import MeshRank
+from autoparallel.schedule.lower.transfer import Exchange, local_move
 from tests import programs
 from tests.parity import whole
 
@@ -113,7 +114,7 @@ def moved(piece, value, source, target, mesh, rank, flattens=False):
             piece = local_move(value.shape, move, mesh, rank.coords)(piece)
         else:
             before, after = ([Buffer(value, layout, value.dtype, 0)] for layout in (move.source, move.target))
-            transfer = Transfer(move.kind, move.axes, [[Step(MOVE, value.node, before, after, move)]])
+            transfer = Transfer(move.kind, move.axes, [[Redistribute(value.node, before, after, move)]])
             exchange = Exchange(transfer, mesh, rank.coords, rank.group(move.axes), True)
             (piece,) = exchange.finish(exchange.start(piece))
     return piece

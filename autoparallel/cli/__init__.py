@@ -19,7 +19,7 @@ from autoparallel.cli.plan_command import plan
 from autoparallel.cli.show_command import show
 from autoparallel.cli.terminal import BAD_INPUT, tell
 from autoparallel.cli.verify_command import verify
-from autoparallel.report.failures import describe_error
+from autoparallel.plans.report.failures import describe_error
 
 _app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}

@@ -20,10 +20,10 @@ def capture(
     check_target(target, batch, seq)
     with working(f"Capturing {target}"):
         require_environment()
-        from autoparallel.checks.listing import list_graph
-        from autoparallel.checks.one_process import check_capture, obstacle
+        from autoparallel.cli.checks.listing import list_graph
+        from autoparallel.cli.checks.one_process import check_capture, obstacle
         from autoparallel.cli.target import Target
-        from autoparallel.planner.request import check_sizes
+        from autoparallel.search.request import check_sizes
         from compat import capture_joint
         from compat.capture import module_of
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from autoparallel.cli.terminal import answer
-from autoparallel.report.diff import compare
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.diff import compare
+from autoparallel.plans.report.plan import Plan
 
 
 def diff(

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from autoparallel.checks.doctor import advice, examine
-from autoparallel.checks.findings import Finding
+from autoparallel.cli.checks.doctor import advice, examine
+from autoparallel.cli.checks.findings import Finding
 from autoparallel.cli.options import parse_mesh
 from autoparallel.cli.terminal import NO, answer
 from autoparallel.preflight import require_environment
@@ -40,6 +40,6 @@ def doctor(
 def _job(mesh: str | None, compiled: bool) -> Iterator[Finding]:
     shape = parse_mesh(mesh) if mesh else None
     require_environment()
-    from autoparallel.checks.mesh import examine_job
+    from autoparallel.cli.checks.mesh import examine_job
 
     return examine_job(shape, int(os.environ["LOCAL_WORLD_SIZE"]), compiled)

@@ -6,7 +6,7 @@ import typer
 
 from autoparallel.cli.options import PlanFile
 from autoparallel.cli.terminal import answer
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.plan import Plan
 
 
 def explain(

@@ -12,8 +12,8 @@ import torch
 
 from autoparallel.cli.options import config_file
 from autoparallel.limits import check_config
-from autoparallel.planner.request import ForwardInputs
-from autoparallel.report.failures import describe_error
+from autoparallel.plans.report.failures import describe_error
+from autoparallel.search.request import ForwardInputs
 
 try:
     import transformers

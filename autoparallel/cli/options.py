@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from autoparallel import limits
-from autoparallel.sharding.placements import Codes
+from autoparallel.ir.sharding.placements import Codes
+from autoparallel.options import AUTO, OPTIONS
 
 TargetName = Annotated[
     str,
@@ -28,18 +31,6 @@ Pins = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB=PLACEMENTS", help="Fix a layout, as in 'mlp.up_proj.weight=S1,S0'. May be repeated."),
 ]
-Microbatches = Annotated[
-    str, typer.Option(metavar="N", help="A count, or auto, which may also make a pipeline. It needs the model's loss.")
-]
-Statistics = Annotated[
-    bool, typer.Option("--microbatch-statistics", help="Let BatchNorm and balancing losses see one microbatch.")
-]
-Roles = Annotated[
-    str | None,
-    typer.Option(metavar="WORDS", help="For each axis: data, fsdp, tensor, context, expert, pipeline or auto."),
-]
-Outputs = Annotated[str | None, typer.Option(metavar="NAMES", help="The only outputs to compute, as in loss.")]
-Compile = Annotated[bool, typer.Option("--compile", help="For a module that compiles itself.")]
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="A file written by `plan --out` or `Plan.save`.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained HTML report.")]
 
@@ -75,20 +66,58 @@ def parse_pins(texts: Sequence[str] | None) -> dict[str, Codes]:
     return pins
 
 
-def parse_timing(microbatches: str, roles: str | None, outputs: str | None) -> dict[str, Any]:
-    """The keywords that these flags stand for."""
-    count = microbatches.strip().lower()
-    if count != "auto" and not re.fullmatch("0*[1-9][0-9]{0,17}", count):
-        raise ValueError(f"--microbatches takes a positive whole number or auto; got {microbatches!r}.")
-    if count != "auto":
-        limits.check_microbatches(int(count))
-    words = roles and [None if word in ("auto", "none", "") else word for word in _items(roles, ",")]
-    names = outputs and [name.strip() for name in outputs.split(",") if name.strip()]
-    return {
-        "microbatches": count if count == "auto" else int(count),
-        "roles": words or None,
-        "outputs": [int(name) if re.fullmatch("-?[0-9]{1,9}", name) else name for name in names] if names else None,
-    }
+def _parse_microbatches(text: str) -> int | str:
+    count = text.strip().lower()
+    if count == AUTO:
+        return count
+    if not re.fullmatch("0*[1-9][0-9]{0,17}", count):
+        raise ValueError(f"--microbatches takes a positive whole number or auto; got {text!r}.")
+    limits.check_microbatches(int(count))
+    return int(count)
+
+
+def _parse_roles(text: str | None) -> list[str | None] | None:
+    return [None if word in ("auto", "none", "") else word for word in _items(text, ",")] if text else None
+
+
+def _parse_outputs(text: str | None) -> list[str | int] | None:
+    names = [name.strip() for name in (text or "").split(",") if name.strip()]
+    return [int(name) if re.fullmatch("-?[0-9]{1,9}", name) else name for name in names] or None
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "optimizer": lambda text: None if text == "none" else text,
+    "microbatches": _parse_microbatches,
+    "roles": _parse_roles,
+    "outputs": _parse_outputs,
+}
+
+
+def _flag(name: str) -> inspect.Parameter:
+    option = OPTIONS[name]
+    default = AUTO if name == "microbatches" else option.default
+    kind = bool if isinstance(default, bool) else str | None if name in _PARSERS or isinstance(default, str) else float
+    spellings = [f"--{name.replace('_', '-')}"] if default is False else []  # such a switch needs no --no- form
+    annotation: Any = Annotated[kind, typer.Option(*spellings, metavar=option.metavar, help=option.flag_help)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each of these `PlanOptions`, in the place of its keyword `options`, which gets them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            flags = {name: given.pop(name) for name in names}
+            command(**given, options={name: _PARSERS[name](x) if name in _PARSERS else x for name, x in flags.items()})
+
+        own = inspect.signature(command).parameters.values()
+        parameters = [each for old in own for each in (map(_flag, names) if old.name == "options" else [old])]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
 
 
 def config_file(target: str) -> Path:

@@ -12,26 +12,22 @@ import typer
 
 from autoparallel.cli.options import (
     Batch,
-    Compile,
     Html,
-    Microbatches,
-    Outputs,
     Pins,
-    Roles,
     Seq,
-    Statistics,
     TargetName,
     check_outputs,
     check_target,
     parse_mesh,
     parse_pins,
-    parse_timing,
+    with_flags,
 )
 from autoparallel.cli.terminal import NO, answer, tell, working
 from autoparallel.files import write_atomically
+from autoparallel.options import AUTO, OPTIONS
 from autoparallel.plans.plan_file import plan_json
+from autoparallel.plans.report.diff import beside
 from autoparallel.preflight import require_environment
-from autoparallel.report.diff import beside
 from autoparallel.units import parse_nbytes
 
 
@@ -41,6 +37,7 @@ class Dtype(StrEnum):
     float32 = "fp32"
 
 
+@with_flags(*OPTIONS)
 def plan(
     target: TargetName,
     mesh: Annotated[str | None, typer.Option(metavar="SHAPE", help="The mesh's shape, as in 8,8 or 8x8.")] = None,
@@ -58,14 +55,8 @@ def plan(
             help="Compute in this dtype and reduce in fp32.  [default: bf16 for Hugging Face, else the model's]"
         ),
     ] = None,
-    optimizer: Annotated[str, typer.Option(metavar="NAME", help="adam, adamw, momentum, sgd or none.")] = "adam",
-    recompute: Annotated[str, typer.Option(metavar="MODE", help="auto, none, selective or full.")] = "auto",
-    time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For the solver.")] = 60,
-    microbatches: Microbatches = "auto",
-    microbatch_statistics: Statistics = False,
-    roles: Roles = None,
-    outputs: Outputs = None,
-    compile: Compile = False,
+    *,
+    options: dict[str, Any],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as JSON.")] = None,
     html: Html = None,
     json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, and nothing else.")] = False,
@@ -74,7 +65,6 @@ def plan(
     if (mesh is None) == (gpus is None):
         raise ValueError("Give either --mesh, as in --mesh 8,8, or --gpus, as in --gpus 64.")
     shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
-    timing: dict[str, Any] = {**parse_timing(microbatches, roles, outputs), "compile": compile}
     budget = None if memory is None else parse_nbytes(memory)
     check_target(target, batch, seq)
     check_outputs([out, html], [target, Path(target, "config.json"), cluster])
@@ -86,12 +76,12 @@ def plan(
         from autoparallel import api
         from autoparallel.cli.target import Target
         from autoparallel.cost.cluster import resolve_cluster
-        from autoparallel.planner.request import check_mesh_shape
-        from autoparallel.planner.settings import InfeasibleError, Settings
-        from autoparallel.report.html import render
+        from autoparallel.plans.report.html import render
+        from autoparallel.search.request import check_mesh_shape, settings_for
+        from autoparallel.search.settings import InfeasibleError
 
         devices = math.prod(check_mesh_shape(shape))
-        asked = Settings(resolve_cluster(cluster), None if optimizer == "none" else optimizer, recompute, time_limit)
+        asked = settings_for(options, None, None if gpus else shape, cluster=resolve_cluster(cluster))
         source = Target(target, batch, seq)
         model, inputs = source.load("meta")
     dtype = dtype or (Dtype.bfloat16 if source.is_hugging_face else None)
@@ -105,15 +95,12 @@ def plan(
         cluster=asked.cluster,
         mp_policy=policy,
         memory_budget=budget,
-        optimizer=asked.optimizer,
         pins=pins,
-        time_limit=time_limit,
-        microbatch_statistics=microbatch_statistics,
-        **timing,
+        **options,
     )
     try:
         with working("Capturing, solving and simulating"):
-            found = solve(mesh_shape=gpus or shape, recompute=recompute)
+            found = solve(mesh_shape=gpus or shape)
     except InfeasibleError as error:
         tell(f"Does not fit: {job}. {error}" if error.smallest_nbytes < math.inf else f"error: {error}")
         raise typer.Exit(NO) from None
@@ -123,8 +110,8 @@ def plan(
     for path, text in files.items():
         write_atomically(path, text)
         tell(f"Wrote {path}.")
-    if any(timing["roles"] or ()) and not json:
+    if any(options["roles"] or ()) and not json:
         with contextlib.suppress(InfeasibleError, TimeoutError):
             with working("Planning without those roles"):
-                ours = solve(mesh_shape=shape if pins else devices, roles=None, microbatches="auto")
+                ours = solve(mesh_shape=shape if pins else devices, roles=None, microbatches=AUTO, recompute=AUTO)
             answer(f"\n{beside(found, ours)}")

@@ -3,7 +3,7 @@
 from autoparallel.cli.options import Html, PlanFile, check_outputs
 from autoparallel.cli.terminal import answer, tell
 from autoparallel.files import write_atomically
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.plan import Plan
 
 
 def show(path: PlanFile, html: Html = None) -> None:
@@ -11,7 +11,7 @@ def show(path: PlanFile, html: Html = None) -> None:
     check_outputs([html], [path])
     plan = Plan.load(path)
     if html:
-        from autoparallel.report.html import render
+        from autoparallel.plans.report.html import render
 
         write_atomically(html, render(plan))
         tell(f"Wrote {html}.")

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from autoparallel.planner.request import ForwardInputs, split_inputs
-from autoparallel.report.failures import describe_error
+from autoparallel.plans.report.failures import describe_error
+from autoparallel.search.request import ForwardInputs, split_inputs
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from autoparallel.report.text import printable
+from autoparallel.plans.report.text import printable
 
 NO, BAD_INPUT = 1, 2
 

@@ -2,23 +2,19 @@
 
 import math
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from autoparallel.cli.options import (
     Batch,
-    Compile,
-    Microbatches,
-    Outputs,
     Pins,
-    Roles,
     Seq,
     TargetName,
     check_target,
     parse_mesh,
     parse_pins,
-    parse_timing,
+    with_flags,
 )
 from autoparallel.cli.terminal import NO, answer, tell, working
 from autoparallel.preflight import require_environment
@@ -31,6 +27,7 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
+@with_flags("microbatches", "roles", "outputs", "compile", "rewrites")
 def verify(
     target: TargetName,
     mesh: Annotated[str, typer.Option(metavar="SHAPE", help=f"At most {_MAX_RANKS} ranks in all.")] = "2,2",
@@ -43,14 +40,12 @@ def verify(
         typer.Option(min=0, metavar="ERROR", help="Relative.  [default: 0.001; 0.05 for a model in half precision]"),
     ] = None,
     device: Annotated[Device, typer.Option(help="With cuda, NCCL ranks, which share GPUs if they must.")] = Device.cpu,
-    microbatches: Microbatches = "auto",
-    roles: Roles = None,
-    outputs: Outputs = None,
-    compile: Compile = False,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Train a step on local ranks, against one process."""
     shape, pins = parse_mesh(mesh), parse_pins(pin)
-    ranks, timing = math.prod(shape), parse_timing(microbatches, roles, outputs) | {"compile": compile}
+    ranks = math.prod(shape)
     if ranks > _MAX_RANKS:
         raise ValueError(f"The mesh {shape} is past verify's limit of {_MAX_RANKS} ranks: each is a local process.")
     check_target(target, batch, seq)
@@ -58,9 +53,9 @@ def verify(
         require_environment()
         import torch
 
-        from autoparallel.checks.launch import on_local_ranks
-        from autoparallel.checks.one_process import obstacle
-        from autoparallel.checks.parallel import check_plans
+        from autoparallel.cli.checks.launch import on_local_ranks
+        from autoparallel.cli.checks.one_process import obstacle
+        from autoparallel.cli.checks.parallel import check_plans
         from autoparallel.cli.target import Target
 
         if device == Device.cuda and not torch.cuda.is_available():
@@ -70,7 +65,7 @@ def verify(
             raise ValueError(f"Cannot verify {target}: {reason}")
     tell(f"Verifying {target} on {ranks} local ranks ...")
     with working("Training one step under each plan"):
-        verdict = on_local_ranks(check_plans, shape, (source.load, pins, random, tolerance, timing), device.value)
+        verdict = on_local_ranks(check_plans, shape, (source.load, pins, random, tolerance, options), device.value)
     answer(str(verdict))
     if not verdict.passed:
         raise typer.Exit(NO)

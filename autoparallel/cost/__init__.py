@@ -1,1 +1,1 @@
-"""What an op, a collective and a whole step cost on a cluster, in seconds and bytes."""
+"""The hardware, and what its kernels and collectives cost in seconds and bytes."""

@@ -6,10 +6,6 @@ import math
 from typing import NamedTuple
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.graph.kinds import ATTENTION_BACKWARD
-from autoparallel.graph.nodes import Node
-from autoparallel.masks.tiles import BIASED_SPEED
-from autoparallel.rules.attention import BACKWARD_PASSES
 
 # Starting a tile and writing it out costs as much as this many more steps along the summed dimension.
 _TILE_DEPTH = 40
@@ -49,6 +45,11 @@ def stream_seconds(nbytes: float, cluster: Cluster) -> float:
     return nbytes / (cluster.memory_bandwidth * cluster.memory_efficiency)
 
 
+def copy_seconds(nbytes: float, cluster: Cluster) -> float:
+    """Return the time to read `nbytes` and write them elsewhere, without the launch."""
+    return stream_seconds(2 * nbytes, cluster)
+
+
 def pass_seconds(kind: Pass, nbytes: float, numel: float, rows: float, cluster: Cluster) -> float:
     """`nbytes` counts all operands and results; `numel` and `rows` are those of the largest."""
     seconds = max(stream_seconds(kind.traffic * nbytes, cluster), kind.indexing * numel / cluster.element_rate)
@@ -66,6 +67,10 @@ def matmul_seconds(outputs: float, depth: float, nbytes: float, itemsize: int, a
     return latency + math.hypot(arithmetic, stream_seconds(nbytes, cluster))
 
 
+BIASED_SPEED = 0.35  # a bias rules out the flash kernels
+BACKWARD_PASSES = 2.5  # attention's backward does this many times the arithmetic of its forward
+
+
 class Attention(NamedTuple):
     queries: float  # over all sequences and heads
     keys: int
@@ -75,20 +80,6 @@ class Attention(NamedTuple):
     backward: bool = False
     masked: bool = False
     dropout: bool = False
-
-    @staticmethod
-    def of(node: Node, work: float = 1.0) -> Attention:
-        q, v = node["q"], node["v"]
-        return Attention(
-            queries=math.prod(q.shape[:3]) * work,
-            keys=v.shape[2],
-            width=(q.shape[3] + v.shape[3]) / 2,
-            itemsize=q.itemsize,
-            causal=node["is_causal"],
-            backward=node.kind == ATTENTION_BACKWARD,
-            masked=node["mask"] is not None,
-            dropout=node["dropout_p"] > 0,
-        )
 
 
 def attention_seconds(call: Attention, nbytes: float, cluster: Cluster) -> float:

@@ -6,12 +6,8 @@ import math
 from collections.abc import Sequence
 
 from autoparallel.cost.cluster import GIB, Cluster
-from autoparallel.cost.masked import tiled
-from autoparallel.cost.routed import routed_workspace_nbytes
-from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD, ROUTED
-from autoparallel.graph.nodes import Node, Value
-from autoparallel.rules.choices import Menu
-from autoparallel.sharding.layout import Layout, MeshShape, local_shape
+from autoparallel.ir.nodes import Value
+from autoparallel.ir.sharding.layout import Layout, MeshShape, local_shape
 
 # Tensors of a parameter's size and dtype that the optimizer keeps for each trained parameter.
 OPTIMIZER_STATES = {"adam": 2, "adamw": 2, "momentum": 1, "sgd": 0, None: 0}
@@ -43,36 +39,6 @@ def default_budget(cluster: Cluster, mesh: MeshShape, expandable_segments: bool,
 def optimizer_scratch_nbytes(shards: Sequence[int], cluster: Cluster) -> int:
     """On a GPU torch's optimizers take one more copy of all shards at once. On the CPU they go shard by shard."""
     return sum(shards) if cluster.is_gpu else 2 * max(shards, default=0)
-
-
-def workspace_nbytes(node: Node, menu: Menu, choice: int, cluster: Cluster) -> int:
-    """What an op holds while it runs, besides its operands and results."""
-    if node.kind in ROUTED:
-        return routed_workspace_nbytes(node, menu, choice)
-    return _attention_nbytes(node, menu, choice, cluster) if node.kind in (ATTENTION, ATTENTION_BACKWARD) else 0
-
-
-def _attention_nbytes(node: Node, menu: Menu, choice: int, cluster: Cluster) -> int:
-    named = dict(zip(node.operand_names, menu.operand_shapes(node, choice), strict=True))
-    (*heads, queries, width), keys, itemsize = named["q"], named["k"][2], node["q"].itemsize
-    backward, scores = node.kind == ATTENTION_BACKWARD, math.prod(heads) * queries * keys
-    bias = math.prod(named["mask"]) * itemsize if "mask" in named else 0
-    bias += masked.workspace_nbytes() if (masked := tiled(node, menu, choice, cluster)) else 0
-    if not _is_fused(node.leader or node, cluster) or (backward and node["mask_grad"] and not cluster.is_gpu):
-        return bias + (5 if backward else 3) * scores * max(itemsize, 4)
-    if not (backward and cluster.is_gpu):
-        return bias
-    # The queries' gradient is summed in float32, and those of keys and values are first made for every query head.
-    repeated = 2 * keys * itemsize if named["k"][1] != heads[1] else 0
-    return bias + math.prod(heads) * width * (4 * queries + repeated) + node["mask_grad"] * scores * itemsize
-
-
-def _is_fused(forward: Node, cluster: Cluster) -> bool:
-    if (forward.args.get("backends") or "").partition(" > ")[0] == "math":
-        return False
-    if cluster.is_gpu:
-        return forward["q"].itemsize <= 4
-    return not forward["dropout_p"] and forward["q"].shape[3] == forward["v"].shape[3]
 
 
 def local_nbytes(value: Value, layout: Layout, mesh: MeshShape) -> int:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.compute import copy_seconds
-from autoparallel.sharding.layout import Layout, MeshShape, layout_of, share
-from autoparallel.sharding.packing import packing_of
-from autoparallel.sharding.route import (
+from autoparallel.cost.kernels import copy_seconds
+from autoparallel.ir.sharding.layout import Layout, MeshShape, layout_of, share
+from autoparallel.ir.sharding.packing import packing_of
+from autoparallel.ir.sharding.route import (
     ALL_GATHER,
     ALL_REDUCE,
     ALL_TO_ALL,
@@ -69,6 +70,13 @@ class Interlude(NamedTuple):
     axes: tuple[int, ...]
     nbytes: int
     beside: float = 0.0  # the seconds of the op's own work that go on meanwhile
+
+
+class Cost(NamedTuple):
+    """The seconds of an op's or an instruction's own work, and the collectives that it runs in between."""
+
+    seconds: float
+    collectives: Sequence[Interlude] = ()
 
 
 class MoveCost(NamedTuple):

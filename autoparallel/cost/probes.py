@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.moves import NETWORK_EFFICIENCY, NODE_EFFICIENCY, collective_cost
-from autoparallel.sharding.route import ALL_GATHER
+from autoparallel.ir.sharding.route import ALL_GATHER
 from compat.distributed import functional as collectives
 
 _LONG_SECONDS = 0.02

@@ -15,7 +15,7 @@ import torch
 
 from autoparallel.cost.cluster import Cluster, detect_cluster
 from autoparallel.cost.links import network_rate
-from autoparallel.sharding.layout import MeshShape
+from autoparallel.ir.sharding.layout import MeshShape
 
 
 class Seat(NamedTuple):

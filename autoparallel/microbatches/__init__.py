@@ -1,1 +1,3 @@
-"""Split a step over time: what runs once before the microbatches, for each of them, and once after."""
+"""Microbatches and pipelines: the proof that they are exact, their graph, their schedule and their runtime."""
+
+from autoparallel.microbatches import rules  # noqa: F401

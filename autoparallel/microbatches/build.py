@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from autoparallel.graph.kinds import ADD_PART, ELEMENTWISE_LOSSES, PUT_PART, TAKE_PART
-from autoparallel.graph.nodes import (
+from autoparallel.ir.kinds import ADD_PART, ELEMENTWISE_LOSSES, PUT_PART, TAKE_PART
+from autoparallel.ir.nodes import (
     AFTER,
     BEFORE,
     LOOP,
@@ -28,15 +28,15 @@ from autoparallel.graph.nodes import (
     is_plain_sum,
     without_dead,
 )
-from autoparallel.graph.rewrite import MEAN
-from autoparallel.graph.strides import dense_order
+from autoparallel.ir.rewrite import MEAN
+from autoparallel.ir.sharding.layout import Shape
+from autoparallel.ir.strides import dense_order
 from autoparallel.microbatches.loop import Loop, Parts
 from autoparallel.microbatches.one_loss import OneLoss
 from autoparallel.microbatches.proof import Proof, State, mixes_samples
-from autoparallel.rules.registry import is_heavy
-from autoparallel.rules.slots import Shrinking, Slot, may_split, shrinking, slot_of
-from autoparallel.rules.stretches import Stretch
-from autoparallel.sharding.layout import Shape
+from autoparallel.ops.registry import is_heavy
+from autoparallel.ops.slots import Shrinking, Slot, may_split, shrinking, slot_of
+from autoparallel.ops.stretches import Stretch
 from compat import ops
 
 aten = torch.ops.aten

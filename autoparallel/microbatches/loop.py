@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoparallel.graph.nodes import Graph
+from autoparallel.ir.nodes import Graph
 
 
 class Parts(NamedTuple):

@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from autoparallel.experts.program import PLAIN
-from autoparallel.graph.kinds import EXPERTS_BACKWARD, NLL_LOSSES, SCALE
-from autoparallel.graph.nodes import SINKS, Graph, Node, Value, is_plain_sum, viewed, without_dead
-from autoparallel.graph.rewrite import total_weight
-from autoparallel.graph.tangents import idle_nodes
+from autoparallel.ir.kinds import NLL_LOSSES, SCALE
+from autoparallel.ir.nodes import SINKS, Graph, Node, Value, is_plain_sum, viewed, without_dead
+from autoparallel.ir.rewrite import total_weight
+from autoparallel.ir.tangents import idle_nodes
 from autoparallel.microbatches.loop import NoMicrobatchesError
-from autoparallel.rules.idle import require_idle_zeros
-from autoparallel.rules.linearity import gives_zeros, is_proportional, needs_loss_scale
-from autoparallel.rules.registry import rule_of
-from autoparallel.rules.rule import Rule
+from autoparallel.ops.idle import require_idle_zeros
+from autoparallel.ops.linearity import gives_zeros, is_proportional, needs_loss_scale
+from autoparallel.ops.registry import rule_of, spec_of
+from autoparallel.ops.rule import Rule
 
 aten = torch.ops.aten
 
@@ -90,31 +89,10 @@ def _require_scalable(nodes: Sequence[Node], scaled: set[Value], zeros: set[Valu
                 raise NoMicrobatchesError(
                     "In float16, backward needs the loss's scale, which microbatches do not know in time. Use bfloat16."
                 )
-            if node.kind == EXPERTS_BACKWARD:
-                _require_scalable_experts(node, scaled)
-            elif not is_proportional(node, scaled, zeros):
+            own = spec_of(node).is_proportional
+            if not (own(node, scaled, _require_scalable) if own else is_proportional(node, scaled, zeros)):
                 raise _not_proportional(node)
             scaled.update(node.values)
-
-
-def _require_scalable_experts(node: Node, outside: set[Value]) -> None:
-    half, zeros = node["program"].backward, set[Value]()
-    pairs = zip(
-        [*half.tokens, *half.stacks, *half.shared], [*node["tokens"], *node["stacks"], *node["shared"]], strict=True
-    )
-    scaled = {inner for inner, given in pairs if given in outside}
-    for line in half.lines:
-        if line.role == PLAIN:
-            own = line.as_node()
-            _require_scalable([own], scaled, zeros)
-            for found in (scaled, zeros):
-                found.update(line.writes if not found.isdisjoint(own.values) else ())
-        elif count := sum(value in scaled for value in line.reads):  # a product, a lookup or a sum
-            if count > 1:
-                raise _not_proportional(node)
-            scaled.update(line.writes)
-    if not {*half.rows, *half.sums} <= scaled | zeros:
-        raise _not_proportional(node)
 
 
 def _not_proportional(node: Node) -> NoMicrobatchesError:

@@ -8,13 +8,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 
-from autoparallel.graph.kinds import OWN_TERM
-from autoparallel.graph.nodes import SHARE, SINKS, Node, Value, is_inexact, is_plain_sum, viewed
+from autoparallel.ir.kinds import OWN_TERM
+from autoparallel.ir.nodes import SHARE, SINKS, Node, Value, is_inexact, is_plain_sum, viewed
 from autoparallel.microbatches.loop import NoMicrobatchesError
-from autoparallel.rules.registry import is_heavy
-from autoparallel.rules.rule import Rule
-from autoparallel.rules.slots import BATCH_NORMS, Shrinking, may_split, row_by_row, shrinking, slot_of
-from autoparallel.rules.stretches import Stretch, through
+from autoparallel.ops.registry import is_heavy
+from autoparallel.ops.rule import Rule
+from autoparallel.ops.slots import BATCH_NORMS, Shrinking, may_split, row_by_row, shrinking, slot_of
+from autoparallel.ops.stretches import Stretch, through
 
 
 class State(enum.Enum):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from autoparallel.sharding.placements import Codes
+from autoparallel.ir.sharding.placements import Codes
 
 # What a file may hold.
 _LARGEST = 1 << 62
@@ -79,6 +79,7 @@ class PlanData:
     # Format 2 has none of the rest.
     compiles: bool = False  # whether it is priced with fused kernels, so that a module that applies it compiles itself
     reduce_dtype: str | None = None  # that gradients are priced as being reduced in
+    rewrites: bool = True  # False for a plan of the model's ops as written, which a module then runs as written
     # These are for `parallelize`. With `per_rank`, the inputs and outputs are those of one rank's own batch.
     per_rank: bool = False
     regions: dict[str, PlanData] = field(default_factory=dict)  # by path, if the model is not planned as a whole

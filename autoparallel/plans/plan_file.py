@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from autoparallel.files import write_atomically
+from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.plans.data import LoopPlan, PlanData, Positive
-from autoparallel.sharding.sub_axes import SubAxes
 
 FORMAT, VERSION = "autoparallel-plan", 3
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.graph.nodes import Node
-from autoparallel.ranks.shards import Sharding
-from autoparallel.report.plan import Plan
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import PENDING, Split, layout_of
+from autoparallel.plans.report.plan import Plan
+from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.schedule.placed import Placed
-from autoparallel.schedule.steps import Carrying
-from autoparallel.sharding.layout import PENDING, Split, layout_of
+from autoparallel.schedule.writer import Carrying
 
 
 def gradient_nbytes(placed: Placed) -> int:

@@ -11,10 +11,16 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.nodes import Node
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.peers import Peers, Purpose, stable_hash
-from autoparallel.ranks.replicas import (
+from autoparallel.ir.nodes import Node
+from autoparallel.runtime.accumulation import reduce_pending
+from autoparallel.runtime.base_program import BaseProgram, Gradients, Leaves
+from autoparallel.runtime.captured import Match
+from autoparallel.runtime.eager import Eager
+from autoparallel.runtime.headroom import require_room
+from autoparallel.runtime.program import Program
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.peers import Peers, Purpose, stable_hash
+from autoparallel.runtime.ranks.replicas import (
     FIRST_CALLS,
     Replicated,
     has_replicas,
@@ -22,13 +28,7 @@ from autoparallel.ranks.replicas import (
     require_alike,
     start_comparing,
 )
-from autoparallel.runtime.accumulation import reduce_pending
-from autoparallel.runtime.captured import Match
-from autoparallel.runtime.eager import Eager
-from autoparallel.runtime.ends import Ends, Gradients, Leaves
-from autoparallel.runtime.headroom import require_room
-from autoparallel.runtime.program import Program
-from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
+from autoparallel.schedule.writer import NOTHING_CARRIED, Carrying
 from compat.distributed.dtensors import shards_of
 from compat.python.effects import replay
 from compat.python.follower import Aftermath, changed_since_forward
@@ -63,7 +63,7 @@ class Effects:
         raise NotImplementedError
 
     def before_backward(
-        self, tangents: dict[Node, Tensor], program: Ends, leaves: Leaves
+        self, tangents: dict[Node, Tensor], program: BaseProgram, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, Tensor]]:
         raise NotImplementedError
 
@@ -72,14 +72,14 @@ class Effects:
         return {}
 
     def require_unchanged(self) -> None:
-        with self.peers.telling():
+        with self.peers.propagate_errors():
             for name in changed_since_forward(self.match.capture.joint.python, self.match.live):
                 raise RuntimeError(f"Backward reads {name}, which has changed since forward. Change it after backward.")
 
     def after_forward(self, outputs: Mapping[int, Tensor]) -> None:
         python = self.match.capture.joint.python
         if self._replay(python.forward, outputs) and python.steady and self.watch() is None:
-            with self.peers.telling():
+            with self.peers.propagate_errors():
                 raise RuntimeError(
                     "A hook that needs real values has changed something that forward reads. It runs after the whole "
                     "forward, which has missed that change. Write the hook with tensor operations alone."
@@ -117,11 +117,11 @@ class WholeEffects(Effects):
         return self.eager.for_hooks()
 
     def before_backward(
-        self, tangents: dict[Node, Tensor], program: Ends, leaves: Leaves
+        self, tangents: dict[Node, Tensor], program: BaseProgram, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, Tensor]]:
         """Also the earlier gradients that this backward takes up. They are no longer in `.grad`."""
         backwards = self.backwards
-        with self.job.peers.telling():
+        with self.job.peers.propagate_errors():
             require_room(self.match)
         if not (isinstance(program, Program) and (backwards.wait or backwards.have_waited)):
             self._meet(tangents, program, ())
@@ -137,7 +137,7 @@ class WholeEffects(Effects):
         backwards.have_waited = bool(carrying.held)
         return carrying, earlier
 
-    def _meet(self, tangents: Mapping[Node, Tensor], program: Ends, carried: Sequence[Any]) -> None:
+    def _meet(self, tangents: Mapping[Node, Tensor], program: BaseProgram, carried: Sequence[Any]) -> None:
         capture, job = self.match.capture, self.job
         self.require_unchanged()
         codes = {node: program.shardings[node].codes for node in tangents}

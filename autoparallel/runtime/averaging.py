@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.nodes import Node
-from autoparallel.ranks.job import EQUAL, Job
-from autoparallel.ranks.shards import Sharding
-from autoparallel.sharding.placements import axes_of
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.placements import axes_of
+from autoparallel.runtime.ranks.job import EQUAL, Job
+from autoparallel.runtime.ranks.shards import Sharding
 from compat.distributed.dtensors import shards_of
 from compat.eager.autograd import is_to_local
 

@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from autoparallel.graph.convert import embeds_function
-from autoparallel.graph.names import input_names, output_names
-from autoparallel.graph.nodes import Node
-from autoparallel.lower.seeding import is_random
-from autoparallel.planner.matching import as_planned, resize
-from autoparallel.planner.reach import marks_of_outputs
-from autoparallel.planner.workload import Workload
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.shards import Sharding
-from autoparallel.report.plan import Plan
+from autoparallel.ir.convert import embeds_function
+from autoparallel.ir.names import input_names, output_names
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import Shape
+from autoparallel.ir.sharding.placements import Codes
+from autoparallel.microbatches.program import LoopProgram
+from autoparallel.ops.registry import is_random
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.accumulation import gradient_nbytes
-from autoparallel.runtime.ends import Ends
+from autoparallel.runtime.base_program import BaseProgram
 from autoparallel.runtime.inputs import Expected, Mode, sample_of
-from autoparallel.runtime.looping import LoopProgram
 from autoparallel.runtime.outputs import Delivery
 from autoparallel.runtime.program import Program
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.trimming import Trimmer
 from autoparallel.schedule.placed import Placed
-from autoparallel.sharding.layout import Shape
-from autoparallel.sharding.placements import Codes
+from autoparallel.search.matching import as_planned, resize
+from autoparallel.search.reach import marks_of_outputs
+from autoparallel.search.workload import Workload
 from compat.kernels import kernel_flags
 from compat.python.watch import Watch
 
@@ -41,7 +41,7 @@ Shapes = tuple[Shape | None, ...]
 class Wiring(NamedTuple):
     """A program, and where it finds its sources among the state, the call's leaves and the constants, in that order."""
 
-    program: Ends
+    program: BaseProgram
     delivery: Delivery
     positions: list[int]
     input_dtypes: list[tuple[int, torch.dtype | None]]
@@ -81,7 +81,7 @@ class Capture:
         self.serial, self.mode, self.placed, self.plan, self._delivered = serial, mode, placed, plan, delivered
         self.joint, graph = workload.joint, placed.graph
         joint, names = self.joint, input_names(self.joint)
-        self.guards = workload.guards
+        self.guards, self._settings = workload.guards, job.settings
         nbytes = gradient_nbytes(placed)
         self.headroom = Headroom(not nbytes or plan.peak_memory + nbytes <= plan.memory_budget)
         self.also: Callable[[], Any] | None = None  # one more check, which fails with None
@@ -94,7 +94,7 @@ class Capture:
             self.inputs[at] = Expected(names[at], sharding, (joint.input_dtypes[at], node.result.dtype))
         self._wants = [joint.input_leaves[at].requires_grad for at in self.inputs]
         self.updated_inputs = sorted(int(node.key or 0) for node in graph.of_kind("input_update"))
-        self.is_random = any(is_random(node, menu.rule) for node, menu in placed.menus.items())
+        self.is_random = any(is_random(node, strategies.rule) for node, strategies in placed.strategy_sets.items())
         held = joint.python.constants.keys() | joint.number_inputs.keys()
         self._made = {
             name: value.to(job.rank.device)
@@ -186,7 +186,7 @@ class Capture:
     def resized(
         self, model: nn.Module, evaluate: Callable[[Any], Any], constants: dict[str, torch.Tensor]
     ) -> tuple[Workload, Placed]:
-        workload = Workload(model, replace(self.joint, constants=constants), evaluate)
+        workload = Workload(model, replace(self.joint, constants=constants), self._settings, evaluate)
         return workload, resize(self.placed, as_planned(self.plan, workload))
 
 
@@ -195,18 +195,24 @@ class Programs:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._known: weakref.WeakValueDictionary[Hashable, Ends] = weakref.WeakValueDictionary()
+        self._known: weakref.WeakValueDictionary[Hashable, BaseProgram] = weakref.WeakValueDictionary()
 
-    def get(self, placed: Placed, plan: Plan) -> Ends:
+    def get(self, placed: Placed, plan: Plan) -> BaseProgram:
         job, graph = self.job, placed.graph
         is_opaque = any(map(embeds_function, graph.nodes))
         codes = tuple(placed.codes(node) for node in graph.nodes if node.is_boundary)
         key = (
             object()
             if is_opaque
-            else (graph.fingerprint, plan.digest(), codes, kernel_flags(), placed.timing and placed.timing.parts)
+            else (
+                graph.fingerprint,
+                plan.digest(),
+                codes,
+                kernel_flags(),
+                placed.microbatching and placed.microbatching.parts,
+            )
         )
         if (program := self._known.get(key)) is None:
-            kind = LoopProgram if placed.timing else Program
+            kind = LoopProgram if placed.microbatching else Program
             program = self._known[key] = kind(placed, job.mesh, job.rank, job.settings.output_dtype, plan)
         return program

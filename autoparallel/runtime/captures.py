@@ -11,20 +11,20 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.names import argument_names, input_names
-from autoparallel.planner.matching import as_planned, boundary, delivered, read_plan, reuse, stored_layouts
-from autoparallel.planner.workload import Workload
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.sameness import different_ways, same_on_every_rank
-from autoparallel.ranks.shards import Sharding
-from autoparallel.record.writing import solve_again
-from autoparallel.report.plan import Plan
+from autoparallel.ir.names import argument_names, input_names
+from autoparallel.ir.sharding.placements import Codes
+from autoparallel.plans.record.writing import solve_again
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
 from autoparallel.runtime.inputs import Mode, place_inputs, sample_of
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.sameness import different_ways, same_on_every_rank
+from autoparallel.runtime.ranks.shards import Sharding
+from autoparallel.runtime.state.entries import State
 from autoparallel.runtime.tracing import Tracer, facts_of
 from autoparallel.schedule.placed import Placed
-from autoparallel.sharding.placements import Codes
-from autoparallel.state.entries import State
+from autoparallel.search.matching import as_planned, boundary, delivered, read_plan, reuse, stored_layouts
+from autoparallel.search.workload import Workload
 from compat import CaptureError
 from compat.capture.program_module import ProgramModule
 from compat.python.redirection import foreign_tensor

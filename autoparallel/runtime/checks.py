@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from autoparallel.graph.nodes import Node
-from autoparallel.ranks.peers import Peers
+from autoparallel.ir.nodes import Node
+from autoparallel.runtime.ranks.peers import Peers
 from compat import JointGraph
 from compat.distributed.dtensors import shards_of
 from compat.python.effects import raise_first_failure
@@ -20,5 +20,5 @@ def require_checks_passed(
     checks = joint.python.forward.checks
     if checks and not peers.is_fake:  # a fake process group's sums are not real
         outputs = {node.key: result for node, result in zip(sinks, results, strict=True) if node.kind == "output"}
-        with peers.telling():
+        with peers.propagate_errors():
             raise_first_failure(list(checks.values()), shards_of([outputs[index] for index in checks]))

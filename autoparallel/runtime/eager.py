@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.lower.seeding import default_generators, draw_seed
-from autoparallel.ranks.job import EQUAL, SUM, Job
 from autoparallel.runtime.python.calls import Calls
 from autoparallel.runtime.python.server import Point
+from autoparallel.runtime.ranks.job import EQUAL, SUM, Job
 from autoparallel.runtime.replicated_buffers import ReplicatedBuffers
-from autoparallel.state.entries import State
-from autoparallel.state.initialise import Initialiser
+from autoparallel.runtime.state.entries import State
+from autoparallel.runtime.state.initialise import Initialiser
+from autoparallel.schedule.lower.seeding import default_generators, draw_seed
 from compat.dtensor import FromWhole, ToWhole
 from compat.eager.autograd import in_backward
 from compat.eager.modules import intercept_parts

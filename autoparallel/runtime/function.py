@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoparallel.runtime.ends import Around, BackwardCall, Call, Ends
+from autoparallel.runtime.base_program import Around, BackwardCall, BaseProgram, Call
 from autoparallel.runtime.room import explaining_exhaustion
 from compat.eager.autocast import without_autocast
 from compat.eager.autograd import SavedValues, accumulating_leaves, spare_hooks
 
 
-def run_program(program: Ends, call: Call, around: Around, tensors: list[Tensor]) -> list[Tensor]:
+def run_program(program: BaseProgram, call: Call, around: Around, tensors: list[Tensor]) -> list[Tensor]:
     """Run a program on one tensor for each source, and return one for each sink: an output or a shard of an update."""
     call = program.prepare(call)
     with explaining_exhaustion(program.plan, program.rank.device):
@@ -29,7 +29,7 @@ class _Run(torch.autograd.Function):
     """Its first output is empty, and ties the gradients to everything that they depend on."""
 
     @staticmethod
-    def forward(ctx: Any, program: Ends, call: Call, around: Around, *tensors: Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, program: BaseProgram, call: Call, around: Around, *tensors: Tensor) -> tuple[Any, ...]:
         outputs, saved = program.run_forward(call, tensors)
         ctx.program, ctx.call, ctx.around, anchor = program, call, around, torch.empty(0, device=program.rank.device)
         ctx.plain = {at for at, tensor in enumerate(tensors) if not isinstance(tensor, DTensor)}
@@ -45,11 +45,11 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
-        program: Ends = ctx.program
+        program: BaseProgram = ctx.program
         call, around = ctx.call, ctx.around
         pairs = zip(program.sinks, incoming, strict=True)
         given = {program.tangents[node]: tangent for node, tangent in pairs if tangent is not None}
-        with call.peers.telling():
+        with call.peers.propagate_errors():
             saved = ctx.values.unpack(ctx)
             program.check_tangents(given)
         anchor = saved.pop()

@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from autoparallel.planner.matching import read_plan, stored_layouts
-from autoparallel.planner.settings import InfeasibleError
-from autoparallel.planner.workload import Workload
-from autoparallel.ranks.job import Job
-from autoparallel.record.writing import solve_again
+from autoparallel.plans.record.writing import solve_again
 from autoparallel.runtime.accumulation import gradient_nbytes
 from autoparallel.runtime.captured import Capture, Headroom, Match
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.search.matching import read_plan, stored_layouts
+from autoparallel.search.settings import InfeasibleError
+from autoparallel.search.workload import Workload
 from autoparallel.units import format_nbytes
 
 
@@ -36,7 +36,7 @@ def make_room(capture: Capture, model: nn.Module, constants: Mapping[str, Tensor
     old = capture.plan
     settings = replace(job.settings, autocast=capture.mode.autocast, keeps_gradients=True)
     with job.peers.together():
-        workload = Workload(model, replace(capture.joint, constants=dict(constants)))
+        workload = Workload(model, replace(capture.joint, constants=dict(constants)), settings)
     inputs = {at: each.sharding.codes for at, each in capture.inputs.items()}
     constraints = replace(stored_layouts(old, workload), inputs=inputs, parameters=capture.storage)
     try:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.shards import Sharding, piece_of
-from autoparallel.sharding.layout import MeshShape, Shape
-from autoparallel.sharding.placements import Codes, pieces_along, spell
+from autoparallel.ir.sharding.layout import MeshShape, Shape
+from autoparallel.ir.sharding.placements import Codes, pieces_along, spell
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.shards import Sharding, piece_of
 from compat.distributed.dtensors import shards_of
 from compat.eager.autocast import autocast_dtype
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from autoparallel.report.phrases import ratio
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.phrases import ratio
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.module import plan_of, runner_of
 from autoparallel.runtime.regions.model import in_place_of
 from autoparallel.units import format_nbytes, format_seconds

@@ -15,18 +15,18 @@ from torch import nn
 from autoparallel.integrations.weights.adapters import merging
 from autoparallel.integrations.weights.conversions import is_from
 from autoparallel.integrations.weights.pretrained import intercept_save_pretrained, save_pretrained
-from autoparallel.ranks.blanks import blank_
-from autoparallel.ranks.peers import stable_hash
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.patches import as_patch, bound_to_module, patched_method, patched_names
+from autoparallel.runtime.ranks.blanks import blank_
+from autoparallel.runtime.ranks.peers import stable_hash
 from autoparallel.runtime.regions.model import in_place_of
 from autoparallel.runtime.regions.summary import LAST_PLANS, plan_in_use
 from autoparallel.runtime.runner import Runner
-from autoparallel.state.copying import copy_model, dress
-from autoparallel.state.entries import State
-from autoparallel.state.rebinding import Rebinder
+from autoparallel.runtime.state.copying import copy_model, dress
+from autoparallel.runtime.state.entries import State
+from autoparallel.runtime.state.rebinding import Rebinder
 from compat.compile.stages import Compiler, untraced
-from compat.eager.autograd import Trappings
+from compat.eager.autograd import AttributesAndHooks
 from compat.eager.facade import Facade, Patchable, facade_class
 from compat.eager.modules import uncompiled
 from compat.patching import setting
@@ -103,10 +103,10 @@ class ParallelModule(Facade):
         with contextlib.suppress(RuntimeError):  # this may be the conversion that mends it
             state.reread()
         on_meta = [entry for entry in state.entries if entry.tensor.is_meta]
-        trappings = {entry: Trappings(entry.tensor) for entry in state.entries if entry.is_parameter}
+        extras = {entry: AttributesAndHooks(entry.tensor) for entry in state.entries if entry.is_parameter}
         yield
         state.tie()
-        for entry, each in trappings.items():
+        for entry, each in extras.items():
             each.put_on(entry.tensor)
         for entry in on_meta:
             blank_(entry.shard)

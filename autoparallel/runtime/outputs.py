@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.nodes import HANDED, Node
-from autoparallel.ranks.peers import Peers, Purpose, stable_hash
-from autoparallel.ranks.shards import Sharding
-from autoparallel.runtime.ends import Ends
+from autoparallel.ir.nodes import HANDED, Node
+from autoparallel.ir.sharding.placements import Codes
+from autoparallel.runtime.base_program import BaseProgram
+from autoparallel.runtime.ranks.peers import Peers, Purpose, stable_hash
+from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.trimming import Trim
-from autoparallel.schedule.phases import Phase
-from autoparallel.sharding.placements import Codes
+from autoparallel.schedule.instructions import Phase
 from compat import JointGraph, Slot
 from compat.distributed.dtensors import shards_of
 from compat.distributed.functional import wait
@@ -53,7 +53,7 @@ class Delivery:
     """For one capture and one program."""
 
     def __init__(
-        self, joint: JointGraph, program: Ends, delivered: Mapping[str, Codes], name_of: Callable[[Node], str]
+        self, joint: JointGraph, program: BaseProgram, delivered: Mapping[str, Codes], name_of: Callable[[Node], str]
     ) -> None:
         relations, shardings = joint.relations, program.shardings
         outputs = {int(node.key or 0): node for node in program.sinks if node.kind == "output"}
@@ -195,7 +195,7 @@ class _Through(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, ...]:
         for name, is_watched in ctx.watchers:
             if is_watched():
-                with ctx.peers.telling():
+                with ctx.peers.propagate_errors():
                     raise RuntimeError(
                         f"The gradient of {name} is asked for, by retain_grad, a hook or autograd.grad, but part of it "
                         "arises inside the parallel module. Register a backward hook on the submodule that computes it."

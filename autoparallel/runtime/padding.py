@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from autoparallel.planner.fills import Fills
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.peers import Purpose
+from autoparallel.ir.sharding.layout import Shape
 from autoparallel.runtime.averaging import GivenRows
 from autoparallel.runtime.inputs import Mode
 from autoparallel.runtime.proofs import Dim, Prover, Verdict
 from autoparallel.runtime.ragged import RaggedCall, Sizes
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.peers import Purpose
 from autoparallel.runtime.regrouping import RowMove
-from autoparallel.sharding.layout import Shape
+from autoparallel.search.fills import Fills
 from compat import CaptureError, JointGraph
 from compat.trees import flatten
 
@@ -52,18 +52,18 @@ class Padder:
 
     def __call__(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Padded:
         peers = self._job.peers
-        with peers.telling():
+        with peers.propagate_errors():
             leaves, tree = flatten(self._joint.respell(args, kwargs))
         call = RaggedCall(self._job, self._fills, mode, tree, leaves)
         longest, buckets, rows = *self._lengths(call), self._rows(call)
         rounded: dict[str, tuple[Sequence[Dim], Verdict]] = {}
         if longest or buckets or rows:
-            with peers.telling():
+            with peers.propagate_errors():
                 rounded = self._proved(call, longest, buckets, rows)
             missing = peers.agree([each not in rounded for each in (ROWS, LENGTHS)], Purpose.CALL, self._job.identity)
             rounded = {each: rounded[each] for each, lacks in zip((ROWS, LENGTHS), missing, strict=True) if not lacks}
         sizes = longest | (buckets if LENGTHS in rounded else {}) | (rows if ROWS in rounded else {})
-        with peers.telling():
+        with peers.propagate_errors():
             padded = {name: call.padded(name, sizes) for name in call.local}
         split = {dim: (axes, call.counts(dim)) for dim, axes in call.split.items() if not dim[1]}
         moves = {

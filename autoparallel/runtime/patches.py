@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from autoparallel.state.rebinding import FUNCTIONS, Rebinder
+from autoparallel.runtime.state.rebinding import FUNCTIONS, Rebinder
 from compat.eager.facade import Facade
 from compat.python.references import find_reachable
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoparallel.graph.nodes import Node, viewed
-from autoparallel.graph.tangents import expected_tangents, idle_nodes
-from autoparallel.rules.idle import require_idle_zeros
+from autoparallel.ir.nodes import Node, viewed
+from autoparallel.ir.tangents import expected_tangents, idle_nodes
+from autoparallel.ops.idle import require_idle_zeros
+from autoparallel.passes.scheduling import Schedule
 from autoparallel.runtime.accumulation import Accumulation
-from autoparallel.runtime.ends import BackwardCall, Call, Ends, Observed, Shards
-from autoparallel.runtime.routine import Routine, Stages
-from autoparallel.schedule.phases import Phase
-from autoparallel.schedule.schedule import Schedule
-from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
+from autoparallel.runtime.base_program import BackwardCall, BaseProgram, Call, Observed, Shards
+from autoparallel.schedule.executor import Routine, Stages
+from autoparallel.schedule.instructions import Phase
+from autoparallel.schedule.writer import NOTHING_CARRIED, Carrying
 from compat.compile.stages import Stage
 
 
@@ -28,7 +28,7 @@ class _Backward(NamedTuple):
     reached: list[Node]  # the sinks that get a gradient
 
 
-class Program(Ends):
+class Program(BaseProgram):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.schedule, self.stages = Schedule(self.placed), Stages(self.placed, self.rank)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autoparallel.graph.names import input_names
-from autoparallel.graph.nodes import Node
-from autoparallel.padding.premises import Premises
-from autoparallel.padding.proof import Proof
+from autoparallel.ir.names import input_names
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import Shape
+from autoparallel.passes.padding import Proof
+from autoparallel.passes.premises import Premises
 from autoparallel.runtime.inputs import Mode, sample_of
-from autoparallel.sharding.layout import Shape
 from compat import CaptureError, JointGraph
 from compat.capture.growth import Growth, at_sizes
 from compat.capture.sizes import Names

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.names import argument_names
-from autoparallel.planner.fills import Fills
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.peers import Purpose, stable_hash
-from autoparallel.ranks.sameness import different_ways
+from autoparallel.ir.names import argument_names
+from autoparallel.ir.sharding.layout import Shape, span
+from autoparallel.ir.sharding.placements import axes_of
 from autoparallel.runtime.inputs import Mode
 from autoparallel.runtime.proofs import Dim
-from autoparallel.sharding.layout import Shape, span
-from autoparallel.sharding.placements import axes_of
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.peers import Purpose, stable_hash
+from autoparallel.runtime.ranks.sameness import different_ways
+from autoparallel.search.fills import Fills
 from compat.trees import Tree
 
 Sizes = dict[Dim, int]

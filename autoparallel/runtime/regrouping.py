@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.peers import Purpose, stable_hash
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.peers import Purpose, stable_hash
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class RowMove:
 
     @property
     def place(self) -> int:
-        return self.job.rank.circle(self.axes).place
+        return self.job.rank.rank_group(self.axes).place
 
     @property
     def own(self) -> int:
@@ -54,7 +54,7 @@ class _Moved(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         job.peers.agree((), Purpose.OUTPUT, stable_hash(move.before, move.after, rows.dtype))
         sent, received = _shared(move.before, move.place, move.after), _shared(move.after, move.place, move.before)
-        return job.rank.circle(move.axes).send(rows, sent, received)().clone()
+        return job.rank.rank_group(move.axes).send(rows, sent, received)().clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from autoparallel.ranks.peers import Peers
+from autoparallel.runtime.ranks.peers import Peers
 from compat.distributed.dtensors import shards_of
 from compat.python.guards import checksum
 

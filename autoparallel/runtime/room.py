@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from autoparallel.cost.memory import room_nbytes
-from autoparallel.ranks.peers import Peers
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.plan import Plan
+from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.units import format_nbytes
 from compat.distributed.nccl import STASH_VARIABLE, frees_buffers_late
 from compat.eager.allocator import expand_segments

@@ -13,23 +13,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.graph.names import input_names
-from autoparallel.lower.seeding import draw_seed
-from autoparallel.planner.matching import read_plan, stored_layouts
-from autoparallel.planner.workload import Workload
-from autoparallel.ranks.job import SUM, Job
-from autoparallel.ranks.peers import Purpose
-from autoparallel.ranks.replicas import (
-    FIRST_CALLS,
-    Replicated,
-    has_replicas,
-    quick_digest,
-    require_alike,
-    start_comparing,
-)
-from autoparallel.ranks.sameness import different_ways, same_on_every_rank
-from autoparallel.record.writing import solve_again
-from autoparallel.rules.scope import mesh_scope
+from autoparallel import driver
+from autoparallel.ir.names import input_names
+from autoparallel.ops.scope import mesh_scope
+from autoparallel.plans.record.writing import solve_again
 from autoparallel.runtime.around import Backwards, WholeEffects
 from autoparallel.runtime.averaging import Averaging, comes_from_averaging, weight_of
 from autoparallel.runtime.captured import Match, Shapes, Wiring, shapes_of
@@ -47,9 +34,22 @@ from autoparallel.runtime.inputs import (
 )
 from autoparallel.runtime.padding import Padded, Padder
 from autoparallel.runtime.proofs import Prover
+from autoparallel.runtime.ranks.job import SUM, Job
+from autoparallel.runtime.ranks.peers import Purpose
+from autoparallel.runtime.ranks.replicas import (
+    FIRST_CALLS,
+    Replicated,
+    has_replicas,
+    quick_digest,
+    require_alike,
+    start_comparing,
+)
+from autoparallel.runtime.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.runtime.running import run_wired, usable_constants
-from autoparallel.state.entries import State
-from autoparallel.state.initialise import Initialiser
+from autoparallel.runtime.state.entries import State
+from autoparallel.runtime.state.initialise import Initialiser
+from autoparallel.schedule.lower.seeding import draw_seed
+from autoparallel.search.matching import read_plan, stored_layouts
 from compat.capture.unseen import check_arguments, needs_checks
 from compat.compile.stages import INDUCTOR, Compiler
 from compat.distributed.dtensors import shards_of
@@ -86,7 +86,7 @@ class Runner:
         job, first = self.job, self.captures.first
         with job.peers.together(), mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names):
             args, kwargs = first.joint.input_tree.unflatten(first.samples())
-            workload = Workload.capture(part, args, kwargs, job.settings)
+            workload = driver.capture(part, args, kwargs, job.settings)
         workload = same_on_every_rank(workload, job.peers, job.settings)
         constraints = replace(stored_layouts(job.plan, workload), parameters=State(part, job).storage())
         plan = job.peers.from_first(lambda: solve_again(job.plan, workload, job.settings, constraints))
@@ -110,12 +110,12 @@ class Runner:
         return bool(self._padder and trimmer and self._padder.learns(trimmer.uncut(padded), padded))
 
     def _agree(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any], unpadded: Any) -> _Agreed:
-        with self.job.peers.telling():
+        with self.job.peers.propagate_errors():
             match = self._vetted(self.captures.find(mode, args, kwargs), unpadded)
         if agreed := self._meet(match):
             return agreed
         match = self.captures.settle(mode, args, kwargs)
-        with self.job.peers.telling():
+        with self.job.peers.propagate_errors():
             match = self._vetted(match, unpadded)
         agreed = self._meet(match)
         assert agreed is not None
@@ -221,7 +221,7 @@ class Runner:
         for at, _ in wiring.input_dtypes:
             node, tensor = program.sources[at], match.leaves[int(program.sources[at].key or 0)]
             if tensor.requires_grad and not isinstance(tensor, DTensor) and program.shardings[node].pieces > 1:
-                with job.peers.telling():
+                with job.peers.propagate_errors():
                     is_averaged = comes_from_averaging(tensor)
                 inputs[node] = weight_of(program.shardings[node], job, padded.rows), is_averaged
         if any(isinstance(leaf, DTensor) for leaf in match.leaves) or job.local_loss == SUM:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ranks.peers import Peers
 from autoparallel.runtime.around import Effects
 from autoparallel.runtime.averaging import Averaging
+from autoparallel.runtime.base_program import Call
 from autoparallel.runtime.captured import Capture, Match, Wiring
 from autoparallel.runtime.checks import require_checks_passed
-from autoparallel.runtime.ends import Call
 from autoparallel.runtime.function import run_program
 from autoparallel.runtime.padding import Padded
+from autoparallel.runtime.ranks.peers import Peers
 from compat.compile.stages import Compiler
 from compat.distributed.dtensors import shards_of
 from compat.dtensor import after_write

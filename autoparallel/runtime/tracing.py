@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoparallel.graph.names import argument_names, input_names
-from autoparallel.planner.settings import Settings
-from autoparallel.planner.workload import Workload, capture_for
-from autoparallel.rules.scope import mesh_scope
+from autoparallel import driver
+from autoparallel.ir.names import argument_names, input_names
+from autoparallel.ir.sharding.layout import MeshShape
+from autoparallel.ops.scope import mesh_scope
 from autoparallel.runtime.churn import Churn, Facts
 from autoparallel.runtime.inputs import Mode
-from autoparallel.sharding.layout import MeshShape
+from autoparallel.search.settings import Settings
+from autoparallel.search.workload import Workload
 from compat import CaptureError, JointGraph
 from compat.capture.sizes import Names
 from compat.python.guards import differences
@@ -31,13 +32,13 @@ class Tracer:
     def trace(self, mode: Mode, tree: Tree, samples: list[Any], varying: frozenset[str] = frozenset()) -> Workload:
         settings = replace(self.settings, autocast=mode.autocast)
         with mesh_scope(*self._mesh):
-            return Workload.capture(self._model, *_arguments(tree, samples, varying), settings, mode.grad, varying)
+            return driver.capture(self._model, *_arguments(tree, samples, varying), settings, mode.grad, varying)
 
     def for_proof(self, mode: Mode, tree: Tree, samples: list[Any], dynamic: bool | Names) -> JointGraph:
         """Capture the model for the proof that a call may be padded."""
         settings, varying = replace(self.settings, autocast=mode.autocast), self.churn.varying
         with mesh_scope(*self._mesh):
-            return capture_for(self._model, *_arguments(tree, samples, varying), settings, mode.grad, varying, dynamic)
+            return driver.trace(self._model, *_arguments(tree, samples, varying), settings, mode.grad, varying, dynamic)
 
     def capture(self, mode: Mode, tree: Tree, samples: list[Any]) -> Workload:
         return self.with_varying(self.trace(mode, tree, samples), mode, tree, samples)

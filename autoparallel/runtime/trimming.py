@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoparallel.planner.reach import Mark
-from autoparallel.ranks.shards import Sharding
+from autoparallel.ir.sharding.layout import Coords, MeshShape, span
+from autoparallel.ir.sharding.placements import axes_of
 from autoparallel.runtime.inputs import Expected
 from autoparallel.runtime.padding import Padded
+from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.regrouping import RowMove
-from autoparallel.sharding.layout import Coords, MeshShape, span
-from autoparallel.sharding.placements import axes_of
+from autoparallel.search.reach import Mark
 
 
 class Trim(NamedTuple):

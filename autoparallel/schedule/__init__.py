@@ -1,1 +1,1 @@
-"""The order of a placed graph's work, and what the simulator predicts for it."""
+"""The instructions that a rank runs, the simulator that prices them, and the executor that runs them."""

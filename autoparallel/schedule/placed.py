@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoparallel.graph.blocks import Segments
-from autoparallel.graph.bodies import Shortened
-from autoparallel.graph.nodes import Graph, Node, Value
+from autoparallel.ir.blocks import Segments
+from autoparallel.ir.bodies import Shortened
+from autoparallel.ir.nodes import Graph, Node, Value
+from autoparallel.ir.sharding.layout import Layout, MeshShape
+from autoparallel.ir.sharding.placements import Codes
+from autoparallel.ir.sharding.route import Move, route
+from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.microbatches.loop import Parts
-from autoparallel.rules.choices import Menu, choice_codes
-from autoparallel.sharding.layout import Layout, MeshShape
-from autoparallel.sharding.placements import Codes
-from autoparallel.sharding.route import Move, route
-from autoparallel.sharding.sub_axes import SubAxes
+from autoparallel.ops.choices import ShardedOp, StrategySet, choice_codes
 
 
 class Order(NamedTuple):
@@ -28,7 +28,7 @@ class Order(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Timing:
+class Microbatching:
     """How a step is split over time."""
 
     parts: Parts
@@ -46,10 +46,10 @@ class Placed:
     graph: Graph
     segments: Segments
     sub_axes: SubAxes
-    menus: Mapping[Node, Menu]
+    strategy_sets: Mapping[Node, StrategySet]
     choices: Mapping[Node, int]
     recomputed: Set[Node]
-    timing: Timing | None
+    microbatching: Microbatching | None
     reduce_dtype: torch.dtype | None
     for_gpu: bool
     # A plan stores each field from here on under the same name.
@@ -68,7 +68,7 @@ class Placed:
 
     @property
     def stage_axis(self) -> int | None:
-        return self.timing.stage_axis if self.timing else None
+        return self.microbatching.stage_axis if self.microbatching else None
 
     @property
     def stages(self) -> int:
@@ -85,7 +85,7 @@ class Placed:
             self,
             graph=short.graph,
             segments=short.segments,
-            menus={node: self.menus[original] for node, original in pairs},
+            strategy_sets={node: self.strategy_sets[original] for node, original in pairs},
             choices={node: self.choices[original] for node, original in pairs},
             recomputed={node for node, original in pairs if original in self.recomputed},
         )
@@ -93,8 +93,11 @@ class Placed:
     def route(self, source: Layout, target: Layout) -> tuple[Move, ...]:
         return route(source, target, self.mesh, self.flattens, self.stage_axis)
 
-    def circle(self, node: Node) -> tuple[int, ...]:
-        return self.menus[node].circles[self.choices[node]]
+    def op(self, node: Node, only_state: bool = False) -> ShardedOp:
+        return ShardedOp(node, self.strategy_sets[node], self.choices[node], only_state)
+
+    def group_axes(self, node: Node) -> tuple[int, ...]:
+        return self.strategy_sets[node].group_axes[self.choices[node]]
 
     def must_round_alike(self, node: Node) -> bool:
         """Return whether several GPUs repeat the node in forward, and so must get the same result to the bit.
@@ -103,19 +106,19 @@ class Placed:
         """
         if not self.replicas_drift or node.backward or node.manual or node.is_view:
             return False
-        parts = zip(self.menus[node].choices[self.choices[node]], self.mesh, strict=True)
+        parts = zip(self.strategy_sets[node].choices[self.choices[node]], self.mesh, strict=True)
         return any(part is None and ranks > 1 for part, ranks in parts)
 
     def operand_layout(self, node: Node, position: int) -> Layout:
-        return self.menus[node].operand_layouts[position][self.choices[node]]
+        return self.strategy_sets[node].operand_layouts[position][self.choices[node]]
 
     def layout(self, value: Value) -> Layout:
-        return self.menus[value.node].result_layouts[value.index][self.choices[value.node]]
+        return self.strategy_sets[value.node].result_layouts[value.index][self.choices[value.node]]
 
     def codes(self, node: Node) -> Codes:
         """The placements of a source or a sink."""
-        menu = self.menus[node]
-        return self.sub_axes.gathered(choice_codes(menu.choices[self.choices[node]], menu.rule))
+        strategies = self.strategy_sets[node]
+        return self.sub_axes.gathered(choice_codes(strategies.choices[self.choices[node]], strategies.rule))
 
 
 def stored_options(source: Any) -> dict[str, Any]:

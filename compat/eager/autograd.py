@@ -149,7 +149,7 @@ def _is_asked_for(tensor: Tensor) -> bool:
     )
 
 
-class Trappings:
+class AttributesAndHooks:
     """A parameter's attributes and hooks, which torch loses when it swaps the tensor inside."""
 
     def __init__(self, tensor: Tensor) -> None:

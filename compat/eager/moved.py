@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from compat.eager.autograd import Trappings
+from compat.eager.autograd import AttributesAndHooks
 
 
 class _Moved(nn.Parameter):
@@ -43,7 +43,7 @@ def successor_of(tensor: Tensor) -> Tensor:
 
 def hand_over(old: Any, new: Tensor) -> None:
     """Give `new` the attributes and hooks of `old`, which frees its memory and stands for `new` from then on."""
-    Trappings(old).put_on(new)
+    AttributesAndHooks(old).put_on(new)
     old.grad, old.data = None, torch.empty(0, dtype=old.dtype, device=old.device)
     old.__class__ = _Moved
     old.__dict__ = {"_successor": new}
@@ -56,5 +56,5 @@ def take_back(old: Any, new: Tensor, values: Tensor) -> Tensor:
     else:
         old.__class__, old.__dict__ = nn.Parameter, {}
         old.requires_grad_(False).data = values
-    Trappings(new).put_on(old.requires_grad_(new.requires_grad))
+    AttributesAndHooks(new).put_on(old.requires_grad_(new.requires_grad))
     return old

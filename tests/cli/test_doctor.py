@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import autoparallel
-from autoparallel.checks import doctor
-from autoparallel.checks.mesh import examine_mesh
+from autoparallel.cli.checks import doctor
+from autoparallel.cli.checks.mesh import examine_mesh
 from autoparallel.cost import calibrate
 from compat.distributed import functional as collectives
 from tests.paths import ROOT
@@ -26,7 +26,7 @@ def test_this_installation_works(cli):
 
 def test_a_broken_solver_fails_and_a_missing_route_does_not(cli, monkeypatch):
     monkeypatch.setattr(doctor, "_backend", lambda device_type: "left out")
-    for name in ("autoparallel.solve.ilp", "compat.capture.routes.descriptors"):
+    for name in ("autoparallel.search.solver.ilp", "compat.capture.routes.descriptors"):
         monkeypatch.setitem(sys.modules, name, None)
     code, out, _ = cli("doctor")
     assert code == 1

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from autoparallel import AutoParallel
-from autoparallel.checks.parallel import check_plans
-from autoparallel.checks.reference import Reference
-from autoparallel.checks.step import relative_error
+from autoparallel.cli.checks.parallel import check_plans
+from autoparallel.cli.checks.reference import Reference
+from autoparallel.cli.checks.step import relative_error
 from autoparallel.cli.target import Target
 from tests.cli.conftest import TINY_GPT2
 

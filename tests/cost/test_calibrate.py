@@ -10,7 +10,7 @@ from autoparallel.cost.calibrate import calibrate
 from autoparallel.cost.cluster import PRESETS, resolve_cluster
 from autoparallel.cost.kernels import matmul_seconds, stream_seconds
 from autoparallel.cost.moves import collective_cost
-from autoparallel.sharding.route import ALL_GATHER
+from autoparallel.ir.sharding.route import ALL_GATHER
 from compat.distributed import functional as collectives
 
 NUMEL = 1 << 10

@@ -1,8 +1,8 @@
 import pytest
 
 from autoparallel.cost.moves import MoveTables, collective_cost
-from autoparallel.sharding.layout import PENDING, Split
-from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
+from autoparallel.ir.sharding.layout import PENDING, Split
+from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from tests.cost.paper import MB, PAPER, US
 
 

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from autoparallel import driver
 from autoparallel.cost.cluster import PRESETS
-from autoparallel.cost.compute import compute_seconds
-from autoparallel.planner.settings import Settings
-from autoparallel.planner.workload import Workload
+from autoparallel.ops.choices import ShardedOp
+from autoparallel.ops.cost import op_cost
+from autoparallel.search.settings import Settings
 from tests.cost.paper import PAPER, US
 
 H200 = PRESETS["h200"]
@@ -26,13 +27,20 @@ class Call(nn.Module):
 
 
 def capture(function, *shapes, dtype=torch.bfloat16):
-    return Workload.capture(Call(function, shapes, dtype), (), {}, Settings(PAPER))
+    return driver.capture(Call(function, shapes, dtype), (), {}, Settings(PAPER))
 
 
 def microseconds(function, *shapes, cluster=PAPER, backward=False, dtype=torch.bfloat16):
     workload = capture(function, *shapes, dtype=dtype)
-    menus = workload.analysis.menus((1,))
-    return sum(compute_seconds(n, menus[n], 0, cluster) for n in workload.graph.nodes if n.backward == backward) / US
+    strategy_sets = workload.analysis.strategy_sets((1,))
+    return (
+        sum(
+            op_cost(ShardedOp(n, strategy_sets[n], 0), cluster).seconds
+            for n in workload.graph.nodes
+            if n.backward == backward
+        )
+        / US
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,11 +110,16 @@ def test_splitting_over_one_more_axis_never_costs_more(mesh):
         return F.linear(F.gelu(mixed), head).float().log_softmax(-1).sum()
 
     compared = 0
-    for node, menu in capture(block, (8, 100, 264), (264, 264), (1000, 88)).analysis.menus(mesh).items():
-        seconds = {choice: compute_seconds(node, menu, at, H200) for at, choice in enumerate(menu.choices)}
+    for node, strategies in capture(block, (8, 100, 264), (264, 264), (1000, 88)).analysis.strategy_sets(mesh).items():
+        seconds = {
+            choice: op_cost(ShardedOp(node, strategies, at), H200).seconds
+            for at, choice in enumerate(strategies.choices)
+        }
         for choice, axis in itertools.product(seconds, range(2)):
             coarser = (*choice[:axis], None, *choice[axis + 1 :])
-            if coarser in seconds and not menu.circles[menu.choices.index(choice)]:  # which runs other kernels
+            at = strategies.choices.index(choice)
+            # An op that communicates runs other kernels.
+            if coarser in seconds and not (strategies.group_axes[at] or strategies.exchanges[at]):
                 assert seconds[choice] <= seconds[coarser], (node, choice)
                 compared += seconds[choice] < seconds[coarser]
     assert compared > 100

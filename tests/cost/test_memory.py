@@ -1,8 +1,8 @@
 import torch
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.graph.nodes import Node
-from autoparallel.sharding.layout import PENDING, Split
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import PENDING, Split
 
 
 def test_a_rank_is_charged_for_the_largest_chunk_and_for_all_of_a_pending_sum():

@@ -6,12 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autoparallel.graph.bodies import Shortened
-from autoparallel.graph.nodes import Graph, Node
-from autoparallel.schedule.phases import COPY, MOVE, START, WAIT, Buffer, Phase, Step, Transfer
-from autoparallel.schedule.simulate import Simulator
-from autoparallel.sharding.layout import PENDING, Split
-from autoparallel.sharding.route import ALL_GATHER, REDUCE_SCATTER, Move
+from autoparallel.ir.bodies import Shortened
+from autoparallel.ir.nodes import Graph, Node
+from autoparallel.ir.sharding.layout import PENDING, Split
+from autoparallel.ir.sharding.route import ALL_GATHER, REDUCE_SCATTER, Move
+from autoparallel.schedule.collectives import Start, Transfer, Wait
+from autoparallel.schedule.instructions import Buffer, Copy, Phase, Redistribute
+from autoparallel.schedule.liveness import Training
+from autoparallel.schedule.simulator import Simulator
+from autoparallel.search.simulation import simulate_schedule
 from tests.cost.paper import MB, PAPER, US
 
 ROWS, COLUMNS, WHOLE = (Split(0, 1, 4),), (Split(1, 1, 4),), (None,)
@@ -23,16 +26,16 @@ def buffer(megabytes, layout=WHOLE, dtype=torch.float32, kind="aten::clone", **f
 
 
 def work(result, *inputs):
-    return Step(COPY, NODE, list(inputs), [result])
+    return Copy(NODE, list(inputs), [result])
 
 
 def exchange(kind, *pairs):
-    moves = [Step(MOVE, NODE, [a], [b], Move(kind, (0,), a.layout, b.layout)) for a, b in pairs]
+    moves = [Redistribute(NODE, [a], [b], Move(kind, (0,), a.layout, b.layout)) for a, b in pairs]
     transfer = Transfer(kind, (0,), [[move] for move in moves])
     sources, targets = map(list, zip(*pairs, strict=True))
     handle = buffer(0)
-    start = Step(START, NODE, sources, [handle], transfer=transfer)
-    return start, Step(WAIT, NODE, [handle], targets, transfer=transfer)
+    start = Start(NODE, sources, [handle], transfer)
+    return start, Wait(NODE, [handle], targets, transfer)
 
 
 def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer_states=0):
@@ -40,11 +43,12 @@ def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer_states=0
         placed=SimpleNamespace(
             graph=Graph([], {}), mesh=(4,), compiles=False, segments=SimpleNamespace(index={NODE: 0})
         ),
-        forward=forward if isinstance(forward, Phase) else Phase(steps=forward),
+        forward=forward if isinstance(forward, Phase) else Phase(instructions=forward),
         backward=lambda present: backward or Phase(),
         saved=saved,
     )
-    return Simulator(cluster, optimizer_states).play(schedule, Shortened(Graph([], {}), None, (), {}, {}))
+    simulator = Simulator(cluster, Training(optimizer_states, False, False, False))
+    return simulate_schedule(schedule, Shortened(Graph([], {}), None, (), {}, {}), simulator)
 
 
 def megabytes_by_step(simulation):

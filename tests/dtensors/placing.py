@@ -3,7 +3,7 @@
 import torch
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ranks.shards import Sharding, piece_of
+from autoparallel.runtime.ranks.shards import Sharding, piece_of
 
 LAYOUTS = {
     1: [("S0",), ("S1",), ("R",), ("P",)],

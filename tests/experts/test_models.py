@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from autoparallel import AutoParallel, autoparallel_backend, plan
-from autoparallel.experts import routing, splits
-from autoparallel.lower import calls
-from autoparallel.report.html import render
-from autoparallel.rules import groups
+from autoparallel.ops.aten import groups
+from autoparallel.ops.moe import routing, rules
+from autoparallel.plans.report.html import render
+from autoparallel.schedule.lower import calls
 from compat import kernels
 from tests import models, zoo
 from tests.experts import forms
@@ -110,7 +110,7 @@ def _in_half_precision(mesh):
     model, inputs = plain("deepseek_v3")
     expected = seeded_step(parallel(model, inputs, mesh, mp_policy=BF16, roles=("data",)), inputs, mesh)
     module = parallel(model, inputs, mesh, mp_policy=BF16, roles=expert(mesh))
-    with mock.patch.object(splits.Experts, "run", autospec=True, side_effect=splits.Experts.run) as run:
+    with mock.patch.object(rules.Experts, "run", autospec=True, side_effect=rules.Experts.run) as run:
         assert_same(seeded_step(module, inputs, mesh), expected, 5e-2)
     return {x.dtype for call in run.call_args_list for x in call.args[2] if x.ndim > 1 and x.shape[-1] > 1}
 
@@ -142,7 +142,7 @@ def _reads(mesh, name):
     with (
         in_rounds(),
         mock.patch.object(routing, "on_host", side_effect=routing.on_host) as read,
-        mock.patch.object(splits.Experts, "run", autospec=True, side_effect=splits.Experts.run) as run,
+        mock.patch.object(rules.Experts, "run", autospec=True, side_effect=rules.Experts.run) as run,
         mock.patch.object(routing.Round, "collect", autospec=True, side_effect=routing.Round.collect) as collect,
     ):
         seeded_step(module, inputs, mesh)

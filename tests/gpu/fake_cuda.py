@@ -18,20 +18,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from autoparallel import AutoParallel, parallelize
-from autoparallel.graph.sharing import is_kernel_state
-from autoparallel.graph.tangents import expected_tangents
-from autoparallel.lower import seeding
-from autoparallel.lower.rank import MeshRank
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.shards import Sharding
-from autoparallel.runtime.conductor import Conductor
-from autoparallel.runtime.labels import LabelledStage
+from autoparallel.ir.sharding.layout import local_shape
+from autoparallel.ir.tangents import expected_tangents
+from autoparallel.microbatches.conductor import Conductor
+from autoparallel.passes.sharing import is_kernel_state
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
 from autoparallel.runtime.python import transfers
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.regions.model import in_place_of
-from autoparallel.schedule.steps import Carrying
-from autoparallel.sharding.layout import local_shape
+from autoparallel.schedule.lower import seeding
+from autoparallel.schedule.lower.labels import AnnotatedStage
+from autoparallel.schedule.lower.rank import MeshRank
+from autoparallel.schedule.writer import Carrying
 from compat import ops
 from compat.compile.opaque import Opaque
 from compat.distributed.groups import init_fake_group
@@ -151,12 +151,12 @@ def _step(job, capture, kernel, run, spy, carries):
         mock.patch.object(grouped, "_has_kernel", lambda device, dtype: False),
         mock.patch.object(products, "_has_kernel", lambda *_: False),
         mock.patch.object(
-            LabelledStage, "run_eagerly", lambda stage, seed, values, *_: _eager(stage, seed, values, spy)
+            AnnotatedStage, "run_eagerly", lambda stage, seed, values, *_: _eager(stage, seed, values, spy)
         ),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):
-        if placed.timing:
+        if placed.microbatching:
             return _looped_step(placed, rank, capture, functools.partial(run, spy=spy), spy)
         program = Program(placed, job.mesh, rank, None, job.plan)
         rank = program.rank

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from autoparallel import AutoParallel, auto_parallel, plan
+from autoparallel.schedule.collectives import Start
 from compat.capture import ROUTES, capture_portable
 from compat.errors import CaptureError
 from tests import models
@@ -224,5 +225,5 @@ def test_a_plan_under_autocast_is_priced_in_half_precision_and_reduces_gradients
         cast = plan(model, inputs, (8,))
     assert cast.step_time < plan(model, inputs, (8,)).step_time / 3
     best = planner_for(model, inputs, (8,), settings={"autocast": BFLOAT}).best()
-    moves = [move for step in best.simulation.steps if step.kind == "start" for move in step.transfer.moves]
+    moves = [move for step in best.simulation.instructions if isinstance(step, Start) for move in step.transfer.moves]
     assert {move.outputs[0].dtype for move in moves if move.node.backward and "reduce" in move.move.kind} == {FLOAT}

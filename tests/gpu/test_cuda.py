@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from autoparallel import AutoParallel, ForwardInputs, autoparallel_backend, load_checkpoint, save_checkpoint
-from autoparallel.checks.mesh import examine_mesh
 from autoparallel.cli import main
-from autoparallel.lower.rank import device_of
-from autoparallel.masks import tiles
-from autoparallel.masks.attend import MaskedAttention
-from autoparallel.ranks.replicas import FIRST_CALLS
+from autoparallel.cli.checks.mesh import examine_mesh
+from autoparallel.ops.attention import tiles
+from autoparallel.ops.attention.attend import MaskedAttention
+from autoparallel.runtime.ranks.replicas import FIRST_CALLS
+from autoparallel.schedule.lower.rank import device_of
 from tests import models, zoo
 from tests.gpu.stand_ins import cuda_kernels
 from tests.gpu.test_autocast import Diffusion
@@ -21,7 +21,7 @@ from tests.gpu.waits import host_waits
 from tests.heads import test_heads
 from tests.heads.losses import CLUSTER, small_heads
 from tests.in_place import test_models
-from tests.lower import test_strips
+from tests.lower import test_async_tp
 from tests.masks.samples import decoder
 from tests.models import BF16
 from tests.module import test_checks, test_eager, test_effects, test_guards
@@ -98,7 +98,7 @@ def test_the_zoo_equals_one_process(cuda_ranks, name):
 
 
 def test_products_in_strips_equal_one_process(pool):
-    assert min(pool.run(test_strips._in_strips, (2, 2), "llama", ("fsdp", "tensor"), {})) > 0
+    assert min(pool.run(test_async_tp._in_chunks, (2, 2), "llama", ("fsdp", "tensor"), {})) > 0
 
 
 def test_a_head_in_chunks_equals_one_process(pool):

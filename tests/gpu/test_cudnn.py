@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autoparallel.masks import tiles
-from autoparallel.masks.attend import MaskedAttention
-from autoparallel.masks.formula import TRUE, Comparison, Flag, Mask, all_of
+from autoparallel.ops.attention import tiles
+from autoparallel.ops.attention.attend import MaskedAttention
+from autoparallel.ops.attention.formula import TRUE, Comparison, Flag, Mask, all_of
 from compat import kernels
 from tests.gpu.stand_ins import cuda_kernels
 from tests.masks import samples

@@ -79,8 +79,8 @@ def test_a_backward_adds_to_pending_gradients_and_leaves_them_pending(fake_cuda,
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_every_stage_of_a_pipeline_runs(fake_cuda, compiled):
-    timing = {"microbatches": 3, "roles": ("pipeline", None)}
-    (names,) = fake_cuda(rehearse, models.gpt2, (4, 12, 0.1), "flash", [1], compiled, mp_policy=BF16, **timing)
+    microbatching = {"microbatches": 3, "roles": ("pipeline", None)}
+    (names,) = fake_cuda(rehearse, models.gpt2, (4, 12, 0.1), "flash", [1], compiled, mp_policy=BF16, **microbatching)
     assert {"sent or received", "autoparallel::opaque" if compiled else FUSED.format("flash")} <= names
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from autoparallel.ranks.replicas import _project
 from autoparallel.runtime.python import transfers
+from autoparallel.runtime.ranks.replicas import _project
 from autoparallel.runtime.regions.model import on_device
 from tests import models
 from tests.gpu.fake_cuda import CUDA, Calls, rehearse_region, rehearse_transfers

@@ -8,10 +8,11 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoparallel import plan
-from autoparallel.graph.convert import Subgraph
-from autoparallel.rules.local import Here, bind
-from autoparallel.rules.oracle import check_rule, sample_node
-from autoparallel.rules.registry import rule_of
+from autoparallel.ir.convert import Subgraph
+from autoparallel.ops.choices import ShardedOp
+from autoparallel.ops.local import LocalOp, bind
+from autoparallel.ops.oracle import check_rule, sample_node
+from autoparallel.ops.registry import rule_of
 from compat import CaptureError, capture_joint, ops
 from tests.graph.graphs import workload_of
 
@@ -42,9 +43,9 @@ def test_flex_attention_stores_the_logsumexp_that_its_backward_reads(monkeypatch
     workload, (forward, _) = flex_nodes()
     assert forward["6"]["OUTPUT_LOGSUMEXP"] is False, "as torch decides for the CPU"
     monkeypatch.setattr(forward, "op", lambda *args: [args[6]])
-    menu = workload.analysis.menus((1,))[forward]
-    menu.rule = rule_of(forward)
-    call = bind(forward, Here(forward, menu, 0, Elsewhere()), dict(forward.args))
+    strategies = workload.analysis.strategy_sets((1,))[forward]
+    strategies.rule = rule_of(forward)
+    call = bind(forward, LocalOp(ShardedOp(forward, strategies, 0), Elsewhere()), dict(forward.args))
     assert call.function(*call.args)[0]["OUTPUT_LOGSUMEXP"] is True
 
 

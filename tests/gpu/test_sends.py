@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from autoparallel.lower import handover
-from autoparallel.runtime.routine import Routine
+from autoparallel.microbatches import handover
+from autoparallel.schedule.executor import Routine
 from tests.parity import as_inputs, assert_same, step
 from tests.runtime.tools import parallel, seeded_step
 

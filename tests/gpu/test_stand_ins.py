@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autoparallel import AutoParallel, autoparallel_backend
-from autoparallel.checks import fused as checks
+from autoparallel.cli.checks import fused as checks
 from compat import kernels
 from tests import models, zoo
 from tests.gpu.stand_ins import KERNELS, cuda_kernels

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autoparallel.ranks.replicas import FIRST_CALLS
+from autoparallel.runtime.ranks.replicas import FIRST_CALLS
 from tests.experts.forms import mixture
 from tests.gpu.stand_ins import cuda_kernels
 from tests.gpu.waits import host_waits

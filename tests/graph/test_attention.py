@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
+from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD
 from tests import models
 from tests.graph.graphs import workload_of
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from autoparallel.graph.bodies import Bodies
-from autoparallel.record.profile import Profile
+from autoparallel.ir.bodies import Bodies
+from autoparallel.plans.record.profile import Profile
 from tests import models
 from tests.graph.graphs import workload_of
 from tests.planner.planning import planner_for
@@ -81,21 +81,25 @@ def test_only_blocks_that_run_the_same_ops_repeat(scales, skips, periods):
 )
 def test_the_shortened_graph_predicts_what_the_whole_does(build, monkeypatch):
     planner = planner_for(*build(), (2, 4), parameter_share=(None, None))
-    labels, workload, rungs = planner.best().solution.labels, planner.workload, len(planner.ladder.rungs)
+    candidates, workload, levels = (
+        planner.best().solution.candidates,
+        planner.workload,
+        len(planner.recomputation.levels),
+    )
     cases = [
-        planner.place(labels, planner.ladder.recomputed(rung, workload), prefetch)
-        for rung, prefetch in ((0, True), (10, True), (rungs // 2, True), (rungs - 1, False))
+        planner.place(candidates, planner.recomputation.recomputed(level, workload), prefetch)
+        for level, prefetch in ((0, True), (10, True), (levels // 2, True), (levels - 1, False))
     ]
-    short = [planner.simulator.run(placed, workload.bodies) for placed in cases]
-    assert all(len(each.steps) < 0.8 * len(each.order) for each in (short[0], short[-1]))
-    costs = planner.problem.measure(labels)[0]
+    short = [planner.simulate(placed) for placed in cases]
+    assert all(len(each.instructions) < 0.8 * len(each.order) for each in (short[0], short[-1]))
+    costs = planner.problem.measure(candidates)[0]
     monkeypatch.setattr(Bodies, "repeats", lambda *_: ())
     for ours, placed in zip(short, cases, strict=True):
-        whole = planner.simulator.run(placed, workload.bodies)
+        whole = planner.simulate(placed)
         assert np.array_equal(ours.memory, whole.memory)
         assert [event.end for event in ours.events] == pytest.approx([event.end for event in whole.events])
         assert [event.end for event in ours.transfers] == pytest.approx([event.end for event in whole.transfers])
         expected = Profile(whole).by_module()
         assert all(own == pytest.approx(expected[path]) for path, own in Profile(ours).by_module().items())
     unshortened = planner_for(*build(), (2, 4), parameter_share=(None, None))
-    assert unshortened.problem.measure(labels)[0] == pytest.approx(costs)
+    assert unshortened.problem.measure(candidates)[0] == pytest.approx(costs)

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoparallel.cost.cluster import PRESETS
-from autoparallel.heads import head
-from autoparallel.schedule import chunks
+from autoparallel.passes.chunked_loss import chunks, region
 
 VOCABULARY = 29
 # On it bytes count and calls do not, as at real sizes.
@@ -19,7 +18,7 @@ CLUSTER = replace(PRESETS["cpu"], collective_seconds=1e-12, node_hop_seconds=1e-
 
 @contextlib.contextmanager
 def small_heads():
-    with mock.patch.object(head, "_LEAST_WIDTH", 0), mock.patch.object(chunks, "LEAST_NUMEL", (1, 1)):
+    with mock.patch.object(region, "_LEAST_WIDTH", 0), mock.patch.object(chunks, "LEAST_NUMEL", (1, 1)):
         yield
 
 

@@ -10,12 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from autoparallel import AutoParallel
-from autoparallel.checks.launch import on_local_ranks
+from autoparallel.cli.checks.launch import on_local_ranks
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.cost.moves import pays_to_flatten
+from autoparallel.ir.sharding.layout import layout_of
+from autoparallel.ir.sharding.route import route
 from autoparallel.runtime.module import runner_of
-from autoparallel.sharding.layout import layout_of
-from autoparallel.sharding.route import route
+from autoparallel.schedule.collectives import Start
 from tests.parity import as_inputs, assert_same, by_batch, mapped, placed, step
 
 
@@ -91,7 +92,7 @@ def _on_two_of_three_axes(mesh):
     given = mapped(as_inputs(inputs), lambda x: placed(x, mesh, [Shard(0)] * 3))
     assert_same(step(module, given), step(model, as_inputs(inputs)))
     program = next(iter(runner_of(module).captures.first.wirings.values())).program
-    return {each.transfer.axes for each in program.schedule.forward.steps if each.transfer}
+    return {each.transfer.axes for each in program.schedule.forward.instructions if isinstance(each, Start)}
 
 
 @pytest.mark.sweep

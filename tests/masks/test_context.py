@@ -10,8 +10,8 @@ from torch.distributed.tensor import Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoparallel import AutoParallel, ForwardInputs, autoparallel_backend, plan
-from autoparallel.masks.loans import causal_tiles, clipped, kept, loans_of
-from autoparallel.masks.tiles import TRIANGLE
+from autoparallel.ops.attention.rebalance import causal_tiles, clipped, kept, query_moves
+from autoparallel.ops.attention.tiles import TRIANGLE
 from tests import zoo
 from tests.gpu.fake_cuda import rehearse
 from tests.gpu.stand_ins import cuda_kernels
@@ -207,8 +207,8 @@ def test_ranks_do_equal_work_and_more_of_them_hold_less(ranks, kind):
 def test_loans_level_causal_work_and_leave_each_query_with_one_rank(length, ranks):
     chunk, tiles = -(-length // ranks), causal_tiles(1, length, length)
     held = tuple(range(length)[rank * chunk : (rank + 1) * chunk] for rank in range(ranks))
-    loans = loans_of(tiles, held, 1.0)
-    runs = [[kept(held[r], r, loans), *(loan.queries for loan in loans if loan.taker == r)] for r in range(ranks)]
+    moves = query_moves(tiles, held, 1.0)
+    runs = [[kept(held[r], r, moves), *(move.queries for move in moves if move.receiver == r)] for r in range(ranks)]
     ordered = sorted((run for own in runs for run in own), key=lambda run: run.start)
     assert [run.start for run in ordered] + [length] == [0] + [run.stop for run in ordered]
     scores = [

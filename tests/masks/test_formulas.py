@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autoparallel.graph.kinds import ATTENTION, ATTENTION_BACKWARD
+from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD
 from tests.graph.graphs import workload_of
 from tests.masks import samples
 from tests.models import Function

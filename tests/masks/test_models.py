@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from autoparallel import AutoParallel, ForwardInputs, autoparallel_backend, plan
-from autoparallel.masks import tiles
+from autoparallel.ops.attention import tiles
 from tests.gpu.fake_cuda import rehearse
 from tests.gpu.stand_ins import cuda_kernels
 from tests.masks.samples import decoder

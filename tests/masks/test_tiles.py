@@ -5,10 +5,10 @@ import torch
 
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.cost.kernels import Attention
-from autoparallel.cost.masked import Masked, masked_seconds, tiled_seconds
-from autoparallel.masks.formula import CAUSAL, Comparison, Flag, Mask, all_of, any_of
-from autoparallel.masks.survey import survey
-from autoparallel.masks.tiles import BIASED, OPEN, TENSOR_CORES, TRIANGLE, Pace, Scores, Tile
+from autoparallel.ops.attention.cost import Masked, masked_seconds, tiled_seconds
+from autoparallel.ops.attention.formula import CAUSAL, Comparison, Flag, Mask, all_of, any_of
+from autoparallel.ops.attention.survey import survey
+from autoparallel.ops.attention.tiles import BIASED, OPEN, TENSOR_CORES, TRIANGLE, Pace, Scores, Tile
 from tests.masks import samples
 
 CPU, H100 = torch.device("cpu"), PRESETS["h100"]

@@ -14,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from autoparallel import CaptureError, ForwardInputs, auto_parallel, plan
 from autoparallel.collectives import local_map
-from autoparallel.graph.kinds import PUT_PART
+from autoparallel.ir.kinds import PUT_PART
 from autoparallel.microbatches.loop import Loop
 from autoparallel.runtime.module import runner_of
+from autoparallel.schedule.compute import Compute
 from tests.module.telling import Net, gradients
 from tests.parity import as_inputs, assert_same, by_batch, step, whole
 from tests.planner.planning import collectives, planner_for
@@ -106,8 +107,10 @@ def test_checks_gather_nothing_and_are_not_recomputed():
     best = planner_for(model, inputs, (4,), settings={"recompute": "full", "roles": ("data",)}).best()
     assert max(nbytes for _, _, nbytes in collectives(best, backward=False)) == 4
     assert best.placed.recomputed
-    backward = best.simulation.events[best.simulation.forward_steps :]
-    assert "aten::abs" not in {event.step.node.kind for event in backward if event.step.kind == "compute"}
+    backward = best.simulation.events[best.simulation.forward_instructions :]
+    assert "aten::abs" not in {
+        event.instruction.node.kind for event in backward if isinstance(event.instruction, Compute)
+    }
 
 
 def test_checks_keep_no_microbatchs_activations():

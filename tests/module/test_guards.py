@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoparallel import CaptureError, ForwardInputs, auto_parallel
-from autoparallel.planner.planner import Planner
-from autoparallel.planner.workload import Workload
+from autoparallel.search.planner import Planner
+from autoparallel.search.workload import Workload
 from tests import models
 from tests.module.telling import ROWS, WIDTH, Net, OnMesh, Stories, X, gradients, tell
 from tests.parity import whole

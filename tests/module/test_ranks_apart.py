@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 from autoparallel import AutoParallel, Plan, auto_parallel
-from autoparallel.ranks import replicas
-from autoparallel.ranks.replicas import FIRST_CALLS
+from autoparallel.runtime.ranks import replicas
+from autoparallel.runtime.ranks.replicas import FIRST_CALLS
 from tests.module.telling import WIDTH, Net, Stories, X
 
 case = Stories()

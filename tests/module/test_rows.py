@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from autoparallel import AutoParallel, Plan, plan
-from autoparallel.planner import rows
+from autoparallel.search import rows
 from tests import models
 from tests.module.telling import WIDTH, Net, OnMesh, X, gradients, tell
 from tests.parity import by_batch

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 from autoparallel import AutoParallel, Plan, auto_parallel, plan
-from autoparallel.graph.names import node_names
-from autoparallel.planner.matching import mismatch, read_plan
-from autoparallel.planner.planner import Planner
+from autoparallel.ir.names import node_names
 from autoparallel.runtime.module import runner_of
+from autoparallel.schedule.instructions import move_of
+from autoparallel.search.matching import mismatch, read_plan
+from autoparallel.search.planner import Planner
 from tests import zoo
 from tests.parity import assert_same, by_batch, check_parity, objective, whole
 
@@ -108,7 +109,7 @@ def _code(module):
     program = next(iter(runner_of(module).captures.latest.wirings.values())).program
     phases = program.schedule.forward, program.schedule.backward(frozenset(program.tangents.values()))
     positions = program.placed.graph.position
-    return [(step.kind, positions.get(step.node), repr(step.move)) for phase in phases for step in phase.steps]
+    return [(type(x).__name__, positions.get(x.node), repr(move_of(x))) for phase in phases for x in phase.instructions]
 
 
 def _agree(mesh, body, dynamic=False):

@@ -88,10 +88,10 @@ def test_rows_are_picked_and_weighed_as_in_the_whole_batch(ranks):
     ranks.run(check_parity, (2,), picks, microbatches=3)
 
 
-def _trained(mesh, source, target, timing):
+def _trained(mesh, source, target, microbatching):
     torch.manual_seed(0)
     model, inputs = models.gpt2(6)
-    module = parallel(model, inputs, mesh, **timing) if mesh else model
+    module = parallel(model, inputs, mesh, **microbatching) if mesh else model
     optimizer = torch.optim.AdamW(module.parameters(), 1e-2, eps=1e-4)
     first = load_checkpoint(source, module, optimizer).step if source else 0
     for at in range(first, first + (2 if mesh else 6)):

@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from autoparallel.lower.seams import Accumulator
+from autoparallel.microbatches.configs import MicrobatchConfig
 from autoparallel.microbatches.loop import Loop
-from autoparallel.planner.planner import Planner
-from autoparallel.planner.request import precision
-from autoparallel.planner.settings import CHUNKED_HEAD
-from autoparallel.planner.timings import Way
+from autoparallel.microbatches.rows import Accumulator
+from autoparallel.microbatches.sums import AccumulateProduct
+from autoparallel.options import CHUNKED_LOSS
+from autoparallel.search.planner import Planner
+from autoparallel.search.request import precision
 from compat import kernels
 from tests.models import BF16, llama
 from tests.parity import as_inputs, assert_same, check_parity
@@ -84,8 +85,13 @@ def test_the_first_writes_over_the_sum_and_the_others_add(device, dtype, depth):
 def test_every_matrix_of_a_block_is_summed_so(compiles):
     with torch.device("meta"):
         model, inputs = llama(4, 2048, hidden_size=2048, intermediate_size=8192, use_cache=False)
-    settings = {"compile": compiles, "without": (CHUNKED_HEAD,), **precision(BF16)}
+    settings = {"compile": compiles, "without": (CHUNKED_LOSS,), **precision(BF16)}
     whole = planner_for(model, inputs, (1,), settings=settings)
-    looped = Planner(whole.workload, (1,), whole.settings, whole.constraints, way=Way((1,), Loop(4, None, 1)))
+    looped = Planner(
+        whole.workload, (1,), whole.settings, whole.constraints, config=MicrobatchConfig((1,), Loop(4, None, 1))
+    )
     turns = looped.best().simulation.turns
-    assert sum(bool(step.product) for played in turns.values() for step in played.phase.steps) == 2 * 7 + 1
+    assert (
+        sum(isinstance(each, AccumulateProduct) for played in turns.values() for each in played.phase.instructions)
+        == 2 * 7 + 1
+    )

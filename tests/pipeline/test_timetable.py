@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from autoparallel.pipeline.timetable import (
+from autoparallel.microbatches.cuts import balanced
+from autoparallel.microbatches.timetable import (
     BACKWARD,
     FORWARD,
     POST,
@@ -17,7 +18,6 @@ from autoparallel.pipeline.timetable import (
     played_in_lockstep,
     timetable,
 )
-from autoparallel.planner.cuts import balanced
 from autoparallel.schedule.placed import Order
 
 

@@ -7,18 +7,19 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from autoparallel import driver
 from autoparallel.cost.cluster import resolve_cluster
-from autoparallel.planner.planner import Planner
-from autoparallel.planner.request import split_inputs
-from autoparallel.planner.settings import Constraints, Settings
-from autoparallel.planner.workload import Workload
-from autoparallel.rules.scope import mesh_scope
+from autoparallel.ops.scope import mesh_scope
+from autoparallel.schedule.collectives import Start
+from autoparallel.search.planner import Planner
+from autoparallel.search.request import split_inputs
+from autoparallel.search.settings import Constraints, Settings
 
 
 def planner_for(model, sample, mesh, cluster="h100", settings=None, **constraints):
     chosen = Settings(resolve_cluster(cluster), **settings or {})
     with mesh_scope(mesh, None):
-        workload = Workload.capture(model, *split_inputs(sample), chosen)
+        workload = driver.capture(model, *split_inputs(sample), chosen)
     return Planner(workload, mesh, chosen, Constraints(**constraints))
 
 
@@ -26,9 +27,11 @@ def collectives(candidate, backward):
     """(kind, first axis, bytes of the larger side) of each collective call in one phase."""
     simulation = candidate.simulation
     events = (
-        simulation.events[simulation.forward_steps :] if backward else simulation.events[: simulation.forward_steps]
+        simulation.events[simulation.forward_instructions :]
+        if backward
+        else simulation.events[: simulation.forward_instructions]
     )
-    transfers = [event.step.transfer for event in events if event.step.kind == "start"]
+    transfers = [event.instruction.transfer for event in events if isinstance(event.instruction, Start)]
     return [(t.kind, t.axes[0], sum(move.moved_nbytes for move in t.moves)) for t in transfers]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from autoparallel import AutoParallel, Plan, api, auto_parallel, plan
+from autoparallel import AutoParallel, Plan, auto_parallel, driver, plan
 from autoparallel.runtime.module import runner_of
 from tests.stored.models import Classifier, build
 
@@ -20,7 +20,7 @@ def applied(module):
 def _every_field(mesh, folder, options):
     (model, inputs), path = build(Classifier), folder / f"{mesh.get_rank()}.json"
     with (
-        mock.patch.object(api, "write_plan", wraps=api.write_plan) as written,
+        mock.patch.object(driver, "write_plan", wraps=driver.write_plan) as written,
         AutoParallel(model, lambda: inputs, mesh, cluster="h100", **options) as autop,
     ):
         for choose in (autop.optimize_placement, autop.random_placement):

@@ -10,10 +10,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Replicate, Shard
 
 from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, plan
-from autoparallel.planner.planner import Planner
-from autoparallel.planner.randomise import random_candidate
-from autoparallel.planner.settings import Constraints
 from autoparallel.runtime.module import runner_of
+from autoparallel.schedule.collectives import Wait
+from autoparallel.search.planner import Planner
+from autoparallel.search.randomise import random_candidate
+from autoparallel.search.settings import Constraints
 from tests import models
 from tests.module.telling import gradients
 from tests.parity import TOLERANCE, assert_same, by_batch, check_parity, mapped
@@ -78,7 +79,7 @@ def test_collectives_of_weights_are_bucketed_per_block_and_hidden_behind_compute
     kinds = [[kind for kind, _, nbytes in collectives(flat, phase) if nbytes > 1e6] for phase in (False, True)]
     assert 6 <= kinds[0].count("all_gather") <= 8
     assert 6 <= kinds[1].count("reduce_scatter") <= 8
-    waiting = sum(event.end - event.start for event in flat.simulation.events if event.step.kind == "wait")
+    waiting = sum(event.end - event.start for event in flat.simulation.events if isinstance(event.instruction, Wait))
     assert waiting < 0.4 * sum(event.end - event.start for event in flat.simulation.transfers)
 
 

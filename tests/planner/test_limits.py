@@ -9,15 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from autoparallel import AutoParallel, ForwardInputs, auto_parallel, limits, plan
+from autoparallel import AutoParallel, ForwardInputs, auto_parallel, driver, limits, plan
+from autoparallel.microbatches import schedule, simulation
+from autoparallel.microbatches.configs import MicrobatchConfig
+from autoparallel.microbatches.guess import Guess
 from autoparallel.microbatches.loop import Loop
-from autoparallel.pipeline import play, schedule
-from autoparallel.planner import clock, workload
-from autoparallel.planner.guess import Guess
-from autoparallel.planner.planner import Planner
-from autoparallel.planner.settings import Constraints
-from autoparallel.planner.timings import Way
 from autoparallel.schedule.placed import Order
+from autoparallel.search import clock
+from autoparallel.search.planner import Planner
+from autoparallel.search.settings import Constraints
 from tests.paths import ROOT
 from tests.planner.planning import planner_for
 
@@ -52,7 +52,7 @@ def _refusals(mesh):
         (Stack(limits.MAX_LAYERS + 1), rows(2), {}, "layers has 1,025 layers"),
         (Stack(), rows(10**6), {"microbatches": 10**6}, "1,000,000 microbatches"),
     ]
-    with mock.patch.object(workload, "capture_portable", side_effect=AssertionError("captured")):
+    with mock.patch.object(driver, "capture_portable", side_effect=AssertionError("captured")):
         for enter in entry_points:
             for model, inputs, options, message in jobs:
                 with pytest.raises(ValueError, match=message):
@@ -115,11 +115,11 @@ def test_the_work_does_not_grow_with_rows_or_microbatches():
 )
 def test_a_long_pipeline_is_priced_as_if_every_microbatch_were_played(stages, count, order):
     whole = planner_for(Stack(8), rows(64 * count), (stages,))
-    way = Way((stages,), Loop(count, 0), order)
-    planner = Planner(whole.workload, (stages,), whole.settings, Constraints(), way=way)
+    config = MicrobatchConfig((stages,), Loop(count, 0), order)
+    planner = Planner(whole.workload, (stages,), whole.settings, Constraints(), config=config)
     best = planner.best()
-    with mock.patch.object(play, "_MOST_TURNS", 1):
-        assert len(play.counts_to_play(count, stages, order.rounds)) == 2
+    with mock.patch.object(simulation, "_MOST_TURNS", 1):
+        assert len(simulation.counts_to_play(count, stages, order.rounds)) == 2
         shortened = planner.simulate(best.placed)
     assert shortened.stage_peaks == best.simulation.stage_peaks
     assert shortened.step_time == pytest.approx(best.simulation.step_time, rel=0.005)

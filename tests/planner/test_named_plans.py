@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from autoparallel import AutoParallel, ForwardInputs, InfeasibleError, Plan, auto_parallel, plan
-from autoparallel.planner.planner import Planner
+from autoparallel.ir.sharding.placements import decode
 from autoparallel.runtime.module import runner_of
-from autoparallel.sharding.placements import decode
+from autoparallel.search.planner import Planner
 from tests import models
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
 
@@ -134,6 +134,6 @@ def test_with_no_time_there_is_a_plan_and_no_claim_that_a_layout_does_not_fit():
 
 def test_a_plan_says_whether_the_ilp_ran(monkeypatch):
     assert plan(*models.mlp(), (1,)).solver == "reductions"
-    monkeypatch.setattr("autoparallel.solve.minimise._MAX_ROUNDS", 1)
-    monkeypatch.setattr("autoparallel.solve.minimise.Messages.bound", lambda self: 0.0)
+    monkeypatch.setattr("autoparallel.search.solver.minimise._MAX_ROUNDS", 1)
+    monkeypatch.setattr("autoparallel.search.solver.minimise.Messages.bound", lambda self: 0.0)
     assert plan(*llama(), (2,)).solver == "ilp"

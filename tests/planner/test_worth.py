@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import nn
 
-from autoparallel.planner.request import precision
-from autoparallel.planner.settings import RECOMPUTE_BY_VALUE
+from autoparallel.options import MIN_CUT_RECOMPUTATION
+from autoparallel.search.request import precision
 from tests.models import BF16, llama
 from tests.planner.planning import planner_for
 
@@ -24,7 +24,8 @@ class Bottleneck(nn.Module):
 
 def redone_by_level(planner):
     return [
-        {node.module.rpartition(".")[2] for node in run if node.kind == "aten::mm"} for run, _ in planner.ladder.needs
+        {node.module.rpartition(".")[2] for node in run if node.kind == "aten::mm"}
+        for run, _ in planner.recomputation.needs
     ]
 
 
@@ -45,7 +46,7 @@ def large(**settings):
 
 def test_it_beats_the_fixed_levels_under_the_same_budget():
     budget = int(0.8 * large().simulation.peak_memory)
-    ours, fixed = (large(budget=budget, without=without).simulation for without in ((), (RECOMPUTE_BY_VALUE,)))
+    ours, fixed = (large(budget=budget, without=without).simulation for without in ((), (MIN_CUT_RECOMPUTATION,)))
     assert ours.peak_memory <= budget and ours.step_time < fixed.step_time
 
 

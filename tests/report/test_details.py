@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import autoparallel
-from autoparallel.report.reading import Row
+from autoparallel.plans.report.reading import Row
 from tests import models
 from tests.report.plans import HIDDEN, MEGATRON, WIDTH, plan_stack
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import autoparallel
-from autoparallel.report.html import render
+from autoparallel.plans.report.html import render
 from tests.cli.targets import centre_without_rule
 from tests.models import Function
 

@@ -9,8 +9,8 @@ from torch import nn
 import autoparallel
 from autoparallel import Plan
 from autoparallel.cli import main
-from autoparallel.report.diff import compare
-from autoparallel.report.html import render
+from autoparallel.plans.report.diff import compare
+from autoparallel.plans.report.html import render
 from autoparallel.units import format_count, format_seconds
 from tests.paths import STORED
 from tests.report.plans import MEGATRON, plan_stack

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 
 import autoparallel
 from autoparallel import register_rule
-from autoparallel.rules.registry import BUILDERS
+from autoparallel.ops.registry import SPECS
 from tests.graph.graphs import workload_of
 from tests.models import Function, Pinned
 from tests.parity import check_pinned
@@ -36,7 +36,7 @@ product.register_autograd(
 @pytest.fixture(autouse=True)
 def forget_rule():
     yield
-    BUILDERS.pop("tests::product", None)
+    SPECS.pop("tests::product", None)
 
 
 def twice():
@@ -46,7 +46,7 @@ def twice():
 
 def shapes_seen(mesh, notation):
     torch.manual_seed(0)
-    BUILDERS.pop("tests::product", None)
+    SPECS.pop("tests::product", None)
     SEEN_SHAPES.clear()
     if notation:
         register_rule(product, notation, linear_in_each=(0, 1))
@@ -108,7 +108,7 @@ def test_an_op_without_a_rule_is_named_in_one_warning():
 def test_a_bad_rule_is_refused_and_not_registered(op, notation, error, message):
     with pytest.raises(error, match=message):
         register_rule(op, notation, check=[torch.randn(4, 4), torch.randn(4, 4)])
-    assert "tests::product" not in BUILDERS
+    assert "tests::product" not in SPECS
 
 
 def test_an_unchecked_rule_that_does_not_fit_is_an_error_when_the_op_is_met():
@@ -175,9 +175,9 @@ def test_a_cuda_kernel_that_the_model_names_splits_by_batch_and_head(name, extra
     kernel = getattr(aten, f"_scaled_dot_product_{name}_attention")
     workload = workload_of(lambda q: kernel(q, q, q, *extra)[0], (torch.randn(2, 4, 16, 8, requires_grad=True),))
     forward, backward = (node for node in workload.graph.nodes if "attention" in node.kind)
-    menus = workload.analysis.menus((2,))
+    strategy_sets = workload.analysis.strategy_sets((2,))
     assert backward.leader is forward
-    assert set(menus[forward].by_text) == set(menus[backward].by_text) == {"-", "b", "h"}
+    assert set(strategy_sets[forward].by_text) == set(strategy_sets[backward].by_text) == {"-", "b", "h"}
 
 
 def test_the_cuda_norms_that_a_model_names_need_no_fallback():

@@ -5,19 +5,39 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autoparallel.graph.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, OWN_TERM, ROUTED, TAKE_PART
-from autoparallel.graph.nodes import SHARE, SINKS, SOURCES
-from autoparallel.rules import claims, custom, linearity, ranges, regions
-from autoparallel.rules.oracle import MESHES, check_rule, sample_node
-from autoparallel.rules.registry import BUILDERS, POINTWISE, builder_of, rule_of
-from autoparallel.rules.rule import from_notation
+from autoparallel.ir.kinds import (
+    ACCUMULATORS,
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    EXPERTS,
+    EXPERTS_BACKWARD,
+    OWN_TERM,
+    ROUTE,
+    TAKE_PART,
+)
+from autoparallel.ir.nodes import SHARE, SINKS, SOURCES
+from autoparallel.ops import claims, custom, linearity, ranges, regions
+from autoparallel.ops.oracle import MESHES, check_rule, sample_node
+from autoparallel.ops.registry import POINTWISE, SPECS, builder_of, rule_of
+from autoparallel.ops.rule import from_notation
 from compat import kernels, ops
 from tests.gpu.stand_ins import cuda_kernels
 from tests.rules.cases import CASES, calls_of, has_kernel
 
 aten = torch.ops.aten
 # These compute nothing, or take functions, and are tested on real ranks.
-WITHOUT_ORACLE = {*ROUTED, SHARE, POINTWISE, TAKE_PART, OWN_TERM, *ACCUMULATORS, *SOURCES, *SINKS}
+WITHOUT_ORACLE = {
+    ROUTE,
+    EXPERTS,
+    EXPERTS_BACKWARD,
+    SHARE,
+    POINTWISE,
+    TAKE_PART,
+    OWN_TERM,
+    *ACCUMULATORS,
+    *SOURCES,
+    *SINKS,
+}
 WITHOUT_ORACLE |= {regions.CONSTRAIN, regions.COLLECTIVE, regions.ENTER, regions.LEAVE, regions.AXIS_INDEX}
 WITHOUT_ORACLE |= {"higher_order::flex_attention", "higher_order::flex_attention_backward"}
 
@@ -97,7 +117,7 @@ def can_run(name):
 
 def test_every_registered_op_has_a_case():
     reached = {ops.operator_name(op) for name in CASES for op, *_ in calls_of(name)}
-    own = {name for name, builder in BUILDERS.items() if builder.__module__ != custom.__name__}
+    own = {name for name, spec in SPECS.items() if spec.rule and spec.rule.__module__ != custom.__name__}
     assert not {name for name in own - WITHOUT_ORACLE - reached if can_run(name)}
 
 

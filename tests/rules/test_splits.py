@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from autoparallel import AutoParallel
-from autoparallel.graph.kinds import ATTENTION
-from autoparallel.rules.choices import choice_text
-from autoparallel.schedule.schedule import Schedule
-from autoparallel.sharding.layout import Split
+from autoparallel.ir.kinds import ATTENTION
+from autoparallel.ir.sharding.layout import Split
+from autoparallel.ops.choices import choice_text
+from autoparallel.passes.scheduling import Schedule
+from autoparallel.schedule.collectives import Start
 from tests import models, zoo
 from tests.graph.graphs import workload_of
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
@@ -46,14 +47,18 @@ def sequence_parallel_llama():
 
 def choices(placed, kind, module=""):
     nodes = [node for node in placed.graph.of_kind(kind) if node.module.endswith(module)]
-    return {choice_text(placed.menus[node].choices[placed.choices[node]]) for node in nodes}
+    return {choice_text(placed.strategy_sets[node].choices[placed.choices[node]]) for node in nodes}
 
 
 def transfers(placed):
     """The kind of each collective of a step on the loss, with each value that it moves."""
     schedule = Schedule(placed)
     loss = frozenset(node for node in placed.graph.of_kind("tangent") if not node.result.ndim)
-    started = [step.transfer for step in schedule.forward.steps + schedule.backward(loss).steps if step.kind == "start"]
+    started = [
+        step.transfer
+        for step in schedule.forward.instructions + schedule.backward(loss).instructions
+        if isinstance(step, Start)
+    ]
     return [(transfer.kind, move.inputs[0].value) for transfer in started for move in transfer.moves]
 
 
@@ -81,13 +86,13 @@ def test_a_split_vocabulary_moves_neither_the_table_nor_the_logits():
 )
 def test_a_fused_projection_can_give_each_rank_its_own_heads_with_no_move(build, args, path):
     workload = workload_of(*build(*args))
-    menus, node = workload.analysis.menus((2,)), workload.graph.of_kind(ATTENTION)[0]
-    choice, value = menus[node].by_text["h"], node["v"]
+    strategy_sets, node = workload.analysis.strategy_sets((2,)), workload.graph.of_kind(ATTENTION)[0]
+    choice, value = strategy_sets[node].by_text["h"], node["v"]
     while not (node.kind in ("aten::mm", "aten::addmm") and node.module.endswith(path)):
-        wanted = menus[node].operand_layouts[node.operands.index(value)][choice]
-        node, choice = value.node, menus[value.node].result_layouts[value.index].index(wanted)
+        wanted = strategy_sets[node].operand_layouts[node.operands.index(value)][choice]
+        node, choice = value.node, strategy_sets[value.node].result_layouts[value.index].index(wanted)
         value = node.operands[0]
-    assert menus[node].choices[choice][0].factor == "j"
+    assert strategy_sets[node].choices[choice][0].factor == "j"
 
 
 def test_an_output_can_be_pinned_across_the_parts_of_a_fused_projection():
@@ -98,7 +103,7 @@ def test_an_output_can_be_pinned_across_the_parts_of_a_fused_projection():
 
 def test_experts_stay_where_they_are_stored():
     placed = best_on_four("mixtral", MEGATRON | {"experts.*_proj": ("S0",)}, **GROUPED)
-    assert all(placed.circle(node) == (0,) for node in placed.graph.of_kind("autoparallel::experts"))
+    assert all(placed.group_axes(node) == (0,) for node in placed.graph.of_kind("autoparallel::experts"))
     assert not [value for _, value in transfers(placed) if value.ndim == 3 and value.shape[0] == 8]
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from autoparallel.rules.oracle import sample_node
-from autoparallel.rules.registry import rule_of
+from autoparallel.ops.oracle import sample_node
+from autoparallel.ops.registry import rule_of
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.quick

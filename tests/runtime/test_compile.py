@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from autoparallel import AutoParallel, autoparallel_backend
-from autoparallel.lower.transfer import viewed_as
+from autoparallel.schedule.lower.transfer import viewed_as
 from compat.compile.opaque import Opaque
 from compat.compile.stages import Stage
 from tests import models

@@ -80,7 +80,7 @@ def _shares(mesh, folder, saves):
     torch.manual_seed(0)
     module = parallel(torch.nn.Linear(512, 512), (torch.ones(4, 512),), mesh)
     with (
-        mock.patch("autoparallel.storage.checksums._BLOCK_NBYTES", 1 << 14),
+        mock.patch("autoparallel.checkpoint.checksums._BLOCK_NBYTES", 1 << 14),
         mock.patch.object(hashlib, "sha256", wraps=hashlib.sha256) as hashed,
     ):
         save_checkpoint(folder, 1, module) if saves else load_checkpoint(folder, module)

@@ -5,7 +5,7 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 from autoparallel import AutoParallel, ForwardInputs, auto_parallel
-from autoparallel.planner.workload import Workload
+from autoparallel.search.workload import Workload
 from tests import models
 from tests.parity import assert_same, by_batch, mapped, step
 from tests.runtime.tools import state_of

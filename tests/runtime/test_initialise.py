@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autoparallel import full_state_dict
-from autoparallel.state.paging import Pager, release
+from autoparallel.runtime.state.paging import Pager, release
 from tests import models
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step, whole
 from tests.runtime.tools import parallel, state_of

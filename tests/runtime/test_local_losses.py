@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from autoparallel import auto_parallel, eager
-from autoparallel.planner import rows
+from autoparallel.search import rows
 from tests.module.telling import Net, gradients
 from tests.parity import assert_same, by_batch
 

@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.tensor import Replicate
 
 from autoparallel import ForwardInputs, auto_parallel
-from autoparallel.planner import rows
 from autoparallel.runtime.module import runner_of
 from autoparallel.runtime.program import Program
+from autoparallel.search import rows
 from tests import models, zoo
 from tests.module.telling import Net, gradients
 from tests.parity import assert_same

@@ -13,10 +13,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoparallel import AutoParallel
-from autoparallel.ranks import peers as peers_module
-from autoparallel.ranks.meetings import GlooMeeting, Meeting
-from autoparallel.ranks.peers import Peers
-from autoparallel.ranks.replicas import FIRST_CALLS
+from autoparallel.runtime.ranks import peers as peers_module
+from autoparallel.runtime.ranks.consistency import ConsistencyCheck, GlooConsistencyCheck
+from autoparallel.runtime.ranks.peers import Peers
+from autoparallel.runtime.ranks.replicas import FIRST_CALLS
 from tests import models
 from tests.parity import by_batch, mapped
 from tests.ranks import Ranks
@@ -27,13 +27,13 @@ CPU = torch.device("cpu")
 
 def _meets(mesh, kind):
     """Rank 1 posts twice and goes on. The others hear it both times, and then all meet as usual."""
-    rank, meeting = dist.get_rank(), kind(Peers(mesh).group, CPU)
+    rank, check = dist.get_rank(), kind(Peers(mesh).group, CPU)
     own = np.arange(4) * (np.arange(4) == rank)
-    heard = [meeting.post(own * turn) if rank == 1 else meeting.largest(own * turn)[1] for turn in (1, 2)]
-    return heard, meeting.largest(own + 1).tolist()
+    heard = [check.post(own * turn) if rank == 1 else check.largest(own * turn)[1] for turn in (1, 2)]
+    return heard, check.largest(own + 1).tolist()
 
 
-@pytest.mark.parametrize("kind", [Meeting, GlooMeeting])
+@pytest.mark.parametrize("kind", [ConsistencyCheck, GlooConsistencyCheck])
 @pytest.mark.parametrize("count", [3, 4])
 @pytest.mark.quick
 def test_a_meeting_gives_the_maximum_and_a_rank_may_leave_without_waiting(ranks, kind, count):
@@ -44,7 +44,7 @@ def test_a_meeting_gives_the_maximum_and_a_rank_may_leave_without_waiting(ranks,
 
 def test_a_meeting_on_gloo_takes_a_round_for_each_doubling_of_the_ranks():
     sizes = (2, 3, 64, 1000, 16384)
-    rounds = [len(GlooMeeting(mock.Mock(size=lambda n=n: n), CPU)._distances()) for n in sizes]
+    rounds = [len(GlooConsistencyCheck(mock.Mock(size=lambda n=n: n), CPU)._distances()) for n in sizes]
     assert rounds == [1, 2, 6, 10, 14]
 
 
@@ -52,10 +52,10 @@ def _backend_asked_for(mesh):
     with (
         mock.patch.object(dist, "get_backend_config", lambda group: "cpu:nccl"),
         mock.patch.object(peers_module, "own_group") as own_group,
-        mock.patch.dict(peers_module._MEETINGS[dist.group.WORLD], clear=True),
+        mock.patch.dict(peers_module._CHECKS[dist.group.WORLD], clear=True),
     ):
-        meeting = Peers(mesh)._meeting
-    return own_group.call_args.args[1], type(meeting)
+        check = Peers(mesh)._check
+    return own_group.call_args.args[1], type(check)
 
 
 def _on_its_own_backend(mesh):
@@ -65,7 +65,7 @@ def _on_its_own_backend(mesh):
 
 @pytest.mark.quick
 def test_a_mesh_on_nccl_makes_no_gloo_group(ranks):
-    assert ranks.run(_on_its_own_backend, (2, 2)) == [("nccl", Meeting)] * 4
+    assert ranks.run(_on_its_own_backend, (2, 2)) == [("nccl", ConsistencyCheck)] * 4
 
 
 def _left_alone(mesh):
@@ -128,7 +128,9 @@ def _meetings_of_a_warm_step(mesh, rows):
     for _ in range(FIRST_CALLS):
         module(x, count).sum().backward()
     with (
-        mock.patch.object(GlooMeeting, "largest", autospec=True, side_effect=GlooMeeting.largest) as largest,
+        mock.patch.object(
+            GlooConsistencyCheck, "largest", autospec=True, side_effect=GlooConsistencyCheck.largest
+        ) as largest,
         mock.patch.object(dist, "all_gather_object", None),
     ):
         module(x, count).sum().backward()

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from autoparallel import full_state_dict, load_safetensors
-from autoparallel.state.entries import State
-from autoparallel.storage import stored
+from autoparallel.checkpoint import stored
+from autoparallel.runtime.state.entries import State
 from tests import models, zoo
 from tests.parity import assert_same, by_batch, mapped, step
 from tests.runtime.tools import parallel

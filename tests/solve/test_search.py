@@ -6,12 +6,12 @@ import math
 import numpy as np
 import pytest
 
-from autoparallel.solve.eliminate import Elimination
-from autoparallel.solve.ilp import solve_ilp
-from autoparallel.solve.messages import Messages
-from autoparallel.solve.minimise import minimise
-from autoparallel.solve.problem import FORBIDDEN, Problem, at_rung
-from autoparallel.solve.search import Search
+from autoparallel.search.solver.eliminate import Elimination
+from autoparallel.search.solver.ilp import solve_ilp
+from autoparallel.search.solver.messages import Messages
+from autoparallel.search.solver.minimise import minimise
+from autoparallel.search.solver.problem import FORBIDDEN, Problem, at_level
+from autoparallel.search.solver.search import Search
 
 NO_PRICES = np.zeros(2)
 
@@ -34,21 +34,21 @@ def random_problem(seed, variables=7, density=0.6):
     return Problem([rising(size) for size in sizes], pairs, usage, (0.0, 0.3, 0.5, 1.0, 1.6, 2.0))
 
 
-def labellings(field):
+def assignments(field):
     variables = sorted(field.unary)
-    for labels in itertools.product(*(range(len(field.unary[variable])) for variable in variables)):
-        yield dict(zip(variables, labels, strict=True))
+    for candidates in itertools.product(*(range(len(field.unary[variable])) for variable in variables)):
+        yield dict(zip(variables, candidates, strict=True))
 
 
 def least(field):
-    return min(map(field.value, labellings(field)))
+    return min(map(field.value, assignments(field)))
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_elimination_keeps_the_minimum_and_restores_a_labelling(seed):
     field = random_problem(seed, density=0.4).field(0, NO_PRICES)
     elimination = Elimination(field)
-    best = min(labellings(elimination.core), key=elimination.core.value)
+    best = min(assignments(elimination.core), key=elimination.core.value)
     assert all(sum(u in pair for pair in elimination.core.pairs) > 2 for u in elimination.core.unary)
     assert elimination.core.value(best) == pytest.approx(least(field))
     assert field.value(elimination.expand(best)) == pytest.approx(least(field))
@@ -62,23 +62,25 @@ def test_messages_bound_every_labelling_by_its_reduced_costs(seed):
         messages.sweep(forward=sweep % 2 == 0)
     bound, reduced = messages.bound(), messages.reduced_costs()
     assert bound > sum(costs.min() for costs in (*field.unary.values(), *field.pairs.values()))
-    for labels in labellings(field):
-        assert field.value(labels) >= bound + max(reduced[u][label] for u, label in labels.items()) - 1e-7
+    for candidates in assignments(field):
+        assert (
+            field.value(candidates) >= bound + max(reduced[u][candidate] for u, candidate in candidates.items()) - 1e-7
+        )
 
 
 @pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.quick), *range(1, 12)])
 def test_reduced_and_unreduced_solves_find_the_true_minimum(seed):
     field = random_problem(seed, density=0.9).field(0, NO_PRICES)
-    labels, bound, _ = minimise(field, 0.0, math.inf, math.inf)
-    assert (field.value(labels), bound) == pytest.approx((least(field),) * 2)
+    candidates, bound, _ = minimise(field, 0.0, math.inf, math.inf)
+    assert (field.value(candidates), bound) == pytest.approx((least(field),) * 2)
     plain = solve_ilp(field, 60)
-    assert (field.value(plain.labels), plain.bound) == pytest.approx((least(field),) * 2)
+    assert (field.value(plain.candidates), plain.bound) == pytest.approx((least(field),) * 2)
 
 
 def least_within(problem, limits):
     costs = [math.inf]
-    for labels in labellings(problem.field(0, NO_PRICES)):
-        cost, usage = problem.measure(list(labels.values()))
+    for candidates in assignments(problem.field(0, NO_PRICES)):
+        cost, usage = problem.measure(list(candidates.values()))
         costs += list(cost[(usage <= limits).all(1) & (cost < FORBIDDEN)])
     return min(costs)
 
@@ -98,10 +100,10 @@ def test_the_unreduced_ilp_enforces_rows():
     problem = random_problem(3)
     limits = sum(rows[0].mean(1) for rows in problem.usage) * 0.6
     optima = []
-    for rung in problem.rungs:
-        field, usage = problem.field(rung, NO_PRICES), {u: at_rung(r, rung) for u, r in enumerate(problem.usage)}
-        labels = solve_ilp(field, 60, usage, limits).labels
-        optima.append(field.value(labels) if labels else math.inf)
+    for level in problem.levels:
+        field, usage = problem.field(level, NO_PRICES), {u: at_level(r, level) for u, r in enumerate(problem.usage)}
+        candidates = solve_ilp(field, 60, usage, limits).candidates
+        optima.append(field.value(candidates) if candidates else math.inf)
     assert min(optima) == pytest.approx(least_within(problem, limits))
 
 

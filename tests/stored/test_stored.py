@@ -8,7 +8,7 @@ import torch
 
 from autoparallel import AutoParallel, Plan, auto_parallel, load_checkpoint
 from autoparallel.cost.cluster import resolve_cluster
-from autoparallel.sharding.placements import decode
+from autoparallel.ir.sharding.placements import decode
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
 from tests.runtime.tools import parallel, state_of
 from tests.stored.models import NOTES, Classifier, LocalMomentum, Noting, Storing, build

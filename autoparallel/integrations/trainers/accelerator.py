@@ -14,13 +14,13 @@ from accelerate.utils import OPTIMIZER_NAME, SAFE_MODEL_NAME, DistributedType
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from autoparallel.checkpoint.weights import load_weights
+from autoparallel.checkpoint.wholes import gather_state_dict, save_whole
 from autoparallel.integrations.trainers.models import Models, take_options
 from autoparallel.integrations.trainers.optimizers import point_at, state_in_order
 from autoparallel.runtime.module import current_state
 from autoparallel.runtime.regions.model import in_place_of
-from autoparallel.state.values import tensors_within
-from autoparallel.storage.weights import load_weights
-from autoparallel.storage.wholes import gather_state_dict, save_whole
+from autoparallel.runtime.state.values import tensors_within
 from compat.eager.moved import successor_of
 from compat.patching import setting
 

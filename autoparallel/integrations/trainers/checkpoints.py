@@ -11,15 +11,15 @@ import torch
 import transformers
 from transformers import trainer as stock
 
+from autoparallel.checkpoint.checksums import write_checksums
+from autoparallel.checkpoint.disks import is_seen_by_all, spread
+from autoparallel.checkpoint.weights import load_weights
+from autoparallel.checkpoint.wholes import save_whole
 from autoparallel.integrations.trainers import folders
 from autoparallel.integrations.trainers.models import Models
 from autoparallel.integrations.trainers.optimizers import state_in_order
 from autoparallel.runtime.module import current_state
 from autoparallel.runtime.regions.model import InPlace, in_place_of
-from autoparallel.storage.checksums import write_checksums
-from autoparallel.storage.disks import is_seen_by_all, spread
-from autoparallel.storage.weights import load_weights
-from autoparallel.storage.wholes import save_whole
 from compat.patching import setting
 
 _CHECKED = "*.safetensors", stock.OPTIMIZER_NAME

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from autoparallel.ranks.peers import Peers
-from autoparallel.storage.checksums import CHECKSUMS, verify_checksums
-from autoparallel.storage.disks import spread
+from autoparallel.checkpoint.checksums import CHECKSUMS, verify_checksums
+from autoparallel.checkpoint.disks import spread
+from autoparallel.runtime.ranks.peers import Peers
 
 _ASIDE = ".replaced-"  # it starts the name of an earlier save of a step, until the new one is whole
 # These files of an earlier save would be loaded in place of the new ones, or together with them.

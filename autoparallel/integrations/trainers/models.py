@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 from autoparallel.in_place import parallelize
 from autoparallel.integrations.trainers.optimizers import point_at
-from autoparallel.ranks.peers import Peers
 from autoparallel.runtime.module import ParallelModule
 from autoparallel.runtime.python.units import nbytes_of
+from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.regions.model import InPlace, in_place_of
 from autoparallel.runtime.regions.summary import keep_plan
 from autoparallel.torchrun import join

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from autoparallel.ranks.shards import Sharding
+from autoparallel.runtime.ranks.shards import Sharding
 
 _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 

@@ -16,10 +16,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from autoparallel.checkpoint.wholes import gathered, save_whole
 from autoparallel.integrations.trainers.models import Models, fits_whole, is_on_meta, require_options
 from autoparallel.integrations.trainers.optimizers import point_at, state_in_order
 from autoparallel.runtime.regions.model import in_place_of
-from autoparallel.storage.wholes import gathered, save_whole
 from compat.eager.moved import successor_of
 from compat.patching import setting
 

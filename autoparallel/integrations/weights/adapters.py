@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoparallel.state.entries import State
+from autoparallel.runtime.state.entries import State
 from compat.eager.modules import place_of
 
 

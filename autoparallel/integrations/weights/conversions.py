@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoparallel.storage.stored import Piece, Stored, by_name, narrowest
+from autoparallel.checkpoint.stored import Piece, Stored, by_name, narrowest
 
 
 def is_from(package: str, kind: str, cls: type) -> bool:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from autoparallel.checkpoint.wholes import gather_tensors
 from autoparallel.integrations.weights.conversions import inherits
 from autoparallel.integrations.weights.streaming import can_stream, stream
-from autoparallel.ranks.job import Team
-from autoparallel.state.entries import State
-from autoparallel.state.rebinding import Rebinder
-from autoparallel.state.values import tensors_within, with_tensors
-from autoparallel.storage.wholes import gather_tensors
+from autoparallel.runtime.ranks.job import Team
+from autoparallel.runtime.state.entries import State
+from autoparallel.runtime.state.rebinding import Rebinder
+from autoparallel.runtime.state.values import tensors_within, with_tensors
 from compat.distributed.alone import Alone
 from compat.eager.modules import Table
 from compat.patching import setting
@@ -30,7 +30,7 @@ _NAME = "save_pretrained"
 
 def save_pretrained(state: State, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run `method`, the model's own `save_pretrained`, on whole weights. The first rank gets its result."""
-    with state.job.peers.telling():
+    with state.job.peers.propagate_errors():
         call = _Call(state, method, args, kwargs)
     with setting(state.job.peers, "recruit", None):
         return call.run()

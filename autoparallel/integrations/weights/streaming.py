@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autoparallel.files import write_atomically
 from autoparallel.integrations.weights.conversions import inherits
-from autoparallel.state.entries import Entry, State, memory_of
+from autoparallel.runtime.state.entries import Entry, State, memory_of
 
 _INDEX, _PATTERN = "model.safetensors.index.json", "model{suffix}.safetensors"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")

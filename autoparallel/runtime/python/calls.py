@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoparallel.ranks.job import Team
 from autoparallel.runtime.python.lending import Boundary, Lender, Pass, Tie
 from autoparallel.runtime.python.saved import Activations, saving
 from autoparallel.runtime.python.server import Point
 from autoparallel.runtime.python.units import units_of
-from autoparallel.state.entries import State
+from autoparallel.runtime.ranks.job import Team
+from autoparallel.runtime.state.entries import State
 from compat.eager.autograd import after_backward, in_backward, in_checkpoint
 from compat.eager.modules import Tables
 from compat.patching import setting
@@ -62,7 +62,7 @@ class Calls:
             server.abandon()
         self.is_open = True
         try:
-            with peers.telling():
+            with peers.propagate_errors():
                 yield
             self.lender.end_call(Point(f"the end of {what}") if what else None)
         finally:

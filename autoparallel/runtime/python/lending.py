@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autoparallel.ranks.job import SUM, Team
-from autoparallel.ranks.peers import stable_hash
 from autoparallel.runtime.function import FirstOnly
 from autoparallel.runtime.python import writes
 from autoparallel.runtime.python.server import Point, Server
 from autoparallel.runtime.python.units import Unit, nbytes_of
+from autoparallel.runtime.ranks.job import SUM, Team
+from autoparallel.runtime.ranks.peers import stable_hash
 from compat.distributed.dtensors import shards_of
-from compat.eager.autograd import Trappings, accumulating_leaves, spare_hooks, will_run
+from compat.eager.autograd import AttributesAndHooks, accumulating_leaves, spare_hooks, will_run
 from compat.eager.lent import as_lent
 from compat.python.hooks import versions
 
@@ -106,7 +106,7 @@ class Lender:
         if not self.server.is_backward:
             self._written[unit] = resident
         elif any(writes.would_change(unit, at, wholes[at]) for at in written):
-            with self.team.peers.telling():
+            with self.team.peers.propagate_errors():
                 raise RuntimeError('A block changes a parameter again as it is recomputed. Pass recompute="none".')
 
     def _is_own(self, unit: Unit, at: int, whole: Tensor) -> bool:
@@ -158,7 +158,7 @@ class Lender:
                     tracked = _Gather.apply(token, during, unit, trained, [lent[at] for at in trained])
                     lent = list((dict(enumerate(lent)) | dict(zip(trained, tracked, strict=True))).values())
             for at, (tensor, parameter) in enumerate(zip(lent, unit.parameters, strict=True)):
-                vars(tensor).update(Trappings(parameter).attributes)
+                vars(tensor).update(AttributesAndHooks(parameter).attributes)
                 is_copy = tensor.data_ptr() != shards_of([parameter])[0].data_ptr()
                 as_lent(tensor, parameter, Place(unit, at) if is_copy else None)
             resident.lent[during] = lent

@@ -77,7 +77,7 @@ class _Weight:
     def __call__(self) -> Tensor:
         during, place, (shape, stride, offset) = self._during, self._place, self._geometry
         if versions([place.unit.parameters[place.at]]) != self._changes:
-            with during.lender.team.peers.telling():
+            with during.lender.team.peers.propagate_errors():
                 raise _changed("a parameter, after the forward that used it")
         during.begin()
         whole = during.lender.whole(place, during)

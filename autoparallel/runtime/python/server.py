@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autoparallel.ranks.job import Team
-from autoparallel.ranks.peers import Purpose, stable_hash
 from autoparallel.runtime.python import transfers
 from autoparallel.runtime.python.units import Unit
+from autoparallel.runtime.ranks.job import Team
+from autoparallel.runtime.ranks.peers import Purpose, stable_hash
 from compat.distributed.dtensors import shards_of
 
 _GATHER, _REDUCE = 1, 2

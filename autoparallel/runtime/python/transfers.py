@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoparallel.lower.rank import MeshRank
-from autoparallel.ranks.shards import Sharding, piece_of
+from autoparallel.runtime.ranks.shards import Sharding, piece_of
+from autoparallel.schedule.lower.rank import MeshRank
 from compat.distributed import functional as collectives
 
 _PACKED_NBYTES = 4 << 20  # smaller tensors are copied into one packet, and larger ones travel from where they lie

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from autoparallel.ranks.shards import Sharding
+from autoparallel.runtime.ranks.shards import Sharding
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 # Neighbouring parts are joined while they hold less than this fraction of the model, and less than this many bytes.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autoparallel.ranks.peers import stable_hash
 from autoparallel.runtime.python.units import Unit
+from autoparallel.runtime.ranks.peers import stable_hash
 from compat.distributed.dtensors import shards_of
 from compat.python.guards import checksum
 

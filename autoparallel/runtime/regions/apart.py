@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from autoparallel.ranks.peers import stable_hash
+from autoparallel.checkpoint.wholes import gather_state_dict
 from autoparallel.runtime.python.server import Point
-from autoparallel.storage.wholes import gather_state_dict
+from autoparallel.runtime.ranks.peers import stable_hash
 from compat.patching import setting
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Apart:
             setting(peers, "recruit", self._recruit),
             runtime.model.register_state_dict_post_hook(_Hook(runtime.model, self._fill)),
         ):
-            with peers.telling():
+            with peers.propagate_errors():
                 result = function()
             return result, self._wait(self.depth, 0)
 

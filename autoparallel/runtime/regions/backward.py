@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from autoparallel.graph.nodes import Node
-from autoparallel.ranks.peers import stable_hash
+from autoparallel.ir.nodes import Node
 from autoparallel.runtime.around import Effects
+from autoparallel.runtime.base_program import BaseProgram, Gradients, Leaves
 from autoparallel.runtime.captured import Match
-from autoparallel.runtime.ends import Ends, Gradients, Leaves
 from autoparallel.runtime.program import Program
 from autoparallel.runtime.python.recompute import as_it_was
 from autoparallel.runtime.python.server import Point
+from autoparallel.runtime.ranks.peers import stable_hash
 from autoparallel.runtime.regions.planning import collectives_of
 from autoparallel.runtime.regions.second_order import InputGradients
-from autoparallel.schedule.steps import NOTHING_CARRIED, Carrying
+from autoparallel.schedule.writer import NOTHING_CARRIED, Carrying
 from compat.patching import setting
 from compat.python.watch import Watch
 from compat.trees import flatten
@@ -49,7 +49,7 @@ class RegionEffects(Effects):
             yield
 
     def before_backward(
-        self, tangents: dict[Node, Tensor], program: Ends, leaves: Leaves
+        self, tangents: dict[Node, Tensor], program: BaseProgram, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, Tensor]]:
         """An output that gets a gradient on another rank is given zeros on this one."""
         assert self._during is not None
@@ -72,7 +72,7 @@ class RegionEffects(Effects):
             assert self._during is not None
             self._during.begin()
             if self.match.capture.is_random or self.watch() is None:
-                with self.peers.telling():
+                with self.peers.propagate_errors():
                     raise RuntimeError(
                         f"A second derivative has to repeat {self._where}, which has drawn random numbers or has "
                         "changed since. Run that forward inside `with autoparallel.eager(model):`."
@@ -89,7 +89,7 @@ class RegionEffects(Effects):
         causes = *(leaves[at] for at in places), *outputs.values()
         return dict(zip(inputs, InputGradients.apply(rerun, list(inputs.values()), self._token, *causes), strict=True))
 
-    def _signature(self, tangents: Mapping[Node, Tensor], program: Ends) -> int:
+    def _signature(self, tangents: Mapping[Node, Tensor], program: BaseProgram) -> int:
         if isinstance(program, Program):
             known, present = _SIGNATURES.setdefault(program, {}), frozenset(tangents)
             if present not in known:
@@ -98,7 +98,7 @@ class RegionEffects(Effects):
         # Forward has already reduced the gradients, so every rank must scale them alike.
         return stable_hash([float(each) for each in tangents.values()])
 
-    def _complete(self, tangents: dict[Node, Tensor], program: Ends) -> None:
+    def _complete(self, tangents: dict[Node, Tensor], program: BaseProgram) -> None:
         capture, peers = self.match.capture, self.peers
         names = {node: capture.output_name(node) for node in program.tangents.values()}
         present = set().union(*peers.gather({names[node] for node in tangents}))

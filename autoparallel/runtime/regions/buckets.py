@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoparallel.graph.names import argument_names
+from autoparallel.ir.names import argument_names
+from autoparallel.ir.sharding.layout import Shape
 from autoparallel.runtime.inputs import Mode
 from autoparallel.runtime.padding import Padded
 from autoparallel.runtime.proofs import Dim, GeneralCapture, Prover, Shapes, Verdict
 from autoparallel.runtime.ragged import padded_to
-from autoparallel.sharding.layout import Shape
 from compat import CaptureError
 from compat.trees import Tree, flatten
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autoparallel.ranks.job import Team
-from autoparallel.ranks.peers import stable_hash
-from autoparallel.ranks.shards import from_first_rank
+from autoparallel.runtime.ranks.job import Team
+from autoparallel.runtime.ranks.peers import stable_hash
+from autoparallel.runtime.ranks.shards import from_first_rank
 from compat.python.hooks import versions
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from autoparallel.lower.seeding import default_generators
+from autoparallel.schedule.lower.seeding import default_generators
 
 _REMEMBERED = 1 << 14
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autoparallel.graph.names import input_names
-from autoparallel.planner.workload import Workload
-from autoparallel.report.plan import Plan
+from autoparallel.ir.names import input_names
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captured import Capture, Wiring, shapes_of
 from autoparallel.runtime.inputs import Mode, check_updates, sample_of
 from autoparallel.runtime.padding import Padded
@@ -19,6 +18,7 @@ from autoparallel.runtime.proofs import Prover, Shapes
 from autoparallel.runtime.regions.buckets import Buckets, Given
 from autoparallel.runtime.regions.fills import proposed_fills
 from autoparallel.runtime.tracing import Tracer
+from autoparallel.search.workload import Workload
 from compat import CaptureError
 from compat.capture.unseen import check_arguments, needs_checks
 from compat.kernels import kernel_flags

@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoparallel import driver
 from autoparallel.cost.moves import collective_cost
-from autoparallel.planner import request
-from autoparallel.planner.meshes import default_axis_names, mesh_shapes, wider_shapes
-from autoparallel.planner.roles import DATA, FSDP
-from autoparallel.planner.settings import InfeasibleError, Settings
-from autoparallel.planner.workload import Workload
-from autoparallel.report.plan import Plan
-from autoparallel.report.text import suggestion
+from autoparallel.ir.sharding.layout import MeshShape
+from autoparallel.ir.sharding.placements import Codes, encode, spell
+from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+from autoparallel.plans.report.plan import Plan
+from autoparallel.plans.report.text import suggestion
 from autoparallel.runtime.python.units import blocks_of
 from autoparallel.runtime.regions.memory import state_nbytes
 from autoparallel.runtime.regions.planning import solve
-from autoparallel.sharding.layout import MeshShape
-from autoparallel.sharding.placements import Codes, encode, spell
-from autoparallel.sharding.route import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+from autoparallel.search import request
+from autoparallel.search.meshes import default_axis_names, mesh_shapes, wider_shapes
+from autoparallel.search.roles import DATA, FSDP
+from autoparallel.search.settings import InfeasibleError, Settings
+from autoparallel.search.workload import Workload
 from compat import CaptureError
 from compat.eager.autocast import autocast_dtype, without_autocast
 from compat.eager.fakes import call_without_allocating
@@ -62,7 +63,7 @@ class Layout:
         args, kwargs = request.split_inputs(call_without_allocating(sample) if callable(sample) else sample)
         try:
             with without_autocast(), torch.enable_grad():
-                workload = Workload.capture(self.model, args, kwargs, settings)
+                workload = driver.capture(self.model, args, kwargs, settings)
         except CaptureError:
             if is_fullgraph:
                 raise

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from autoparallel.cost.memory import OPTIMIZER_STATES
-from autoparallel.planner.settings import Settings
 from autoparallel.runtime.python.saved import Activations
 from autoparallel.runtime.python.units import nbytes_of
+from autoparallel.search.settings import Settings
 from compat.distributed.dtensors import shards_of
 from compat.trees import tensors_in
 

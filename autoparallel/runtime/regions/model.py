@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoparallel.ranks.job import Team
-from autoparallel.ranks.peers import Purpose, stable_hash
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.eager import cast
 from autoparallel.runtime.python.calls import Calls
 from autoparallel.runtime.python.recompute import recomputed
 from autoparallel.runtime.python.units import blocks_of, nbytes_of
+from autoparallel.runtime.ranks.job import Team
+from autoparallel.runtime.ranks.peers import Purpose, stable_hash
 from autoparallel.runtime.regions.apart import Apart
 from autoparallel.runtime.regions.buffers import Buffers
 from autoparallel.runtime.regions.draws import Draws
@@ -29,8 +29,8 @@ from autoparallel.runtime.regions.memory import Room
 from autoparallel.runtime.regions.methods import ATTRIBUTE, install_methods, remove_methods, without_methods
 from autoparallel.runtime.regions.region import NOT_RUN, Region
 from autoparallel.runtime.regions.storage import make_whole
-from autoparallel.state.entries import State
-from autoparallel.state.initialise import Initialiser
+from autoparallel.runtime.state.entries import State
+from autoparallel.runtime.state.initialise import Initialiser
 from compat.compile.stages import INDUCTOR, Compiler
 from compat.eager.autograd import in_backward, in_checkpoint
 from compat.eager.modules import intercept, interceptor_of, stop_intercepting, uncompiled
@@ -245,7 +245,7 @@ class InPlace(Calls):
     def _meet(self, part: nn.Module, what: str, inputs: Sequence[Tensor]) -> bool:
         """Check that all ranks start the same call of the same model. Returns whether an input needs a gradient."""
         state, peers, trains = self.state, self.team.peers, torch.is_grad_enabled()
-        with peers.telling():
+        with peers.propagate_errors():
             has_changed = self._look() != self._structure or part not in self._paths
         peers.call, self.given_up = what, []
         doing = f"makes {what} {'with' if trains else 'without'} gradients"

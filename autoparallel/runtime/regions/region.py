@@ -13,17 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from autoparallel.graph.names import input_names
-from autoparallel.lower.seeding import draw_seed
-from autoparallel.planner.matching import as_planned
-from autoparallel.planner.settings import InfeasibleError, Settings
-from autoparallel.ranks.job import Job
-from autoparallel.ranks.peers import stable_hash
-from autoparallel.report.plan import Plan
+from autoparallel.ir.names import input_names
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.averaging import Averaging
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
 from autoparallel.runtime.inputs import check_updates, current_mode
 from autoparallel.runtime.python.server import Point
+from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.peers import stable_hash
 from autoparallel.runtime.regions.backward import RegionEffects
 from autoparallel.runtime.regions.buckets import Given, numel_of
 from autoparallel.runtime.regions.graphs import Found, Graph, Graphs
@@ -32,6 +29,9 @@ from autoparallel.runtime.regions.methods import guard_moves
 from autoparallel.runtime.regions.planning import all_collectives, placed_under, saved_nbytes, solve
 from autoparallel.runtime.running import run_wired, usable_constants
 from autoparallel.runtime.tracing import Tracer
+from autoparallel.schedule.lower.seeding import draw_seed
+from autoparallel.search.matching import as_planned
+from autoparallel.search.settings import InfeasibleError, Settings
 from compat import CaptureError
 from compat.compile.stages import Compiler
 from compat.eager.autocast import without_autocast
@@ -103,7 +103,7 @@ class Region:
                 return NOT_RUN
             standing = _Standing(*answer)
             if standing.lacks_graph:
-                with peers.telling():
+                with peers.propagate_errors():
                     found = found or self.graphs.find(given, standing.numel)
                 standing = _Standing(*peers.agree(self._standing(given, found)))
             if standing.lacks_program:

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from autoparallel.ranks.job import Team
-from autoparallel.ranks.shards import Sharding, from_first_rank
-from autoparallel.sharding.placements import Codes
-from autoparallel.state.copying import shard_hooks, unshard_hooks
-from autoparallel.state.entries import State
+from autoparallel.ir.sharding.placements import Codes
+from autoparallel.runtime.ranks.job import Team
+from autoparallel.runtime.ranks.shards import Sharding, from_first_rank
+from autoparallel.runtime.state.copying import shard_hooks, unshard_hooks
+from autoparallel.runtime.state.entries import State
 from compat.eager.modules import place_of
 from compat.eager.moved import hand_over, successor_of, take_back
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import nn
 
 from autoparallel.plans.data import TensorPlan
-from autoparallel.report.plan import Plan
+from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.regions.model import InPlace
 from autoparallel.units import format_dtype
 
@@ -54,6 +54,7 @@ def plan_in_use(runtime: InPlace, advises: bool = True) -> Plan:
         recomputed=(),
         prefetch=True,
         bucket_nbytes=0,
+        rewrites=not runtime.team.settings.without,
         per_rank=True,
         regions=dict(plans),
         python=python,

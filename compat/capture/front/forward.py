@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from compat.capture.front.any_device import accept_any_device
 from compat.capture.front.constants import Constants, require_dense
 from compat.capture.front.intercept import Interceptor
-from compat.capture.front.loan import Loan, attribute_names
+from compat.capture.front.swapped import SwappedState, attribute_names
 from compat.capture.relations import Relations, relate
 from compat.capture.sizes import Names, Sizes
 from compat.capture.slots import Slot
@@ -143,7 +143,7 @@ class Forward:
         follower.begin(state, tensors[: len(state)], self.input_tree.constants())
         inputs = ((at, leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
         follower.reader.inputs = {id(leaf): (at, self.samples[at]) for at, leaf in inputs}
-        self._exits.callback((loan := Loan(self.model, redirects)).end)
+        self._exits.callback((swapped := SwappedState(self.model, redirects)).end)
         self._carry_hooks(tensors)
         mode = Interceptor(self.annotator, self.constants, redirects, options.portable, follower)
         with self.annotator.activate(), torch.set_grad_enabled(options.grad), self._following_modules(mode):
@@ -160,7 +160,7 @@ class Forward:
                 self.output_leaves, self.output_tree = self.output_tree.narrowed(self.output_leaves, options.outputs)
             returned = {at: leaf for at, leaf in enumerate(self.output_leaves) if isinstance(leaf, Tensor)}
             outputs = {at: self._output(leaf, mode) for at, leaf in returned.items()}
-            assigned = loan.rebound_buffers()
+            assigned = swapped.rebound_buffers()
             # A step writes the new value into the same buffer, so the old one is a value like any other.
             for old, _ in assigned:
                 follower.reader.originals.pop(id(old), None)

@@ -1,0 +1,140 @@
+"""Check each fused kernel of a device, forward and backward, against plain arithmetic."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autoparallel.cli.checks.step import relative_error
+from autoparallel.ops.attention.attend import MaskedAttention
+from autoparallel.ops.attention.formula import Flag
+from autoparallel.ops.attention.tiles import Pace, Scores
+from compat import kernels
+
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+class _Case(NamedTuple):
+    key_heads: int = 4
+    length: int = 64
+    width: int = 64
+    mask: torch.dtype | None = None  # a float mask is learned
+    dropout_p: float = 0.0
+
+
+_CASES = (
+    _Case(),
+    _Case(key_heads=2, length=51, width=20),
+    _Case(length=128, mask=torch.bool),
+    _Case(key_heads=1, length=51, mask=torch.bool),
+    _Case(mask=torch.float32),
+    _Case(dropout_p=0.25),
+)
+
+
+def _awkward(tensor: Tensor) -> Tensor:
+    """As a shard may lie: one element into a buffer, and not in the order that a kernel gave it."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor.detach())
+
+
+def _normal(dtype: torch.dtype, device: torch.device, *shapes: Sequence[int]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+
+
+def _compare(what: object, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    tolerance = _TOLERANCES[actual[0].dtype]
+    for at, (ours, plain) in enumerate(zip(actual, expected, strict=True)):
+        if (error := relative_error(ours.double(), plain.detach())) > tolerance:
+            result = f"gradient {at}" if at else "the output"
+            raise ValueError(f"{result} in {actual[0].dtype} is off by {error:.1e} for {what}")
+
+
+def _attention(kernel: str, case: _Case, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the kernel takes the case."""
+    queries, keys = ((2, heads, case.length, case.width) for heads in (4, case.key_heads))
+    q, k, v, grad, scores = _normal(dtype, device, queries, keys, keys, queries, (2, 1, case.length, case.length))
+    mask, learned, causal, p = None, case.mask == torch.float32, case.mask is None, case.dropout_p
+    if case.mask:
+        mask = scores if learned else (scores > -1).index_fill(2, torch.tensor([3], device=device), False)
+    if p:  # the output then shows which weights were dropped
+        v = torch.eye(case.length, dtype=dtype, device=device).expand(keys)
+    only = "flash" if kernel == "cpu" else kernel
+    if kernels.choose_attention(q, k, v, mask, p, causal, device=device, mask_grad=learned, backends=only) != kernel:
+        return False
+    given = [_awkward(x) for x in (q, k, v)]
+    out, state = kernels.attention(given[0], given[1], given[2], mask, p, causal, None, kernel)
+    gradients = kernels.attention_backward(
+        _awkward(grad), given[0], given[1], given[2], mask, _awkward(out), state, p, causal, None, learned
+    )
+
+    leaves = [x.double().requires_grad_() for x in (q, k, v, scores)[: 3 + learned]]
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in leaves[:3])
+    seen = torch.ones_like(scores, dtype=torch.bool) if mask is None or learned else mask
+    seen = seen.tril() if causal else seen
+    logits = q @ k.mT / case.width**0.5 + (leaves[3] if learned else 0)
+    weights = logits.masked_fill(~seen, -1e30).softmax(-1) * seen
+    plain = (weights * (out != 0) / (1 - p) if p else weights) @ v
+    _compare(case, [out, *gradients[: len(leaves)]], [plain, *torch.autograd.grad(plain, leaves, grad.double())])
+    return True
+
+
+def check_attention(kernel: str, device: torch.device) -> int:
+    """Returns how many cases the kernel takes on this device. Raises ValueError if it gets one wrong."""
+    return sum(_attention(kernel, case, dtype, device) for case, dtype in itertools.product(_CASES, _TOLERANCES))
+
+
+def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> bool:
+    """One row is padded on the left, one on the right, and one is wholly hidden."""
+    length, positions = 104, torch.arange(104, device=device)
+    q, k, v, grad = _normal(dtype, device, *((3, heads, length, length) for heads in (4, 2, 2, 4)))
+    v = torch.eye(length, dtype=dtype, device=device).expand_as(v) if p else v
+    shown = torch.stack([positions >= 21, positions < 53, positions < 0])[:, None, None]
+    seen, only = shown & (positions <= positions[:, None]), "flash" if kernel == "cpu" else kernel
+    masked, scores = MaskedAttention(Flag(0), True, p, None), Scores(3, 4, length, length, Pace(16, 0.1, 0, 0))
+    tiling = masked.tiling(q, k, v, device, only)
+    if tiling.plain != kernel:
+        return False
+    out, state = masked.forward(q, k, v, [shown], tiling._replace(scores=scores))
+    gradients = masked.backward(grad, q, k, v, [shown], out, state)
+
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in leaves)
+    weights = (q @ k.mT / length**0.5).masked_fill(~seen, -1e30).softmax(-1) * seen
+    whole = (weights * (out != 0) / (1 - p) if p else weights) @ v
+    expected = [whole, *torch.autograd.grad(whole, leaves, grad.double())]
+    _compare(f"a padded batch in tiles, with dropout {p}", [out, *gradients[:3]], expected)
+    return True
+
+
+def check_tiles(kernel: str, device: torch.device) -> int:
+    """As `check_attention`, for the kernel as a part of attention under a mask."""
+    return sum(_tiles(kernel, dtype, p, device) for dtype, p in itertools.product(_TOLERANCES, (0.0, 0.25)))
+
+
+def check_rms_norm(device: torch.device) -> int:
+    for dtype in _TOLERANCES:
+        x, grad, weight = _normal(dtype, device, (3, 5, 96), (3, 5, 96), (96,))
+        out, rstd = kernels.rms_norm(_awkward(x), _awkward(weight), 1e-5)
+        gradients = kernels.rms_norm_backward(_awkward(grad), _awkward(x), _awkward(weight), _awkward(rstd))
+        x, weight = (tensor.double().requires_grad_() for tensor in (x, weight))
+        plain = x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
+        _compare("RMSNorm", [out, *gradients], [plain, *torch.autograd.grad(plain, (x, weight), grad.double())])
+    return len(_TOLERANCES)
+
+
+def check_grouped_mm(device: torch.device) -> int:
+    counts = torch.tensor([0, 7, 0, 19, 11], device=device)
+    ends, experts = counts.cumsum(0).int(), torch.repeat_interleave(counts)
+    for dtype in _TOLERANCES:
+        rows, matrices, grad = map(_awkward, _normal(dtype, device, (37, 20), (5, 20, 44), (37, 44)))
+        product = kernels.grouped_mm_kernel(device, dtype)
+        actual = [product(rows, matrices, ends), product(grad, matrices.mT, ends), product(rows.mT, grad, ends)]
+        leaves = [tensor.double().requires_grad_() for tensor in (rows, matrices)]
+        plain = torch.einsum("nk,nkj->nj", leaves[0], leaves[1][experts])
+        _compare("experts, two of them idle", actual, [plain, *torch.autograd.grad(plain, leaves, grad.double())])
+    return len(_TOLERANCES)

@@ -1,0 +1,96 @@
+"""The stages from a model to a plan, and from a plan back to a graph that is ready to run.
+
+```
+model --trace--> JointGraph --passes--> Workload --search--> PricedPlan --write--> Plan
+                                        Workload + Plan --read--> Placed --schedule--> instructions
+```
+
+The search prices each plan by simulating its instructions, and the runtime executes the same ones.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from autoparallel.plans.record.writing import write_plan
+from autoparallel.plans.report.plan import Plan
+from autoparallel.search.fastest import View, fastest_plan
+from autoparallel.search.meshes import default_axis_names
+from autoparallel.search.planner import Planner, PricedPlan
+from autoparallel.search.request import check_sizes, require_outputs
+from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.workload import Workload
+from compat import JointGraph
+from compat.capture import capture_portable
+from compat.capture.sizes import Names
+from compat.patching import without_collecting
+
+Search = Callable[[Sequence[View], Settings, Constraints], tuple[Planner, PricedPlan]]
+
+
+def trace(
+    model: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    settings: Settings,
+    grad: bool,
+    varying: frozenset[str],
+    dynamic: bool | Names,
+) -> JointGraph:
+    """Trace forward and backward as one graph, as a plan with these settings runs them."""
+    return capture_portable(
+        model,
+        args,
+        kwargs,
+        param_dtype=settings.param_dtype,
+        cast_inputs=settings.cast_inputs,
+        dynamic=dynamic,
+        grad=grad,
+        autocast=settings.autocast,
+        for_gpu=settings.for_gpu,
+        replays=True,
+        varying=varying,
+        outputs=settings.outputs,
+    )
+
+
+def capture(
+    model: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    settings: Settings,
+    grad: bool = True,
+    varying: frozenset[str] = frozenset(),
+) -> Workload:
+    """Trace a model, run the passes of `passes/order.py`, and find each op's rule and the blocks that repeat."""
+    check_sizes(model, args, kwargs)
+    joint = trace(model, args, kwargs, settings, grad, varying, settings.dynamic)
+    require_outputs(settings.outputs or (), joint.output_tree)
+    workload = Workload(model, joint, settings)
+    for kind, (node, *_) in () if settings.per_rank else workload.analysis.fallbacks().items():
+        warnings.warn(
+            f"{kind} (in {node.module or 'the model'}, {node.source}) has no sharding rule, so every rank runs it "
+            "on whole tensors. autoparallel.register_rule can give it one.",
+            stacklevel=2,
+        )
+    return workload
+
+
+@without_collecting()
+def solve(
+    views: Sequence[View],
+    settings: Settings,
+    constraints: Constraints,
+    axis_names: Sequence[str] | None = None,
+    search: Search = fastest_plan,
+) -> Plan:
+    """Search the views of the devices for the fastest plan that fits, and write it down by the names of its ops.
+
+    `search.matching.read_plan` places it on a workload again, and `passes.scheduling.Schedule` gives its instructions.
+    """
+    planner, best = search(views, settings, constraints)
+    return write_plan(planner, best, axis_names or default_axis_names(planner.sub_axes.mesh, planner.stage_axis))

@@ -1,1 +1,0 @@
-"""The graph that is planned: its nodes, how a capture becomes them, and its blocks."""

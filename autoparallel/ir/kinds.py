@@ -1,0 +1,37 @@
+"""The families of ops that more than one stage treats alike."""
+
+from __future__ import annotations
+
+
+def aten_names(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
+ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attention_backward"
+# A microbatch's rows of a value, their place in the whole value, and the sum of a value over the microbatches.
+TAKE_PART, PUT_PART, ADD_PART = "autoparallel::take_part", "autoparallel::put_part", "autoparallel::add_part"
+ACCUMULATORS = (PUT_PART, ADD_PART)
+# Where each token's choices go, and all that the experts do to the tokens that come to them.
+ROUTE, EXPERTS, EXPERTS_BACKWARD = "autoparallel::route", "autoparallel::experts", "autoparallel::experts_backward"
+# The edges of a region that is sharded by hand, and a rank's index on an axis inside it.
+ENTER, LEAVE = "autoparallel::enter_local", "autoparallel::leave_local"
+AXIS_INDEX = "autoparallel::axis_index"
+OWN_TERM = "autoparallel::own_term"  # one rank's gradient on its own batch, as its term of the sum over all ranks
+SCALE = "autoparallel::scale"  # a gradient that forward has computed, times the one that backward is given
+KERNELS = tuple(
+    f"aten::_scaled_dot_product_{name}"
+    for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+)
+ATTENTIONS = frozenset({ATTENTION, *KERNELS, "higher_order::flex_attention"})  # in forward
+GROUPED_PRODUCTS = frozenset({"aten::_grouped_mm", "transformers::grouped_mm_fallback"})
+MATRIX_PRODUCTS = aten_names("mm bmm addmm baddbmm addbmm _grouped_mm")
+AVERAGES = aten_names("mean var std var_mean std_mean median nanmedian")
+NORMS_WITH_STATISTICS = aten_names(
+    "native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
+    "_native_batch_norm_legit_no_training"
+)
+NLL_LOSSES = aten_names("nll_loss_forward nll_loss2d_forward")
+ELEMENTWISE_LOSSES = aten_names(
+    "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward "
+    "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits"
+)

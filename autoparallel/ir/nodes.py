@@ -1,0 +1,352 @@
+"""The forward and backward of a model as one graph of ops on whole tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
+from typing import Any
+
+import networkx as nx
+import torch
+
+from autoparallel.ir.sharding.layout import Shape
+from autoparallel.units import format_dtype
+
+SOURCES = frozenset({"parameter", "buffer", "constant", "input", "tangent"})
+# What the model's Python is handed: its results, what it stored, and the gradients that its hooks looked at.
+HANDED = frozenset({"output", "observed_gradient"})
+SINKS = HANDED | {"buffer_update", "input_update", "parameter_gradient", "input_gradient"}
+# The identity. It gives a value one layout that all its consumers start from, so that a move is paid for once.
+SHARE = "share"
+# When a node runs. In a step that is not split over time, all are the loop's.
+BEFORE, LOOP, AFTER = -1, 0, 1
+_SEQUENCES = (list, tuple)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """One result of a node: a tensor, or a Python number read from one (`dtype` is then None)."""
+
+    node: Node
+    shape: Shape
+    dtype: torch.dtype | None
+    stride: Shape | None = None
+    ragged: bool = False  # a size depends on data, and `shape` holds a guess
+    offset: int = 0  # in its memory, as traced
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize if self.dtype else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it is a tensor whose sizes are known before it is computed."""
+        return self.dtype is not None and not self.ragged
+
+    @property
+    def index(self) -> int:
+        return self.node.results.index(self)
+
+    def __repr__(self) -> str:
+        return _spelled(self.dtype, self.shape, self.ragged)
+
+
+@lru_cache(maxsize=1 << 12)
+def _spelled(dtype: torch.dtype | None, shape: Shape, ragged: bool) -> str:
+    return f"{format_dtype(dtype)}{list(shape)}{'?' * ragged}"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """An op, or a source or sink whose `kind` is its role and whose `key` is its name or leaf index."""
+
+    name: str
+    kind: str  # an operator's name without its overload, such as "aten::mm"
+    op: Any = None
+    args: dict[str, Any] = field(default_factory=dict)  # by their names in the operator's schema
+    results: list[Value | None] = field(default_factory=list)
+    key: str | int | None = None
+    module: str = ""
+    source: str = ""
+    backward: bool = False
+    checkpointed: bool = False
+    packed: bool = False  # the op returns its results as a sequence
+    is_view: bool = False
+    manual: bool = False  # inside `local_map`: each rank has values of its own
+    stored: bool = False  # an output, or its tangent, that forward kept and did not return
+    time: int = LOOP
+    in_chunked_loss: bool = False  # of a projection to a vocabulary and its loss, which may run in chunks
+    hoisted: bool = False  # of a head's backward, but run in forward, for a gradient of 1
+    zeros_for: frozenset[Any] = frozenset()  # of `zeros_like(gradient)`: the keys of the tangents that reach that
+    leader: Node | None = None  # the node whose choice of split this one must repeat
+    operands: list[Value] = field(default_factory=list)
+    operand_names: list[str] = field(default_factory=list)
+    scalars: list[Value] = field(default_factory=list)
+    number: int = 0  # the structural number of the traced node that it came from; see `compat.capture.numbering`
+
+    def __post_init__(self) -> None:
+        if not self.operands:
+            self.set_args(self.args)
+
+    def set_args(self, args: dict[str, Any]) -> None:
+        self.args, self.operands, self.operand_names, self.scalars = args, [], [], []
+        for name, arg in args.items():
+            for value in (arg,) if type(arg) is Value else _values_in(arg) if isinstance(arg, _SEQUENCES) else ():
+                if value.dtype is None:
+                    self.scalars.append(value)
+                else:
+                    self.operands.append(value)
+                    self.operand_names.append(name)
+
+    def substitute(self, replacements: Mapping[Value, Value]) -> None:
+        if replacements and not replacements.keys().isdisjoint(self.inputs):
+            self.set_args(map_args(self.args, lambda value: replacements.get(value, value)))
+
+    def replace_inputs(self, operands: Sequence[Value], scalars: Sequence[Value]) -> None:
+        """By position, so that a value that it reads twice may become two."""
+        tensors, numbers = iter(operands), iter(scalars)
+        self.set_args(map_args(self.args, lambda value: next(numbers if value.dtype is None else tensors)))
+
+    def add_result(self, shape: Sequence[int], dtype: torch.dtype | None, stride: Shape | None = None) -> Value:
+        value = Value(self, tuple(shape), dtype, stride)
+        self.results.append(value)
+        return value
+
+    def copy(self) -> Node:
+        """With results of its own, and the same inputs."""
+        other = Node(*_FIELDS(self))
+        other.results = [v and Value(other, v.shape, v.dtype, v.stride, v.ragged, v.offset) for v in self.results]
+        return other
+
+    def sibling(self, suffix: str, kind: str, op: Any, args: dict[str, Any], is_view: bool = False) -> Node:
+        """A new node from the same place in the model."""
+        return Node(
+            f"{self.name}.{suffix}",
+            kind,
+            op,
+            args,
+            module=self.module,
+            source=self.source,
+            backward=self.backward,
+            checkpointed=self.checkpointed,
+            manual=self.manual,
+            is_view=is_view,
+            number=self.number,
+        )
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.operands + self.scalars if self.scalars else self.operands
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for value in self.results if value is not None]
+
+    @property
+    def result(self) -> Value:
+        return self.results[0] or self.values[0]
+
+    @property
+    def is_boundary(self) -> bool:
+        return self.kind in SOURCES or self.kind in SINKS
+
+    @property
+    def differentiates(self) -> bool:
+        """Whether it works on gradients, in whichever phase."""
+        return self.backward or self.hoisted
+
+    @property
+    def is_parameter_cast(self) -> bool:
+        """Whether it takes a parameter from its stored dtype to the one that it computes in."""
+        return self.kind == "aten::_to_copy" and self.leader is not None
+
+    @property
+    def working_itemsize(self) -> int:
+        """Of the numbers that its products are taken in."""
+        return (self.args.get("stacks") or self.values)[0].itemsize or 4
+
+    @property
+    def signature(self) -> str:
+        """All that the node's arithmetic depends on, apart from which values it reads."""
+        return f"{self.op or self.kind}{self.args}{self.results}{'!' * self.manual}"
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[name]
+
+    def __repr__(self) -> str:
+        return f"{self.name} = {self.signature}"
+
+
+_FIELDS = operator.attrgetter(*(each.name for each in fields(Node)))
+
+
+def is_inexact(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and (dtype.is_floating_point or dtype.is_complex)
+
+
+def is_plain_sum(node: Node) -> bool:
+    if node.kind != "aten::add" or len(node.operands) != 2 or node.args.get("alpha", 1) != 1:
+        return False
+    return all((value.shape, value.dtype) == (node.result.shape, node.result.dtype) for value in node.operands)
+
+
+def _values_in(arg: Any) -> Iterator[Value]:
+    if isinstance(arg, Value):
+        yield arg
+    elif isinstance(arg, list | tuple):
+        for item in arg:
+            yield from _values_in(item)
+
+
+def map_args(args: Mapping[str, Any], convert: Callable[[Value], Any]) -> dict[str, Any]:
+    """`args` with each value converted, in the order of `Node.operands`."""
+
+    def visit(arg: Any) -> Any:
+        if isinstance(arg, Value):
+            return convert(arg)
+        if isinstance(arg, list | tuple):
+            return (tuple if isinstance(arg, tuple) else list)(visit(item) for item in arg)
+        return arg
+
+    return {name: visit(arg) for name, arg in args.items()}
+
+
+def users_of(nodes: Sequence[Node]) -> dict[Value, list[Node]]:
+    users: dict[Value, list[Node]] = {value: [] for node in nodes for value in node.values}
+    for node in nodes:
+        for value in dict.fromkeys(node.inputs):
+            users[value].append(node)
+    return users
+
+
+def viewed(value: Value) -> Value:
+    """The value whose memory this one has, before anything is moved."""
+    while value.node.is_view or value.node.kind == SHARE:
+        value = value.node.operands[0]
+    return value
+
+
+def dag_of(nodes: Sequence[Node]) -> nx.DiGraph:
+    dag: nx.DiGraph = nx.DiGraph()
+    dag.add_nodes_from(nodes)
+    dag.add_edges_from((value.node, node) for node in nodes for value in node.inputs)
+    return dag
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """`nodes` in their order, each just after those of its inputs that have not come yet."""
+    placed: dict[Node, None] = {}
+
+    def place(node: Node) -> None:
+        for value in node.inputs:
+            if value.node not in placed:
+                place(value.node)
+        placed[node] = None
+
+    for node in nodes:
+        place(node)
+    return list(placed)
+
+
+def without_dead(nodes: Sequence[Node]) -> list[Node]:
+    live: set[Node] = set()
+    for node in reversed(nodes):
+        if node.is_boundary or node in live:
+            live.add(node)
+            live.update(value.node for value in node.inputs)
+    return [node for node in nodes if node in live]
+
+
+class Graph:
+    """Nodes in execution order, forward first, over a networkx graph of who reads whom.
+
+    `evaluated` names the constants whose values, and not only shapes, it depends on.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        module_outputs: Mapping[str, Sequence[Value]],
+        evaluated: Collection[str] = (),
+        signatures: Mapping[Node, str] | None = None,
+    ) -> None:
+        self.nodes, self.evaluated = list(nodes), evaluated
+        self.users = users_of(nodes)
+        self.module_outputs = {
+            path: [value for value in values if value in self.users] for path, values in module_outputs.items()
+        }
+        self.signatures = signatures or {node: node.signature for node in nodes}
+        self.position = {node: position for position, node in enumerate(nodes)}
+        self._by_kind: dict[str, list[Node]] = {}
+        for node in nodes:
+            self._by_kind.setdefault(node.kind, []).append(node)
+
+    def of_kind(self, kind: str) -> list[Node]:
+        return list(self._by_kind.get(kind, ()))
+
+    @cached_property
+    def dag(self) -> nx.DiGraph:
+        return dag_of(self.nodes)
+
+    @cached_property
+    def trained(self) -> set[Node]:
+        """The parameters that get a gradient."""
+        return {node.leader for node in self.of_kind("parameter_gradient") if node.leader}
+
+    @cached_property
+    def parameter_nbytes(self) -> int:
+        return sum(node.result.nbytes for node in self.of_kind("parameter"))
+
+    @cached_property
+    def weights(self) -> dict[Node, Node]:
+        """The nodes that only cast, view or share one parameter, and that parameter."""
+        found: dict[Node, Node] = {}
+        for node in self.nodes:
+            if node.kind == "parameter":
+                found[node] = node
+            elif (node.is_view or node.kind in (SHARE, "aten::_to_copy")) and node.operands[0].node in found:
+                found[node] = found[node.operands[0].node]
+        return found
+
+    def downstream(self, nodes: Sequence[Node]) -> set[Node]:
+        """`nodes` and all that depends on them."""
+        return {node for layer in nx.bfs_layers(self.dag, list(nodes)) for node in layer}
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the ops, shapes and wiring that a plan's choices refer to."""
+        text = "\n".join(
+            f"{node.kind}{node.results}{[self.position[value.node] for value in node.inputs]}" for node in self.nodes
+        )
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    @cached_property
+    def fingerprint(self) -> tuple[str, tuple[Any, ...]]:
+        """Unlike the digest, equal only for graphs that compute the same."""
+        return self.arithmetic, tuple(node.key for node in self.nodes if node.is_boundary)
+
+    @cached_property
+    def arithmetic(self) -> str:
+        """The fingerprint without the keys of the sources and sinks, whose numbering may differ between ranks."""
+        text = "\n".join(
+            f"{self.signatures[node]}{node.module}{node.stored}{[value.stride for value in node.values]}"
+            f"{[(self.position[value.node], value.index) for value in node.inputs]}"
+            for node in self.nodes
+        )
+        return hashlib.sha256(text.encode()).hexdigest()

@@ -1,1 +1,0 @@
-"""Attention under a mask that is a formula over vectors, run as tiles of the ordinary kernels."""

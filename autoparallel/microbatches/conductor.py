@@ -1,0 +1,157 @@
+"""Run one rank's part of a step that loops over microbatches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from autoparallel.ir.kinds import ACCUMULATORS
+from autoparallel.ir.nodes import Node
+from autoparallel.microbatches.handover import Post, settle
+from autoparallel.microbatches.rows import Accumulator, Rows
+from autoparallel.microbatches.schedule import LoopSchedule, Microbatch
+from autoparallel.microbatches.timetable import FORWARD, POST, RUN, SEND, Link, Turn
+from autoparallel.ops.local import LocalOp
+from autoparallel.ops.step_cache import StepCache
+from autoparallel.schedule.compute import Compute
+from autoparallel.schedule.executor import Compiled, Routine, Stages
+from autoparallel.schedule.instructions import Buffer
+from autoparallel.schedule.lower.rank import MeshRank
+from autoparallel.schedule.placed import Placed
+
+_SEEDS_APART = 1 << 32  # more than any graph has nodes
+
+
+def _key(buffer: Buffer, placed: Placed) -> Hashable:
+    """The same for a buffer of the prologue's in the graph of any size of microbatch."""
+    return placed.graph.position[buffer.value.node], buffer.value.index, buffer.layout
+
+
+def _here(node: Node, placed: Placed, rank: MeshRank) -> LocalOp:
+    return LocalOp(placed.op(node), rank)
+
+
+class _Turn:
+    """One turn's code for one size of microbatch. `later` are the buffers that the chunk's later turns read."""
+
+    def __init__(self, microbatch: Microbatch, turn: Turn, later: set[Buffer], stages: Stages, rank: MeshRank) -> None:
+        phase, placed = microbatch.body.phases[turn], microbatch.body.placed
+        borrowed, self._kept = phase.borrowed(), microbatch.body.kept[turn]
+        self._routine = Routine(phase, borrowed, self._kept, stages, turn.kind != FORWARD)
+        self._reads = [(_key(b, placed) if b in microbatch.early else None, b, b in later) for b in borrowed]
+        self._sources = [
+            (_key(microbatch.taken[node], placed), Rows(node, _here(node, placed, rank)))
+            if node in microbatch.taken
+            else (placed.graph.position[node], None)
+            for node in phase.sources
+        ]
+        self.spent = [buffer for buffer in self._kept if buffer not in later]  # once they are sent
+        later.update(borrowed)
+
+    def run(self, lasting: dict[Any, Any], own: dict[Buffer, Any], rows: range, *how: Any) -> None:
+        values = [lasting[key] if key else own[b] if stays else own.pop(b) for key, b, stays in self._reads]
+        for key, taken in self._sources:
+            if taken is None:
+                lasting[key].rows = rows
+            values.append(taken.take(lasting[key], rows) if taken else lasting[key])
+        seed, compiled, surveys = how
+        own.update(zip(self._kept, self._routine.run(seed, values, compiled, surveys)[1], strict=True))
+
+
+class Conductor:
+    def __init__(self, placed: Placed, rank: MeshRank) -> None:
+        self.schedule = schedule = LoopSchedule(placed)
+        self._placed, self._rank, self._parts = placed, rank, schedule.microbatching.parts
+        self._stage = stage = 0 if placed.stage_axis is None else rank.coords[placed.stage_axis]
+        smaller = {size: Microbatch(each) for size, each in schedule.microbatching.smaller.items()}
+        self._bodies = {size: each.body for size, each in {self._parts.sizes[0]: schedule.largest, **smaller}.items()}
+        # Stages run different collectives, and all ranks must make their groups together.
+        turns = [phase for body in self._bodies.values() for phase in body.phases.values()]
+        phases = (*schedule.prologues, *schedule.epilogues, *turns)
+        needed = {
+            instr.group_axes(placed)
+            for phase in phases
+            for instr in phase.instructions
+            if not isinstance(instr, Compute)
+        }
+        needed |= {body.placed.group_axes(node) for body in self._bodies.values() for node in body.placed.graph.nodes}
+        for axes in sorted(needed - {()}):
+            rank.group(axes)
+        self.stages = [Stages(body.placed, rank) for body in self._bodies.values()]
+        self._turns: dict[tuple[int, Turn], _Turn] = {}
+        for size, microbatch, stages in zip(
+            self._bodies, [schedule.largest, *smaller.values()], self.stages, strict=True
+        ):
+            later: dict[int, set[Buffer]] = defaultdict(set)
+            for turn in reversed(microbatch.body.phases):
+                if turn.chunk % placed.stages == stage:
+                    self._turns[size, turn] = _Turn(microbatch, turn, later[turn.chunk], stages, rank)
+        links = {link: None for body in self._bodies.values() for link in body.crossings}
+        self._actions, self._post = schedule.timetable(links).by_stage[stage], Post(placed, rank)
+        pairs = ((link.source.chunk % placed.stages, link.target.chunk % placed.stages) for link in links)
+        self._unconnected = {(source, target) for source, target in pairs if source != target}
+        self._prologue = Routine(schedule.prologues[stage], [], schedule.lasting[stage], self.stages[0], False)
+        self._read_last = schedule.epilogues[stage].borrowed()
+        self._epilogue = Routine(schedule.epilogues[stage], self._read_last, [], self.stages[0], False)
+        totals = (total.value.node for total, home in schedule.homes.items() if home == stage)
+        self._accumulators = {placed.graph.position[node]: (node, _here(node, placed, rank)) for node in totals}
+
+    def run(self, seed: torch.Tensor | None, sources: list[Any], compiled: Sequence[Compiled | None]) -> list[Any]:
+        """A tensor for each sink. `compiled` has the ways to run forward and backward."""
+        placed, schedule = self._placed, self.schedule
+        if self._unconnected:
+            self._post.connect(self._unconnected)
+            self._unconnected = set()
+        keys = (_key(buffer, placed) for buffer in schedule.lasting[self._stage])
+        lasting = dict(zip(keys, self._prologue.run(seed, sources, None)[1], strict=True))
+        lasting |= {at: Accumulator(*each) for at, each in self._accumulators.items()}
+        self._loop(seed, lasting, compiled)
+        values = [
+            lasting[placed.graph.position[buffer.value.node]].total
+            if buffer.value.node.kind in ACCUMULATORS
+            else lasting[_key(buffer, placed)]
+            for buffer in self._read_last
+        ]
+        lasting.clear()
+        return self._epilogue.run(seed, values, None)[0]
+
+    def _loop(self, seed: torch.Tensor | None, lasting: dict[Any, Any], compiled: Sequence[Compiled | None]) -> None:
+        stages, sizes = self._placed.stages, self._parts.sizes
+        held: list[dict[Buffer, Any]] = [{} for _ in sizes]
+        surveys: list[StepCache] = [{} for _ in sizes]
+        pending: dict[tuple[Turn | Link, int], list[Any]] = defaultdict(list)
+        spent: list[tuple[int, Buffer]] = []
+        for verb, what, at in self._actions:
+            own = held[at]
+            if isinstance(what, Turn):
+                assert verb == RUN
+                self._drop(spent, held)
+                settle(pending.pop((what, at), []))
+                turn, own_seed = self._turns[sizes[at], what], seed if seed is None else seed + at * _SEEDS_APART
+                turn.run(lasting, own, self._parts.ranges[at], own_seed, compiled[what.kind != FORWARD], surveys[at])
+                spent += [(at, buffer) for buffer in turn.spent]
+                continue
+            crossings = self._bodies[sizes[at]].crossings.get(what, [])
+            source, target = what.source.chunk % stages, what.target.chunk % stages
+            if verb == POST:
+                self._receive([each.received for each in crossings], source, own, pending[what.target, at])
+            elif verb != SEND:
+                settle(pending.pop((what, at), []))
+            elif source == target:
+                own.update({each.received: own[each.sent] for each in crossings})
+            else:
+                pending[what, at] = self._post.send([own[each.sent] for each in crossings], target)
+
+    def _receive(self, buffers: list[Buffer], stage: int, own: dict[Buffer, Any], pending: list[Any]) -> None:
+        tensors, works = self._post.receive(buffers, stage)
+        own.update(zip(buffers, tensors, strict=True))
+        pending += works
+
+    @staticmethod
+    def _drop(spent: list[tuple[int, Buffer]], held: list[dict[Buffer, Any]]) -> None:
+        while spent:
+            at, buffer = spent.pop()
+            del held[at][buffer]

@@ -1,0 +1,49 @@
+"""Take a microbatch's rows of a tensor, and gather its results, on one rank."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from autoparallel.ir.kinds import PUT_PART
+from autoparallel.ir.nodes import Node
+from autoparallel.ops.local import LocalOp
+from compat import kernels
+
+
+class Rows:
+    """Of the shard of a whole value that a microbatch is taken from or put into."""
+
+    def __init__(self, node: Node, here: LocalOp) -> None:
+        self._dim = node["dim"]
+        self._sizes = here.size("outer") * here.size("ways"), here.size("all"), here.size("inner")
+
+    def of(self, whole: Tensor, rows: range) -> Tensor:
+        return whole.unflatten(self._dim, self._sizes).narrow(self._dim + 1, rows.start, len(rows))
+
+    def take(self, whole: Tensor, rows: range) -> Tensor:
+        return self.of(whole, rows).clone(memory_format=torch.contiguous_format).flatten(self._dim, self._dim + 2)
+
+
+class Accumulator:
+    """For one step. `rows` are those of the microbatch that it is given next."""
+
+    def __init__(self, node: Node, here: LocalOp) -> None:
+        self._node, self._here, self.rows = node, here, range(0)
+        self.total: Tensor | None = None
+
+    def add(self, part: Tensor) -> None:
+        node = self._node
+        if node.kind == PUT_PART:
+            self.total = part.new_empty(self._here.result_shapes[0]) if self.total is None else self.total
+            place = Rows(node, self._here).of(self.total, self.rows)
+            place.copy_(part.reshape(place.shape))
+        elif self.total is not None:
+            self.total += part
+        elif isinstance(part, Tensor):
+            self.total = part.to(node.result.dtype, memory_format=torch.contiguous_format, copy=True)
+        else:  # a Python number, of the only microbatch
+            self.total = part
+
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        self.total = kernels.add_product(self.total, left, right, self._node.result.dtype)

@@ -1,0 +1,79 @@
+"""A step over time: a prologue, each microbatch's turns in the timetable's order, and an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from autoparallel.ir.kinds import TAKE_PART
+from autoparallel.ir.nodes import AFTER, BEFORE, SINKS, Value
+from autoparallel.microbatches.body import Body
+from autoparallel.microbatches.chunks import Chunks
+from autoparallel.microbatches.ends import epilogues, prologues
+from autoparallel.microbatches.timetable import Link, Timetable, timetable
+from autoparallel.schedule.instructions import Buffer, Phase
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.writer import Writer, drop_unread
+
+
+class _OnceWriter(Writer):
+    def __init__(self, placed: Placed, time: int, earlier: Mapping[Value, Buffer]) -> None:
+        super().__init__(placed)
+        self._earlier = earlier
+        for node in placed.graph.nodes:
+            if node.time == time and node.kind in SINKS:
+                self.write_sink(node)
+            elif node.time == time and (node.kind != "tangent" or placed.graph.users[node.result]):
+                self.write_node(node)
+
+    def kept(self, value: Value) -> Buffer:
+        return self._earlier[value]
+
+
+class Microbatch:
+    """The body for one size of microbatch. `taken` has the whole value that each takes its rows from."""
+
+    def __init__(self, placed: Placed) -> None:
+        assert placed.microbatching is not None
+        self.before = _OnceWriter(placed, BEFORE, {})
+        takes = placed.graph.of_kind(TAKE_PART)
+        self.taken = {node: self.before.need(node.operands[0], placed.operand_layout(node, 0), node) for node in takes}
+        self.body = Body(placed, Chunks(placed.graph, placed.microbatching.cuts), self.before.made)
+
+    def needs(self, stage: int) -> list[Buffer]:
+        """What one stage's loop reads of the prologue's."""
+        found: dict[Buffer, None] = {}
+        for turn, phase in self.body.phases.items():
+            if turn.chunk % self.body.placed.stages == stage:
+                found |= dict.fromkeys(filter(self.early.__contains__, phase.borrowed()))
+                found |= dict.fromkeys(self.taken[node] for node in phase.sources if node in self.taken)
+        return list(found)
+
+    @cached_property
+    def early(self) -> set[Buffer]:
+        return set(self.before.phase.made())
+
+
+class LoopSchedule:
+    """`prologues`, `epilogues` and `lasting`, which is what a prologue leaves, are by stage."""
+
+    def __init__(self, placed: Placed) -> None:
+        assert placed.microbatching is not None
+        self.placed, self.microbatching = placed, placed.microbatching
+        self.largest = largest = Microbatch(placed)
+        body, stages = largest.body, placed.stages
+        after = _OnceWriter(placed, AFTER, {**largest.before.made, **body.totals}).phase
+        drop_unread(after, [])
+        self.homes = {total: chunk % stages for total, chunk in body.homes.items()}
+        self.epilogues = epilogues(after, self.homes, placed)
+        self.lasting = [
+            list(dict.fromkeys([*largest.needs(stage), *filter(largest.early.__contains__, phase.borrowed())]))
+            for stage, phase in enumerate(self.epilogues)
+        ]
+        self.prologues = prologues(largest.before.phase, self.lasting, placed)
+        self.ends = Phase(largest.before.phase.sources, sinks=after.sinks)
+
+    def timetable(self, links: Mapping[Link, object] | None = None, count: int | None = None) -> Timetable:
+        body, count = self.largest.body, count or len(self.microbatching.parts.ranges)
+        ordered = tuple(sorted(body.crossings if links is None else links))
+        return timetable(self.placed.stages, count, self.microbatching.order, tuple(body.phases), ordered)

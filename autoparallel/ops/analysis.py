@@ -1,0 +1,120 @@
+"""Every node's menu of choices on one mesh."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+
+from autoparallel.ir.bodies import Shortened
+from autoparallel.ir.kinds import OWN_TERM
+from autoparallel.ir.nodes import HANDED, SHARE, Graph, Node, Value
+from autoparallel.ir.per_rank import shared_nodes
+from autoparallel.ir.sharding.layout import MeshShape, within_stage
+from autoparallel.ops.choices import ENTIRE, AxisWork, Choice, Part, StrategySet, enumerate_choices
+from autoparallel.ops.factors import find_parts
+from autoparallel.ops.registry import rule_of
+from autoparallel.ops.rule import Rule
+
+
+class Analysis:
+    """What the rules say of a graph, whatever the mesh. No op is split over the axis of a pipeline's stages."""
+
+    def __init__(
+        self, graph: Graph, short: Shortened | None = None, stage_axis: int | None = None, per_rank: bool = False
+    ) -> None:
+        self._shared = shared_nodes(graph) if per_rank else None
+        self.graph, self._stage_axis = graph, stage_axis
+        self._last: tuple[Hashable, dict[Node, StrategySet]] | None = None
+        by_signature: dict[str, Rule] = {}
+        self.rules: dict[Node, Rule] = {}
+        for node, signature in graph.signatures.items():
+            if signature not in by_signature:
+                by_signature[signature] = rule_of(node)
+            self.rules[node] = by_signature[signature]
+        if short is None:
+            self.parts = find_parts(graph, self.rules)
+        else:
+            parts = find_parts(short.graph, {node: self.rules[short.originals[node]] for node in short.graph.nodes})
+            self.parts = {node: parts[typical] for node, typical in short.standing_for.items()}
+        returned = [values[0] for values in graph.module_outputs.values() if values]
+        self.pinnable = {value.node for value in returned}
+        self.pinnable |= {user for value in returned for user in graph.users[value] if user.kind == SHARE}
+
+    def fallbacks(self) -> dict[str, list[Node]]:
+        """By op, the nodes that run on whole tensors for want of a rule."""
+        found: dict[str, list[Node]] = {}
+        for node, rule in self.rules.items():
+            if rule.fallback:
+                found.setdefault(node.kind, []).append(node)
+        return found
+
+    def strategy_sets(self, mesh: MeshShape, joined_axes: tuple[int, ...] = ()) -> dict[Node, StrategySet]:
+        """In every op, each of `joined_axes` does what the axis before it does."""
+        if self._last is None or self._last[0] != (mesh, joined_axes):
+            self._last = (mesh, joined_axes), self._strategy_sets(mesh, joined_axes)
+        return self._last[1]
+
+    def _strategy_sets(self, mesh: MeshShape, joined_axes: tuple[int, ...]) -> dict[Node, StrategySet]:
+        strategy_sets: dict[Node, StrategySet] = {}
+        cache: dict[Hashable, StrategySet] = {}
+        pending: set[Value] = set()
+        for node in self.graph.nodes:
+            rule = self.rules[node]
+            groups = _open_groups(node, rule, pending)
+            parts = self.parts[node]
+            if node in self.pinnable and (node.is_view or node.kind == SHARE):
+                parts += _entire_parts(rule, parts, mesh)
+            if self._shared is not None and node not in self._shared:  # each rank has values of its own
+                parts, groups = (), ()
+            key = (rule, strategy_sets[node.leader]) if node.leader else (rule, parts, groups)
+            if key not in cache:
+                homing = [part._replace(goes_home=True) for part in parts if rule.homes and part.factor == rule.sends]
+                offered: list[AxisWork] = [*parts, *homing, *groups]
+                choices = (
+                    strategy_sets[node.leader].choices
+                    if node.leader
+                    else self._choices(node, offered, mesh, joined_axes)
+                )
+                cache[key] = StrategySet(rule, choices, mesh)
+            strategy_sets[node] = strategies = cache[key]
+            for value, may_pend in zip(node.results, strategies.may_pend, strict=True):
+                if value and may_pend and not node.is_boundary:
+                    pending.add(value)
+        return strategy_sets
+
+    def _choices(
+        self, node: Node, offered: Sequence[AxisWork], mesh: MeshShape, joined_axes: Sequence[int]
+    ) -> Sequence[Choice]:
+        rule = self.rules[node]
+        if node.kind == OWN_TERM:
+            return [(0,) * len(mesh)]
+        if rule.fixed:
+            return [tuple(_fixed_step(step, rule.sizes) for step in rule.fixed)]
+        if not node.is_boundary:
+            return enumerate_choices(rule, offered, within_stage(mesh, self._stage_axis), joined_axes)
+        # Users may place a DTensor as they like, even where that leaves shards empty.
+        steps: list[AxisWork] = [None]
+        if node.kind in ("parameter", "input", *HANDED):
+            steps += [Part(factor, 1, size) for factor, size in rule.sizes.items() if factor not in rule.whole]
+        return list(itertools.product(steps + [0] * bool(rule.pending_side), repeat=len(mesh)))
+
+
+def _entire_parts(rule: Rule, parts: Sequence[Part], mesh: MeshShape) -> tuple[Part, ...]:
+    """A user may pin a module's output to `Shard(dim)`, though that cuts across the parts that reshapes reveal."""
+    outermost = {part.factor: part.size for part in parts if part.outer == 1}
+    return tuple(
+        Part(factor, 1, size, ENTIRE)
+        for factor, size in rule.sizes.items()
+        if factor not in rule.whole and outermost.get(factor, 1) < size
+        if any(outermost.get(factor, 1) % ranks for ranks in mesh)
+    )
+
+
+def _fixed_step(step: str | None, sizes: Mapping[str, int]) -> AxisWork:
+    return None if step is None else 0 if step == "+" else Part(step, 1, sizes[step])
+
+
+def _open_groups(node: Node, rule: Rule, pending: set[Value]) -> tuple[int, ...]:
+    """The linear groups that a pending sum can reach. Gradients are accumulated even if only some are pending."""
+    enough = any if node.differentiates else all
+    return tuple(at for at, group in enumerate(rule.linear) if enough(node.operands[i] in pending for i in group))

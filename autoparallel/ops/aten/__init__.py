@@ -1,0 +1,14 @@
+"""The rules of ATen's ops, by family."""
+
+from autoparallel.ops.aten import (  # noqa: F401
+    convolution,
+    groups,
+    indexing,
+    linalg,
+    losses,
+    matmul,
+    norms,
+    pointwise,
+    reductions,
+    views,
+)

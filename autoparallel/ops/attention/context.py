@@ -1,0 +1,122 @@
+"""Attention on one of several ranks that split its queries. Each has the whole mask, and works out the same loans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoparallel.ops.attention.attend import Done, MaskedAttention, Surveys, Tiling, wide_zeros
+from autoparallel.ops.attention.formula import TRUE, Mask
+from autoparallel.ops.attention.rebalance import QueryMove, causal_tiles, clipped, kept, query_moves
+from autoparallel.ops.attention.tiles import BIASED, Scores, Tile
+from autoparallel.ops.local import RankGroup
+from compat.compile.boxes import packed_away, unpacked
+
+
+def known_tiles(scores: Scores, is_plain: bool) -> tuple[Tile, ...] | None:
+    """Where the mask need not be read: it is only causal, or so small that one bias is fastest."""
+    if is_plain:
+        return causal_tiles(scores.rows, scores.queries, scores.keys)
+    if max(scores.queries, scores.keys) <= scores.pace.longest_whole:
+        return (Tile(BIASED, range(scores.queries), range(scores.keys), range(scores.rows)),)
+    return None
+
+
+class _Lending:
+    """One call's loans as this rank sees them. Tensors have their queries in dimension 2."""
+
+    def __init__(self, moves: Sequence[QueryMove], held: range, group: RankGroup) -> None:
+        self._group, self._is_needed = group, bool(moves)
+        self.own = kept(held, group.place, moves)
+        self.taken = [move.queries for move in moves if move.receiver == group.place]
+        self._out, self._in = [0] * len(group.members), [0] * len(group.members)
+        for move in moves:
+            self._out[move.receiver] += len(move.queries) * (move.sender == group.place)
+            self._in[move.sender] += len(move.queries) * (move.receiver == group.place)
+
+    def lend(self, *tensors: Tensor) -> list[Sequence[Tensor]]:
+        """For each run of queries that this rank takes, those of each tensor."""
+        if not self._is_needed:
+            return []
+        rows = torch.cat([x[:, :, len(self.own) :].movedim(2, 0) for x in tensors], 3)
+        arrived = self._group.send(rows, self._out, self._in)()
+        runs = arrived.split(list(map(len, self.taken))) if self.taken else ()
+        return [run.movedim(0, 2).split([x.shape[3] for x in tensors], 3) for run in runs]
+
+    def give_back(self, results: Sequence[Tensor], blank: Tensor) -> Callable[[Tensor], Tensor]:
+        """Starts to. The function joins the results of the queries that were kept to those that come back."""
+        if not self._is_needed:
+            return lambda own: own
+        rows = torch.cat([x.movedim(2, 0) for x in (blank[:, :, :0], *results)])
+        arriving = self._group.send(rows, self._in, self._out)
+        return lambda own: torch.cat([own.transpose(1, 2), arriving().transpose(0, 1)], 1).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class SplitAttention:
+    """`held` has the queries of each member of the circle."""
+
+    whole: MaskedAttention
+    held: tuple[range, ...]
+    group: RankGroup
+    tiling: Tiling
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        vectors: Sequence[Tensor],
+        is_blank: bool = False,
+        surveys: Surveys | None = None,
+    ) -> tuple[Tensor, tuple[Any, ...]]:
+        """Blank tensors hold no data, so they get typical tiles."""
+        mask, tiling = self._mask(k, vectors), self.tiling
+        tiles = known_tiles(tiling.scores, self.whole.formula == TRUE)
+        tiles = tiles or (tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask, surveys))
+        moves = query_moves(tiles, self.held, tiling.scores.pace.biased_speed)
+        lending = _Lending(moves, self.held[self.group.place], self.group)
+        done: list[Done] = []
+
+        def attend(queries: range, q: Tensor) -> Tensor:
+            out, states = self.whole.merged(clipped(tiles, queries), tiling, mask, q, k, v, queries.start)
+            done.append(states)
+            return out
+
+        taken = [attend(queries, *run) for queries, run in zip(lending.taken, lending.lend(q), strict=True)]
+        joined = lending.give_back(taken, q.new_empty((*q.shape[:2], 0, v.shape[3])))
+        return joined(attend(lending.own, q[:, :, : len(lending.own)])), (packed_away((lending, done), q.device),)
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        vectors: Sequence[Tensor],
+        out: Tensor,
+        lse: tuple[Any, ...],
+        is_blank: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """The gradients of keys and values are this rank's terms of their sums."""
+        if is_blank:
+            lse = self.forward(q, k, v, vectors, is_blank)[1]
+        (lending, done), mask = unpacked(lse[0]), self._mask(k, vectors)
+        states, sums = iter(done), [wide_zeros(k), wide_zeros(v)]
+
+        def differentiate(queries: range, grad: Tensor, q: Tensor, out: Tensor) -> Tensor:
+            total = wide_zeros(q)
+            self.whole.add_gradients([total, *sums], next(states), mask, grad, q, k, v, out, queries.start)
+            return total.to(q.dtype)
+
+        runs = zip(lending.taken, lending.lend(grad, q, out), strict=True)
+        joined = lending.give_back([differentiate(queries, *run) for queries, run in runs], q)
+        own = differentiate(lending.own, *(x[:, :, : len(lending.own)] for x in (grad, q, out)))
+        return joined(own), *(total.to(q.dtype) for total in sums), q.new_zeros(0)
+
+    def _mask(self, k: Tensor, vectors: Sequence[Tensor]) -> Mask:
+        return Mask(self.whole.with_causal, vectors, self.tiling.scores.queries, k.shape[2], k.device)

@@ -1,0 +1,16 @@
+"""Routed experts as three ops: recognising them, splitting them, pricing them, and running them."""
+
+from dataclasses import replace
+
+from autoparallel.ir.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
+from autoparallel.ops.moe import rules
+from autoparallel.ops.moe.cost import routed_cost, routed_workspace
+from autoparallel.ops.moe.padding import follow_padding
+from autoparallel.ops.registry import OpSpec, is_last_result, register
+
+_ROUTED = OpSpec(rules.routes, is_heavy=True, cost=routed_cost, workspace=routed_workspace)
+_EXPERTS = replace(_ROUTED, rule=rules.experts, follow_padding=follow_padding)
+# Routing again would make the host wait again.
+register(ROUTE, replace(_ROUTED, is_state=is_last_result, may_recompute=False))
+register(EXPERTS, replace(_EXPERTS, is_state=is_last_result, makes_state_alone=True))
+register(EXPERTS_BACKWARD, replace(_EXPERTS, is_proportional=rules.is_proportional))

@@ -1,0 +1,142 @@
+"""The rules of routed experts. An axis splits the tokens, and may split the experts too: the tokens then go to them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoparallel.ir.kinds import EXPERTS
+from autoparallel.ir.nodes import Graph, Node, Value
+from autoparallel.ops.local import LocalOp
+from autoparallel.ops.moe.program import GROUPED, PLAIN, Half, Line, Program
+from autoparallel.ops.moe.routing import count_rounds, route
+from autoparallel.ops.moe.running import Experts
+from autoparallel.ops.registry import is_kernel_state, rule_of
+from autoparallel.ops.rule import Rule, make
+from compat import kernels, ops
+from compat.compile.boxes import packed_away, unpacked
+
+# The price is for a busiest rank that gets this many times its even share of the rows.
+IMBALANCE = 1.1
+_OPERANDS = ("route", "tokens", "stacks", "shared")
+_SLOTS, _KEPT = "(t k)", "e t _"
+
+
+def half_of(node: Node) -> Half:
+    return node["program"].backward if node.backward else node["program"].forward
+
+
+def expert_stacks(graph: Graph) -> set[Node]:
+    """Return the parameters that hold one matrix for each expert."""
+    stacks = (value.node for node in graph.of_kind(EXPERTS) for value in node["stacks"])
+    return {graph.weights[node] for node in stacks if node in graph.weights}
+
+
+def line_flops(line: Line, program: Program) -> float:
+    """For one row."""
+    if line.role in GROUPED:
+        stack = next(value for value in (*line.reads, *line.writes) if not program.has_rows(value))
+        return 2.0 * math.prod(stack.shape[1:])
+    flops = rule_of(line.node).flops if line.role == PLAIN and len(line.reads) > 1 else 0
+    rowed = [value for value in (*line.reads, *line.writes) if flops and program.has_rows(value)]
+    return flops * min((math.prod(program.extents[value].shape) / value.numel for value in rowed), default=0.0)
+
+
+def rounds_of(node: Node, slots: int, sends: bool) -> int:
+    """`slots` are those of the rank that has the most."""
+    return count_rounds(slots * node["row_nbytes"]) if sends else 1
+
+
+def _rule(node: Node, operands: Sequence[str], results: Sequence[str], **options: Any) -> Rule:
+    slots = node.operands[0].numel
+    sizes = {"t": slots // node["per_token"], "k": node["per_token"], "e": node["experts"]}
+    options |= {"sends": "t", "homes": "e", "opaque": True, "shapes": functools.partial(_blank_results, node)}
+    return make(node, operands, results, sizes=sizes, whole="ke", **options)
+
+
+def _blank_results(node: Node, here: LocalOp, *_: Any, **__: Any) -> Any:
+    """Return tensors like the results. The op saves one opaque handle that owns its tensors."""
+    results = [
+        packed_away(None, here.rank.device)
+        if is_kernel_state(value)
+        else torch.empty(shape, dtype=value.dtype, device=here.rank.device)
+        for value, shape in zip(node.values, here.result_shapes, strict=True)
+    ]
+    return results if node.packed else results[0]
+
+
+def routes(node: Node) -> Rule:
+    def run(here: LocalOp, choices: Tensor) -> Tensor:
+        most = here.size("t", (0,) * len(here.mesh)) * node["per_token"]
+        count, homes = rounds_of(node, most, bool(here.group)), here.held_in_group("e")
+        rounds = route(choices, node["per_token"], count, homes, here.group)
+        return packed_away(rounds, choices.device)
+
+    def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
+        return {"op": functools.partial(run, here), "choices": args["choices"]}
+
+    return _rule(node, [_SLOTS], [_SLOTS], adapt=adapt)
+
+
+def _leading(first: str, values: Sequence[Value]) -> list[str]:
+    return [" ".join([first, *["_"] * (value.ndim - 1)][: value.ndim]) for value in values]
+
+
+def _by_token_or_slot(values: Sequence[Value], repeats: Mapping[Value, int]) -> list[str]:
+    pairs = zip(values, repeats.values(), strict=False)
+    return [_leading("t" if count > 1 else _SLOTS, [value])[0] for value, count in pairs]
+
+
+def experts(node: Node) -> Rule:
+    program, half = node["program"], half_of(node)
+
+    def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
+        device = here.rank.device
+        kernel = functools.partial(kernels.grouped_mm_kernel, device)
+        running = Experts(program, half, here.result_shapes, device, kernel, here.only_state)
+
+        def run(route: Tensor, tokens: Any, stacks: Any, shared: Any, kept: Tensor | None = None) -> list[Tensor]:
+            earlier = () if kept is None else unpacked(kept)
+            results, keeping = running.run(unpacked(route), tokens, [*stacks, *shared], earlier)
+            return results if node.backward else [*results, packed_away(keeping, device)]
+
+        return {"op": run, **{name: args[name] for name in dict.fromkeys([*_OPERANDS, *node.operand_names])}}
+
+    tokens = _by_token_or_slot(node["tokens"], half.tokens)
+    operands = [_SLOTS, *tokens, *_leading("e", node["stacks"]), *_leading("_", node["shared"])]
+    results = [*_by_token_or_slot(node.values, half.rows), *_leading("e", half.stack_sums)]
+    results += _leading("_", half.shared_sums)
+    (operands if node.backward else results).append(_KEPT)
+    flops = node.operands[0].numel * sum(line_flops(line, program) for line in half.lines)
+    draws = any(ops.has_tag(line.node.op, "nondeterministic_seeded") for line in half.lines)
+    return _rule(node, operands, results, adapt=adapt, flops=flops, draws=draws)
+
+
+def is_proportional(
+    node: Node, outside: set[Value], follow: Callable[[list[Node], set[Value], set[Value]], None]
+) -> bool:
+    """Return whether the experts' backward is proportional to its operands that are among `outside`.
+
+    `follow` is given ordinary nodes, the values that are proportional and those that are zeros. It adds to both sets.
+    """
+    half, zeros = node["program"].backward, set[Value]()
+    pairs = zip(
+        [*half.tokens, *half.stacks, *half.shared], [*node["tokens"], *node["stacks"], *node["shared"]], strict=True
+    )
+    scaled = {inner for inner, given in pairs if given in outside}
+    for line in half.lines:
+        if line.role == PLAIN:
+            own = line.as_node()
+            follow([own], scaled, zeros)
+            for found in (scaled, zeros):
+                found.update(line.writes if not found.isdisjoint(own.values) else ())
+        elif count := sum(value in scaled for value in line.reads):  # a product, a lookup or a sum
+            if count > 1:
+                return False
+            scaled.update(line.writes)
+    return {*half.rows, *half.sums} <= scaled | zeros

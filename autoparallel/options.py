@@ -1,0 +1,141 @@
+"""The options that all entry points share, declared once for the API, the trainers and the command line.
+
+This file imports no torch, so that `autoparallel --help` stays quick.
+"""
+
+import inspect
+import re
+import textwrap
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar
+
+AUTO = "auto"
+# What `rewrites=False` leaves out. A benchmark may leave out only some, to see what each one gives.
+FUSED_KERNELS, CHUNKED_LOSS, MIN_CUT_RECOMPUTATION, ASYNC_TP = REWRITES = (
+    "fused kernels",
+    "chunked loss",
+    "min-cut recomputation",
+    "async tensor parallelism",
+)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Option(NamedTuple):
+    default: Any
+    doc: str  # for the docstring of each function that takes it
+    flag_help: str
+    metavar: str | None = None  # an option without one is a switch on the command line
+
+
+class PlanOptions(TypedDict, total=False):
+    """The keywords of `parallelize`, `auto_parallel`, `AutoParallel` and `plan` that say which plans may be chosen."""
+
+    optimizer: Annotated[
+        str | None,
+        Option(
+            "adam",
+            'The optimizer whose state the memory budget counts: "adam", "adamw", "momentum", "sgd" or None.',
+            "adam, adamw, momentum, sgd or none.",
+            "NAME",
+        ),
+    ]
+    recompute: Annotated[
+        str,
+        Option(
+            AUTO,
+            'Which activations backward computes again. "auto" recomputes only what the budget needs. The others are '
+            '"none", "selective" and "full".',
+            "auto, none, selective or full.",
+            "MODE",
+        ),
+    ]
+    time_limit: Annotated[
+        float, Option(60, "The seconds that the search for a plan may take.", "For the solver.", "SECONDS")
+    ]
+    microbatches: Annotated[
+        int | str,
+        Option(
+            1,
+            'How many microbatches a step is split into. "auto" searches the count, and may also make a pipeline. '
+            "The model must return its loss.",
+            "A count, or auto, which may also make a pipeline. It needs the model's loss.",
+            "N",
+        ),
+    ]
+    microbatch_statistics: Annotated[
+        bool,
+        Option(
+            False,
+            "Whether BatchNorm and balancing losses may see one microbatch, instead of the whole batch.",
+            "Let BatchNorm and balancing losses see one microbatch.",
+        ),
+    ]
+    roles: Annotated[
+        Sequence[str | None] | None,
+        Option(
+            None,
+            'For each mesh axis, the usual layout to hold it to: "data", "fsdp", "tensor", "context", "expert" or '
+            '"pipeline". None leaves an axis to the solver.',
+            "For each axis: data, fsdp, tensor, context, expert, pipeline or auto.",
+            "WORDS",
+        ),
+    ]
+    outputs: Annotated[
+        Sequence[str | int] | None,
+        Option(
+            None,
+            'The only outputs to compute, by name or position, such as ["loss"].',
+            "The only outputs to compute, as in loss.",
+            "NAMES",
+        ),
+    ]
+    compile: Annotated[
+        bool,
+        Option(
+            False,
+            "Whether the module compiles itself with Inductor. The plan is then priced with fused kernels.",
+            "For a module that compiles itself.",
+        ),
+    ]
+    rewrites: Annotated[
+        bool,
+        Option(
+            True,
+            "False prices and runs the model's ops as written, with no fused norms or activations, chunked loss, async "
+            "tensor parallelism or min-cut recomputation. Use it to find a difference in numbers, or to price another "
+            "trainer's run.",
+            "With --no-rewrites, the model's ops are priced and run as written.",
+        ),
+    ]
+
+
+_HINTS = typing.get_type_hints(PlanOptions, include_extras=True)
+OPTIONS: Mapping[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+DEFAULTS: Mapping[str, Any] = {name: option.default for name, option in OPTIONS.items()}
+
+
+def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a value for every option, or raise TypeError for a keyword that is none of them."""
+    for name in given.keys() - OPTIONS.keys():
+        raise TypeError(f"Got an unexpected keyword argument {name!r}.")
+    return {**DEFAULTS, **given}
+
+
+def takes_options(function: Function) -> Function:
+    """Spell out the `**options` of a function or a class in its signature and its docstring, for `help()`."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=hint.__origin__)
+        for name, hint in _HINTS.items()
+        if name not in signature.parameters
+    ]
+    function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+
+    def entries(line: re.Match[str]) -> str:
+        wrap = textwrap.TextWrapper(120, line[1], f"{line[1]}    ")
+        return "\n".join(wrap.fill(f"{name}: {option.doc}") for name, option in OPTIONS.items())
+
+    function.__doc__ = re.sub(r"(?m)^( *)\*\*options:.*$", entries, function.__doc__ or "")
+    return function

@@ -1,0 +1,1 @@
+"""The passes over a graph and over its schedule. `order.py` lists them."""

@@ -1,0 +1,1 @@
+"""Compute a projection to a vocabulary and its loss in chunks of tokens, so that the logits never exist whole."""

@@ -1,0 +1,54 @@
+"""Mark each head of a graph, and move its backward into forward where that is exact."""
+
+from __future__ import annotations
+
+import contextlib
+
+from autoparallel.ir.kinds import NLL_LOSSES
+from autoparallel.ir.nodes import Node, Value, users_of, without_dead
+from autoparallel.ir.rewrite import apply_rewrite, total_weight
+from autoparallel.ops.registry import is_heavy
+from autoparallel.passes.chunked_loss.hoist import hoist
+from autoparallel.passes.chunked_loss.region import LossRegion, NotChunkableError, is_plain, is_vocabulary_projection
+
+
+def _counting_first(region: LossRegion, nodes: list[Node]) -> list[Node]:
+    """What a mean divides by must be known before the first chunk."""
+
+    def rewrite(node: Node, replaced: dict[Value, Value]) -> list[Node]:
+        if node not in region.forward or node.kind not in NLL_LOSSES:
+            return [node]
+        counting = total_weight(node)
+        replaced[node.values[1]] = counting[-1].result
+        return [*counting, node]
+
+    return apply_rewrite(nodes, rewrite, {})
+
+
+def _mark_backward(region: LossRegion) -> None:
+    """With the light ops that lead to it, some of which make tensors of the logits' size from nothing."""
+    waiting = list(region.backward)
+    while waiting:
+        node = waiting.pop()
+        node.in_chunked_loss = True
+        sources = (value.node for value in node.inputs if value.node.backward and not value.node.in_chunked_loss)
+        waiting += [source for source in sources if is_plain(source) and not is_heavy(source)]
+
+
+def find_chunked_losses(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
+    """Only gradients are replaced, which nothing names."""
+    projections = [node for node in nodes if is_vocabulary_projection(node)]
+    users = users_of(nodes) if projections else {}
+    for projection in projections:
+        with contextlib.suppress(NotChunkableError):
+            if projection.in_chunked_loss:
+                continue
+            region = LossRegion(projection, users)
+            nodes = _counting_first(region, nodes)
+            for node in region.forward:
+                node.in_chunked_loss = True
+            if not (hoisted := hoist(region, nodes, {})):
+                _mark_backward(region)
+            nodes = without_dead(hoisted or nodes)
+            users = users_of(nodes)
+    return nodes

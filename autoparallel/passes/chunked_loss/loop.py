@@ -1,0 +1,147 @@
+"""The instruction that runs a projection and its loss in chunks of tokens: its cost, its memory and its loop."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from autoparallel.cost.cluster import Cluster
+from autoparallel.cost.kernels import stream_seconds
+from autoparallel.cost.moves import Cost
+from autoparallel.ir.sharding.layout import PENDING, Cut, Split, cut, local_shape, splits_of
+from autoparallel.ops.aten.matmul import sum_dtype
+from autoparallel.ops.cost import CostCache
+from autoparallel.schedule.executor import Compiled, Routine, Stages
+from autoparallel.schedule.fusion import fused_costs, fusion_groups
+from autoparallel.schedule.instructions import Buffer, Instruction, Phase
+from autoparallel.schedule.liveness import Lifetimes
+from autoparallel.schedule.lower.rank import MeshRank
+from autoparallel.schedule.lower.transfer import take_piece
+from autoparallel.schedule.placed import Placed
+from compat import kernels
+
+
+@dataclass(frozen=True, eq=False)
+class Chunking:
+    """Instructions that run once for each place on the last axis of `placed`, which is laid out in time.
+
+    `inputs` and `outputs` are one chunk's, in the order of the whole loop's. An output that is a pending sum on that
+    axis is accumulated: by the product itself if it is among `products`, which are not among the instructions.
+    """
+
+    placed: Placed
+    instructions: list[Instruction]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    products: dict[Buffer, Instruction]
+
+    @property
+    def count(self) -> int:
+        return self.placed.mesh[-1]
+
+    @property
+    def all_instructions(self) -> list[Instruction]:
+        return [*self.instructions, *self.products.values()]
+
+
+@dataclass(eq=False, slots=True)
+class ChunkedLoss(Instruction):
+    chunks: Chunking
+
+    does_arithmetic = is_loop = True
+
+    def cost(self, placed: Placed, costs: CostCache) -> Cost:
+        chunks, cluster, instructions = self.chunks, costs.cluster, self.chunks.all_instructions
+        groups = fusion_groups(instructions, chunks.outputs.__contains__, chunks.placed)
+        inner = fused_costs(instructions, groups, chunks.placed, costs)
+        seconds = sum(each.seconds for each in inner)
+        for buffer in (buffer for buffer in (*chunks.inputs, *chunks.outputs) if buffer.layout[-1]):
+            traffic = 2 * buffer.nbytes
+            if buffer.layout[-1] == PENDING:
+                wide = buffer.nbytes * max(1, 4 // buffer.value.itemsize)
+                traffic = wide if buffer in chunks.products else buffer.nbytes + 2 * wide
+            seconds += cluster.launch_seconds + stream_seconds(traffic, cluster)
+        return Cost(chunks.count * seconds, chunks.count * [call for each in inner for call in each.collectives])
+
+    def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:
+        """Return the most that one chunk holds, and the sums that are kept in float32 until the last."""
+        chunks = self.chunks
+        instructions, taken = chunks.all_instructions, [buffer for buffer in chunks.inputs if buffer.layout[-1]]
+        groups = fusion_groups(instructions, chunks.outputs.__contains__, chunks.placed)
+        lives, changes = (
+            Lifetimes(instructions, taken, {}, chunks.placed, cluster, groups),
+            np.zeros(len(instructions) + 1, dtype=int),
+        )
+        sums = [each for each in chunks.outputs if each.layout[-1] == PENDING]
+        widened = {each: wide for each in sums if each.dtype and (wide := sum_dtype(each.dtype)) != each.dtype}
+        for buffer in lives.born.keys() - {*chunks.inputs, *(chunks.products.keys() - widened.keys())} | {*taken}:
+            changes[lives.born[buffer]] += buffer.nbytes
+            changes[len(instructions) if buffer in chunks.outputs else lives.dies[buffer] + 1] -= buffer.nbytes
+        return int(changes.cumsum().max()) + sum(each.numel * wide.itemsize for each, wide in widened.items())
+
+    @property
+    def host_calls(self) -> float:
+        return self.chunks.count * sum(instr.host_calls for instr in self.chunks.all_instructions)
+
+    def looped(self, rank: MeshRank, is_backward: bool) -> ChunkLoop:
+        return ChunkLoop(self.chunks, rank, is_backward)
+
+
+def _results_of(chunks: Chunking) -> list[Buffer]:
+    """Return what a chunk hands to the loop. A product that adds to a sum is left to the loop, with its operands."""
+    found = (chunks.products[each].inputs if each in chunks.products else [each] for each in chunks.outputs)
+    return [buffer for buffers in found for buffer in buffers]
+
+
+class ChunkLoop:
+    """Take each chunk's rows of the inputs, run the chunk, and put the results together. Equal chunks share code."""
+
+    def __init__(self, chunks: Chunking, rank: MeshRank, is_backward: bool) -> None:
+        self._chunks, mesh, coords = chunks, chunks.placed.mesh, rank.coords
+        self.stages, self._routines = list[Stages](), list[Routine]()
+        phase, known = Phase(instructions=chunks.instructions), dict[Hashable, Routine]()
+        for own in map(rank.in_chunk, range(chunks.count)):
+            sizes = tuple(local_shape(each.value.shape, each.layout, mesh, own.coords) for each in phase.made())
+            if sizes not in known:
+                self.stages.append(Stages(chunks.placed, own))
+                known[sizes] = Routine(phase, chunks.inputs, _results_of(chunks), self.stages[-1], is_backward)
+            self._routines.append(known[sizes])
+
+        def cut_of(buffer: Buffer, chunk: int) -> Cut | None:
+            *others, split = buffer.layout
+            if not isinstance(split, Split):
+                return None
+            return cut(buffer.value.shape, splits_of(tuple(others)), len(others), split, mesh, (*coords, chunk))
+
+        self._taken, self._put = (
+            [[cut_of(buffer, chunk) for buffer in buffers] for chunk in range(chunks.count)]
+            for buffers in (chunks.inputs, chunks.outputs)
+        )
+        self._shapes = [local_shape(each.value.shape, each.layout[:-1], mesh[:-1], coords) for each in chunks.outputs]
+
+    def run(self, inputs: list[Any], compiled: Compiled | None) -> list[Tensor]:
+        chunks = self._chunks
+        given = [x.contiguous() if where else x for x, where in zip(inputs, self._taken[0], strict=True)]
+        wholes: list[Any] = [None] * len(chunks.outputs)
+        for chunk, cuts in enumerate(self._taken):
+            pieces = [take_piece(x, where) if where else x for x, where in zip(given, cuts, strict=True)]
+            self._add(wholes, chunk, self._routines[chunk].run(None, pieces, compiled)[1])
+        return [whole.to(buffer.dtype) for whole, buffer in zip(wholes, chunks.outputs, strict=True)]
+
+    def _add(self, wholes: list[Any], chunk: int, results: list[Tensor]) -> None:
+        for at, (buffer, where) in enumerate(zip(self._chunks.outputs, self._put[chunk], strict=True)):
+            result = results.pop(0)
+            if buffer in self._chunks.products:
+                wholes[at] = kernels.add_product(wholes[at], result, results.pop(0), sum_dtype(result.dtype))
+            elif where:
+                wholes[at] = wholes[at] if chunk else result.new_empty(self._shapes[at])
+                place = wholes[at].view(where.before, where.length, where.after).narrow(1, where.start, where.held)
+                place.copy_(result.reshape(place.shape))
+            elif not chunk:
+                wholes[at] = result.to(sum_dtype(result.dtype), copy=True)
+            elif buffer.layout[-1] == PENDING:
+                wholes[at] += result

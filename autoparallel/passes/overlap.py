@@ -1,0 +1,211 @@
+"""Bucket the collectives of a phase, start each early and wait for it late."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autoparallel.ir.kinds import MATRIX_PRODUCTS
+from autoparallel.ir.nodes import AFTER
+from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, REDUCTIONS
+from autoparallel.schedule.collectives import Start, Transfer, Wait
+from autoparallel.schedule.compute import Compute
+from autoparallel.schedule.instructions import Buffer, Instruction, Phase, Redistribute, move_of
+from autoparallel.schedule.placed import Placed
+
+# Smaller tensors are copied into one flat packet. Larger ones travel in the same call, but from where they lie.
+_PACKED_NBYTES = 4 << 20
+_ORDER = {REDUCE_SCATTER: 0, ALL_TO_ALL: 1, ALL_REDUCE: 2, ALL_GATHER: 3}
+
+
+def arrange(phase: Phase, placed: Placed) -> Phase:
+    """While one window computes, the next one's weights are gathered and the last one's gradients reduced.
+
+    A window waits for every collective that it starts.
+    """
+    hoisted = _on_weights(phase.instructions)
+    windows = _windows(phase.instructions, placed, hoisted)
+    gathers = [_stages([instr for instr in window if instr in hoisted]) for window in windows.values()]
+    reductions = [_stages([instr for instr in window if instr.for_gradient]) for window in windows.values()]
+    leisurely = _for_gradients_alone(phase) if placed.overlaps_products else set()
+    ordered, spans = _joined(gathers[0]) if placed.prefetch else [], {}
+    for at, (segment, window) in enumerate(windows.items()):
+        began = len(ordered)
+        body = _with_early_starts([instr for instr in window if instr not in hoisted and not instr.for_gradient])
+        body = _filling_waits(body, leisurely) if leisurely else body
+        if placed.prefetch:
+            ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]])
+        else:
+            ordered += [*_joined(gathers[at]), *body, *_joined(reductions[at])]
+        spans[segment] = range(began, len(ordered))
+    return replace(phase, instructions=ordered + (_joined(reductions[-1]) if placed.prefetch else []), windows=spans)
+
+
+def _on_weights(instructions: Sequence[Instruction]) -> set[Instruction]:
+    """The collectives on weights, and the casts and views that they start from."""
+    hoisted: set[Instruction] = set()
+    wanted: set[Buffer] = set()
+    for instr in reversed(instructions):
+        if (instr.is_collective and instr.inputs[0].is_weight) or any(buffer in wanted for buffer in instr.outputs):
+            hoisted.add(instr)
+            wanted.update(instr.inputs)
+    return hoisted
+
+
+def _windows(
+    instructions: Sequence[Instruction], placed: Placed, hoisted: set[Instruction]
+) -> dict[int, list[Instruction]]:
+    """A window opens with the first work on a segment not met before. Light ones are joined."""
+    windows: dict[int, list[Instruction]] = {-1: []}
+    current = windows[-1]
+    for instr in instructions:
+        segment = placed.segments.index[instr.node]
+        works = instr in hoisted or (instr.does_arithmetic and not instr.node.is_view) or instr.node.time == AFTER
+        if segment not in windows and works:
+            current = windows[segment] = []
+        current.append(instr)
+    joined: dict[int, list[Instruction]] = {-1: []}
+    current, held = joined[-1], 0
+    for segment, window in windows.items():
+        nbytes = sum(
+            instr.moved_nbytes for instr in window if instr.is_collective and (instr in hoisted or instr.for_gradient)
+        )
+        if held + nbytes > placed.bucket_nbytes and current:
+            current, held = joined.setdefault(segment, []), 0
+        current += window
+        held += nbytes
+    return joined
+
+
+def _transfer(moves: list[Redistribute]) -> tuple[Start, Wait]:
+    first = moves[0]
+    small = [instr for instr in moves if instr.moved_nbytes < _PACKED_NBYTES or first.move.kind == ALL_TO_ALL]
+    packets = [[instr] for instr in moves if instr not in small] + ([small] if small else [])
+    transfer = Transfer(first.move.kind, first.move.axes, packets)
+    handle = Buffer(first.inputs[0].value, first.move.target, None, 0)
+    inputs, outputs = ([getattr(instr, side)[0] for instr in transfer.moves] for side in ("inputs", "outputs"))
+    start = Start(first.node, inputs, [handle], transfer, for_gradient=first.for_gradient)
+    return start, Wait(first.node, [handle], outputs, transfer, for_gradient=first.for_gradient)
+
+
+def _bucket(instr: Redistribute) -> tuple[int, tuple[int, ...], str]:
+    """Collectives with equal keys share a call. Lower keys go first, in the order that routes take."""
+    kind, axes = instr.move.kind, instr.move.axes
+    return (
+        _ORDER[kind],
+        tuple(-axis for axis in reversed(axes)) if kind in REDUCTIONS else axes,
+        str(instr.outputs[0].dtype),
+    )
+
+
+def _stages(instructions: list[Instruction]) -> list[list[Instruction]]:
+    """Runs of steps, each but the last ending with the start of a bucket that the next begins by waiting for."""
+    stages: list[list[Instruction]] = [[]]
+    unmade = {buffer for instr in instructions for buffer in instr.outputs}
+    while instructions:
+        ready, blocked = [], []
+        for instr in instructions:
+            if any(buffer in unmade for buffer in instr.inputs):
+                blocked.append(instr)
+            elif isinstance(instr, Redistribute) and instr.is_collective:
+                ready.append(instr)
+            else:
+                stages[-1].append(instr)
+                unmade.difference_update(instr.outputs)
+        if not ready:
+            break
+        key = min(map(_bucket, ready))
+        start, wait = _transfer([instr for instr in ready if _bucket(instr) == key])
+        stages[-1].append(start)
+        stages.append([wait])
+        unmade.difference_update(wait.outputs)
+        instructions = [*(instr for instr in ready if _bucket(instr) != key), *blocked]
+    return stages
+
+
+def _joined(stages: list[list[Instruction]]) -> list[Instruction]:
+    return [instr for stage in stages for instr in stage]
+
+
+def _interleaved(body: list[Instruction], backgrounds: list[list[list[Instruction]]]) -> list[Instruction]:
+    """Each background's first stage goes before the body, its last after, and the others evenly between."""
+    inserts: dict[int, list[Instruction]] = defaultdict(list)
+    for stages in backgrounds:
+        for at, stage in enumerate(stages):
+            inserts[at * len(body) // max(1, len(stages) - 1)] += stage
+    ordered: list[Instruction] = []
+    for at, instr in enumerate(body):
+        ordered += inserts.get(at, ())
+        ordered.append(instr)
+    return ordered + inserts[len(body)]
+
+
+def _with_early_starts(instructions: list[Instruction]) -> list[Instruction]:
+    """A reduction of an activation starts as soon as its input exists; any collective is waited for when it is read."""
+    followers: dict[Buffer, list[Instruction]] = defaultdict(list)
+    made = {buffer for instr in instructions if not instr.is_collective for buffer in instr.outputs}
+    early = [
+        instr
+        for instr in instructions
+        if (move := move_of(instr)) and move.kind in REDUCTIONS and instr.inputs[0] in made
+    ]
+    for instr in early:
+        followers[instr.inputs[0]].append(instr)
+    moved = set(early)
+    ordered: list[Instruction] = []
+    waits: dict[Buffer, Instruction] = {}
+
+    def add(instr: Instruction) -> None:
+        ordered.extend(waits.pop(buffer) for buffer in instr.inputs if buffer in waits)
+        if isinstance(instr, Redistribute) and instr.is_collective:
+            start, waits[instr.outputs[0]] = _transfer([instr])
+            ordered.append(start)
+        else:
+            ordered.append(instr)
+            for buffer in instr.outputs:
+                for follower in followers.get(buffer, ()):
+                    add(follower)
+
+    for instr in instructions:
+        if instr not in moved:
+            add(instr)
+    return ordered + list(waits.values())
+
+
+def _for_gradients_alone(phase: Phase) -> set[Instruction]:
+    """The products that only a parameter's gradient waits for, and what follows them on the way."""
+    ends = {buffer for node, buffer in phase.sinks.items() if node.kind == "parameter_gradient"}
+    ends |= {buffer for instr in phase.instructions if instr.for_gradient for buffer in instr.inputs}
+    urgent, idle = set[Buffer](), set[Instruction]()
+    for instr in (instr for instr in reversed(phase.instructions) if not instr.for_gradient):
+        if isinstance(instr, Compute) and urgent.isdisjoint(instr.outputs) and not ends.isdisjoint(instr.outputs):
+            idle.add(instr)
+            ends.update(instr.inputs)
+        else:
+            urgent.update(instr.inputs)
+    found, made = set[Instruction](), set[Buffer]()
+    for instr in phase.instructions:
+        if instr in idle and (instr.node.kind in MATRIX_PRODUCTS or not made.isdisjoint(instr.inputs)):
+            found.add(instr)
+            made.update(instr.outputs)
+    return found
+
+
+def _filling_waits(body: list[Instruction], leisurely: set[Instruction]) -> list[Instruction]:
+    """Weights' gradients are held back, and shared out among the waits for activations that are still to come."""
+    ordered, held, waits = (
+        list[Instruction](),
+        list[list[Instruction]](),
+        sum(isinstance(instr, Wait) for instr in body),
+    )
+    for instr in body:
+        if instr in leisurely and waits and (held or instr.node.kind in MATRIX_PRODUCTS):
+            held += [[]] * (instr.node.kind in MATRIX_PRODUCTS)
+            held[-1].append(instr)
+            continue
+        if isinstance(instr, Wait):
+            count = -(-len(held) // waits)
+            ordered, held, waits = ordered + _joined(held[:count]), held[count:], waits - 1
+        ordered.append(instr)
+    return ordered

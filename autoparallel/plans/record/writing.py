@@ -1,0 +1,92 @@
+"""Write a candidate down as a Plan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autoparallel.microbatches.loop import Loop
+from autoparallel.plans.data import LoopPlan, TensorPlan
+from autoparallel.plans.record.facts import write_details
+from autoparallel.plans.report.plan import Plan
+from autoparallel.schedule.placed import Microbatching, stored_options
+from autoparallel.search.clock import Clock
+from autoparallel.search.fastest import View, fastest, views_of
+from autoparallel.search.matching import (
+    boundary,
+    config_of,
+    delivered,
+    kept_choices,
+    reduction_name,
+    settings_under,
+    shape_and_dtype,
+)
+from autoparallel.search.planner import Planner, PricedPlan
+from autoparallel.search.roles import roles_of
+from autoparallel.search.settings import Constraints, InfeasibleError, Settings
+from autoparallel.search.workload import Workload
+
+
+def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) -> Plan:
+    workload, placed = planner.workload, priced.placed
+    graph = workload.graph
+
+    def tensors(kind: str) -> dict[str, TensorPlan]:
+        return {
+            name: TensorPlan(*shape_and_dtype(node), placed.codes(node))
+            for name, node in boundary(workload, kind).items()
+        }
+
+    by_name = tensors("parameter")
+    return Plan(
+        model=type(workload.model).__name__,
+        mesh_shape=placed.sub_axes.mesh,
+        axis_names=tuple(axis_names),
+        cluster=planner.settings.cluster.name,
+        step_time=float(priced.simulation.step_time),
+        peak_memory=priced.simulation.peak_memory,
+        memory_budget=planner.budget,
+        gap=priced.solution.gap,
+        parameters={name: by_name[name] for name, _ in workload.model.named_parameters()},
+        inputs=tensors("input"),
+        outputs=tensors("output"),
+        graph_digest=graph.digest,
+        choices=tuple(placed.strategy_sets[node].texts[placed.choices[node]] for node in graph.nodes),
+        recomputed=tuple(sorted(graph.position[node] for node in placed.recomputed)),
+        details=dict(write_details(planner, priced, placed.sub_axes.names(axis_names))),
+        delivered=delivered(workload, placed.sub_axes.mesh, planner.constraints),
+        ops=tuple(workload.names.values()),
+        ops_as_traced=False,
+        solver="ilp" if planner.ran_ilp else "reductions",
+        sub_axes=placed.sub_axes.sizes if placed.sub_axes.divides else (),
+        **stored_options(placed),
+        reduce_dtype=reduction_name(placed.reduce_dtype),
+        rewrites=not planner.settings.without,
+        microbatches=workload.loop.count if workload.loop else 1,
+        roles=roles_of(placed, planner.settings.roles),
+        loop=_loop_plan(workload.loop, placed.microbatching) if workload.loop and placed.microbatching else None,
+    )
+
+
+def _loop_plan(loop: Loop, microbatching: Microbatching) -> LoopPlan:
+    return LoopPlan(
+        loop.row_ranks,
+        loop.estimates,
+        loop.stage_axis,
+        microbatching.cuts,
+        microbatching.order.lead,
+        microbatching.order.defers,
+    )
+
+
+def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints: Constraints) -> Plan:
+    """A plan for another graph of the same model. It keeps each choice that still has its op, if those can be kept."""
+    clock, config, settings = Clock(settings.time_limit), config_of(plan), settings_under(plan, settings)
+    views = [View(workload, plan.mesh_shape, (), config)] if config else views_of(workload, plan.mesh_shape, settings)
+    if (kept := kept_choices(plan, workload)) and (len(views) > 1 or not plan.sub_axes):
+        with contextlib.suppress(InfeasibleError, TimeoutError):
+            planner = views[0]._replace(sub_axes=plan.sub_axes).planner(settings, replace(constraints, kept=kept))
+            return write_plan(planner, planner.best(), plan.axis_names)
+    clock = Clock(clock.seconds_left)  # what the kept choices have used up must not leave a running job with no plan
+    return write_plan(*fastest(views, settings, constraints, clock), plan.axis_names)

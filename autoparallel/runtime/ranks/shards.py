@@ -1,0 +1,96 @@
+"""Between whole tensors, local shards and DTensors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from autoparallel.ir.sharding.layout import Coords, MeshShape, Shape, span
+from autoparallel.ir.sharding.placements import Codes, axes_of, decode, encode
+from autoparallel.schedule.lower.rank import MeshRank
+from autoparallel.schedule.lower.transfer import as_bytes
+from compat.distributed.groups import is_fake
+from compat.dtensor import Layout, layout_for, splits_of, wrap
+
+
+def piece_of(shape: Shape, codes: Codes, mesh: MeshShape, coords: Coords) -> tuple[slice, ...]:
+    """The part of a whole tensor that one rank holds."""
+    spans = (span(size, axes_of(codes, dim), mesh, coords) for dim, size in enumerate(shape))
+    return tuple(slice(start, start + length) for start, length in spans)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """One tensor's global shape and placements."""
+
+    shape: Shape
+    codes: Codes
+    mesh: DeviceMesh
+
+    @staticmethod
+    def of(tensor: DTensor) -> Sharding:
+        mesh = tensor.device_mesh
+        return Sharding(tuple(tensor.shape), encode(tensor.placements, mesh.ndim, "A DTensor"), mesh)
+
+    @cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        return decode(self.codes)
+
+    @cached_property
+    def piece(self) -> tuple[slice, ...]:
+        return piece_of(self.shape, self.codes, tuple(self.mesh.shape), tuple(self.mesh.get_coordinate() or ()))
+
+    @property
+    def pieces(self) -> int:
+        return math.prod(ranks for ranks, code in zip(self.mesh.shape, self.codes, strict=True) if code[0] == "S")
+
+    @cached_property
+    def local_shape(self) -> Shape:
+        return tuple(part.stop - part.start for part in self.piece)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_for(self.mesh, tuple(self.shape), splits_of(self.placements, len(self.shape)))
+
+    def wrap(self, local: torch.Tensor) -> DTensor:
+        """Outside autograd."""
+        return wrap(local, self.layout)
+
+    def holds(self, tensor: DTensor) -> bool:
+        """Whether `tensor` is laid out so. On an axis of one rank all placements mean the same."""
+        if tensor.placements == self.placements:
+            return tensor.device_mesh == self.mesh
+        sizes = self.mesh.shape
+        pairs = zip(tensor.placements, self.placements, sizes, strict=False)
+        return tensor.device_mesh == self.mesh and all(ours == theirs or size == 1 for ours, theirs, size in pairs)
+
+    def shard(self, whole: torch.Tensor) -> DTensor:
+        """From a tensor that is the same on every rank."""
+        return self.wrap(whole[self.piece].clone(memory_format=torch.contiguous_format))
+
+
+def from_first_rank(tensor: torch.Tensor, rank: MeshRank) -> torch.Tensor:
+    """A copy, on this rank's device, of what the mesh's first rank holds."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=rank.device)
+    if not tensor.is_meta:
+        copy.copy_(tensor.detach())
+    for group in rank.groups:
+        if group.size() > 1 and copy.numel() and not is_fake(group):
+            dist.broadcast(as_bytes(copy), dist.get_global_rank(group, 0), group)
+    return copy
+
+
+def whole_of(shard: torch.Tensor, sharding: Sharding, rank: MeshRank) -> torch.Tensor:
+    """On every rank. It travels as bytes, so that any dtype can."""
+    whole = shard.new_zeros(sharding.shape)
+    whole[sharding.piece] = shard
+    for group, code in zip(rank.groups, sharding.codes, strict=True):
+        if code != "R" and group.size() > 1 and whole.numel() and not is_fake(group):
+            dist.all_reduce(as_bytes(whole), dist.ReduceOp.MAX, group)
+    return whole

@@ -1,1 +1,0 @@
-"""Weights and checkpoints, to and from files."""

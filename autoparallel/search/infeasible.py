@@ -1,0 +1,99 @@
+"""Say why no plan exists, and what would make one."""
+
+from __future__ import annotations
+
+import contextlib
+
+from autoparallel.cost.memory import local_nbytes
+from autoparallel.ir.names import output_names
+from autoparallel.ir.nodes import Node, Value
+from autoparallel.ir.sharding.layout import layout_of
+from autoparallel.ir.sharding.placements import spell
+from autoparallel.microbatches.loop import NoMicrobatchesError, batch_rows
+from autoparallel.microbatches.one_loss import loss_tangent
+from autoparallel.microbatches.simulation import LoopSimulation
+from autoparallel.options import AUTO
+from autoparallel.schedule.placed import Placed
+from autoparallel.search.restrictions import pinned
+from autoparallel.search.settings import Constraints, InfeasibleError, Settings
+from autoparallel.search.simulation import Simulation
+from autoparallel.search.solver.problem import Problem
+from autoparallel.search.usage import MOST_STORED
+from autoparallel.search.workload import Workload
+from autoparallel.units import format_nbytes
+
+_NOTABLE_SHARE = 0.05
+
+
+def out_of_time() -> TimeoutError:
+    return TimeoutError("No plan that fits was found within the time limit, though there may be one. Raise time_limit.")
+
+
+def share_out_of_reach(workload: Workload, problem: Problem, constraints: Constraints) -> InfeasibleError:
+    low, high = constraints.parameter_share or (None, None)
+    total = workload.graph.parameter_nbytes or 1
+    least, most = (sum(pick(rows[0, MOST_STORED]) for rows in problem.usage) / total for pick in (min, max))
+    limiter = f"The shapes and the pins on {', '.join(constraints.pins)}" if constraints.pins else "The shapes"
+    return InfeasibleError(
+        f"No plan meets the parameter memory constraint (low={low}, high={high}). {limiter} let a rank hold from "
+        f"{least:.4g} to {most:.4g} of the parameter bytes, in steps of whole tensors."
+    )
+
+
+def no_fit(
+    workload: Workload,
+    settings: Settings,
+    constraints: Constraints,
+    budget: int,
+    leanest: Placed,
+    simulation: Simulation | LoopSimulation,
+) -> InfeasibleError:
+    kind, nbytes = max(simulation.peak_by_kind.items(), key=lambda item: item[1])
+    message = (
+        f"No plan fits in {format_nbytes(budget)} per device; the smallest budget that fits is "
+        f"{format_nbytes(simulation.peak_memory, round_up=True)} ({simulation.peak_memory} bytes). "
+        f"The largest share is {kind} ({format_nbytes(nbytes)})."
+    )
+    if settings.held_nbytes and not constraints.budget_nbytes:
+        message += (
+            f" Other tensors hold {format_nbytes(settings.held_nbytes)} of the device: keep the original model on the "
+            "CPU or on meta, or give a memory budget if they are freed before the first step."
+        )
+    held = []
+    for item, codes in pinned(workload, constraints).items():
+        if isinstance(item, Value) or item.kind == "parameter":
+            value = item.result if isinstance(item, Node) else item
+            layout = layout_of(leanest.sub_axes.spread(codes), value.shape, leanest.mesh)
+            name = str(item.key) if isinstance(item, Node) else f"the output of {value.node.module}"
+            held.append((local_nbytes(value, layout, leanest.mesh), name, codes))
+    if held:
+        nbytes, name, codes = max(held)
+        message += f" The largest pinned item is {name} ({format_nbytes(nbytes)}), pinned to {spell(codes)}. Unpin it."
+    remedies = _remedies(workload, settings, budget, leanest, simulation.peak_by_kind)
+    return InfeasibleError(f"{message} {remedies[:1].upper()}{remedies[1:]}", simulation.peak_memory)
+
+
+def _remedies(workload: Workload, settings: Settings, budget: int, leanest: Placed, peak: dict[str, int]) -> str:
+    """Those that apply to the model, and to what takes the memory."""
+    state = sum(peak[kind] for kind in ("parameters", "optimizer", "gradients"))
+    if state > budget:
+        return f"add devices: the parameters, their gradients and the optimizer alone take {format_nbytes(state)}."
+    sinks, whole, found = workload.graph.of_kind("output"), workload.whole, []
+    returned = sum(local_nbytes(node.operands[0], leanest.operand_layout(node, 0), leanest.mesh) for node in sinks)
+    if (
+        settings.outputs is None
+        and returned > _NOTABLE_SHARE * budget
+        and (tangent := loss_tangent(whole.graph, output_names(whole.joint)))
+    ):
+        tree = whole.joint.output_tree
+        keys = [key for key, child in zip(tree.keys, tree.children, strict=True) for _ in child.paths]
+        found += [f"compute only the loss, with outputs=({key!r},)" for key in keys[int(tangent.key or 0) :][:1]]
+    rows = batch_rows(whole.graph)
+    if settings.microbatches != AUTO and rows > (workload.loop.count if workload.loop else 1):
+        with contextlib.suppress(NoMicrobatchesError):
+            whole.require_loss()
+            whole.proof(rows, settings.microbatch_statistics)
+            found.append('split the batch, with microbatches="auto"')
+    return (
+        f"{'; '.join([*found, 'add devices'])}; or shrink the batch." if found else "add devices, or shrink the batch."
+    )

@@ -1,0 +1,373 @@
+"""Read a plan back onto a graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+
+from autoparallel.cost.memory import local_nbytes
+from autoparallel.ir.kinds import ACCUMULATORS, TAKE_PART
+from autoparallel.ir.names import family_of, input_names, node_names, output_names
+from autoparallel.ir.nodes import LOOP, Node
+from autoparallel.ir.sharding.layout import MeshShape
+from autoparallel.ir.sharding.placements import Codes, spell
+from autoparallel.ir.sharding.sub_axes import SubAxes
+from autoparallel.microbatches.configs import MicrobatchConfig
+from autoparallel.microbatches.loop import Loop
+from autoparallel.ops.choices import StrategySet, choice_codes
+from autoparallel.ops.registry import is_heavy
+from autoparallel.options import AUTO, REWRITES
+from autoparallel.plans.data import TensorPlan
+from autoparallel.plans.report.plan import Plan
+from autoparallel.schedule.placed import Microbatching, Order, Placed, stored_options
+from autoparallel.search.recompute import may_run_again
+from autoparallel.search.restrictions import holder_of, pinned, restrict
+from autoparallel.search.rows import handed_layouts
+from autoparallel.search.settings import Constraints, InfeasibleError, Settings
+from autoparallel.search.workload import Workload
+from autoparallel.units import format_dtype, format_nbytes
+
+
+def config_of(plan: Plan) -> MicrobatchConfig | None:
+    if (loop := plan.loop) is None:
+        return None
+    stages = 1 if loop.stage_axis is None else plan.mesh_shape[loop.stage_axis]
+    order = Order((len(loop.cuts) + 1) // stages, loop.lead, loop.defers)
+    return MicrobatchConfig(
+        plan.mesh_shape, Loop(plan.microbatches, loop.stage_axis, loop.row_ranks, loop.estimates), order
+    )
+
+
+def as_planned(plan: Plan, workload: Workload) -> Workload:
+    """Split over time as the plan is."""
+    return workload.looped(config.loop) if (config := config_of(plan)) else workload.whole
+
+
+def boundary(workload: Workload, kind: str) -> dict[str, Node]:
+    paths = {"input": input_names(workload.joint), "output": output_names(workload.joint)}.get(kind)
+    nodes = (node for node in workload.graph.of_kind(kind) if not node.stored)
+    return {paths[int(node.key or 0)] if paths else str(node.key): node for node in nodes}
+
+
+def delivered(workload: Workload, mesh: MeshShape, constraints: Constraints) -> dict[str, Codes]:
+    deferred = handed_layouts(workload, mesh, constraints).deferred
+    return {name: deferred[node] for name, node in boundary(workload, "output").items() if node in deferred}
+
+
+def stored_layouts(plan: Plan, workload: Workload) -> Constraints:
+    """What holds another graph of the same model to the plan's parameters, inputs, outputs and budget."""
+
+    def by_key(kind: str, planned: Mapping[str, TensorPlan]) -> dict[Any, Codes]:
+        nodes = {name: node for name, node in boundary(workload, kind).items() if name in planned}
+        return {
+            node.key: planned[name].placements
+            for name, node in nodes.items()
+            if len(shape_and_dtype(node)[0]) == len(planned[name].shape) and name not in plan.delivered
+            if not any(value.ragged for value in node.operands)
+        }
+
+    inputs, outputs = by_key("input", plan.inputs), by_key("output", plan.outputs)
+    return Constraints(inputs, outputs, {}, by_key("parameter", plan.parameters), budget_nbytes=plan.memory_budget)
+
+
+def shape_and_dtype(node: Node) -> tuple[tuple[int, ...], str]:
+    value = node.operands[0] if node.operands else node.result
+    return value.shape, format_dtype(value.dtype)
+
+
+def _planned_ops(plan: Plan, workload: Workload) -> Sequence[str]:
+    """Return the names of the plan's ops as `workload.names` spells them."""
+    if not plan.ops_as_traced:
+        return plan.ops
+    present = dict(
+        zip(node_names(workload.graph, workload.joint, as_traced=True), workload.names.values(), strict=True)
+    )
+    return [present.get(name, f"{name} of an earlier graph") for name in plan.ops]
+
+
+def kept_choices(plan: Plan, workload: Workload) -> dict[str, str]:
+    """Where a module now runs more or fewer light ops of one kind, their ordinals no longer tell them apart."""
+    workload = as_planned(plan, workload)
+    ops = _planned_ops(plan, workload)
+    before, now = (Counter(map(family_of, names)) for names in (ops, workload.names.values()))
+    planned = dict(zip(ops, plan.choices, strict=False))
+    return {
+        name: planned[name]
+        for node, name in workload.names.items()
+        if name in planned and (is_heavy(node) or before[family_of(name)] == now[family_of(name)])
+    }
+
+
+def _difference(kind: str, planned: Mapping[str, TensorPlan], workload: Workload) -> str:
+    found = boundary(workload, kind)
+    for name in {**planned, **found}:
+        if name not in found or name not in planned:
+            has, lacks = ("plan", "model") if name in planned else ("model", "plan")
+            return f"the {has} has the {kind} {name}, and the {lacks} does not"
+        shape, dtype = shape_and_dtype(found[name])
+        if (shape, dtype) != (planned[name].shape, planned[name].dtype):
+            return (
+                f"its {kind} {name} is {planned[name].dtype} of shape {planned[name].shape}, but here it is {dtype} "
+                f"of shape {shape}"
+            )
+    return ""
+
+
+def _listed(plan: Plan) -> dict[str, Mapping[str, TensorPlan]]:
+    return {"parameter": plan.parameters, "input": plan.inputs, "output": plan.outputs}
+
+
+def _strategy_sets(plan: Plan, workload: Workload) -> Mapping[Node, StrategySet]:
+    return workload.analysis.strategy_sets(SubAxes.of(plan.mesh_shape, plan.sub_axes).shape, plan.joined_axes)
+
+
+def reduction_name(dtype: torch.dtype | None) -> str:
+    return format_dtype(dtype) if dtype else "their own dtype"
+
+
+def settings_under(plan: Plan, settings: Settings) -> Settings:
+    """Return the settings of a module that applies the plan. It is compiled, or runs as written, if the plan was so."""
+    without = settings.without if plan.rewrites else REWRITES
+    return replace(settings, compile=settings.compile or plan.compiles, without=without)
+
+
+def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings) -> str:
+    """Why the plan does not apply as it stands, or "" if it does. Raises if it is for another model or mesh."""
+    if plan.mesh_shape != mesh:
+        raise ValueError(f"The plan is for a mesh of shape {plan.mesh_shape}, but this mesh has shape {mesh}.")
+    shapes = {name: shape_and_dtype(node)[0] for name, node in boundary(workload, "parameter").items()}
+    if shapes != {name: tensor.shape for name, tensor in plan.parameters.items()}:
+        raise ValueError(f"The plan is for another model: {_difference('parameter', plan.parameters, workload)}.")
+    for kind, planned in _listed(plan).items():
+        if difference := _difference(kind, planned, workload):
+            return difference
+    if plan.rewrites and settings.without:
+        return "it rewrites the model's ops, but here they are to run as written"
+    if plan.sub_axes and settings.dynamic:
+        return "it divides an axis, which needs fixed sizes"
+    if plan.flattens and not settings.can_flatten:
+        return "it runs one collective over several axes, which needs the mesh's ranks in ascending order"
+    if plan.reduce_dtype not in (None, asked := reduction_name(settings.reduce_dtype)):
+        return f"it reduces gradients in {plan.reduce_dtype}, but here they are reduced in {asked}"
+    workload = as_planned(plan, workload)
+    is_same = plan.graph_digest == workload.graph.digest
+    if not (ops := _planned_ops(plan, workload)):
+        return "" if is_same else "the model now runs other ops"
+    if others := set(ops) ^ set(workload.names.values()):
+        return f"the model now runs other ops, such as {min(others)!r}"
+    strategy_sets, texts = _strategy_sets(plan, workload), dict(zip(ops, plan.choices, strict=True))
+    for node, name in () if is_same else workload.names.items():
+        if texts[name] not in strategy_sets[node].by_text:
+            return f"{name!r} can no longer be split as planned"
+    return ""
+
+
+def adapted(plan: Plan, workload: Workload) -> Plan:
+    """Return a plan with the same decisions for another graph of the same model, with no solving.
+
+    An op that the plan lacks is split like its first operand, as far as it can be, and is not recomputed.
+    """
+    workload = as_planned(plan, workload)
+    strategy_sets, names = _strategy_sets(plan, workload), workload.names
+    planned, redone = dict(zip(plan.ops, plan.choices, strict=True)), {plan.ops[at] for at in plan.recomputed}
+    texts: dict[Node, str] = {}
+    for node in workload.graph.nodes:
+        inherited = planned.get(names[node]) or next((texts[value.node] for value in node.operands), "")
+        strategies = strategy_sets[node]
+        texts[node] = (
+            texts[node.leader] if node.leader else strategies.texts[_nearest(inherited.split(), strategies.by_text)]
+        )
+    recomputed = (at for at, node in enumerate(texts) if names[node] in redone and may_run_again(node))
+    ends = {
+        f"{kind}s": {
+            name: TensorPlan(*shape_and_dtype(node), ("R",) * len(plan.mesh_shape))
+            for name, node in boundary(workload, kind).items()
+        }
+        for kind in ("input", "output")
+    }
+    fields: dict[str, Any] = {"ops": tuple(map(names.__getitem__, texts)), "choices": tuple(texts.values()), **ends}
+    return replace(plan, graph_digest=workload.graph.digest, recomputed=tuple(recomputed), **fields)
+
+
+def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
+    """Of a plan with no `mismatch`. Raises ValueError if it is damaged."""
+    workload = as_planned(plan, workload)
+    graph, strategy_sets = workload.graph, _strategy_sets(plan, workload)
+    by_name = {name: node for node, name in workload.names.items()}
+    nodes = [by_name[name] for name in _planned_ops(plan, workload)] or graph.nodes
+    if len(nodes) != len(plan.choices):
+        raise ValueError(f"The plan is damaged: it has {len(plan.choices)} choices for {len(nodes)} ops.")
+    texts = dict(zip(nodes, plan.choices, strict=True))
+    choices = {node: strategy_sets[node].by_text.get(texts[node], -1) for node in graph.nodes}
+    for node, choice in choices.items():
+        if choice < 0 or (node.leader and choice != choices[node.leader]):
+            raise ValueError(f"The plan is damaged: {texts[node]!r} is no choice for {node.kind}.")
+    redone = {nodes[at] for at in plan.recomputed if 0 <= at < len(nodes)}
+    if len(redone) < len(set(plan.recomputed)) or not all(map(may_run_again, redone)):
+        raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
+    sub_axes = SubAxes.of(plan.mesh_shape, plan.sub_axes)
+    placed = Placed(
+        graph=graph,
+        segments=workload.segments,
+        sub_axes=sub_axes,
+        strategy_sets=strategy_sets,
+        choices=choices,
+        recomputed=redone,
+        microbatching=None,
+        reduce_dtype=settings.reduce_dtype,
+        for_gpu=settings.for_gpu,
+        **stored_options(replace(plan, compiles=settings_under(plan, settings).compile)),
+    )
+    if plan.loop and (config := config_of(plan)):
+        cuts = sorted(graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts)
+        placed = _timed(placed, workload, config.order, cuts)
+    for node in graph.nodes if sub_axes.divides else ():
+        codes = (
+            choice_codes(strategy_sets[node].choices[choices[node]], strategy_sets[node].rule)
+            if node.is_boundary
+            else ()
+        )
+        if codes and not sub_axes.admits(codes, shape_and_dtype(node)[0]):
+            raise ValueError(f"The plan is damaged: no DTensor can be laid out as its {workload.names[node]}.")
+    for kind, planned in _listed(plan).items():
+        for name, node in boundary(workload, kind).items():
+            if placed.codes(node) != planned[name].placements:
+                raise ValueError(
+                    f"The plan contradicts itself: it lists the {kind} {name} as {spell(planned[name].placements)}, "
+                    f"but its ops take it as {spell(placed.codes(node))}. To change a placement, pin it and plan again."
+                )
+    return placed
+
+
+def _timed(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
+    """With its timing. Smaller microbatches make the same choices where they can, and share its two ends."""
+    assert workload.loop is not None
+    microbatching = Microbatching(
+        workload.parts, workload.whole.one_loss.loss, workload.loop.stage_axis, order, tuple(cuts)
+    )
+    smaller = {}
+    for size, other in workload.smaller().items():
+        strategy_sets, choices = dict(other.analysis.strategy_sets(placed.mesh, placed.joined_axes)), dict[Node, int]()
+        twins = dict(zip(placed.graph.nodes, other.graph.nodes, strict=True))
+        for old, node in twins.items():
+            strategies, at = placed.strategy_sets[old], placed.choices[old]
+            if node.time != LOOP or node.kind in (TAKE_PART, *ACCUMULATORS):
+                strategy_sets[node], choices[node] = (
+                    StrategySet(strategy_sets[node].rule, strategies.choices, strategies.mesh),
+                    at,
+                )
+            else:
+                choices[node] = (
+                    choices[node.leader]
+                    if node.leader
+                    else _nearest(strategies.texts[at].split(), strategy_sets[node].by_text)
+                )
+        fields: dict[str, Any] = {
+            "graph": other.graph,
+            "segments": other.segments,
+            "strategy_sets": strategy_sets,
+            "choices": choices,
+        }
+        smaller[size] = replace(
+            placed, **fields, recomputed={twins[node] for node in placed.recomputed}, microbatching=microbatching
+        )
+    return replace(placed, microbatching=replace(microbatching, smaller=smaller))
+
+
+def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settings, constraints: Constraints) -> None:
+    """A plan that is given is not solved, so it must already be what the same call asks for."""
+
+    def refuse(what: str) -> NoReturn:
+        raise ValueError(f"The plan {what}. Leave out either the plan or that constraint.")
+
+    workload = as_planned(plan, workload)
+    if settings.microbatches not in (1, AUTO, plan.microbatches):
+        refuse(f"has {plan.microbatches} microbatches")
+    if any(asked not in (None, role) for asked, role in zip(settings.roles, plan.roles, strict=False)):
+        refuse(f"gives its axes the roles {plan.roles}")
+    if constraints.budget_nbytes and plan.peak_memory > constraints.budget_nbytes:
+        refuse(f"needs {format_nbytes(plan.peak_memory)}, more than the memory budget")
+    masks = restrict(workload, placed.strategy_sets, placed.sub_axes, constraints)
+    for item, codes in pinned(workload, constraints).items():
+        node = item if isinstance(item, Node) else holder_of(workload, item).node
+        if not masks[node][placed.choices[node]]:
+            refuse(f"does not have {workload.names[node]} as {spell(codes)}")
+    parameters = workload.graph.of_kind("parameter")
+    held = sum(local_nbytes(node.result, placed.layout(node.result), placed.mesh) for node in parameters)
+    share, (low, high) = held / (workload.graph.parameter_nbytes or 1), constraints.parameter_share or (None, None)
+    wants_least = constraints.parameter_share == (None, None)
+    is_least = all(masks[node][placed.choices[node]] for node in parameters)
+    if not (low or 0) - 1e-9 <= share <= (high or 1) + 1e-9 or (wants_least and not is_least):
+        refuse(f"has a rank hold {share:.4g} of the parameter bytes, outside the parameter memory budget")
+
+
+def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Placed | None:
+    """The same decisions for another capture, if that has the same ops and they meet its constraints."""
+    old, graph = placed.graph, workload.graph
+    if old.digest != graph.digest:
+        return None
+    strategy_sets, twins = (
+        workload.analysis.strategy_sets(placed.mesh, placed.joined_axes),
+        dict(zip(old.nodes, graph.nodes, strict=True)),
+    )
+    texts = {twins[node]: placed.strategy_sets[node].texts[at] for node, at in placed.choices.items()}
+    choices = {node: strategy_sets[node].by_text.get(text, -1) for node, text in texts.items()}
+    try:
+        masks = restrict(workload, strategy_sets, placed.sub_axes, constraints)
+    except InfeasibleError:
+        return None
+    if -1 in choices.values() or not all(mask[choices[node]] for node, mask in masks.items()):
+        return None
+    if any(a.checkpointed != b.checkpointed or choices[b] != choices[b.leader or b] for a, b in twins.items()):
+        return None
+    redone = {twins[node] for node in placed.recomputed}
+    found = replace(
+        placed, graph=graph, segments=workload.segments, strategy_sets=strategy_sets, choices=choices, recomputed=redone
+    )
+    return (
+        _timed(found, workload, placed.microbatching.order, placed.microbatching.cuts)
+        if placed.microbatching
+        else found
+    )
+
+
+def resize(placed: Placed, workload: Workload) -> Placed:
+    """The same decisions for the same capture at other sizes. A split that those rule out is dropped on its axis."""
+    strategy_sets = workload.analysis.strategy_sets(placed.mesh, placed.joined_axes)
+    texts = {node.name: placed.strategy_sets[node].texts[at].split() for node, at in placed.choices.items()}
+    redone = {node.name for node in placed.recomputed}
+    choices: dict[Node, int] = {}
+    for node in workload.graph.nodes:
+        inherited = texts.get(node.name) or next((texts.get(v.node.name) for v in node.operands), None) or []
+        choices[node] = choices[node.leader] if node.leader else _nearest(inherited, strategy_sets[node].by_text)
+    graph, recomputed = (
+        workload.graph,
+        {node for node in workload.graph.nodes if node.name in redone and may_run_again(node)},
+    )
+    found = replace(
+        placed,
+        graph=graph,
+        segments=workload.segments,
+        strategy_sets=strategy_sets,
+        choices=choices,
+        recomputed=recomputed,
+    )
+    if not placed.microbatching:
+        return found
+    positions = {node.name: at for node, at in graph.position.items()}
+    later = (
+        (positions[n.name] for n in placed.graph.nodes[cut:] if n.name in positions)
+        for cut in placed.microbatching.cuts
+    )
+    return _timed(found, workload, placed.microbatching.order, sorted(next(each, len(graph.nodes)) for each in later))
+
+
+def _nearest(steps: Sequence[str], by_text: Mapping[str, int]) -> int:
+    exact = by_text.get(" ".join(steps))
+    if exact is not None:
+        return exact
+    return by_text[max(by_text, key=lambda text: sum(a == b for a, b in zip(text.split(), steps, strict=False)))]

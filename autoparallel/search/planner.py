@@ -1,0 +1,284 @@
+"""Solve, simulate, and tighten the budget until the simulated peak fits."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
+from autoparallel.cost.moves import pays_to_flatten, send_cost
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import MeshShape, within_stage
+from autoparallel.ir.sharding.sub_axes import SubAxes
+from autoparallel.microbatches.configs import MicrobatchConfig
+from autoparallel.microbatches.cuts import Cutter
+from autoparallel.microbatches.simulation import LoopSimulation, simulate_loop
+from autoparallel.options import ASYNC_TP
+from autoparallel.passes.async_tp import AsyncProduct
+from autoparallel.schedule.liveness import Training
+from autoparallel.schedule.placed import Microbatching, Order, Placed
+from autoparallel.schedule.simulator import Simulator
+from autoparallel.search.clock import Clock
+from autoparallel.search.infeasible import no_fit, out_of_time, share_out_of_reach
+from autoparallel.search.meshes import join_axes, seen_by
+from autoparallel.search.pricing import Pricing
+from autoparallel.search.recompute import recomputation_levels
+from autoparallel.search.restrictions import restrict
+from autoparallel.search.roles import PIPELINE, hold_to_roles
+from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.simulation import Simulation, simulate_step
+from autoparallel.search.solver.problem import Solution
+from autoparallel.search.solver.search import Search
+from autoparallel.search.styles import candidates_in_style, looped_style, standard_styles
+from autoparallel.search.usage import EARLY, LATE
+from autoparallel.search.variables import Variables
+from autoparallel.search.workload import Workload
+from compat.patching import without_collecting
+
+_MEMORY = slice(EARLY, LATE + 1)
+_MAX_FITS = 5
+_CLOSE_FIT = 0.99
+_BUCKET_NBYTES = 16 << 20
+_MOST_FREE_AXES = 3
+# Of the time limit. The rest is for the last simulation, and for writing the plan down.
+_POSING_SHARE, _SOLVING_SHARE = 0.4, 0.8
+
+
+@dataclass(frozen=True)
+class PricedPlan:
+    placed: Placed
+    simulation: Simulation | LoopSimulation
+    solution: Solution  # with labels of the whole problem, and the bound over all of it
+
+
+class Planner:
+    """The problem of one workload on one mesh under one set of constraints. Its time runs from when it is made."""
+
+    @without_collecting()
+    def __init__(
+        self,
+        workload: Workload,
+        mesh: MeshShape,
+        settings: Settings,
+        constraints: Constraints,
+        sub_axes: Sequence[Sequence[int]] = (),
+        config: MicrobatchConfig | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self._check_time = clock.check if clock else lambda: None
+        self._check_time()
+        workload = workload.looped(config.loop) if config else workload
+        self._check_time()
+        self.order, self.stage_axis = (config.order, config.loop.stage_axis) if config else (Order(), None)
+        self.sub_axes = SubAxes.of(mesh, sub_axes)
+        mesh, settings = self.sub_axes.shape, replace(settings, cluster=seen_by(self.sub_axes, settings.cluster))
+        self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
+        began = time.monotonic()
+        self.deadline, self.ran_ilp = began + _SOLVING_SHARE * settings.time_limit, False
+        stages = 1 if self.stage_axis is None else mesh[self.stage_axis]
+        room = default_budget(settings.cluster, mesh, settings.expandable_segments, stages, settings.held_nbytes)
+        self.budget = constraints.budget_nbytes or room
+        # Joined buckets hold more at once, which only a roomy budget can ignore.
+        self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
+        self.recomputation = recomputation_levels(workload, settings)
+        inner = within_stage(mesh, self.stage_axis)
+        weights = [node.result.nbytes for node in workload.graph.of_kind("parameter")]
+        usual_nbytes = statistics.median(weights or [0])
+        self.flattens = settings.can_flatten and pays_to_flatten(usual_nbytes, inner, settings.cluster)
+        asked = list(map(self.sub_axes.spread, constraints.placements))
+        usual, hurried = (join_axes(inner, settings.cluster, asked, n) for n in (_MOST_FREE_AXES, 1))
+        try:
+            self._pose(usual, np.inf if usual == hurried else began + _POSING_SHARE * settings.time_limit)
+        except TimeoutError:
+            self._pose(hurried, np.inf)
+        states, steps_optimizer = OPTIMIZER_STATES[settings.optimizer], settings.optimizer is not None
+        keeps = settings.keeps_outputs, settings.keeps_gradients
+        self.simulator = Simulator(settings.cluster, Training(states, steps_optimizer, *keeps))
+        self.everything = [np.arange(size) for size in self.variables.sizes]
+        self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
+        styles = [looped_style(workload, inner, config.tensor_axis)] if config else standard_styles(workload, mesh)
+        self.styles = (
+            {} if constraints.kept or workload.per_rank or {*settings.roles} - {None, PIPELINE} else dict(styles)
+        )
+        self.styled: dict[str, PricedPlan | None] = {}  # the best plan in each standard style
+        self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation | LoopSimulation]] = {}
+
+    def _pose(self, joined_axes: tuple[int, ...], deadline: float) -> None:
+        self._check_time()
+        workload, mesh, settings = self.workload, self.mesh, self.settings
+        self.joined_axes, self.strategy_sets = joined_axes, workload.analysis.strategy_sets(mesh, joined_axes)
+        masks = restrict(workload, self.strategy_sets, self.sub_axes, self.constraints, joined_axes)
+        roles = settings.roles or (None,) * len(mesh)
+        roles = tuple(PIPELINE if axis == self.stage_axis else role for axis, role in enumerate(roles))
+        hold_to_roles(workload.graph, self.strategy_sets, roles, masks)
+        self.variables = Variables(workload, self.strategy_sets, masks, settings.tie_blocks)
+        self.pricing = Pricing(
+            workload, mesh, settings, self.variables, self.recomputation, self.bucket_nbytes, self.flattens, self.order
+        )
+        self.problem = self.pricing.problem(deadline)
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def limits(self, memory: np.ndarray | float) -> np.ndarray:
+        low, high = self.constraints.parameter_share or (None, None)
+        total = self.workload.graph.parameter_nbytes
+        stored = [np.inf if high is None else high * total, -low * total if low else np.inf]
+        return np.array([*np.broadcast_to(memory, 2), *stored])
+
+    def place(self, candidates: Sequence[int], recomputed: Set[Node], prefetch: bool = True) -> Placed:
+        bindings, settings = self.variables.bindings, self.settings
+        chosen = {binding: int(binding.choices[candidates[binding.variable]]) for binding in set(bindings.values())}
+        choices = {node: chosen[binding] for node, binding in bindings.items()}
+        return Placed(
+            graph=self.workload.graph,
+            segments=self.workload.segments,
+            sub_axes=self.sub_axes,
+            strategy_sets=self.strategy_sets,
+            choices=choices,
+            recomputed=recomputed,
+            microbatching=self._microbatching(choices, recomputed),
+            reduce_dtype=settings.reduce_dtype,
+            for_gpu=settings.for_gpu,
+            prefetch=prefetch,
+            bucket_nbytes=self.bucket_nbytes if prefetch else 0,
+            joined_axes=self.joined_axes,
+            flattens=self.flattens,
+            overlaps_products=prefetch and settings.cluster.overlaps and ASYNC_TP not in settings.without,
+            compiles=settings.compile,
+            per_rank=self.workload.per_rank,
+        )
+
+    def _microbatching(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Microbatching | None:
+        workload, pricing = self.workload, self.pricing
+        if not workload.loop:
+            return None
+
+        def seconds(node: Node) -> float:
+            own = float(pricing.by_choice(node)[choices[node]]) * workload.share(node, self.settings)
+            return own * (1 + (node in recomputed))
+
+        cuts: tuple[int, ...] = ()
+        if self.stage_axis is not None:
+            per_byte = (
+                send_cost(self.stage_axis, self.mesh, self.settings.cluster)[1] * pricing.stages / math.prod(self.mesh)
+            )
+            cuts = self.cutter.cuts(pricing.stages, self.order.rounds, seconds, per_byte)
+        return Microbatching(workload.parts, workload.whole.one_loss.loss, self.stage_axis, self.order, cuts)
+
+    @cached_property
+    def cutter(self) -> Cutter:
+        return Cutter(self.workload)
+
+    def simulate(self, placed: Placed) -> Simulation | LoopSimulation:
+        if placed.microbatching:
+            return simulate_loop(placed, self.simulator)
+        return simulate_step(placed, self.workload.bodies, self.simulator)
+
+    def priced(self, solution: Solution, kept: Sequence[np.ndarray], prefetch: bool = True) -> PricedPlan:
+        candidates = tuple(int(among[candidate]) for among, candidate in zip(kept, solution.candidates, strict=True))
+        key = (candidates, solution.level, prefetch)
+        if key not in self._simulated:
+            if not any(simulation.peak_memory <= self.budget for _, simulation in self._simulated.values()):
+                self._check_time()
+            placed = self.place(candidates, self.recomputation.recomputed(solution.level, self.workload), prefetch)
+            self._simulated[key] = placed, self.simulate(placed)
+        return PricedPlan(*self._simulated[key], replace(solution, candidates=candidates))
+
+    def fits(self, priced: PricedPlan) -> bool:
+        return priced.simulation.peak_memory <= self.budget
+
+    def fit(self, search: Search, kept: Sequence[np.ndarray], rival: PricedPlan | None = None) -> PricedPlan | None:
+        """The fastest simulated candidate that fits. It is the `rival`, with this bound, once one is slower."""
+        best, unmodelled, margin = None, self.unmodelled, 0.0
+        for attempt in range(_MAX_FITS):
+            solution = search.solve(self.limits(self.budget - unmodelled - margin))
+            if solution is None:
+                break
+            if rival and self.is_late:  # simulating every stage again would overrun the limit
+                return replace(rival, solution=replace(rival.solution, bound=solution.bound))
+            found = self.priced(solution, kept)
+            if rival and found.simulation.step_time >= rival.simulation.step_time:
+                return replace(rival, solution=replace(rival.solution, bound=solution.bound))
+            previous, unmodelled = unmodelled, found.simulation.peaks - solution.usage[_MEMORY]
+            if not self.fits(found):
+                margin += attempt * (found.simulation.peak_memory - self.budget)
+                is_between = best is not None and attempt < _MAX_FITS - 2  # one more try may land between the two
+                if attempt and (self.is_late or (rival and not is_between)):
+                    break
+                continue
+            if best is None or found.simulation.step_time < best.simulation.step_time:
+                best, self.unmodelled = found, unmodelled
+                rival = best if self.workload.loop else None  # every stage is simulated, which is slow
+            unbound = solution.cost <= search.unconstrained_cost * (1 + self.settings.tolerance)
+            settled = (previous + margin - unmodelled).max() <= (1 - _CLOSE_FIT) * self.budget
+            if unbound or settled or self.is_late:
+                break
+        return best
+
+    def in_style(self, name: str) -> PricedPlan | None:
+        """The best plan in one of the standard styles, if any fits."""
+        kept = candidates_in_style(self.variables, self.styles[name])
+        return self.fit(Search(self.problem.restricted(kept), self.settings.tolerance, self.deadline), kept)
+
+    @without_collecting()
+    def best(self) -> PricedPlan:
+        search = Search(self.problem, self.settings.tolerance, self.deadline)
+        self.styled = {name: self.in_style(name) for name in self.styles if self.workload.loop}
+        rival = next(iter(self.styled.values()), None)
+        best = self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
+        if self.flattens and not self.workload.loop:  # one long ring may still lose to several short ones
+            best = self._or_else(best, flattens=False)
+        bound, self.ran_ilp = best.solution.bound, search.ran_ilp
+        for name in () if self.workload.loop else self.styles:
+            if self.is_late:
+                break
+            found = self.in_style(name)
+            if found or not self.is_late:  # running out of time does not show that nothing fits
+                self.styled[name] = found
+            if found and found.simulation.step_time < best.simulation.step_time:
+                best = found
+        if any(isinstance(instr, AsyncProduct) for instr in best.simulation.instructions):
+            best = self._or_else(best, overlaps_products=False)
+        return replace(best, solution=replace(best.solution, bound=bound))
+
+    def _or_else(self, best: PricedPlan, **changes: Any) -> PricedPlan:
+        """The same choices, lowered otherwise, if that is faster."""
+        if self.is_late:
+            return best
+        placed = replace(best.placed, **changes)
+        other = replace(best, placed=placed, simulation=self.simulate(placed))
+        return min(filter(self.fits, [best, other]), key=_step_time)
+
+    def _fit_from_leanest(self, search: Search) -> PricedPlan:
+        """Where the rows' guess at temporaries leaves nothing, the simulator judges the leanest plans."""
+        if search.solve(self.limits(np.inf)) is None:
+            raise out_of_time() if self.is_late else share_out_of_reach(self.workload, self.problem, self.constraints)
+        solutions = search.lean(np.array([1.0, 0.5, 0.0, 0.0]), self.limits(np.inf))
+        options = [self.priced(solution, self.everything, prefetch=False) for solution in solutions]
+        fitting = [option for option in options if self.fits(option)]
+        if not fitting:
+            if self.is_late and (search.least_usage[:, _MEMORY] <= self.budget).all(1).any():
+                raise out_of_time()
+            leanest = min(options, key=lambda option: option.simulation.peak_memory)
+            raise no_fit(
+                self.workload, self.settings, self.constraints, self.budget, leanest.placed, leanest.simulation
+            )
+        best = min(fitting, key=_step_time)
+        overlapped = self.priced(best.solution, self.everything)
+        if not self.fits(overlapped):
+            return best
+        self.unmodelled = overlapped.simulation.peaks - best.solution.usage[_MEMORY]
+        return min(filter(None, [overlapped, self.fit(search, self.everything)]), key=_step_time)
+
+
+def _step_time(priced: PricedPlan) -> float:
+    return priced.simulation.step_time

@@ -1,0 +1,184 @@
+"""Price every choice of every node, and every move between them, as the solver's problem."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from autoparallel.cost.kernels import copy_seconds
+from autoparallel.cost.moves import MoveTables
+from autoparallel.ir.kinds import ADD_PART, TAKE_PART
+from autoparallel.ir.nodes import BEFORE, LOOP, Node
+from autoparallel.ir.sharding.layout import MeshShape, share
+from autoparallel.ops.choices import ShardedOp, StrategySet
+from autoparallel.ops.cost import op_seconds
+from autoparallel.schedule.placed import Order
+from autoparallel.search.recompute import RecomputeLevels
+from autoparallel.search.settings import Settings
+from autoparallel.search.solver.problem import FORBIDDEN, Problem
+from autoparallel.search.usage import usage_rows
+from autoparallel.search.variables import Binding, Variables
+from autoparallel.search.workload import Workload
+
+_LEAST_HIDDEN_SHARE = 0.02  # of a hidden collective's time, which keeps needless ones out of a plan
+_IDLE_WEIGHT = 1e-3
+
+
+class _Edge(NamedTuple):
+    """All that decides the cost of moving one value from its node to one user."""
+
+    producer: Binding
+    result: int
+    consumer: Binding
+    operand: int
+    nbytes: int
+    bucketed_with: int = 1
+    hidden_seconds: float | None = None  # the compute that the move can run beside
+    may_reduce: bool = True
+    agreeing: bool = False  # its replicas must end up equal to the bit
+    widens: bool = False  # it is cast before it is reduced
+
+
+class Pricing:
+    def __init__(
+        self,
+        workload: Workload,
+        mesh: MeshShape,
+        settings: Settings,
+        variables: Variables,
+        recomputation: RecomputeLevels,
+        bucket_nbytes: int,
+        flattens: bool,
+        order: Order,
+    ) -> None:
+        self.workload, self.mesh, self.settings = workload, mesh, settings
+        self.variables, self.recomputation = variables, recomputation
+        stage_axis = workload.loop.stage_axis if workload.loop else None
+        self.tables = MoveTables(mesh, settings.cluster, flattens, stage_axis)
+        self.stages = stages = 1 if stage_axis is None else mesh[stage_axis]
+        count, chunks = len(workload.parts.ranges) if workload.loop else 1, stages * order.rounds
+        # How often the average stage runs a node, or waits as long in a bubble.
+        self.often = {True: (count + (stages - 1) / order.rounds) / stages, False: 1 / stages}
+        self.flying = min(count * order.rounds, 1 + order.lead * (stages - 1) + chunks - stages) / chunks
+        self.seconds: dict[StrategySet, np.ndarray] = {}
+        self.runs, self.kept = zip(*recomputation.needs, strict=True)
+        self.cover = self._cover(bucket_nbytes)
+
+    def by_choice(self, node: Node) -> np.ndarray:
+        strategies, cluster = self.variables.strategy_sets[node], self.settings.cluster
+        if strategies not in self.seconds:
+            self.seconds[strategies] = np.array(
+                [op_seconds(ShardedOp(node, strategies, at), cluster) for at in range(len(strategies.choices))]
+            )
+        return self.seconds[strategies]
+
+    def _cover(self, bucket_nbytes: int) -> dict[Node, tuple[int, float]]:
+        """For each parameter, how many share its bucket, and its share of the compute that the bucket runs beside."""
+        graph, index = self.workload.graph, self.workload.segments.index
+        seconds: dict[int, float] = defaultdict(float)
+        members: dict[int, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            if node.kind == "parameter":
+                members[index[node]].append(node)
+            elif (
+                not node.differentiates
+                and self.settings.cluster.overlaps
+                and self.variables.strategy_sets[node].rule.flops
+            ):
+                seconds[index[node]] += self.by_choice(node).min()
+        cover: dict[Node, tuple[int, float]] = {}
+        for segment, parameters in members.items():
+            per_element = seconds[segment] / max(1, sum(node.result.numel for node in parameters))
+            joined = bucket_nbytes // max(1, sum(node.result.nbytes for node in parameters))
+            count = len(parameters) * min(max(joined, 1), len(members))
+            cover |= {node: (count, per_element * node.result.numel) for node in parameters}
+        return cover
+
+    def _gradient_sink(self, node: Node) -> Node | None:
+        """If the node is the sink of a parameter's gradient, or accumulates for one."""
+        readers = self.workload.graph.users[node.result] if node.kind == ADD_PART else [node]
+        return readers[0] if readers[0].kind == "parameter_gradient" else None
+
+    def edge(self, node: Node, position: int) -> _Edge:
+        workload, bindings = self.workload, self.variables.bindings
+        value = node.operands[position]
+        edge = _Edge(bindings[value.node], value.index, bindings[node], position, value.nbytes)
+        wire = self.settings.reduce_dtype
+        if sink := self._gradient_sink(node):
+            assert sink.leader is not None
+            count, seconds = self.cover[sink.leader]
+            # Backward takes twice as long as forward, and may have to gather the weight again.
+            nbytes = value.numel * wire.itemsize if wire else value.nbytes
+            agreeing, hidden = self.settings.for_gpu and sink is node, 1.5 * seconds * (node.time == LOOP)
+            edge = edge._replace(nbytes=nbytes, widens=nbytes > value.nbytes)
+            return edge._replace(bucketed_with=count, hidden_seconds=hidden, agreeing=agreeing)
+        if value.node in workload.graph.weights:
+            parameter = workload.graph.weights[value.node]
+            count, seconds = self.cover[parameter]
+            # The same compute cannot hide two moves, so only the one from the stored layout gets it.
+            is_stored = parameter in (value.node, value.node.leader) or value.node.time == BEFORE
+            return edge._replace(bucketed_with=count, hidden_seconds=seconds * (is_stored and node.time == LOOP))
+        # Under autocast a gradient is widened last, and is reduced in that dtype unless the policy names another.
+        if value in workload.gradients and value.itemsize < (wire.itemsize if wire else workload.gradients[value]):
+            return edge._replace(may_reduce=False)
+        return edge
+
+    def edge_seconds(self, edge: _Edge) -> np.ndarray:
+        """By the producer's label, then the consumer's."""
+        sources = edge.producer.strategies.result_layouts[edge.result]
+        targets = edge.consumer.strategies.operand_layouts[edge.operand]
+        sources = tuple(sources[choice] for choice in edge.producer.choices)
+        targets = tuple(targets[choice] for choice in edge.consumer.choices)
+        if edge.producer.variable == edge.consumer.variable:
+            terms = self.tables.pairwise(sources, targets, edge.agreeing)
+        else:
+            terms = self.tables.between(sources, targets, edge.agreeing)
+        (latency, launches, wire, copy, reductions), cluster = terms, self.settings.cluster
+        seconds = latency / edge.bucketed_with + wire * edge.nbytes
+        if edge.hidden_seconds is not None:
+            slowdown = max(_LEAST_HIDDEN_SHARE, cluster.slowdown)
+            seconds = np.maximum(slowdown * seconds, seconds - (1 - slowdown) * edge.hidden_seconds)
+        if edge.widens:
+            casts = np.array([copy_seconds(share(source, self.mesh), cluster) for source in sources])
+            copy = copy + (reductions > 0) * casts.reshape(-1, *[1] * (copy.ndim - 1))
+        seconds = seconds + launches + copy * edge.nbytes
+        return seconds if edge.may_reduce else np.where(reductions > 0, FORBIDDEN / _IDLE_WEIGHT, seconds)
+
+    def times_run(self, node: Node) -> tuple[float, ...]:
+        """At each level."""
+        if node in self.workload.idle:
+            return (_IDLE_WEIGHT,) * len(self.runs)
+        often = self.often[node.time == LOOP and node.kind != TAKE_PART]
+        return tuple([often * (1.0 + (node in run)) for run in self.runs])
+
+    def problem(self, deadline: float) -> Problem:
+        """Raises TimeoutError once `time.monotonic()` has passed the deadline."""
+        tiers, bindings, idle = len(self.runs), self.variables.bindings, self.workload.idle
+        nodes: Counter[tuple[Binding, tuple[float, ...]]] = Counter()
+        edges: Counter[tuple[_Edge, tuple[float, ...]]] = Counter()
+        examples: dict[Binding, Node] = {}
+        for node, count in self.variables.counts.items():
+            times, left = self.times_run(node), self.workload.share(node, self.settings)
+            examples.setdefault(bindings[node], node)
+            nodes[bindings[node], tuple([left * each for each in times])] += count
+            for position, value in enumerate(node.operands):
+                edges[self.edge(node, position), self.times_run(value.node) if value.node in idle else times] += count
+        unary = [np.zeros((tiers, size)) for size in self.variables.sizes]
+        pairs: dict[tuple[int, int], np.ndarray] = {}
+        for (binding, times), count in nodes.items():
+            unary[binding.variable] += count * np.outer(times, self.by_choice(examples[binding])[binding.choices])
+        for (edge, times), count in edges.items():
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            u, v = edge.producer.variable, edge.consumer.variable
+            table = np.minimum(np.multiply.outer(np.multiply(times, count), self.edge_seconds(edge)), FORBIDDEN)
+            if u == v:
+                unary[u] += table
+            else:
+                key, table = ((u, v), table) if u < v else ((v, u), table.transpose(0, 2, 1))
+                pairs[key] = pairs[key] + table if key in pairs else table
+        usage = usage_rows(self.workload, self.variables, self.kept, self.settings, self.stages, self.flying)
+        return Problem(unary, pairs, usage, self.recomputation.levels)

@@ -1,0 +1,154 @@
+"""Turn the user's constraints into the choices that each node is left with."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from autoparallel.cost.memory import local_nbytes
+from autoparallel.ir.nodes import HANDED, SHARE, Node, Value
+from autoparallel.ir.sharding.layout import MeshShape, layout_of
+from autoparallel.ir.sharding.placements import Codes, by_batch, for_rank, spell
+from autoparallel.ir.sharding.sub_axes import SubAxes
+from autoparallel.ops.choices import StrategySet, choice_codes
+from autoparallel.plans.report.text import suggestion
+from autoparallel.search.rows import handed_layouts
+from autoparallel.search.settings import Constraints, InfeasibleError
+from autoparallel.search.workload import Workload
+
+# Shards this close to the smallest count as fully sharded, so that an odd vocabulary may still split by row.
+_UNEVEN_SLACK = 1.01
+
+
+def match_pin(workload: Workload, pattern: str) -> tuple[list[Node], list[Value]]:
+    """The parameters and module outputs that `pattern` names. It may leave out leading parts of a name."""
+    model, graph = workload.model, workload.graph
+    nodes = {node.key: node for node in graph.of_kind("parameter")}
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    parameters = {name: nodes[first_names[p]] for name, p in model.named_parameters(remove_duplicate=False)}
+    for glob in (pattern, f"*.{pattern}"):
+        matched = [node for name, node in parameters.items() if fnmatch.fnmatchcase(name, glob)]
+        if matched:
+            return matched, []
+        outputs = [
+            values[0] for path, values in graph.module_outputs.items() if values and fnmatch.fnmatchcase(path, glob)
+        ]
+        if outputs:
+            return [], outputs
+    hint = suggestion(pattern, [*parameters, *graph.module_outputs])
+    raise ValueError(f"The pin {pattern!r} matches no parameter and no module's output.{hint}")
+
+
+def pinned(workload: Workload, constraints: Constraints) -> dict[Node | Value, Codes]:
+    """The placements asked for: of sources and sinks by node, and of module outputs by value."""
+    graph = workload.graph
+    asked: dict[Node | Value, Codes] = {}
+    for pattern, codes in constraints.pins.items():
+        parameters, outputs = match_pin(workload, pattern)
+        if parameters and "P" in codes:
+            raise ValueError(f"The pin {pattern!r} names a parameter, which cannot be stored as Partial().")
+        asked |= {node: for_rank(codes, node.result.ndim, f"The parameter {node.key}") for node in parameters}
+        asked |= {value: for_rank(codes, value.ndim, f"The output of {pattern}") for value in outputs}
+    for node in graph.nodes:
+        if node.kind == "parameter" and node.key in constraints.parameters:
+            asked[node] = constraints.parameters[str(node.key)]
+        elif node.kind == "input" and node.key in constraints.inputs:
+            asked[node] = constraints.inputs[int(node.key)]
+        elif node.kind == "output" and node.key in constraints.outputs:
+            asked[node] = constraints.outputs[int(node.key)]
+    return asked
+
+
+def restrict(
+    workload: Workload,
+    strategy_sets: Mapping[Node, StrategySet],
+    sub_axes: SubAxes,
+    constraints: Constraints,
+    joined_axes: Sequence[int] = (),
+) -> dict[Node, np.ndarray]:
+    """A mask over the menu of each node that may not choose freely."""
+    asked = pinned(workload, constraints)
+    asked.update(handed_layouts(workload, sub_axes.mesh, constraints).fixed.items())
+    masks: dict[Node, np.ndarray] = {}
+    codes_of: dict[StrategySet, list[Codes]] = {}
+    sensible: dict[StrategySet, np.ndarray] = {}
+    for node in workload.graph.nodes:
+        if node.kind not in ("parameter", "input", *HANDED):
+            continue
+        strategies = strategy_sets[node]
+        if strategies not in codes_of:
+            codes_of[strategies] = [choice_codes(choice, strategies.rule) for choice in strategies.choices]
+        wanted = asked.get(node)
+        if wanted is None and node.kind == "input":
+            wanted = by_batch(node.result.ndim, len(sub_axes.mesh))
+        if wanted is not None:
+            masks[node] = np.array([codes == sub_axes.spread(wanted) for codes in codes_of[strategies]])
+            if not sub_axes.admits(sub_axes.spread(wanted), _tensor_of(node).shape):
+                raise InfeasibleError(f"{node.name} is sharded unevenly, so its axis cannot be divided.")
+            if not masks[node].any():
+                raise InfeasibleError(f"The size of {node.name} depends on data, so it cannot be {spell(wanted)}.")
+        else:
+            if strategies not in sensible:
+                sensible[strategies] = _sensible(
+                    node, strategies, codes_of[strategies], constraints, sub_axes, joined_axes
+                )
+            masks[node] = sensible[strategies]
+    for value, codes in asked.items():
+        if isinstance(value, Value):
+            node, mask = _pin_value(workload, value, sub_axes.spread(codes), strategy_sets, sub_axes.shape)
+            masks[node] = mask
+    for node, name in workload.names.items() if constraints.kept else ():
+        choice = strategy_sets[node].by_text.get(constraints.kept.get(name, ""))
+        if choice is not None and not (node in masks or node.is_boundary or node.leader):
+            masks[node] = np.arange(len(strategy_sets[node].choices)) == choice
+    return masks
+
+
+def _tensor_of(node: Node) -> Value:
+    return (node.operands or node.values)[0]
+
+
+def _sensible(
+    node: Node,
+    strategies: StrategySet,
+    all_codes: list[Codes],
+    constraints: Constraints,
+    sub_axes: SubAxes,
+    joined_axes: Sequence[int],
+) -> np.ndarray:
+    """Left to itself, a tensor is never a pending sum, and is sharded only where that makes it smaller."""
+    value = _tensor_of(node)
+    useful = [
+        all(code == "R" or (code != "P" and ranks > 1 and value.shape[int(code[1:])] > 1) for code, ranks in pairs)
+        for pairs in (zip(codes, strategies.mesh, strict=True) for codes in all_codes)
+    ]
+    mask = np.array(useful) & [all(codes[axis] == codes[axis - 1] for axis in joined_axes) for codes in all_codes]
+    mask &= [sub_axes.admits(codes, value.shape) for codes in all_codes]
+    if node.kind == "parameter" and constraints.parameter_share == (None, None):
+        nbytes = np.array([local_nbytes(value, layout, strategies.mesh) for layout in strategies.result_layouts[0]])
+        mask &= nbytes <= nbytes[np.array(useful) if sub_axes.divides else mask].min() * _UNEVEN_SLACK
+        if not mask.any():
+            raise InfeasibleError(f"{node.name} is smallest when sharded unevenly, so its axis cannot be divided.")
+    return mask
+
+
+def holder_of(workload: Workload, value: Value) -> Value:
+    """What a pin on a module's output binds: the value's share, if it has one."""
+    users = workload.graph.users[value]
+    return users[0].result if len(users) == 1 and users[0].kind == SHARE else value
+
+
+def _pin_value(
+    workload: Workload, value: Value, codes: Codes, strategy_sets: Mapping[Node, StrategySet], mesh: MeshShape
+) -> tuple[Node, np.ndarray]:
+    shared = holder_of(workload, value)
+    wanted = layout_of(codes, value.shape, mesh)
+    mask = np.array([layout == wanted for layout in strategy_sets[shared.node].result_layouts[shared.index]])
+    if not mask.any():
+        raise InfeasibleError(
+            f"The output of {value.node.module or 'the model'}, {value}, cannot be pinned to {spell(codes)}: "
+            f"{value.node.kind} has no split that gives it."
+        )
+    return shared.node, mask

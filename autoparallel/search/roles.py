@@ -1,0 +1,83 @@
+"""What experts mean by the words for a mesh's axes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from autoparallel.ir.kinds import ATTENTION, GROUPED_PRODUCTS, MATRIX_PRODUCTS, ROUTE
+from autoparallel.ir.nodes import Graph, Node
+from autoparallel.ops.choices import AxisWork, Part, StrategySet
+from autoparallel.ops.moe.rules import expert_stacks
+from autoparallel.ops.registry import is_heavy
+from autoparallel.ops.rule import Rule
+from autoparallel.schedule.placed import Placed
+
+DATA, FSDP, TENSOR, CONTEXT, EXPERT, PIPELINE = ROLES = ("data", "fsdp", "tensor", "context", "expert", "pipeline")
+Roles = tuple[str | None, ...]
+
+
+def _splits(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
+    """The role of an axis that does `work` in a heavy op, where the op alone tells."""
+    if not isinstance(work, Part):
+        return None
+    if work.goes_home:
+        return EXPERT
+    if node.kind == ATTENTION and not work.is_batch:
+        return CONTEXT if work.factor == "s" else TENSOR
+    weights = [dims for value, dims in zip(node.operands, rule.operands, strict=True) if value.node in graph.weights]
+    if weights and any(work.factor in dim for dim in weights[-1]):
+        is_stack = len(weights[-1]) == 3 and node.kind in MATRIX_PRODUCTS | GROUPED_PRODUCTS
+        return EXPERT if is_stack and work.factor in weights[-1][0] else TENSOR
+    return DATA if work.is_batch else CONTEXT if weights else ""
+
+
+def _fits(role: str, node: Node, strategies: StrategySet, axis: int, graph: Graph, is_stack: bool) -> np.ndarray:
+    """A stack of experts gives its first dimension to the experts' axes, and may be sharded along any other."""
+    works = [choice[axis] for choice in strategies.choices]
+    if node.kind == "parameter":
+        is_split = np.array([work is not None for work in works])
+        if role in ((EXPERT,) if is_stack else (FSDP, CONTEXT, EXPERT)) and node.result.shape[:1] > (1,):
+            return np.array([isinstance(work, Part) and work.factor == "d0" for work in works])
+        return ~is_split if role == DATA else is_split | (role == TENSOR)
+    found = np.array([_splits(node, strategies.rule, work, graph) for work in works], dtype=object)
+    if role == EXPERT or (role == TENSOR and node.kind == ROUTE):
+        return found == (EXPERT if EXPERT in found else DATA)
+    return found == DATA if role in (DATA, FSDP) else (found == role) | (found == "")
+
+
+def hold_to_roles(
+    graph: Graph, strategy_sets: Mapping[Node, StrategySet], roles: Roles, masks: dict[Node, np.ndarray]
+) -> None:
+    """Roles bind parameters and heavy ops, as far as their shapes and the other constraints allow."""
+    known: dict[tuple[object, ...], np.ndarray] = {}
+    stacks = expert_stacks(graph) if EXPERT in roles else set()
+    for node in graph.nodes if any(roles) else ():
+        if node.kind == "parameter" or (is_heavy(node) and not node.leader):
+            strategies = strategy_sets[node]
+            mask = masks.get(node, np.ones(len(strategies.choices), dtype=bool))
+            key = strategies, mask.tobytes(), node in stacks, *(value.node in graph.weights for value in node.operands)
+            if key not in known:
+                for axis, role in enumerate(roles):
+                    if role and strategies.mesh[axis] > 1:
+                        narrower = mask & _fits(role, node, strategies, axis, graph, node in stacks)
+                        mask = narrower if narrower.any() else mask
+                known[key] = mask
+            masks[node] = known[key]
+
+
+def roles_of(placed: Placed, asked: Sequence[str | None]) -> tuple[str, ...]:
+    """For each axis of the mesh, the role that it was given, or else the one that it has in most of the arithmetic."""
+    graph, votes = placed.graph, [Counter[str]() for _ in placed.sub_axes.mesh]
+    for node in graph.nodes:
+        weights = [graph.weights[value.node] for value in node.operands if value.node in graph.weights]
+        if weights and not node.differentiates and is_heavy(node):
+            strategies, stored = placed.strategy_sets[node], placed.codes(weights[-1])
+            for axis, work in zip(placed.sub_axes.parents, strategies.choices[placed.choices[node]], strict=True):
+                role = _splits(node, strategies.rule, work, graph) or DATA
+                votes[axis][FSDP if role == DATA and stored[axis] != "R" else role] += int(strategies.rule.flops) + 1
+    found = [max(counts, key=counts.__getitem__, default=DATA) for counts in votes]
+    given = dict(enumerate(asked)) | {placed.stage_axis: PIPELINE}
+    return tuple(given.get(axis) or role for axis, role in enumerate(found))

@@ -1,0 +1,82 @@
+"""What the user asks of a plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autoparallel.cost.cluster import Cluster
+from autoparallel.cost.memory import OPTIMIZER_STATES
+from autoparallel.ir.sharding.placements import Codes
+from autoparallel.options import DEFAULTS
+
+RECOMPUTE_MODES = ("auto", "none", "selective", "full")
+
+
+@dataclass(frozen=True)
+class Settings:
+    cluster: Cluster
+    optimizer: str | None = DEFAULTS["optimizer"]
+    recompute: str = DEFAULTS["recompute"]
+    time_limit: float = DEFAULTS["time_limit"]
+    reshard_after_forward: bool = True
+    tie_blocks: bool = True
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    output_dtype: torch.dtype | None = None
+    cast_inputs: bool = True
+    dynamic: bool = False
+    tolerance: float = 0.004  # the gap at which the search stops
+    device_type: str = "cpu"  # of the mesh, if there is one
+    autocast: torch.dtype | None = None  # that the module is called under
+    expandable_segments: bool = True
+    can_flatten: bool = True  # whether the order of the mesh's ranks lets several axes form one process group
+    held_nbytes: int = 0  # of the tensors that are on a device before the plan is made
+    keeps_outputs: bool = True  # whether the caller holds a step's outputs until it has the next step's
+    keeps_gradients: bool = False  # whether a step starts with the gradients of an earlier one in `.grad`
+    microbatches: int | str = DEFAULTS["microbatches"]
+    microbatch_statistics: bool = False
+    roles: tuple[str | None, ...] = ()
+    outputs: tuple[Any, ...] | None = None
+    compile: bool = False
+    per_rank: bool = False  # whether the graph is of each rank's own batch, and not of all ranks' together
+    without: tuple[str, ...] = ()  # the rewrites that are left out, of `options.REWRITES`
+
+    @property
+    def for_gpu(self) -> bool:
+        return self.device_type != "cpu" or self.cluster.is_gpu
+
+    def __post_init__(self) -> None:
+        if self.optimizer not in OPTIMIZER_STATES:
+            raise ValueError(f"Unknown optimizer {self.optimizer!r}; choose from {list(OPTIMIZER_STATES)}.")
+        if self.recompute not in RECOMPUTE_MODES:
+            raise ValueError(f"Unknown recompute mode {self.recompute!r}; choose from {list(RECOMPUTE_MODES)}.")
+        if not self.time_limit > 0:
+            raise ValueError(f"time_limit must be a positive number of seconds, not {self.time_limit!r}.")
+
+
+@dataclass(frozen=True)
+class Constraints:
+    inputs: dict[int, Codes] = field(default_factory=dict)  # by leaf
+    outputs: dict[int, Codes] = field(default_factory=dict)
+    pins: dict[str, Codes] = field(default_factory=dict)  # by pattern; a later pin overrides an earlier one
+    parameters: dict[str, Codes] = field(default_factory=dict)  # by exact name
+    # Bounds on the share of all parameter bytes that one rank holds. (None, None) asks for the least there can be.
+    parameter_share: tuple[float | None, float | None] | None = None
+    budget_nbytes: int | None = None
+    kept: dict[str, str] = field(default_factory=dict)  # an earlier plan's choices, by the names of their ops
+
+    @property
+    def placements(self) -> list[Codes]:
+        return [*self.inputs.values(), *self.outputs.values(), *self.pins.values(), *self.parameters.values()]
+
+
+class InfeasibleError(ValueError):
+    """No plan satisfies the constraints. If memory is the cause, `smallest_nbytes` is the least budget that fits."""
+
+    def __init__(self, message: str, smallest_nbytes: float = math.inf) -> None:
+        super().__init__(message)
+        self.smallest_nbytes = smallest_nbytes

@@ -1,0 +1,161 @@
+"""Predict the time and the memory of a step that runs forward and backward once.
+
+Of a stretch of blocks that are planned alike, only a few are scheduled. The middle one stands for the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from autoparallel.ir.bodies import Bodies, Repeat, Shortened
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.tangents import expected_tangents
+from autoparallel.passes.scheduling import Schedule
+from autoparallel.schedule.instructions import Instruction, Phase
+from autoparallel.schedule.liveness import KINDS, Lifetimes, changes_of, optimizer_nbytes
+from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.simulator import Flight, Simulator
+
+
+class Event(NamedTuple):
+    instruction: Instruction
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`instructions` are those that were scheduled. `order` has a position in them for each of the whole model's."""
+
+    short: Shortened
+    instructions: list[Instruction]
+    scheduled_forward: int  # how many of them are forward's
+    seconds: np.ndarray  # of each on the compute stream; a wait lasts as long as it blocks
+    flights: dict[int, list[Flight]]  # of each that starts any, timed from its own start
+    order: np.ndarray
+    memory: np.ndarray  # bytes by (kind, step in order); one more column is the optimizer's step
+
+    @cached_property
+    def _clock(self) -> list[float]:
+        return [0.0, *self.seconds[self.order].cumsum().tolist()]
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return list(map(Event, map(self.instructions.__getitem__, self.order.tolist()), self._clock, self._clock[1:]))
+
+    @cached_property
+    def transfers(self) -> list[Flight]:
+        return [
+            flight._replace(start=began + flight.start, end=began + flight.end)
+            for at, began in zip(self.order.tolist(), self._clock, strict=False)
+            for flight in self.flights.get(at, ())
+        ]
+
+    @property
+    def forward_instructions(self) -> int:
+        return int((self.order < self.scheduled_forward).sum())
+
+    @property
+    def step_time(self) -> float:
+        return self._clock[-1]
+
+    @property
+    def peak_memory(self) -> int:
+        return int(self.memory.sum(0).max())
+
+    @property
+    def peak_by_kind(self) -> dict[str, int]:
+        return dict(zip(KINDS, map(int, self.memory[:, self.memory.sum(0).argmax()]), strict=True))
+
+    @property
+    def peaks(self) -> np.ndarray:
+        """Before and after the middle of backward: activations make the first, and gradients the second."""
+        total, middle = self.memory.sum(0), (self.forward_instructions + len(self.order)) // 2
+        return np.array([total[: middle + 1].max(), total[middle:].max()])
+
+
+def simulate_step(placed: Placed, bodies: Bodies, simulator: Simulator) -> Simulation:
+    repeats = bodies.repeats(
+        placed.strategy_sets.__getitem__, placed.choices.__getitem__, placed.recomputed.__contains__
+    )
+    for short in map(bodies.shortened, (repeats, ())):
+        if found := simulate_schedule(Schedule(placed.shortened(short)), short, simulator):
+            return found
+    raise AssertionError("a graph with nothing left out can be played")
+
+
+def simulate_schedule(schedule: Schedule, short: Shortened, simulator: Simulator) -> Simulation | None:
+    """Return None if the blocks are so light that their windows are joined, and so cannot be repeated."""
+    forward, backward = schedule.forward, schedule.backward(expected_tangents(short.graph))
+    orders = [_order(forward, short.repeats, is_backward=False), _order(backward, short.repeats, is_backward=True)]
+    if orders[0] is None or orders[1] is None:
+        return None
+    instructions, turn = forward.instructions + backward.instructions, len(forward.instructions)
+    order = np.array([*orders[0], *(turn + at for at in orders[1])], dtype=int)
+    kept = {each.root for each in (*(forward.sinks | backward.sinks).values(), *schedule.saved) if each}
+    played = simulator.play(instructions, schedule.placed, forward.sources.values(), kept.__contains__, turn)
+    changes = _memory_changes(schedule, backward, played.lifetimes, simulator, short.counts)
+    taken, freed = changes[:, :, [*order, len(instructions)]]
+    return Simulation(
+        short, instructions, turn, played.seconds, played.flights, order, (taken - freed).cumsum(1) + freed
+    )
+
+
+def _memory_changes(
+    schedule: Schedule, backward: Phase, lives: Lifetimes, simulator: Simulator, counts: Mapping[Node, int]
+) -> np.ndarray:
+    """The bytes taken before, and freed after, each step: (2, kinds, steps). One more step is the optimizer's.
+
+    State that is there from the start is taken as many times as `counts` says.
+    """
+    forward, loop = schedule.forward, simulator.training
+    turn = len(forward.instructions)
+    end = turn + len(backward.instructions)
+    born, dies, spans = lives.born | dict.fromkeys(backward.sources.values(), turn), lives.dies, lives.spans
+    dies |= dict.fromkeys([*forward.sources.values(), *backward.sources.values()], end)
+    saved = {buffer.root for buffer in schedule.saved}
+    differentiated = {node.leader for node in backward.sources}
+    for buffer in saved:
+        dies[buffer] = max(dies[buffer], turn)
+    for node, sink in (forward.sinks | backward.sinks).items():
+        if sink is not None:
+            dies[sink.root] = max(dies[sink.root], end if node.backward or node in differentiated else turn - 1)
+    outputs = {sink.root for node, sink in forward.sinks.items() if sink and node.kind == "output"}
+    outputs = outputs - set(forward.sources.values()) if loop.keeps_outputs else set()
+    dies |= dict.fromkeys(outputs, end)
+    spans.append(("activations", sum(buffer.nbytes for buffer in outputs), 0, max(turn - 1, 0)))  # the last step's
+    gradients = {sink.root for sink in backward.sinks.values() if sink}
+    stored = {buffer for node, buffer in forward.sources.items() if node.kind in ("parameter", "buffer")}
+    copies = {buffer: counts.get(node, 1) for node, buffer in forward.sources.items()}
+    for buffer, birth in born.items():
+        kind = "activations" if buffer in saved or buffer in outputs else "temporaries"
+        kind = "gathered weights" if buffer.is_weight else kind
+        kind = "parameters" if buffer in stored else "gradients" if buffer in gradients else kind
+        spans.append((kind, buffer.nbytes * copies.get(buffer, 1), birth, dies[buffer]))
+    trained = [forward.sources[n.leader] for n in backward.sinks if n.kind == "parameter_gradient" and n.leader]
+    trained = [buffer for buffer in trained for _ in range(copies[buffer])]
+    states, scratch = optimizer_nbytes([buffer.nbytes for buffer in trained], loop, simulator.cluster)
+    spans += [("optimizer", states, 0, end), ("temporaries", scratch, end, end)]
+    spans.append(("gradients", sum(buffer.nbytes for buffer in trained) * loop.keeps_gradients, 0, max(end - 1, 0)))
+    return changes_of(spans, end + 1)
+
+
+def _order(phase: Phase, repeats: Sequence[Repeat], is_backward: bool) -> list[int] | None:
+    """The positions of the steps, with each repeat's windows as often as the whole model has them."""
+    order = list(range(len(phase.instructions)))
+    for repeat in (repeats if is_backward else reversed(repeats)) if order else ():
+        openers = [repeat.start - repeat.period, repeat.start, repeat.left_out.stop]
+        if is_backward:
+            openers = [segment + repeat.period - 1 for segment in reversed(openers)]
+        if not all(segment in phase.windows for segment in openers):
+            return None
+        before, start, stop = (phase.windows[segment].start for segment in openers)
+        if stop - start != start - before:
+            return None
+        order[start:stop] *= 1 + repeat.copies
+    return order

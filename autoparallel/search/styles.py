@@ -1,0 +1,80 @@
+"""The layouts that experts write by hand, as restrictions of the same problem.
+
+The solver's costs are additive and the simulator's are not, so these compete with its optimum in the simulator.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import MeshShape
+from autoparallel.microbatches.loop import batch_rows
+from autoparallel.ops.choices import Choice, Part
+from autoparallel.ops.registry import is_heavy
+from autoparallel.search.variables import Variables
+from autoparallel.search.workload import Workload
+
+Style = Callable[[Node, Choice], bool]
+
+
+def _sharded_data_parallel(
+    workload: Workload, mesh: MeshShape, replicated_axis: int | None, tensor_axis: int | None
+) -> Style:
+    axes = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
+
+    def allows(node: Node, choice: Choice) -> bool:
+        if node.kind == "parameter":
+            data_axes = [axis for axis in axes if axis != tensor_axis]
+            return all(_factor(choice[axis]) == (None if axis == replicated_axis else "d0") for axis in data_axes)
+        if not all(isinstance(work := choice[axis], Part) and work.is_batch == (axis != tensor_axis) for axis in axes):
+            return False
+        if node.kind in (ATTENTION, ATTENTION_BACKWARD):
+            return "s" not in map(_factor, choice)
+        if any(isinstance(work, Part) and work.goes_home for work in choice):
+            return False
+        operands = zip(node.operands, workload.analysis.rules[node].operands, strict=True)
+        weights = [dims for value, dims in operands if value.node in workload.graph.weights]
+        return tensor_axis is None or not weights or any(_factor(choice[tensor_axis]) in dim for dim in weights[-1])
+
+    return allows
+
+
+def _factor(work: Part | int | None) -> str | None:
+    return work.factor if isinstance(work, Part) else None
+
+
+def standard_styles(workload: Workload, mesh: MeshShape) -> Iterator[tuple[str, Style]]:
+    """Those for whose ranks the batch has rows."""
+    axes, rows = [axis for axis, ranks in enumerate(mesh) if ranks > 1], batch_rows(workload.graph)
+    if axes and 2 * rows > math.prod(mesh):
+        yield "FSDP", _sharded_data_parallel(workload, mesh, None, None)
+        if len(axes) > 1:
+            yield "HSDP", _sharded_data_parallel(workload, mesh, axes[0], None)
+    if len(axes) > 1 and 2 * rows > math.prod(mesh) // mesh[axes[-1]]:
+        yield "FSDP with tensor parallelism", _sharded_data_parallel(workload, mesh, None, axes[-1])
+
+
+def looped_style(workload: Workload, mesh: MeshShape, tensor_axis: int | None) -> tuple[str, Style]:
+    """Within each stage."""
+    name = "FSDP" if tensor_axis is None else "FSDP with tensor parallelism"
+    return f"{name}, split alike over time", _sharded_data_parallel(workload, mesh, None, tensor_axis)
+
+
+def candidates_in_style(variables: Variables, style: Style) -> list[np.ndarray]:
+    """A style binds parameters and heavy ops, as far as their shapes and the user's constraints allow."""
+    kept = [np.arange(size) for size in variables.sizes]
+    examples = {
+        binding: node for node, binding in variables.bindings.items() if node.kind == "parameter" or is_heavy(node)
+    }
+    for binding, node in examples.items():
+        candidates = [
+            at for at in kept[binding.variable] if style(node, binding.strategies.choices[binding.choices[at]])
+        ]
+        if candidates:
+            kept[binding.variable] = np.array(candidates)
+    return kept

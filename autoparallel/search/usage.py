@@ -1,0 +1,108 @@
+"""The problem's rows: bytes that each choice holds on one rank."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
+
+import numpy as np
+
+from autoparallel.cost.memory import OPTIMIZER_STATES, local_nbytes
+from autoparallel.ir.kinds import ACCUMULATORS, ADD_PART
+from autoparallel.ir.nodes import BEFORE, LOOP, SHARE, Graph, Node, Value, viewed
+from autoparallel.search.settings import Settings
+from autoparallel.search.variables import Binding, Variables
+from autoparallel.search.workload import Workload
+
+# Memory when backward starts and when it ends; parameter bytes, and their negative for a lower bound.
+EARLY, LATE, MOST_STORED, LEAST_STORED = range(4)
+_LIVE_TEMPORARIES = 2
+
+
+def usage_rows(
+    workload: Workload, variables: Variables, kept: Sequence[Set[Node]], settings: Settings, stages: int, flying: float
+) -> list[np.ndarray]:
+    """Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects.
+
+    A stage has its share of what lasts through the loop, and the activations of `flying` microbatches in a whole model.
+    """
+    graph, tiers = workload.graph, len(kept)
+    copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((tiers, 4)))
+    examples: dict[tuple[Binding, int], Value] = {}
+
+    def held(value: Value) -> np.ndarray:
+        key = (variables.bindings[value.node], value.index)
+        examples[key] = value
+        return copies[key]
+
+    for node in graph.nodes:
+        if node.kind == "parameter":
+            trained = node in graph.trained
+            states = 1 + OPTIMIZER_STATES[settings.optimizer] * trained
+            scratch = trained and settings.optimizer is not None and settings.cluster.is_gpu
+            earlier = trained and settings.keeps_gradients
+            held(node.result)[:] += (states + earlier, states + trained + max(scratch, earlier), 1, -1)
+        elif node.kind in ("buffer", "constant", "input"):
+            held(node.result)[:, : LATE + 1] += 1
+        elif node.kind in ACCUMULATORS or _enters_loop(node, graph):
+            for value in node.values:
+                held(value)[:, EARLY] += 1 / stages
+        elif not node.backward:
+            keeps = [flying * (node in tier) for tier in kept]
+            for value in node.values if any(keeps) else ():
+                held(value)[:, EARLY] += keeps
+    returned = _returned(workload) if settings.keeps_outputs else set()
+    for value in returned:
+        held(value)[:, EARLY] += [value.node not in tier for tier in kept]
+        held(value)[:, LATE] += 1
+    for value in _temporaries(workload, kept[0]):
+        held(value)[:, EARLY] += value not in returned
+    for value in _in_flight(workload):
+        passing = [value.node not in tier for tier in kept]
+        held(value)[:, EARLY] += passing
+        held(value)[:, LATE] += 1
+    usage = [np.zeros((tiers, 4, size)) for size in variables.sizes]
+    for (binding, result), counts in copies.items():
+        layouts, value = binding.strategies.result_layouts[result], examples[binding, result]
+        nbytes = [local_nbytes(value, layouts[choice], binding.strategies.mesh) for choice in binding.choices]
+        usage[binding.variable] += np.multiply.outer(counts, nbytes)
+    return usage
+
+
+def _enters_loop(node: Node, graph: Graph) -> bool:
+    return node.time == BEFORE and any(user.time == LOOP for value in node.values for user in graph.users[value])
+
+
+def _returned(workload: Workload) -> set[Value]:
+    """The values whose memory the outputs hold."""
+    values = (viewed(sink.operands[0]) for sink in workload.graph.of_kind("output"))
+    return {value for value in values if not value.node.is_boundary}
+
+
+def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
+    """The largest values around the turn from forward to backward, such as the logits."""
+    last = len(workload.segments.names) - 1
+    values = [
+        value
+        for node in workload.graph.nodes
+        if workload.segments.index[node] == last and node not in kept and node not in workload.graph.weights
+        if not (node.is_view or node.is_boundary or node.kind == SHARE or node.in_chunked_loss or node in workload.idle)
+        if node.time == LOOP and node.kind not in ACCUMULATORS
+        for value in node.values
+        if value not in workload.gradients
+    ]
+    return sorted(values, key=lambda value: -value.nbytes)[:_LIVE_TEMPORARIES]
+
+
+def _in_flight(workload: Workload) -> list[Value]:
+    """The gathered weights and unreduced gradients of the heaviest segment."""
+    graph, index = workload.graph, workload.segments.index
+    nbytes: Counter[int] = Counter()
+    for node in graph.of_kind("parameter"):
+        nbytes[index[node]] += node.result.nbytes
+    heaviest = max(nbytes, key=nbytes.__getitem__, default=None)
+    shares = [(node, source) for node, source in graph.weights.items() if node.kind == SHARE and node.time == LOOP]
+    gathered = [node.result for node, source in shares if index[source] == heaviest]
+    sinks = [node for node in graph.of_kind("parameter_gradient") if node.leader and index[node.leader] == heaviest]
+    values = [node.operands[0] for node in sinks]
+    return gathered + [value.node.operands[0] if value.node.kind == ADD_PART else value for value in values]

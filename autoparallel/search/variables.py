@@ -1,0 +1,92 @@
+"""Which nodes share one variable of the problem."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoparallel.ir.nodes import HANDED, Node
+from autoparallel.ir.sharding.layout import Layout
+from autoparallel.ops.choices import StrategySet
+from autoparallel.search.workload import Workload
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """How a node reads its choice off a variable: `choices[label]` is an index into `strategies`."""
+
+    variable: int
+    strategies: StrategySet
+    choices: np.ndarray
+
+
+class Variables:
+    """Copies of a block share variables. A node that must repeat another's choice, or only views a tensor, has none."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        strategy_sets: Mapping[Node, StrategySet],
+        masks: Mapping[Node, np.ndarray],
+        tie_blocks: bool,
+    ) -> None:
+        self.workload, self.strategy_sets, self.masks = workload, strategy_sets, masks
+        self.twins = workload.segments.twins if tie_blocks else {}
+        self.sizes: list[int] = []
+        self.bindings: dict[Node, Binding] = {}
+        self._known: dict[Hashable, Binding | None] = {}
+        for node in workload.graph.nodes:
+            self._bind(node)
+        # The nodes that need pricing, and how many each stands for.
+        self.counts = workload.bodies.counts(workload.bodies.repeats(self.bindings.__getitem__))
+
+    def _bind(self, node: Node) -> Binding:
+        if node not in self.bindings:
+            self.bindings[node] = self._led(node) or self._viewed(node) or self._own(node)
+        return self.bindings[node]
+
+    def _own(self, node: Node) -> Binding:
+        strategies, mask = self.strategy_sets[node], self.masks.get(node)
+        key = (self.twins.get(node, node), strategies, None if mask is None else mask.tobytes())
+        binding = self._known.get(key)
+        if binding is None:
+            choices = np.arange(len(strategies.choices)) if mask is None else np.flatnonzero(mask)
+            binding = self._known[key] = Binding(len(self.sizes), strategies, choices)
+            self.sizes.append(len(choices))
+        return binding
+
+    def _led(self, node: Node) -> Binding | None:
+        if node.leader is None:
+            return None
+        leader, strategies = self._bind(node.leader), self.strategy_sets[node]
+        return self._known.setdefault((leader, strategies), Binding(leader.variable, strategies, leader.choices))
+
+    def _viewed(self, node: Node) -> Binding | None:
+        """A move costs the same on either side of a view: make it before, or on the way to a gradient after."""
+        if not node.is_view or node.packed or node in self.masks or node.result.numel != node.operands[0].numel:
+            return None
+        strategies, (operand,), users = self.strategy_sets[node], node.operands, self.workload.graph.users[node.result]
+        if node.result in self.workload.gradients:
+            if operand not in self.workload.gradients:
+                return None
+            other = self._bind(operand.node)
+            return self._matched(
+                other, other.strategies.result_layouts[operand.index], strategies, strategies.operand_layouts[0]
+            )
+        if len(users) != 1 or users[0].kind in HANDED:
+            return None
+        other = self._bind(users[0])
+        wanted = other.strategies.operand_layouts[users[0].operands.index(node.result)]
+        return self._matched(other, wanted, strategies, strategies.result_layouts[0])
+
+    def _matched(
+        self, other: Binding, theirs: tuple[Layout, ...], strategies: StrategySet, ours: tuple[Layout, ...]
+    ) -> Binding | None:
+        key = (other, id(theirs), strategies, id(ours))
+        if key not in self._known:
+            by_layout = {layout: choice for choice, layout in reversed(list(enumerate(ours)))}
+            choices = [by_layout.get(theirs[choice], -1) for choice in other.choices]
+            self._known[key] = None if -1 in choices else Binding(other.variable, strategies, np.array(choices))
+        return self._known[key]
