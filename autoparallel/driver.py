@@ -10,6 +10,7 @@ The search prices each plan by simulating its instructions, and the runtime exec
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,8 +24,9 @@ from autoparallel.search.meshes import default_axis_names
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.request import check_sizes, require_outputs
 from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.skipping import NotRepeated, longest_run, skipping
 from autoparallel.search.workload import Workload
-from compat import JointGraph
+from compat import CaptureError, JointGraph
 from compat.capture import capture_portable
 from compat.capture.sizes import Names
 from compat.patching import without_collecting
@@ -78,6 +80,20 @@ def capture(
             stacklevel=2,
         )
     return workload
+
+
+def capture_to_plan(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> Workload:
+    """Return what `capture` does, but trace only a few copies of a repeated block. It can be planned, but not run."""
+    check_sizes(model, args, kwargs)
+    if run := longest_run(model):
+        with contextlib.suppress(NotRepeated, CaptureError):
+            with skipping(model, run), warnings.catch_warnings(record=True) as caught:
+                workload = capture(model, args, kwargs, settings)
+            workload.add_skipped(run)
+            for each in caught:
+                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+            return workload
+    return capture(model, args, kwargs, settings)
 
 
 @without_collecting()

@@ -43,7 +43,7 @@ def plan_offline(
     for mesh in meshes:
         if workload is None or depends_on_mesh:
             with mesh_scope(mesh, default_axis_names(mesh)) as scope:
-                workload = driver.capture(model, args, kwargs, settings)
+                workload = driver.capture_to_plan(model, args, kwargs, settings)
             depends_on_mesh = scope.used
         views += [View(workload, mesh)] if isinstance(mesh_shape, int) else views_of(workload, mesh, settings)
     deeper = None

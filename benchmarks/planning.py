@@ -43,7 +43,7 @@ TOY = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256, "num_atte
 
 class Case(NamedTuple):
     model: Callable[[], Any]
-    mesh: tuple[int, ...]
+    mesh: Any  # a shape, or a count of devices whose shape is searched
     batch: int
     sequence: int = SEQUENCE
     parameter_share: tuple[float | None, float | None] | None = None
@@ -69,6 +69,7 @@ SPEED_CASES = {
     "Llama-3-8B": Case(deep(32), (8, 8), 128),
     "Llama-3-8B, 128 layers": Case(deep(128), (16, 8), 256),
     "the same at 1M tokens": Case(deep(128), (16, 8), 16, 1 << 20),
+    "1,000 layers, the mesh searched": Case(deep(1000), 1024, 1024),
     "Llama-3-8B, four axes": Case(deep(32), (2, 2, 2, 8), 128),
     "Llama-3-70B": Case(functools.partial(llama, "70B"), (32, 8), 512),
     "DeepSeek-V3 671B": Case(deepseek, (256, 8), 2048, 4096),

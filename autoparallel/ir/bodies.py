@@ -13,7 +13,7 @@ from typing import NamedTuple
 from autoparallel.ir.blocks import Segments
 from autoparallel.ir.nodes import Graph, Node, Value, in_order
 
-_LONGEST_PERIOD = 12
+LONGEST_PERIOD = 12
 _MARGIN = 2  # the periods kept on each side of the one that stands for the rest, so that its neighbours are typical
 
 
@@ -82,7 +82,7 @@ class Bodies:
         kinds = [numbers.setdefault(pair, len(numbers)) for pair in zip(self.of_segment, seen, strict=True)]
         found, at = [], 0
         while at < len(kinds):
-            options = (_repeat_from(kinds, at, period) for period in range(1, _LONGEST_PERIOD + 1))
+            options = (_repeat_from(kinds, at, period) for period in range(1, LONGEST_PERIOD + 1))
             best = max(options, key=lambda repeat: len(repeat.left_out))
             if best.copies > 0:
                 found.append(best)

@@ -42,9 +42,7 @@ def node_names(graph: Graph, joint: JointGraph, as_traced: bool = False) -> list
             key = node.key if node.kind == "observed_gradient" else leaves.get(node.key, node.key)
             names[node] = f"{node.kind} {key}"
             continue
-        # A sum of gradients lies in the module whose term arrived last.
-        module = "" if node.differentiates and is_plain_sum(node) and not as_traced else node.module
-        family = f"{module} {node.kind}{' backward' * node.differentiates}".lstrip()
+        family = name_family(node, as_traced)
         names[node] = f"{family} #{seen[family]}"
         seen[family] += 1
     for node in graph.of_kind(SHARE):
@@ -52,6 +50,13 @@ def node_names(graph: Graph, joint: JointGraph, as_traced: bool = False) -> list
         names[node] = family + " again" * seen[family]  # the prologue and the loop may each have one
         seen[family] += 1
     return [names[node] for node in graph.nodes]
+
+
+def name_family(node: Node, as_traced: bool = False) -> str:
+    """Return an op's name without the ordinal that tells it from the others of its kind."""
+    # A sum of gradients lies in the module whose term arrived last.
+    module = "" if node.differentiates and is_plain_sum(node) and not as_traced else node.module
+    return f"{module} {node.kind}{' backward' * node.differentiates}".lstrip()
 
 
 def _is_nameless(node: Node) -> bool:

@@ -16,6 +16,7 @@ from autoparallel.ir.names import node_names, output_names
 from autoparallel.ir.nodes import SHARE, Graph, Node, Value
 from autoparallel.ir.per_rank import with_own_terms
 from autoparallel.ir.tangents import expected_tangents, idle_nodes
+from autoparallel.ir.unroll import unroll
 from autoparallel.microbatches.build import looped_graph
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, batch_rows
 from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
@@ -26,6 +27,7 @@ from autoparallel.ops.fusible import fused_share
 from autoparallel.ops.registry import is_heavy
 from autoparallel.passes.order import build_graph
 from autoparallel.search.settings import Settings
+from autoparallel.search.skipping import NotRepeated, Run
 from compat import JointGraph
 from compat.eager.autocast import without_autocast
 from compat.patching import without_collecting
@@ -67,6 +69,23 @@ class Workload:
         self.analysis = Analysis(graph, self.bodies.shortened(self.bodies.repeats()), stage_axis, self.per_rank)
         self._proofs: dict[tuple[int | None, bool], Proof] = {}
         self._last_looped: Workload | None = None
+
+    def add_skipped(self, run: Run) -> None:
+        """Add the blocks that the trace has skipped. The result can be planned, but not run.
+
+        Raises:
+            NotRepeated: If the traced blocks do not show what the skipped ones would have been.
+        """
+        (start, stop), period, names = (run.skipped.start, run.skipped.stop), run.period, self.segments.names
+        traced = list(map(run.name, (*range(start - 2 * period, start), *range(stop, stop + period))))
+        first = names.index(traced[0]) if traced[0] in names else 0
+        if names[first : first + 3 * period] != traced or run.is_read(self.joint):
+            raise NotRepeated
+        paths = list(map(run.name, range(start - period - 1, stop + 1)))
+        graph = unroll(self.graph, self.bodies, range(first + period, first + 2 * period), paths)
+        if graph is None:
+            raise NotRepeated
+        self._analyse(graph)
 
     @property
     def whole(self) -> Workload:
