@@ -1,4 +1,7 @@
-"""The only code that knows torch's private names and versions. Importing it does not import torch."""
+"""This package holds the only code that uses torch's private names and versions.
+
+Importing it does not import torch.
+"""
 
 from __future__ import annotations
 

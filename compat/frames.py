@@ -1,4 +1,4 @@
-"""Telling the user's stack frames from torch's and ours."""
+"""Distinguish the user's stack frames from those of torch and of this package."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Changing one of torch's or Python's settings for a while."""
+"""Change one of torch's or Python's settings temporarily."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Does nothing on a torch that lacks the attribute."""
+    """Set an attribute of `owner` for the length of a block. Do nothing if it lacks one, as an older torch may."""
     if not hasattr(owner, name):
         yield
         return
@@ -24,7 +24,10 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Nearly all that a trace or a plan allocates stays alive, so collecting garbage meanwhile only costs time."""
+    """Turn off garbage collection for the length of a block.
+
+    Nearly all that a trace or a plan allocates stays alive, so collecting meanwhile only costs time.
+    """
     with contextlib.ExitStack() as stack:
         if gc.isenabled():
             stack.callback(gc.enable)

@@ -1,4 +1,4 @@
-"""Flattening a model's arguments and results into leaves, and building them again."""
+"""Flatten a model's arguments and results into leaves, and build them again."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ATOMS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 class Varying(enum.Enum):
-    """In sample inputs, a number that each call may give another value."""
+    """A marker, in sample inputs, for a number that may have a different value in each call."""
 
     INT = int
     FLOAT = float
@@ -57,35 +57,35 @@ class Tree:
 
     @functools.cached_property
     def inside_objects(self) -> frozenset[int]:
-        """The leaves that plain objects hold, which torch's own pytrees do not see."""
+        """The indices of the leaves that plain objects hold, which torch's own pytrees do not see."""
         return frozenset(index for index, (_, inside) in enumerate(self._leaves("", False)) if inside)
 
     @property
     def has_dict(self) -> bool:
-        """Whether it holds a mapping with several entries."""
+        """Whether the tree holds a mapping with several entries."""
         return (self.kind == "mapping" and len(self.keys) > 1) or any(child.has_dict for child in self.children)
 
     def constants(self, path: str = "") -> Iterator[tuple[str, Any]]:
-        """The values that every rebuilt tree shares with the flattened one."""
+        """Yield the path and value of each constant that every rebuilt value shares with the flattened one."""
         if self.kind in ("constant", "fixed") and not self.children:
             yield path, self.context
         for key, child in zip(self.keys or ("",), self.children, strict=False):
             yield from child.constants(path + self._step(key).rstrip("."))
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
-        """A fresh value of this structure."""
+        """Return a new value with this structure and these leaves."""
         leaves = list(leaves)
         if len(leaves) != len(self.paths):
             raise ValueError(f"Expected {len(self.paths)} leaves, got {len(leaves)}.")
         return self._build(iter(leaves))
 
     def selects(self, wanted: Any, at: int) -> bool:
-        """Whether `wanted` is the name, the key or the position of a child."""
+        """Return whether `wanted` is the name, the key or the position of the child at index `at`."""
         is_place = type(wanted) is int and not (self.kind == "mapping" and wanted in self.keys)
         return wanted in (at, at - len(self.keys)) if is_place else wanted == self.keys[at]
 
     def narrowed(self, leaves: list[Any], wanted: Iterable[Any]) -> tuple[list[Any], Tree]:
-        """With None for each child that `wanted` does not select."""
+        """Return the leaves and the tree with None in place of each child that `wanted` does not select."""
         if not self.keys:
             return leaves, self
         supply, kept, children = iter(leaves), list[Any](), []
@@ -160,13 +160,19 @@ class Tree:
 
 
 def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Tree]:
-    """The tensors and constants in `value`, in pytree order, and its structure. What `is_leaf` counts as a tensor."""
+    """Return the tensors and constants in `value`, in pytree order, and its structure.
+
+    A value for which `is_leaf` returns true is treated like a tensor.
+    """
     leaves: list[Any] = []
     return leaves, _flatten(value, leaves, False, (), is_leaf)
 
 
 def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
-    """The tensors in the top levels of `value`, outside plain objects. Cheaper than `flatten`, and runs no op."""
+    """Return the tensors in the top `depth` levels of `value`, outside plain objects.
+
+    This is cheaper than `flatten`, and runs no op.
+    """
     if isinstance(value, torch.Tensor):
         return [value]
     opened = _open(value) if depth else None
@@ -201,7 +207,7 @@ def _flatten(value: Any, leaves: list[Any], inside: bool, parents: tuple[int, ..
 
 
 def _open(value: Any) -> tuple[str, Any, dict[Any, Any]] | None:
-    """A container's kind, context and items; None for any other value."""
+    """Return a container's kind, context and items, or None for any other value."""
     cls = type(value)
     if cls in _ATOMS:
         return None
@@ -253,5 +259,5 @@ def _show(value: Any) -> str:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Plain objects, such as a cache, stay the objects that they are."""
+    """Return `value` with `function` applied to its tensors. Plain objects, such as a cache, are left as they are."""
     return pytree.tree_map_only(torch.Tensor, function, value)

@@ -1,4 +1,4 @@
-"""The checks of torch's version number; everything else probes features."""
+"""The checks of torch's version number. All other code probes for features."""
 
 from __future__ import annotations
 
@@ -26,14 +26,20 @@ def require_supported_torch() -> None:
 
 @functools.cache
 def inductor_overwrites_sums() -> bool:
-    """Whether a scatter-add, compiled for one CPU thread, keeps only its last term. To probe it takes a C++ build."""
+    """Return whether a scatter-add that Inductor compiles for one CPU thread keeps only its last term.
+
+    Probing for this would take a C++ build.
+    """
     import torch
 
     return Version(str(torch.__version__)) < Version("2.7")
 
 
 def grouped_mm_hangs_on_empty_groups() -> bool:
-    """Whether CUDA's grouped matmul comes from a CUTLASS before 4.0, which hangs on one. A probe would hang too."""
+    """Return whether CUDA's grouped matmul hangs on an empty group, as it does with a CUTLASS before 4.0.
+
+    A probe would hang too.
+    """
     import torch
 
     return Version(str(torch.__version__)).release[:2] < (2, 9)
@@ -41,7 +47,10 @@ def grouped_mm_hangs_on_empty_groups() -> bool:
 
 @functools.cache
 def nccl_records_streams() -> bool:
-    """Whether NCCL's groups do so by default. Later ones warn if they are told not to. It imports no torch."""
+    """Return whether NCCL's process groups call `record_stream` by default, without importing torch.
+
+    Later releases do not, and warn if they are told not to.
+    """
     return Version(importlib.metadata.version("torch")).release[:2] < (2, 8)
 
 

@@ -1,4 +1,4 @@
-"""Matching the arguments of a later call with those of the captured one."""
+"""Match the arguments of a later call with those of the captured call."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Arguments:
-    """The captured call's arguments by name, so that neither their order nor their spelling matters."""
+    """The captured call's arguments by name, so that it does not matter in what order or how they are passed.
+
+    An argument that was captured by position may later be passed by keyword, and the reverse.
+    """
 
     def __init__(self, signature: inspect.Signature, tree: Tree) -> None:
         parameters = signature.parameters.values()
@@ -43,7 +46,10 @@ class Arguments:
         return leaves
 
     def respell(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Another call, spelled as far as it can be like the captured one, and with its keywords in a fixed order."""
+        """Return another call's `(args, kwargs)`, split into positional and keyword arguments like the captured call.
+
+        The split is copied as far as the call allows, and the keywords come in a fixed order.
+        """
         given = self._by_name(args, kwargs)
         names = list(given)[: len(args)]
         if len(args) <= len(self._positional):

@@ -22,7 +22,7 @@ _COPIES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, ate
 
 
 def count_for(flags: Iterable[fx.Node], fake_mode: Any) -> None:
-    """Rewrite the reductions to one element that the flags are computed from. Each keeps its exact result."""
+    """Rewrite as counts the reductions to one element that `flags` are computed from. Each keeps its exact result."""
     waiting, seen = list(flags), set[fx.Node]()
     while waiting:
         node = waiting.pop()
@@ -36,7 +36,10 @@ def count_for(flags: Iterable[fx.Node], fake_mode: Any) -> None:
 
 
 def holds_anywhere(mask: fx.Node, insert: Inserter) -> fx.Node:
-    """Return `mask.any()`. A sum in float32 cannot round to zero, and needs no copy of the mask in int64."""
+    """Insert nodes that compute `mask.any()` from a sum, and return the last one.
+
+    A sum in float32 cannot round to zero, and needs no copy of the mask in int64.
+    """
     return insert(aten.ne.Scalar, insert(aten.sum.default, insert(aten._to_copy.default, mask, dtype=torch.float32)), 0)
 
 
@@ -62,7 +65,10 @@ def _counted(node: Any, insert: Inserter) -> fx.Node | None:
 
 
 def _compared(extreme: Any, relation: str, bound: Any, insert: Inserter) -> fx.Node | None:
-    """Return the comparison of a maximum or a minimum with a bound, made from that of each element."""
+    """Rewrite the comparison of a maximum or minimum with `bound` as a count of elementwise comparisons.
+
+    Return the new node, or None if the comparison does not have that form.
+    """
     dtype = getattr(value_of(extreme), "dtype", None)
     while getattr(extreme, "target", None) in _COPIES and _is_exact(value_of(extreme.args[0]).dtype, extreme):
         extreme = extreme.args[0]

@@ -1,4 +1,4 @@
-"""Turning each route's failure into one message."""
+"""Turn the failures of all capture routes into one error message."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _GENERAL_ADVICE = (
 
 
 def explain(model_name: str, failures: dict[str, Exception]) -> CaptureError:
-    """The error for a model on which every route tried has failed."""
+    """Return the error for a model on which every route that was tried has failed."""
     reasons = {route: reason_of(error) for route, error in failures.items()}
     lines = [f"Could not capture {model_name} on torch {torch.__version__}."]
     lines += [f"  {route}: {reason}" for route, reason in reasons.items()]
@@ -41,7 +41,7 @@ def explain(model_name: str, failures: dict[str, Exception]) -> CaptureError:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the message says all that there is to say, so that a traceback through torch would only hide it."""
+    """Return whether the error's message explains it fully, so that a traceback through torch would only hide it."""
     return isinstance(error, UnsupportedError) or _depends_on_data(error)
 
 

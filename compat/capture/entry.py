@@ -1,4 +1,4 @@
-"""Capturing a model's forward and backward as one graph."""
+"""The entry points that capture a model's forward and backward as one graph."""
 
 from __future__ import annotations
 
@@ -29,10 +29,33 @@ def capture_joint(
     route: str = "auto",
     dynamic: bool = False,
 ) -> JointGraph:
-    """Capture an nn.Module or ExportedProgram with the ops of its own device; `meta` counts as the CPU.
+    """Capture a model's forward and backward as one graph, with the ops of the model's own device.
 
-    Only the shapes and dtypes of the sample inputs matter. With `dynamic`, their sizes are symbolic.
-    Raises `CaptureError` if no route can capture the model.
+    The `meta` device counts as the CPU. Only the shapes and dtypes of the sample tensors matter, not their values.
+
+    Args:
+        model: An `nn.Module` or an `ExportedProgram`.
+        args: The positional arguments of a sample call.
+        kwargs: The keyword arguments of that call.
+        route: How to trace: "functorch", "descriptors" or "exported". "auto" tries them in that order.
+        dynamic: Whether the sizes of the input tensors are symbolic. Sizes of 0 and 1 stay static.
+
+    Returns:
+        The `JointGraph` of the call.
+
+    Raises:
+        CaptureError: If no route can capture the model, or the installed torch is too old.
+        TypeError: If `model` is neither an `nn.Module` nor an `ExportedProgram`.
+        ValueError: If `route` is unknown.
+
+    Example:
+        >>> import torch
+        >>> from compat import capture_joint
+        >>> x = torch.randn(4, 6)
+        >>> joint = capture_joint(torch.nn.Linear(6, 2), (x,))
+        >>> output, grads = joint.run((x,))
+        >>> sorted(grads)
+        ['bias', 'weight']
     """
     return _capture(model, args, kwargs, route, dynamic=dynamic)
 
@@ -53,15 +76,45 @@ def capture_portable(
     varying: frozenset[str] = frozenset(),
     outputs: tuple[Any, ...] | None = None,
 ) -> JointGraph:
-    """Capture a graph that is the same on every device: fake CPU tensors, and the ops of `compat.ops.neutral`.
+    """Capture a model's forward and backward as one graph that is the same on every device.
 
-    Floating parameters, and floating inputs if `cast_inputs`, enter the graph as `param_dtype`.
-    Without `grad` it is the forward under no_grad. With `autocast` it is the forward under `torch.autocast` to that
-    dtype, whatever the caller is under. With `for_gpu`, autocast has CUDA's policy. With `outputs`, the other
-    top-level outputs are None. If `dynamic` names the symbolic dimensions, the graph may be one that cannot be run.
+    The graph is traced on fake CPU tensors, and uses the ops of `compat.ops.neutral` for attention and RMSNorm.
 
-    With `replays`, the caller checks and repeats `JointGraph.python` around each step, and the graph also returns the
-    tensors that this needs. The numbers whose names are `varying` are then read in each step.
+    Args:
+        model: An `nn.Module` or an `ExportedProgram`.
+        args: The positional arguments of a sample call. The values of its tensors do not matter.
+        kwargs: The keyword arguments of that call.
+        param_dtype: The dtype in which floating-point parameters enter the graph. None keeps their own.
+        cast_inputs: Whether floating-point inputs also enter the graph as `param_dtype`.
+        dynamic: Whether the sizes of the input tensors are symbolic. It may instead give a name to each dimension of
+            each input tensor: equal names share a symbol, and None is a fixed size. The graph may then be one that
+            can be read but not run.
+        grad: Whether to capture backward too. If false, the graph is the forward under `torch.no_grad`.
+        route: How to trace: "functorch", "descriptors" or "exported". "auto" tries them in that order.
+        autocast: The dtype of the `torch.autocast` to trace forward under, or None. The caller's own autocast state
+            is ignored.
+        for_gpu: Whether autocast follows CUDA's policy instead of the CPU's.
+        replays: Whether the caller checks the guards and repeats the effects in `JointGraph.python` around each step.
+            The graph then also returns the tensors that the effects need.
+        varying: With `replays`, the names of the Python numbers that are read anew in each step.
+        outputs: The names, keys or positions of the top-level outputs to compute. The others become None. By default
+            all are computed.
+
+    Returns:
+        The `JointGraph` of the call.
+
+    Raises:
+        CaptureError: If no route can capture the model, or the installed torch is too old.
+        TypeError: If `model` is neither an `nn.Module` nor an `ExportedProgram`.
+        ValueError: If `route` is unknown.
+
+    Example:
+        >>> import torch
+        >>> from compat.capture import capture_portable
+        >>> model = torch.nn.Linear(6, 2, device="meta")
+        >>> joint = capture_portable(model, (torch.randn(4, 6),), param_dtype=torch.bfloat16)
+        >>> joint.output_leaves[0].dtype
+        torch.bfloat16
     """
     settings: dict[str, Any] = {
         "param_dtype": param_dtype,
@@ -72,7 +125,7 @@ def capture_portable(
     }
     settings |= {"portable": True, "autocast": autocast, "for_gpu": for_gpu, "replays": replays, "varying": varying}
     joint = _capture(model, args, kwargs, route, **settings)
-    if joint.python.containers:  # only a stand-in can tell whether they are read too
+    if joint.python.containers:  # forward writes to these; only a stand-in can tell whether they are read too
         return _capture(model, args, kwargs, route, watched=joint.python.containers, **settings)
     return joint
 
@@ -84,7 +137,10 @@ def capture_again(joint: NormalForm, model: Any, args: Sequence[Any], kwargs: Ma
 
 
 def module_of(model: Any) -> torch.nn.Module:
-    """The model itself, or a module that runs an ExportedProgram and holds its state under the original names."""
+    """Return an `nn.Module` as it is, and wrap an `ExportedProgram` in a module that runs it.
+
+    The wrapper holds the program's state under the original names.
+    """
     require_supported_torch()
     import torch
 

@@ -1,4 +1,4 @@
-"""The global state of torch during a capture. All of it is put back afterwards."""
+"""Set torch's global state for a capture, and restore all of it afterwards."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def capture_environment(portable: bool, for_gpu: bool = False) -> Iterator[None]
         stack.enter_context(torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False))
         # Without this, backward rebuilds a mutated view with as_strided, which hides its dimensions.
         stack.enter_context(torch.autograd._force_original_view_tracking(True))
-        # Libraries skip their checks of tensor values under is_compiling(). Torches set it in two ways, none public.
+        # Libraries skip their checks of tensor values under is_compiling(). Releases set it in two private ways.
         stack.enter_context(setting(torch.compiler, "_is_compiling_flag", True))
         stack.enter_context(getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)())
         # Compiled parts of the model are traced as the Python that they were written in.

@@ -1,4 +1,4 @@
-"""Running a joint graph on real tensors in one process."""
+"""Run a joint graph on real tensors in one process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HAVE_RUN: weakref.WeakSet[NormalForm] = weakref.WeakSet()
 def execute(
     joint: NormalForm, model: torch.nn.Module, leaves: list[Any], tangents: Sequence[torch.Tensor | None] | None
 ) -> dict[Slot, torch.Tensor]:
-    """The value of each output slot. Updates are also written to the buffers and inputs."""
+    """Run the graph, and return the value of each output slot. Updates are also written to the buffers and inputs."""
     _check_inputs(joint, leaves)
     live = _check_python(joint, model)
     values: dict[Slot, Any] = {
@@ -67,7 +67,10 @@ def _check_python(joint: NormalForm, model: torch.nn.Module) -> list[Any]:
 
 
 class _Step(fx.Interpreter):
-    """Makes each tangent at its first use, when the shape of its output is known even if it depends on data."""
+    """An interpreter for one run of a joint graph.
+
+    It makes each tangent once its output has been computed, when the shape is known even if it depends on data.
+    """
 
     def __init__(self, joint: NormalForm, values: dict[Slot, Any], tangents: dict[Slot, Any] | None) -> None:
         super().__init__(joint.graph_module, garbage_collect_values=True)
@@ -106,7 +109,7 @@ class _Step(fx.Interpreter):
         return _prepare(tangent, output.dtype, slot)
 
     def gradients_not_reached(self) -> list[Slot]:
-        """The gradients that only absent tangents lead to. Eager gives none there, rather than zeros."""
+        """Return the gradient slots that only absent tangents lead to. Eager mode gives None there, not zeros."""
         tangents = self._tangents or {}
         absent = {node for node, slot in self._slots.items() if slot in tangents and tangents[slot] is None}
         present = {node for node, slot in self._slots.items() if slot.role == "tangent"} - absent
@@ -153,7 +156,7 @@ def _check_inputs(joint: NormalForm, leaves: list[Any]) -> None:
 
 
 def _shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether the spans of storage that two tensors cover overlap."""
+    """Return whether the spans of storage that two tensors cover overlap."""
     spans = []
     for tensor in (first, second):
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

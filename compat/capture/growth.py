@@ -56,7 +56,7 @@ class Growth:
         return int(values[self._symbol])
 
     def holds(self, values: Values) -> bool:
-        """Return whether all that was decided as for the sample is the same at other sizes."""
+        """Return whether every condition that was decided for the sample also holds at the sizes in `values`."""
         return all(bool(condition.xreplace(values)) for condition in self.conditions)
 
     def _evaluate(self, expression: Any) -> Any:
@@ -95,10 +95,10 @@ def _replaced(argument: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def at_sizes(argument: Any, values: Values) -> Any:
-    """Return a number that a `Growth` has evaluated, or a list of such, as it is for other sizes."""
+    """Re-evaluate at other sizes a number that a `Growth` has evaluated, or a list of such numbers."""
     return _replaced(argument, lambda expression: number_of(expression.xreplace(values)))
 
 
 def as_symbols(argument: Any) -> Any:
-    """Return a number that a `Growth` has evaluated, or a list of such, as the text of its formula."""
+    """Return the formula, as text, of a number that a `Growth` has evaluated, or of each one in a list."""
     return _replaced(argument, str)

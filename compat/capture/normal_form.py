@@ -1,4 +1,4 @@
-"""The normal form that every route ends in."""
+"""The normal form to which the trace of every route is converted."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class NormalForm:
-    """A `JointGraph` without the means to run it."""
+    """The data of a `JointGraph`, without the methods that run it."""
 
     graph: fx.Graph
     root: torch.nn.Module  # holds the functions of higher-order ops
@@ -42,7 +42,7 @@ class NormalForm:
     module_outputs: dict[str, list[fx.Node]]
     python: Python
     relations: Relations
-    number_inputs: dict[str, int]  # the constants that hold a varying argument, and its leaf
+    number_inputs: dict[str, int]  # the leaf index of each varying argument, by the name of its constant
     _options: Options
     _model: torch.nn.Module
     _arguments: Arguments
@@ -63,11 +63,14 @@ class NormalForm:
         )
 
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
-        """A call's leaves in the captured order. Raises ValueError if its structure or a constant differs."""
+        """Return a call's leaves in the captured order. Raise `ValueError` if its structure or a constant differs."""
         return self._arguments.flatten(args, kwargs or {})
 
     def respell(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Any call, spelled like the captured one, so that the inputs that they share have one name."""
+        """Return a call's arguments, passed by position or by keyword as in the captured call.
+
+        An input that both calls have then gets the same name in each.
+        """
         return self._arguments.respell(args, kwargs)
 
     @property
@@ -76,9 +79,10 @@ class NormalForm:
         return self._sizes
 
     def sizes(self, leaves: Sequence[Any] | None = None) -> Evaluator | None:
-        """An evaluator of symbolic values under the shapes of `leaves`; None if the graph does not hold for them.
+        """Return an evaluator of symbolic values for the shapes of `leaves`, which default to the sample's.
 
-        The evaluator gives None for a value that depends on data.
+        Return None if the graph does not hold for those shapes. The evaluator itself returns None for a value that
+        depends on data.
         """
         if leaves is None:
             return self._sizes.evaluator(self._sizes.sample)

@@ -1,4 +1,4 @@
-"""From any route's trace to the one normal form."""
+"""Convert the trace of any route to the normal form."""
 
 from __future__ import annotations
 
@@ -103,7 +103,10 @@ def _output_nodes(trace: Trace, forward: Forward, indices: list[int]) -> dict[Sl
 
 
 def _with_checks_finished(outputs: dict[Slot, fx.Node], output_node: Any, forward: Forward) -> dict[Slot, fx.Node]:
-    """Return the outputs, with more flags for the ops that a failed check would have kept from running."""
+    """Rewrite the checks' flags as counts, protect the ops that follow a check, and return the new outputs.
+
+    Each op that a failed check would have kept from running adds one more flag to the outputs.
+    """
     phase = forward.follower.forward
     count_for([outputs[Slot("output", index=index)] for index in phase.checks], forward.fake_mode)
     outputs = dict(zip(outputs, output_node.args[0], strict=True))
@@ -160,7 +163,10 @@ def _refuse_mutations(graph: fx.Graph, outputs: dict[Slot, fx.Node]) -> None:
 
 
 def _refuse_repeated_updates(inputs: dict[Slot, fx.Node], outputs: dict[Slot, fx.Node], repeated: set[Slot]) -> None:
-    """Eager mode runs a checkpointed region again in backward, which advances a counter or an average once more."""
+    """Raise if a checkpointed region advances a buffer or an input whose slot is not in `repeated`.
+
+    Eager mode runs the region again in backward, which advances a counter or an average once more.
+    """
     for slot, old in inputs.items():
         new = outputs.get(Slot(f"{slot.role}_update", slot.name, slot.index))
         while new is not None and str(new.target).endswith("_scatter.default"):  # a write to a view
@@ -191,7 +197,10 @@ def _ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
 
 
 def _lift_constants(module: torch.nn.Module, calls: list[fx.Node], forward: Forward) -> dict[str, tuple[fx.Node, Any]]:
-    """The node and value of each embedded tensor. Later nodes for the same tensor are taken out of `calls`."""
+    """Return the node and the value of each tensor that is embedded in the graph, by name.
+
+    Later nodes for the same tensor are removed from `calls`.
+    """
     constants: dict[str, tuple[fx.Node, Any]] = {}
     first: dict[int, fx.Node] = {}
     for node in [node for node in calls if node.op == "get_attr"]:
@@ -218,7 +227,7 @@ def _lift_constants(module: torch.nn.Module, calls: list[fx.Node], forward: Forw
 
 
 def _refuse_closures(subgraph: Any, node: fx.Node) -> None:
-    """A traced tensor that is embedded in a subgraph would have neither its value nor its gradient."""
+    """Raise if a traced tensor is embedded in a subgraph, where it would have neither its value nor its gradient."""
     for module in subgraph.modules() if isinstance(subgraph, fx.GraphModule) else ():
         embedded = [*vars(module).values(), *module.buffers(), *module.parameters()]
         if any(isinstance(value, torch.Tensor) and type(value) is not torch.Tensor for value in embedded):
@@ -229,7 +238,7 @@ def _refuse_closures(subgraph: Any, node: fx.Node) -> None:
 
 
 def _in_order(calls: list[fx.Node], early: set[fx.Node]) -> list[fx.Node]:
-    """Forward nodes, then backward nodes, each in traced order and with every field of its place."""
+    """Return the forward nodes and then the backward nodes, each in traced order, with all `Origin` fields set."""
     place = Origin()._asdict()
     for node in calls:
         place = {field: node.meta.get(field, place[field]) for field in Origin._fields}

@@ -28,13 +28,16 @@ _SCALINGS = {aten.div.Scalar, aten.div.Tensor, aten.mul.Scalar, aten.mul.Tensor}
 
 
 class _Description(NamedTuple):
-    """A node in terms that no order changes. Descriptions sort by depth first, so that sizes hardly affect that."""
+    """A description of a node that does not depend on the order of tracing.
+
+    Descriptions sort by depth first, so that sizes hardly affect their order.
+    """
 
     negated_depth: int
     module: str
     op: str
     structure: str  # a digest of all the ops that lead to the node
-    content: str  # the same, with their arguments
+    content: str  # the same digest, with the ops' arguments included
 
 
 class Numbering:
@@ -65,7 +68,7 @@ class Numbering:
             self.numbers.setdefault(node, len(self.numbers))
 
     def number_of(self, node: fx.Node) -> int:
-        """Return the node's number. A copy has that of its source."""
+        """Return the node's number. A copy has the number of its source."""
         return self.numbers[_without_copies(node)]
 
     @property
@@ -107,7 +110,7 @@ class Numbering:
         return self._descriptions[root]
 
     def _dependencies(self, node: fx.Node) -> list[fx.Node]:
-        """Return the nodes whose descriptions make up this one's. A tangent is known by its output."""
+        """Return the nodes whose descriptions make up this node's. A tangent is described by its output."""
         if node not in self._operands:
             self._calls[node], self._operands[node] = self._call(node)
         slot = self._slots.get(node)
@@ -138,7 +141,7 @@ class Numbering:
         op = _op_name(node) if node not in self._slots else self._calls[node]
         return _Description(
             min((each.negated_depth for each in below), default=1) - 1,
-            "" if is_unordered else node.meta.get("module_path", ""),  # a sum lies where its last term arrived
+            "" if is_unordered else node.meta.get("module_path", ""),  # a sum's module depends on its last term
             op,
             _digest(op, [each.structure for each in below]),
             _digest(self._calls[node], [each.content for each in below]),
@@ -216,7 +219,7 @@ def _is_reduced_stack(node: Any) -> bool:
 
 
 def _is_uniform(node: Any, dim: Any) -> bool:
-    """Return whether all of a tensor's slices along `dim` are equal, as in the gradient of such a stack."""
+    """Return whether all of a tensor's slices along `dim` are equal, as in the gradient of a summed stack."""
     while node.target in _SCALINGS and not _is_node(node.args[1]):
         node = node.args[0]
     stride = node.meta["val"].stride(dim)

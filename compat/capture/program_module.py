@@ -50,7 +50,7 @@ class ProgramModule(nn.Module):
 
 
 class _Call:
-    """How the program takes its arguments and returns its result. Copies of a module share it."""
+    """The structure of the program's arguments and result. Copies of a module share one instance."""
 
     def __init__(self, exported: torch.export.ExportedProgram) -> None:
         self._in_spec, self._out_spec = exported.call_spec.in_spec, exported.call_spec.out_spec
@@ -75,5 +75,8 @@ class _Call:
 
 
 def _identity(tensor: torch.Tensor) -> Any:
-    """Equal for tied tensors. Loading a program makes them separate objects that share their storage."""
+    """Return a key that is equal for tied tensors.
+
+    Loading a program makes tied tensors separate objects that share their storage.
+    """
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()

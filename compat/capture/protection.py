@@ -28,7 +28,7 @@ def _names(names: str) -> frozenset[str]:
     return frozenset(f"aten::{name}" for name in names.split())
 
 
-# The integers that these give are positions or sizes, which are valid whatever their operands hold.
+# These ops return positions or sizes, which are valid whatever their operands hold.
 _GIVE_POSITIONS = _names("argmax argmin argsort nonzero sym_size sym_numel sym_stride")
 _GIVE_VALUES_AND_POSITIONS = _names("topk sort max min cummax cummin kthvalue median mode max_pool2d_with_indices")
 # An integer operand with another name, such as `index` or `offsets`, says where to read or write.
@@ -43,7 +43,10 @@ _TOTAL_OPS = {"higher_order::flex_attention", "transformers::grouped_mm_fallback
 
 
 class _Operand(NamedTuple):
-    """An operand that an op may fail on. `mend` gives a harmless one, and a flag that is set if the two differ."""
+    """An operand whose values may make an op fail.
+
+    `mend` returns a harmless replacement, and a flag that is set if the replacement differs from the operand.
+    """
 
     node: Any
     mend: Callable[[fx.Node, Inserter], tuple[fx.Node, fx.Node]]
@@ -52,7 +55,7 @@ class _Operand(NamedTuple):
 
 
 def protect(checks: Mapping[fx.Node, Failure], forward: Collection[fx.Node], fake_mode: Any) -> dict[fx.Node, Failure]:
-    """Return the flags of the checks and of the protected ops, in the order of the graph.
+    """Protect the ops that follow the checks, and return the flags of both with their failures, in graph order.
 
     Raises:
         UnsupportedError: If a branch keeps values from an op that cannot be protected.
@@ -140,7 +143,7 @@ def _is_mask(node: Any) -> bool:
 
 
 def _operands(name: str, given: Mapping[str, Any], insert: Inserter) -> Iterator[_Operand]:
-    """Yield the operands of a call that can be protected. There are none unless it can fail on no other."""
+    """Yield the operands of a call that can be protected. Yield none unless they are the only ones it can fail on."""
 
     def size(tensor: fx.Node, dim: int) -> Any:
         length = value_of(tensor).shape[dim] if value_of(tensor).ndim else 1

@@ -1,4 +1,4 @@
-"""How a forward's outputs are related in eager mode, which the graph's plain results no longer show."""
+"""Record how forward's outputs are related in eager mode, which the graph's plain results no longer show."""
 
 from __future__ import annotations
 
@@ -14,16 +14,19 @@ from compat.capture.tracer.annotate import autograd_nodes
 
 
 class Relations(NamedTuple):
-    """By output index. An output is related to earlier outputs, and to inputs, parameters and buffers."""
+    """The relations of each output, by its index, to other outputs and to inputs, parameters and buffers."""
 
-    same: dict[int, Slot]  # the very same object
-    aliases: dict[int, list[Slot]]  # those that share its memory
+    same: dict[int, Slot]  # the earlier slot that is the very same object
+    aliases: dict[int, list[Slot]]  # the slots that share its memory
     upstream: dict[int, list[int]]  # the nearest outputs that its gradient flows into
-    retained: frozenset[int]  # forward called retain_grad on it
+    retained: frozenset[int]  # the outputs on which forward called retain_grad
 
 
 def relate(outputs: Mapping[int, Tensor], given: Mapping[Slot, Tensor], sources: Mapping[int, Tensor]) -> Relations:
-    """`sources` has, by id, the tensors that some outputs are copies of, and stand for."""
+    """Return how `outputs` are related to each other and to the inputs, parameters and buffers in `given`.
+
+    Some outputs are copies that stand for another tensor. `sources` maps the id of each such copy to that tensor.
+    """
     first: dict[int, Slot] = {}
     sharing: dict[Any, list[Slot]] = collections.defaultdict(list)
     for slot, tensor in [*given.items(), *((Slot("output", index=at), each) for at, each in outputs.items())]:
@@ -46,7 +49,7 @@ def _memory(tensor: Tensor) -> int:
 
 
 def _apart(one: Tensor, other: Tensor) -> bool:
-    """Whether two views of one memory are sure to have no element in common, as the parts of a `chunk` are."""
+    """Return whether two views of one storage are sure to have no element in common, like the parts of a `chunk`."""
     numbers = [number for each in (one, other) for number in (*each.shape, *each.stride(), each.storage_offset())]
     if not all(type(number) is int for number in numbers) or (one.stride(), one.dtype) != (other.stride(), other.dtype):
         return False

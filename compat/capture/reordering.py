@@ -1,4 +1,4 @@
-"""Give a captured graph the order that another process traced the same model in."""
+"""Reorder a captured graph to match the order in which another process traced the same model."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Step(NamedTuple):
 
 
 class Order(NamedTuple):
-    """One process's order of a graph, as plain data."""
+    """The order in which one process traced a graph, as plain data."""
 
     digest: str
     steps: list[_Step]
@@ -66,7 +66,7 @@ def order_of(joint: JointGraph) -> Order:
 
 
 def reordered(joint: JointGraph, order: Order) -> JointGraph:
-    """Return the graph in that order, or as it is if the two differ in more than order.
+    """Return `joint` with its nodes in `order`, or unchanged if the two graphs differ in more than order.
 
     Slots keep their names and indices, which are this process's own.
     """
@@ -123,7 +123,7 @@ def _add_call(graph: fx.Graph, own: fx.Node | None, step: _Step, arguments: list
 
 
 def _follows_strides(node: fx.Node) -> bool:
-    """Return whether the node's result can be worked out again. A size that depends on data would get a new symbol."""
+    """Return whether the node's fake value can be recomputed. A size that depends on data would get a new symbol."""
     is_plain = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
     return is_plain and "unbacked_bindings" not in node.meta
 

@@ -1,4 +1,4 @@
-"""Running an ExportedProgram's graph op by op, so that it can be traced like any other forward."""
+"""Run an ExportedProgram's graph op by op, so that it can be traced like any other forward."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class Replay:
         return self
 
     def run(self, state: Callable[[str], Any], leaves: list[Any]) -> list[Any]:
-        """The output leaves for these input leaves. `state` gives a parameter, buffer or constant by name."""
+        """Run the graph on input leaves, and return its output leaves.
+
+        `state` returns a parameter, a buffer or a constant by name.
+        """
         specs = self._signature.input_specs
         nodes = zip(specs, self._module.graph.find_nodes(op="placeholder"), strict=True)
         user = [(spec, node) for spec, node in nodes if spec.kind == InputKind.USER_INPUT]
@@ -53,7 +56,7 @@ class Replay:
         return outputs
 
     def _check_inputs(self, user: list[tuple[Any, fx.Node]], leaves: list[Any]) -> None:
-        """The graph has its constants and static sizes baked in, and would ignore other ones."""
+        """Raise if the inputs differ from the constants and sizes baked into the graph, which would ignore them."""
         pairs: list[tuple[str, Any, Any]] = []
         for (spec, node), leaf in zip(user, leaves, strict=True):
             traced = getattr(spec.arg, "value", node.meta.get("val"))
@@ -89,7 +92,10 @@ def _evaluate(expression: Any, symbols: dict[Any, Any]) -> Any:
 
 
 class _Replay(fx.Interpreter):
-    """Tells the annotator each node's place, and inlines the regions that only set grad mode or autocast."""
+    """An interpreter that tells the annotator where in the model each node came from.
+
+    It inlines the regions that only set grad mode or autocast.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -135,7 +141,10 @@ def _place(node: fx.Node) -> Origin:
 
 
 def _returned_by(node: fx.Node) -> list[str]:
-    """The modules that returned this node's value: as recorded, or else those outside which it is used."""
+    """Return the paths of the modules that returned this node's value.
+
+    If the node has no record of them, they are the enclosing modules outside which the value is used.
+    """
     if "module_path" in node.meta:
         return [path for _, path in node.meta.get(RETURNED_BY, ())]
     return [path for path in _module_paths(node) if any(path not in _module_paths(user) for user in node.users)]

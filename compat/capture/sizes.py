@@ -1,4 +1,4 @@
-"""Symbolic sizes: making them, and evaluating them for the inputs of a later call."""
+"""Create symbolic sizes, and evaluate them for the inputs of a later call."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Sizes:
         self.evaluator = functools.lru_cache(maxsize=256)(self._evaluator)
 
     def add_input(self, shape: Sequence[int]) -> list[Any]:
-        """The shape to trace the next input with. Sizes of 0 and 1 stay static."""
+        """Register the next input tensor, and return the shape to trace it with. Sizes of 0 and 1 stay static."""
         count = len(self._dims)
         own = [(count, dim) if self._dynamic else None for dim in range(len(shape))]
         names = own if isinstance(self._dynamic, bool) else self._dynamic[count]
@@ -90,12 +90,12 @@ class Sizes:
 
 
 def symbolic_size(expression: str) -> int:
-    """Stand for a number that depends on the inputs' sizes, in a graph that is only read."""
+    """Stand in for a number that depends on the inputs' sizes, in a graph that is only read. Calling it raises."""
     raise RuntimeError(f"This graph does not say how to compute {expression}.")
 
 
 def known_value(value: Any) -> int | float | bool | None:
-    """The number that a symbolic value always has, if there is one."""
+    """Return the number that a symbolic value always has, or None if it can vary."""
     return number_of(value.node.expr)
 
 
@@ -117,7 +117,7 @@ def number_of(expression: Any) -> int | float | bool | None:
 
 
 def declare_size(count: int) -> None:
-    """Lets `count` be a tensor's length even if it was read from a tensor, and so is unknown while tracing."""
+    """Allow `count` to be used as a tensor's length, even if it was read from a tensor and is unknown in a trace."""
     from torch.fx.experimental import symbolic_shapes
 
     torch._check(count >= 0, lambda: f"A number of rows cannot be negative, but one is {count}.")

@@ -7,7 +7,7 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """What one input or output of the graph is. State has a `name`; the rest has an `index` into the leaves.
+    """The identity of one input or output of the graph. State has a `name`; the rest has an `index` into the leaves.
 
     Input roles: parameter, buffer, constant, input, tangent.
     Output roles: output, buffer_update, input_update, parameter_gradient, input_gradient.

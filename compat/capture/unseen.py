@@ -47,7 +47,7 @@ def _check_attribute(tensor: Tensor, name: str) -> None:
 
 
 def _check_order(joint: NormalForm, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Forward can see the order of a dict, and of its `**kwargs`. Another order must give the same graph."""
+    """Raise if this call's order of dict entries or `**kwargs`, which forward can see, gives a different graph."""
     tree, shapes = joint.input_tree, iter(joint._sizes.sample)
     if joint not in _ORDERS:
         _ORDERS[joint] = {tuple(flatten(joint._arguments.as_seen(*tree.unflatten(joint.input_leaves)))[1].paths)}

@@ -1,1 +1,1 @@
-"""What `torch.compile` sees of a step."""
+"""Control what `torch.compile` sees of a step."""

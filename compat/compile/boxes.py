@@ -1,4 +1,4 @@
-"""How objects and nested values cross a compiled graph, which holds only keys and tensors."""
+"""Pass objects and nested values through a compiled graph, which can hold only string keys and tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ KNOWN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def register(owner: Any) -> str:
-    """A graph can hold a key where it cannot hold an object. Processes share compiled graphs, so none share a key."""
+    """Store a weak reference to `owner` in `KNOWN`, and return its key, which a graph can hold in its place.
+
+    Processes share compiled graphs, so the key is unique across processes.
+    """
     key = uuid.uuid4().hex
     KNOWN[key] = owner
     return key
@@ -40,7 +43,10 @@ def tensors_of(value: Any) -> list[Tensor]:
 
 
 def packed_away(contents: Any, device: torch.device) -> Tensor:
-    """A tensor that stands for an object whose make-up depends on data. The object lives as long as its memory."""
+    """Return a one-byte tensor that is an opaque handle to `contents`, an object whose structure depends on data.
+
+    The object lives as long as the tensor's storage.
+    """
     ticket = torch.empty(1, dtype=torch.uint8, device=device)
     ticket.untyped_storage().contents = contents  # type: ignore[attr-defined]
     return ticket

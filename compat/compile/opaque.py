@@ -21,9 +21,10 @@ _library.define("opaque(str key, Tensor[] tensors) -> Tensor[]", tags=_TAGS)
 
 
 class Opaque:
-    """A pure function that a compiled graph calls as it is. `shapes` does the same to tensors that hold no data.
+    """A pure function that a compiled graph calls without tracing into it.
 
-    It serves one place in a graph: its results have the same sizes in every compiled call.
+    `shapes` computes the same results for tensors that hold no data. An instance serves one place in a graph: its
+    results have the same sizes in every compiled call.
     """
 
     def __init__(self, function: Callable[..., Any], shapes: Callable[..., Any]) -> None:
@@ -39,7 +40,10 @@ class Opaque:
         return self._results.fill(results)
 
     def promise(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """A compiler may ask again with other strides, and gets the first answer."""
+        """Return empty tensors with the sizes and strides of the results. This is the op's fake kernel.
+
+        A compiler may ask again with other strides, and gets the first answer.
+        """
         if self._promised is None:
             args, kwargs = self._arguments.fill(tensors)
             results = self._shapes(*args, **kwargs)
@@ -49,7 +53,11 @@ class Opaque:
         return [torch.empty_strided(shape, stride, **options) for shape, stride, options in self._promised]
 
     def run_flat(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """An operator's results must have the strides that were promised, and share no memory with its arguments."""
+        """Run the function on real tensors, and return its results as a flat list.
+
+        An operator's results must have the strides that `promise` gave, and share no memory with its arguments. A
+        result that breaks this is copied.
+        """
         assert self._promised is not None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""Choosing what `torch.compile` sees of a call."""
+"""Choose which parts of a call `torch.compile` compiles, and which stay plain Python."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _TIMED_ON_REQUEST = (
 
 
 def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method(self, compiler, ...)` as plain Python, also under `torch.compile`. Elsewhere `compiler` is None."""
+    """Wrap `method(self, compiler, ...)` so that it runs as plain Python, even under `torch.compile`.
+
+    The wrapper supplies `compiler`: the active compiler under `torch.compile`, and None elsewhere.
+    """
     leave_enclosing_graph = torch.compiler.disable(lambda: None)
 
     def call(self: Any, args: Any, kwargs: Any) -> Any:
@@ -72,7 +75,10 @@ def _inductor_settings(is_deterministic: bool) -> Any:
 
 
 def _require_no_timing() -> None:
-    """The options of `torch.compile` override our settings, and are in force while it traces a stage."""
+    """Raise if Inductor has been asked to pick kernels by timing them.
+
+    The options of `torch.compile` override our settings, and are in force while it traces a stage.
+    """
     from torch._inductor import config
 
     if not getattr(config, "deterministic", False) and (on := [n for n in _TIMED_ON_REQUEST if getattr(config, n)]):
@@ -116,7 +122,10 @@ class Stage:
         return tensors
 
     def run(self, compiler: Compiler, seed: Tensor | None, values: list[Any]) -> Any:
-        """Through the user's backend. Its arguments live until it returns."""
+        """Run the stage compiled by the user's backend, which keeps the arguments alive until it returns.
+
+        If `compiler` is `INDUCTOR`, this calls `run_freeing` instead.
+        """
         if compiler is INDUCTOR:
             return self.run_freeing(seed, values)
         tensors = self._take(seed, values)
@@ -130,7 +139,7 @@ class Stage:
         return self._results.fill(results)
 
     def run_freeing(self, seed: Tensor | None, values: list[Any]) -> Any:
-        """Through Inductor, which drops each argument after its last use."""
+        """Run the stage compiled by Inductor, which frees each argument after its last use."""
         tensors = self._take(seed, values)
         strides = tuple(tensor.stride() for tensor in tensors)
         if strides not in self._freeing:
@@ -169,7 +178,7 @@ def _compile_freeing(function: Callable[..., Any], tensors: Sequence[Tensor]) ->
 
 
 def inductor_backend(graph: fx.GraphModule, inputs: list[Tensor]) -> Any:
-    """Inductor, as a backend for `torch.compile` that lets the stages in its graph know."""
+    """Compile a graph with Inductor, as a `torch.compile` backend, and set `met_inductor_backend` on its stages."""
     for node in graph.graph.nodes:
         if node.target is run_stage:
             KNOWN[node.args[0]].met_inductor_backend = True

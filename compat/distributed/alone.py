@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Alone(TorchDispatchMode):
-    """Inside this mode a collective raises, where it would wait for ever. So does any op on a DTensor."""
+    """A dispatch mode in which a collective raises instead of hanging. So does any op on a DTensor."""
 
     def __init__(self, what: str) -> None:
         super().__init__()

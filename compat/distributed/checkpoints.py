@@ -1,4 +1,4 @@
-"""Where `torch.distributed.checkpoint` has put its items."""
+"""Find where `torch.distributed.checkpoint` has written its items."""
 
 from __future__ import annotations
 

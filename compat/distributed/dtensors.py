@@ -1,4 +1,4 @@
-"""A DTensor's local tensor without the public calls' autograd functions, which cost more than a small op does."""
+"""Read a DTensor's local tensor without the public API's autograd functions, which cost more than a small op."""
 
 from __future__ import annotations
 
@@ -8,5 +8,5 @@ import torch
 
 
 def shards_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Each DTensor's own local tensor, outside autograd. A plain tensor stands for itself."""
+    """Return each DTensor's own local tensor, outside autograd. A plain tensor is returned as it is."""
     return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]

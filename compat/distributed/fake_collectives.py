@@ -36,10 +36,10 @@ def _of_one(copy: _Copy, out: Tensor, given: Tensor, group: Any, *_: Any) -> tup
 
 @contextlib.contextmanager
 def one_copy_per_tensor(device_type: str) -> Iterator[None]:
-    """Make every all-gather and reduce-scatter on that type of device one copy for each of its tensors.
+    """Make every all-gather and reduce-scatter on `device_type` do one copy for each of its tensors.
 
-    The fake group's own work once for each rank and tensor, so they slow down a caller that sends several tensors in
-    one collective, as NCCL does not.
+    The fake group's own collectives copy once for each rank and tensor. Unlike NCCL's, they would slow down a caller
+    that sends several tensors in one collective.
     """
     kernels = {
         "_allgather_base_": functools.partial(_of_one, _gather),
@@ -48,7 +48,7 @@ def one_copy_per_tensor(device_type: str) -> Iterator[None]:
         "reduce_scatter_tensor_coalesced_": functools.partial(_of_several, _scatter),
     }
     with torch.library._scoped_library("c10d", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # that they override torch's
+        with warnings.catch_warnings(action="ignore"):  # torch warns that these override its kernels
             for name, kernel in kernels.items():
                 library.impl(name, kernel, device_type.upper())
         yield

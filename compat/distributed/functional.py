@@ -1,8 +1,8 @@
 """Functional collectives on plain tensors. Each returns at once; `wait` makes its result safe to read.
 
-On the CPU none is a coalesced collective, as every functional all-gather is. A gloo group's two threads each store the
-name of the collective that they last finished in one string, with no lock. The names of the coalesced ones are long
-enough to live on the heap, so two that finish together free the same memory twice.
+On the CPU, all-gathers and all-reduces avoid coalesced collectives, which torch uses for every functional all-gather. A
+gloo group's two threads each store the name of the collective that they last finished in one string, with no lock. The
+names of the coalesced ones are long enough to live on the heap, so two that finish together free the same memory twice.
 """
 
 from __future__ import annotations

@@ -13,12 +13,15 @@ from torch.distributed import distributed_c10d as c10d
 
 
 def backend_of(group: Any, device_type: str) -> str:
-    """The one that carries a device's tensors, in a group that may have several."""
+    """Return the name of the backend that `group`, which may have several, uses for a type of device."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device_type, "")
 
 
 def timeout_of(groups: Sequence[Any], device_type: str) -> timedelta:
-    """The shortest that was set on `groups`, or else the default group's, which a mesh's groups do not inherit."""
+    """Return the shortest timeout that was set on `groups`.
+
+    If none was, return the default group's timeout, which a mesh's groups do not inherit.
+    """
     for among in (groups, [dist.group.WORLD]):
         chosen = [timeout for group in among if (timeout := _chosen_timeout(group, device_type))]
         if chosen:
@@ -33,7 +36,10 @@ def _chosen_timeout(group: Any, device_type: str) -> timedelta | None:
 
 
 def data_group(ranks: Sequence[int], like: Sequence[Any], device: torch.device, purpose: Any) -> Any:
-    """With the backend and the timeout of the groups `like`. The default group serves if it is one such."""
+    """Return a process group of `ranks` with the backend and the timeout of the groups in `like`.
+
+    The default group is reused if it has the same ranks, backend and timeout.
+    """
     ours, default = ((backend_of(g[0], device.type), timeout_of(g, device.type)) for g in (like, [dist.group.WORLD]))
     if len(ranks) == dist.get_world_size() and ours == default:
         return dist.group.WORLD
@@ -41,7 +47,7 @@ def data_group(ranks: Sequence[int], like: Sequence[Any], device: torch.device, 
 
 
 def own_group(ranks: Sequence[int], backend: str, timeout: timedelta, device: torch.device, purpose: Any = None) -> Any:
-    """Of ascending `ranks`, made without the other ranks; create it once for each purpose.
+    """Create a process group of the ascending `ranks`, without the other ranks. Call it once for each purpose.
 
     `new_group(use_local_synchronization=True)` names a group after how many the process has made, so it hangs where
     the members have made different numbers.
@@ -66,7 +72,7 @@ def own_group(ranks: Sequence[int], backend: str, timeout: timedelta, device: to
 
 
 def init_fake_group(world_size: int) -> None:
-    """Become rank 0 of a process group whose collectives move nothing. It proves shapes and costs, never numbers."""
+    """Become rank 0 of a process group whose collectives move no data. It can check shapes and costs, not values."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)

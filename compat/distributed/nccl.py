@@ -1,4 +1,4 @@
-"""NCCL's settings, which a process group reads when it is made. Importing this imports no torch."""
+"""NCCL's settings, which a process group reads when it is created. Importing this module does not import torch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _asked_too_late = False
 
 
 def free_buffers_at_wait() -> None:
-    """Otherwise a collective's buffers stay reserved until the device has caught up with the host."""
+    """Make NCCL free a collective's buffers when it is waited for, unless the user has set the variable for that.
+
+    Otherwise the buffers stay reserved until the device has caught up with the host.
+    """
     global _asked_too_late
     if STASH_VARIABLE not in os.environ and nccl_records_streams():
         os.environ[STASH_VARIABLE] = "1"

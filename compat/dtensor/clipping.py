@@ -57,7 +57,7 @@ def foreach_norm(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
 
 
 class _LateNorm(ExactDTensor):
-    """A norm whose shards' parts are combined when it is first read. It never leaves torch's clipping functions."""
+    """A norm whose per-shard parts are combined when it is first read. It never leaves torch's clipping functions."""
 
     _source: Layout | None
     _order: float
@@ -91,7 +91,11 @@ def _is_clipping() -> bool:
 
 
 def vector_norm(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-    """With `foreach=False` torch takes one norm at a time and stacks them. Anyone else's is combined at once."""
+    """Run `linalg_vector_norm`, and defer its collective if torch's gradient clipping is the caller.
+
+    With `foreach=False`, clipping takes one norm at a time and stacks them. Any other caller's norm is combined at
+    once.
+    """
     named = name_arguments(op, args, kwargs)
     if not _is_clipping() or named["dim"] is not None or named["keepdim"]:
         return reductions.reduce(op, args, kwargs)

@@ -1,4 +1,4 @@
-"""Moving a local tensor between layouts, and making sure that a plain tensor is the same on every rank."""
+"""Move a local tensor between layouts, and check that a plain tensor is the same on every rank."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def moved(local: Tensor, source: Layout, target: Layout) -> Tensor:
 
 
 def moved_copy(local: Tensor, source: Layout, target: Layout) -> Tensor:
-    """Return what `moved` does, contiguous and in memory of its own."""
+    """Return the result of `moved` as a contiguous copy that has its own memory."""
     return moved(local, source, target).clone(memory_format=torch.contiguous_format)
 
 

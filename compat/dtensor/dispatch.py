@@ -1,4 +1,4 @@
-"""Which handler runs an op."""
+"""Choose the handler that runs each op on a DTensor."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from compat.ops.writes import changes_shape
 aten = torch.ops.aten
 Handler = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
-# Written with ops that have rules, these leave a batch split.
+# These losses are decomposed into ops that have rules, so that a sharded batch stays sharded.
 _LOSSES = names(
     """
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits mse_loss mse_loss_backward
@@ -30,7 +30,10 @@ _LOSSES = names(
 
 
 def _new(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-    """Run `new_zeros` or its like. A contiguous tensor of the same shape is split alike, and any other replicated."""
+    """Run `new_zeros` or a similar op.
+
+    A contiguous result with the source's shape is sharded like the source, and any other is replicated.
+    """
     named = name_arguments(op, args, kwargs)
     tensor, shape, stride = named["self"], tuple(named["size"]), named.get("stride")
     layout = layout_of(tensor).summed()

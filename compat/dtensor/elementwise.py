@@ -1,4 +1,4 @@
-"""Elementwise ops. Those of an optimizer's step, whose operands are laid out alike, go straight to the shards."""
+"""Elementwise ops on DTensors. Operands with equal layouts, as in an optimizer step, go straight to the shards."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from compat.ops import call_arguments, name_arguments
 from compat.ops.writes import mapped, tensors_of, written_arguments
 
 aten = torch.ops.aten
-# The ops that may work on the terms of pending sums, when all their operands are such. Backward accumulates with them.
+# These ops can run on the terms of pending sums if all operands are pending. Backward accumulates with them.
 _LINEAR = (aten.add.Tensor, aten.add_.Tensor, aten.zero_.default)
 _spec_of, _local_of = operator.attrgetter("_spec"), operator.attrgetter("_local_tensor")
 
@@ -77,7 +77,7 @@ def _common_layouts(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Layo
         return None
     for values in lists:
         if _are_exact(values) and all(map(operator.is_, map(_spec_of, values), map(_spec_of, ours))):
-            continue  # this is only quicker than what follows
+            continue  # a fast path for the test below
         pairs = zip(values, layouts, strict=False)
         if not all(_is_number(value) or layout.equals(_quick_layout(value)) for value, layout in pairs):
             return None
@@ -104,7 +104,10 @@ def on_lists(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _written(op: Any, args: Sequence[Any]) -> list[Tensor]:
-    """Return what a foreach op writes. Torch counts those writes only inside its kernels, so never a subclass's."""
+    """Return the tensors that a foreach op writes.
+
+    Torch bumps version counters only inside the op's kernels, so it never bumps those of a subclass.
+    """
     named = name_arguments(op, args, {})
     return [tensor for name in written_arguments(op) if isinstance(named[name], list | tuple) for tensor in named[name]]
 

@@ -26,7 +26,7 @@ class _Operand(NamedTuple):
     is_written: bool
 
     def layout_under(self, splits: Splits) -> Layout:
-        """Return the layout that it needs for the results to be split so."""
+        """Return the layout that this operand needs for the results to be split as in `splits`."""
         dims: dict[int | None, int] = {label: dim for dim, label in enumerate(self.labels) if label is not None}
         return self.layout.with_splits([dims.get(label) for label in splits])
 
@@ -50,7 +50,10 @@ def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     result = op(*local_args, **local_kwargs)
 
     def drawn_alike(local: Tensor) -> Tensor:
-        """The ranks' generators may differ, so the first rank's draw counts. A random op has no rule."""
+        """Return the first rank's result if the op is random, since the ranks' generators may differ.
+
+        A random op has no rule, so its result is a whole tensor.
+        """
         return from_first(local, mesh) if has_tag(op, "nondeterministic_seeded") else local
 
     for operand, layout, value in zip(operands, layouts, inputs, strict=True):
@@ -68,7 +71,7 @@ def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _is_own(tensors: Sequence[Tensor], writes: bool) -> bool:
-    """Return whether an op's result is each rank's own, because a plain operand is."""
+    """Return whether an op's result may differ between ranks, because a plain operand may."""
     mesh = next(each.device_mesh for each in tensors if isinstance(each, ExactDTensor))
     plains = [each for each in tensors if not isinstance(each, DTensor)]
     return has_own_losses(mesh) and not writes and any(each.ndim or each.requires_grad for each in plains)
@@ -123,7 +126,10 @@ def _label_sizes(operands: Sequence[_Operand]) -> dict[int, int]:
 
 
 def _result_splits(operands: Sequence[_Operand], sizes: Mapping[int, int]) -> Splits:
-    """Follow the tensors that are written, and without any the first operand that each mesh axis splits."""
+    """Return how the results are split: like the tensors that the op writes.
+
+    If it writes none, each mesh axis follows the first operand that it splits.
+    """
     # A written number, such as a fused optimizer's count of steps, is the same for every shard.
     written = [each for each in operands if each.is_written]
     written = [each for each in written if each.layout.shape] or written

@@ -1,4 +1,4 @@
-"""Which part of a tensor each rank holds."""
+"""Describe which part of a tensor each rank holds."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ PENDING = -1
 
 _OWN_LOSSES = "_autoparallel_own_losses"
 _CACHE_SIZE = 1 << 14
-# Both go by identity, because two equal meshes may have different process groups.
+# Both caches are keyed by identity, because two equal meshes may have different process groups.
 _by_value: dict[tuple[int, tuple[int, ...], Splits], Layout] = {}
 _by_spec: dict[int, tuple[DTensorSpec, Layout]] = {}
 
 
 class Layout:
-    """A whole tensor's shape, and how a mesh splits it. `layout_for` reuses them, so most compare by identity."""
+    """A whole tensor's shape, and how a mesh splits it. `layout_for` caches layouts, so most compare by identity."""
 
     def __init__(self, mesh: DeviceMesh, shape: tuple[int, ...], splits: Splits) -> None:
         self.mesh, self.shape, self.splits = mesh, shape, splits
@@ -53,7 +53,7 @@ class Layout:
         return [axis for axis, dim in enumerate(self.splits) if dim in dims and self.mesh.size(axis) > 1]
 
     def span(self, dim: int, before: int | None = None) -> tuple[int, int]:
-        """Return the start and length of this rank's part of `dim`, counting only the mesh axes `before` one."""
+        """Return the start and length of this rank's part of `dim`. With `before`, only earlier mesh axes count."""
         start, length = 0, self.shape[dim]
         for axis, split in enumerate(self.splits[:before]):
             if split == dim:
@@ -100,7 +100,7 @@ class Layout:
 
 
 def _are_numbers(sizes: Sequence[int]) -> bool:
-    """Return False for the symbols of `torch.compile`, which cannot be hashed."""
+    """Return whether all sizes are plain ints, and not symbols of `torch.compile`, which cannot be hashed."""
     return all(type(size) is int for size in sizes)
 
 

@@ -1,4 +1,4 @@
-"""A view that crosses shards is taken of a gathered copy, which is kept equal to the sharded tensor."""
+"""Gathered copies of sharded tensors, kept in sync with them. A view that crosses shards views such a copy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _alive: dict[int, weakref.ref[Mirror]] = {}
 
 
 class Mirror:
-    """The whole of a sharded tensor. Writes to it are copied back, and it is gathered again after writes to that."""
+    """A gathered copy of a sharded tensor.
+
+    Writes to the copy are copied back to the shards, and it is gathered again after a write to the shards.
+    """
 
     def __init__(self, base: DTensor) -> None:
         self._base, self.shard, self._layout = base, base._local_tensor, layout_of(base)
@@ -41,7 +44,7 @@ class Mirror:
         return self._is_stale or self._base_changed() or self._shard_changed()
 
     def refresh(self) -> None:
-        if self._is_stale or self._base_changed():  # the second is how a compiled function's writes show
+        if self._is_stale or self._base_changed():  # a compiled function's writes show only in the base's version
             self._gather()
         elif self._shard_changed():  # the other ranks may not know, so they would not join a collective
             raise RuntimeError(

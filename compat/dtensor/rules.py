@@ -1,4 +1,4 @@
-"""The dimensions along which an op may run on each shard by itself. An op that is not named here has none."""
+"""The dimensions along which each op can run on every shard separately. An op that is not listed has none."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ Labels = Sequence[int | None]  # for each dimension of an operand, the dimension
 
 
 class Rule(NamedTuple):
-    """A part of the results along a labelled dimension depends only on the same part of the operands."""
+    """The labels of an op's dimensions along which it can run on shards.
+
+    Along a labelled dimension, a part of the results depends only on the same part of the operands.
+    """
 
     labels: Callable[[str, Tensor], Labels]  # given an argument's name and one of its tensors
     shape_argument: str | None = None  # the argument that holds the results' shape, if there is one
@@ -72,7 +75,10 @@ def is_elementwise(op: Any) -> bool:
 
 
 def reduced_dims(named: Mapping[str, Any]) -> list[int] | None:
-    """Return the dimensions that a reduction removes. It is None for `dim=[]`, which ops read differently."""
+    """Return the dimensions that a reduction removes.
+
+    Return None if they are invalid, and for `dim=[]`, which ops interpret differently.
+    """
     ndim, dim = named["self"].ndim, named.get("dim")
     dims = range(ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     is_valid = all(-ndim <= each < ndim for each in dims) and len({each % ndim for each in dims}) == len(dims)
@@ -124,7 +130,7 @@ def rule_for(op: Any, named: Mapping[str, Any]) -> Rule | None:
     if name in _REDUCTIONS and "other" not in named:
         return _reducing(named)
     match name:
-        case "slice_backward" if tuple(named["input_sizes"]) == tuple(first.shape):  # of a `:`
+        case "slice_backward" if tuple(named["input_sizes"]) == tuple(first.shape):  # the backward of a full slice, `:`
             return Rule(lambda _, x: range(x.ndim), "input_sizes")
         case "slice_backward":
             return _along(named["dim"], first.ndim, "input_sizes")

@@ -1,4 +1,4 @@
-"""The tensor's class, and the ways into and out of it that are not ops."""
+"""The DTensor subclass, and its conversions to and from plain tensors that do not go through op dispatch."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ _tensor_data: Any = Tensor.data
 
 
 class _EqualToDTensor(torch._C._TensorMeta):
-    """Torch compares types with `==` to choose `foreach` kernels, and in `CommDebugMode` and its memory trackers."""
+    """A metaclass whose classes compare equal to `DTensor`.
+
+    Torch compares types with `==` to choose `foreach` kernels, and in `CommDebugMode` and its memory trackers.
+    """
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is DTensor
@@ -147,7 +150,7 @@ class GatheredView(ExactDTensor):
     """A view that crosses shards, such as `p[:4]` of a tensor that is split by rows. Every rank holds all of it."""
 
     _mirror: Mirror
-    _view: Tensor  # of the mirror's whole tensor
+    _view: Tensor  # a view of the mirror's whole tensor
 
     @property  # type: ignore[override]
     def _local_tensor(self) -> Tensor:
@@ -166,7 +169,10 @@ class GatheredView(ExactDTensor):
 
     @property
     def __tensor_flatten__(self) -> Any:  # type: ignore[override]
-        """Hide this from `torch.compile`, which then runs what uses the view uncompiled. Its graphs know no mirrors."""
+        """Torch's flattening method, hidden from `torch.compile` unless the view is being traced.
+
+        Compiled graphs do not know about mirrors, so the code that uses the view then runs uncompiled.
+        """
         if not is_traced(self._view):
             raise AttributeError("A view that crosses the shards of a DTensor cannot be an input of a graph.")
         return super().__tensor_flatten__
@@ -246,7 +252,10 @@ def after_write(tensor: Tensor) -> None:
 
 
 def supported(tensor: DTensor, like: Layout) -> DTensor:
-    """Return any DTensor on the mesh of `like` with placements that a `Layout` can describe."""
+    """Return `tensor` with placements that a `Layout` can describe, replicating it if it has others.
+
+    Raise if it is not on the mesh of `like`.
+    """
     if tensor.device_mesh is not like.mesh and tensor.device_mesh != like.mesh:
         raise RuntimeError(f"The DTensors of an op must share a mesh, but got {like.mesh} and {tensor.device_mesh}.")
     if isinstance(tensor, ExactDTensor) or all(map(is_supported, tensor.placements)):
@@ -277,7 +286,10 @@ def _declared_gradient(layout: Layout, local: Tensor, placements: Sequence[Place
 
 
 class ToWhole(torch.autograd.Function):
-    """With `FromWhole`, it can be differentiated any number of times, which `full_tensor` of older torches cannot."""
+    """Gathers a DTensor into a plain tensor.
+
+    Together with `FromWhole` it can be differentiated any number of times, unlike `full_tensor` in older torch.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, placements: Sequence[Placement] | None) -> Tensor:
@@ -296,7 +308,7 @@ class ToWhole(torch.autograd.Function):
 
 
 class FromWhole(torch.autograd.Function):
-    """Shards a plain tensor. With a `complaint`, it raises that if the ranks' tensors differ."""
+    """Shards a plain tensor. If `complaint` is given, it raises that message when the ranks' tensors differ."""
 
     @staticmethod
     def forward(ctx: Any, whole: Tensor, layout: Layout, complaint: str | None) -> DTensor:
@@ -309,7 +321,7 @@ class FromWhole(torch.autograd.Function):
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Return the whole of any tensor, inside autograd."""
+    """Return a DTensor's full tensor, differentiably, and a plain tensor as it is."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
@@ -340,7 +352,7 @@ class _FromLocal(torch.autograd.Function):
 
 
 class _AsStock(torch.autograd.Function):
-    """The same tensor as one of torch's own DTensors."""
+    """Converts a tensor to torch's own `DTensor` class, with the same local tensor."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> DTensor:

@@ -1,4 +1,4 @@
-"""Views. One that stays within each shard is a view of the shard, and any other is a view of a `Mirror`."""
+"""Views of DTensors. One that stays within each shard views the shard, and any other views a `Mirror`."""
 
 from __future__ import annotations
 
@@ -101,7 +101,10 @@ def _follower(op: Any, named: Mapping[str, Any], layout: Layout, shape: tuple[in
 
 
 def _after_reshape(layout: Layout, dim: int, shape: tuple[int, ...]) -> int | None:
-    """Find a dimension with as many elements before it, whose chunks end at the same elements."""
+    """Return the dimension of the new `shape` that the split `dim` becomes, or None if there is none.
+
+    It must have as many elements before it as `dim` has, and its chunks must end at the same elements.
+    """
     old, ranks = layout.shape[dim], math.prod(layout.mesh.size(axis) for axis in layout.axes_of(dim))
     for new, size in enumerate(shape if math.prod(shape) else ()):
         is_even = old % ranks == 0 and size % ranks == 0

@@ -1,1 +1,1 @@
-"""Autograd, autocast, modules and memory, as they are while a step runs."""
+"""Helpers for autograd, autocast, modules and memory in eager mode, while a step runs."""

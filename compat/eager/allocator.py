@@ -1,4 +1,4 @@
-"""CUDA's caching allocator."""
+"""Configure CUDA's caching allocator."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def expand_segments() -> bool:
-    """Turn expandable segments on, unless the user has ruled on them. Returns whether they are on."""
+    """Turn expandable segments on, unless the user has configured them. Return whether they are on."""
     current = getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
     current = (current or next(filter(None, map(os.environ.get, _VARIABLES)), "")).replace(" ", "")
     if "expandable_segments" in current:

@@ -29,7 +29,7 @@ _local = threading.local()
 
 
 def autocast_dtype(*device_types: str) -> torch.dtype | None:
-    """That of the first of these devices for which autocast is on."""
+    """Return the autocast dtype of the first of these device types for which autocast is on, or None."""
     return next((torch.get_autocast_dtype(kind) for kind in device_types if torch.is_autocast_enabled(kind)), None)
 
 
@@ -38,11 +38,11 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 
 class _Reached(Exception):
-    """Holds the call that autocast's kernel passed on."""
+    """An exception that carries the call that autocast's kernel passed on."""
 
 
 class _OnCuda(Tensor):
-    """A blank that stands for `source`, cast to its own dtype."""
+    """A CUDA tensor without data that stands for `source`, cast to this tensor's dtype."""
 
     source: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -61,7 +61,7 @@ class _OnCuda(Tensor):
 
 
 def _as_on_cuda(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    """The op, its arguments and its keywords after CUDA's autocast."""
+    """Return the op, its arguments and its keywords as they are after CUDA's autocast."""
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowAutograd():
         blanks, named = tree_map_only(Tensor, lambda tensor: _OnCuda(tensor, tensor.dtype), (args, kwargs))
         try:
@@ -85,7 +85,7 @@ def _cast_and_call(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _register_kernels() -> None:
-    """For each op that either device casts, the user's own included."""
+    """Register our autocast kernel for each op that the CPU or CUDA autocasts, including the user's own ops."""
     if not _libraries:
         _libraries["_"] = torch.library.Library("_", "IMPL")
         _libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE_KEY.name)
@@ -107,7 +107,7 @@ def _is_emulating() -> bool:
 
 
 def _follow(device_type: str) -> None:
-    """Give the CPU and CUDA the state of one of them, and turn our kernels on or off with it."""
+    """Copy the autocast state of `device_type` to both the CPU and CUDA, and turn our kernels on or off with it."""
     if not (_is_emulating() and device_type in _ONE_DEVICE):
         return
     enabled, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
@@ -119,7 +119,7 @@ def _follow(device_type: str) -> None:
 
 
 def follow_flags() -> None:
-    """For a model that sets autocast's flags itself, with no `torch.autocast`."""
+    """Update the emulation after a model has set autocast's flags directly, without `torch.autocast`."""
     if _is_emulating():
         for kind in _ONE_DEVICE:
             if torch.is_autocast_enabled(kind) != torch.is_autocast_enabled(_SPARE_DEVICE):
@@ -127,7 +127,7 @@ def follow_flags() -> None:
 
 
 def cast_like(op: Any, *args: Any) -> tuple[Any, ...]:
-    """Leading arguments of `op` as autocast would pass them on, for a call that a capture replaces."""
+    """Return the leading arguments of `op` as autocast would cast them, for a call that a capture replaces."""
     if _is_emulating() and torch.is_autocast_enabled("cuda") and _has_cuda_policy(op):
         with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_SPARE_KEY).add(_CPU_KEY)):
             cast = _as_on_cuda(op, args, {})[1]
@@ -136,14 +136,17 @@ def cast_like(op: Any, *args: Any) -> tuple[Any, ...]:
 
 
 def admit(higher_order_op: Any) -> None:
-    """These ops are dispatched in Python, where a key has no fallback."""
+    """Let a higher-order op fall through our autocast dispatch key.
+
+    These ops are dispatched in Python, where a key has no fallback.
+    """
     if _is_emulating():
         higher_order_op.fallthrough(_SPARE_KEY)
 
 
 @contextlib.contextmanager
 def cuda_autocast() -> Iterator[None]:
-    """Until it exits, this thread's `torch.autocast` for the CPU or for CUDA is CUDA's, with or without a GPU."""
+    """Make this thread's `torch.autocast`, for the CPU or for CUDA, follow CUDA's policy, with or without a GPU."""
     mode = torch.amp.autocast_mode
     create, enter, leave, cast = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__, mode._cast
 
@@ -161,7 +164,7 @@ def cuda_autocast() -> Iterator[None]:
         return call
 
     def cast_inputs(value: Any, device_type: str, dtype: torch.dtype) -> Any:
-        """For `torch.amp.custom_fwd`."""
+        """Cast the inputs of a `torch.amp.custom_fwd` function, treating CPU tensors as CUDA's while emulating."""
         return cast(value, "cpu" if _is_emulating() and device_type == "cuda" else device_type, dtype)
 
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What autograd knows and gives no public name."""
+"""Access the parts of autograd that have no public API."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker"
 class SavedValues:
     """The values that an autograd function keeps for backward, and the tensors that must not change until then.
 
-    Autograd never gets a leaf that has a gradient. Under saved-tensor hooks, as in `save_on_cpu` and `checkpoint`, it
-    would unpack a twin of the leaf, and torch removes the leaf's gradient hooks when Python frees that twin.
+    A leaf that requires a gradient is never saved with autograd. Under saved-tensor hooks, as in `save_on_cpu` and
+    `checkpoint`, autograd would unpack a duplicate of the leaf, and torch removes the leaf's gradient hooks when Python
+    frees that duplicate.
     """
 
     def __init__(self, ctx: Any, values: Sequence[Any], watched: Sequence[Tensor] = ()) -> None:
@@ -113,7 +114,7 @@ def is_profiling() -> bool:
 
 
 def gradient_watcher(tensor: Tensor) -> Callable[[], bool]:
-    """A function for a running backward, which tells whether anybody wants the gradient of `tensor`."""
+    """Return a function that tells, during backward, whether anything needs the gradient of `tensor`."""
     tensor.register_hook(lambda gradient: None).remove()
     hooks, held = tensor._backward_hooks, weakref.ref(tensor)  # the hooks outlive the tensor
 
@@ -126,7 +127,10 @@ def gradient_watcher(tensor: Tensor) -> Callable[[], bool]:
 
 
 def _reads_gradient(hook: Any) -> bool:
-    """One that only notes that backward has begun, as Fabric's does, never names its argument."""
+    """Return whether a hook may read the gradient that it is given.
+
+    A hook that only notes that backward has begun, as Fabric's does, never names its argument.
+    """
     function = hook.func if type(hook) is functools.partial else hook
     if type(function) is not types.FunctionType or hasattr(function, "__wrapped__"):
         return True
@@ -138,7 +142,10 @@ def _reads_gradient(hook: Any) -> bool:
 
 
 def _is_asked_for(tensor: Tensor) -> bool:
-    """By `torch.autograd.grad`. The engine does not say, and on a GPU its caller is in another thread."""
+    """Return whether a running `torch.autograd.grad` has `tensor` among its inputs.
+
+    The engine does not say, and on a GPU its caller is in another thread, so this searches every thread's stack.
+    """
     # A local variable that held this very frame would be a cycle, and keep the tensor alive.
     return any(
         each is tensor
@@ -166,7 +173,7 @@ class AttributesAndHooks:
 
 
 def accumulating_leaves(ctx: Any, names: Sequence[T]) -> dict[T, Tensor]:
-    """Of a function's inputs, those whose gradient this backward only adds to `.grad`, with no hook to see it."""
+    """Return, by name, the function's inputs whose gradient this backward only adds to `.grad`, with no hook."""
     found = {}
     for name, (node, _) in zip(names, ctx.next_functions, strict=True):
         leaf = getattr(node, "variable", None)
@@ -178,7 +185,10 @@ def accumulating_leaves(ctx: Any, names: Sequence[T]) -> dict[T, Tensor]:
 
 
 def spare_hooks(ctx: Any, gradients: Sequence[Tensor | None]) -> None:
-    """The engine would call the hooks of a leaf that gets no gradient with None. Eager mode never reaches them."""
+    """Make the hooks of each leaf whose gradient is None skip that None.
+
+    The engine would call them with it, whereas eager mode never reaches them.
+    """
     for (node, _), gradient in zip(ctx.next_functions, gradients, strict=True):
         hooks: Any = node.variable._backward_hooks if gradient is None and hasattr(node, "variable") else None
         for key, hook in (hooks or {}).items():

@@ -12,7 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 
 class Deferred(Tensor):
-    """Autograd sees it as any other tensor. Every op on it gives plain tensors."""
+    """A tensor that calls `fetch` for its values when an op first needs them.
+
+    Autograd treats it as any other tensor. Every op on it returns plain tensors.
+    """
 
     fetch: Callable[[], Tensor]
     __torch_function__: Any = torch._C._disabled_torch_function_impl

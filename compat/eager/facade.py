@@ -1,4 +1,4 @@
-"""A second face of a module: an instance of a subclass that has the module's own attributes, and another call."""
+"""A facade of a module: an instance of a subclass that shares the module's attributes but has its own call."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _REGISTERS = [name for name in vars(nn.Module) if name.startswith("register_") a
 
 
 class Facade(nn.Module):
-    """Shares its `__dict__` with `_behind`. Only its `Patchable` methods, compiler and call's hooks are its own."""
+    """A module that shares its `__dict__` with the module `_behind`.
+
+    Only its `Patchable` methods, its compiled call and its forward and backward hooks are its own.
+    """
 
     __slots__ = ()
     _behind: nn.Module
@@ -27,7 +30,7 @@ class Facade(nn.Module):
     __call__ = nn.Module.__call__
 
     def _face(self, behind: nn.Module, like: Facade | None = None) -> None:
-        """It starts with the hooks of `like`."""
+        """Make this a facade of `behind`. It starts with the hooks of `like`, or with none."""
         hooked = nn.Module() if like is None else like
         own = {name: getattr(hooked, name) for name in _OWN}
         own = {name: value.copy() if isinstance(value, dict) else value for name, value in own.items()}
@@ -37,7 +40,7 @@ class Facade(nn.Module):
 
     @contextlib.contextmanager
     def _converting(self) -> Iterator[None]:
-        """`to`, `to_empty` and their like run inside this, also those of an enclosing module."""
+        """Return the context in which `to`, `to_empty` and similar methods run, even on an enclosing module."""
         yield
 
     def _as_patch(self, name: str, function: Callable[..., Any], value: Any) -> Any:
@@ -53,7 +56,10 @@ class Facade(nn.Module):
 def _registering(name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(nn.Module, name))
     def register(self: Facade, *args: Any, **kwargs: Any) -> Any:
-        """Only hooks that are in one table run in the order that they were given."""
+        """Register a hook on the module behind if that has hooks, and otherwise on the facade.
+
+        Hooks run in the order of their registration only if they are in one table.
+        """
         return getattr(nn.Module, name)(self._behind if has_hooks(self._behind) else self, *args, **kwargs)
 
     return register
@@ -64,7 +70,10 @@ for _name in _REGISTERS:
 
 
 class Patchable:
-    """A method of a facade. Tools wrap one by assigning to it, which must not reach the method behind it."""
+    """A descriptor for a method of a facade that tools may wrap by assigning to it.
+
+    The assignment is stored on the facade, since it must not reach the method of the module behind.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -81,7 +90,7 @@ class Patchable:
         module._patches[self._name] = module._as_patch(self._name, self._function, value)
 
     def __delete__(self, module: Facade) -> None:
-        """Without a patch of its own, this deletes the one that the model came with."""
+        """Delete the facade's patch of this method, or if it has none, the patch that the model came with."""
         if module._patches.pop(self._name, None) is None:
             delattr(module._behind, self._name)
 
@@ -90,7 +99,7 @@ skip_code(Patchable.__get__.__code__)  # torch.compile would take it for the mod
 
 
 class _Mirror(type):
-    """What is set on a facade's class is set on the class behind it."""
+    """A metaclass that forwards the setting and deleting of a facade class's attributes to the class behind it."""
 
     def __setattr__(cls, name: str, value: Any) -> None:
         base = vars(cls).get("_mirrored")
@@ -102,7 +111,10 @@ class _Mirror(type):
 
 
 def facade_class(mixin: type, base: Any, forward: Any, slots: tuple[str, ...], **members: Any) -> Any:
-    """It has the name of `base`, and calling it makes a `base`, as slicing a Sequential does."""
+    """Return a facade class that derives from `mixin` and `base`, and has the given `forward`.
+
+    It has the name of `base`. Calling the class makes a plain `base`, which is what slicing a Sequential needs.
+    """
     with contextlib.suppress(TypeError, ValueError):
         forward.__signature__ = inspect.signature(base.forward)
     forward.__doc__ = getattr(base.forward, "__doc__", None)

@@ -1,4 +1,4 @@
-"""Sample inputs that cost no memory."""
+"""Create sample inputs without allocating memory."""
 
 from __future__ import annotations
 

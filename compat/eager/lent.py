@@ -34,19 +34,22 @@ class Lent(Tensor):
 
 
 def as_lent(tensor: Any, parameter: Tensor, place: Any) -> None:
-    """Turn a tensor into a `Lent` one, which passes for a parameter. `lent_base` gives `place` back."""
+    """Turn a tensor into a `Lent` in place, so that it passes for a parameter. `lent_base` returns its `place`."""
     tensor.__class__ = Lent
     tensor._place, tensor._parameter, tensor._is_param = place, parameter, True
 
 
 def lent_base(tensor: Tensor) -> tuple[Tensor, Any]:
-    """Return the tensor that this one views, and its place if it is a lent one whose geometry alone makes the view."""
+    """Return the base of a view (or the tensor itself), and the `place` that `as_lent` gave that base.
+
+    The place is None unless the base is a `Lent` and sizes, strides and offset alone recreate the view.
+    """
     base = tensor if tensor._base is None else tensor._base
     is_plain = type(base) is Lent and base.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
     return base, base._place if is_plain else None  # type: ignore[attr-defined]
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """Return the innermost hooks that pack and unpack saved tensors, on a torch that tells."""
+    """Return the innermost hooks that pack and unpack saved tensors, or None if torch reports none."""
     top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     return top(False) if top else None

@@ -1,4 +1,4 @@
-"""Where an `nn.Module` keeps its state, and the hooks that torch gives no public name."""
+"""Access the tables in which an `nn.Module` keeps its state, and the hooks that have no public API."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Place = tuple[dict[str, Any], str]  # a module's table of parameters or buffers,
 
 
 class PartCall:
-    """Stands in for a submodule's call, where no capture sees it. `through(module, call, args, kwargs)` makes it."""
+    """Replaces a submodule's call with `through(module, call, args, kwargs)`, except in a capture or a compilation."""
 
     def __init__(self, module: nn.Module, through: Callable[..., Any]) -> None:
         self._module, self._through = weakref.ref(module), weakref.WeakMethod(through)  # so that no cycle holds shards
@@ -31,7 +31,10 @@ class PartCall:
 
 
 class _UntracedCall:
-    """Like `PartCall`, but under `torch.compile` it stays Python, and gives `through` the compiler too."""
+    """Replaces a module's call like `PartCall`, but stays plain Python under `torch.compile`.
+
+    It passes the compiler to `through` as one more argument.
+    """
 
     def __init__(self, module: nn.Module, through: Callable[..., Any]) -> None:
         self._module, self._through = module, through
@@ -78,8 +81,8 @@ class Table(dict[str, Any]):
 class Tables:
     """The tables in which a model's modules keep their parameters and buffers.
 
-    While they lend, reading one of those as an attribute gives `read(tensor, the frame that reads it)`. At other times
-    they are plain dicts, and cost nothing.
+    After `lend(True)`, reading a parameter or buffer as an attribute returns `read(tensor, frame)`, where `frame` is
+    the one that reads it. At other times the tables act as plain dicts, and cost nothing.
     """
 
     def __init__(self, read: Callable[[Any, FrameType], Any]) -> None:
@@ -88,7 +91,7 @@ class Tables:
         self.is_lending = False
 
     def install(self, model: nn.Module) -> bool:
-        """Returns whether it has replaced a table."""
+        """Replace the model's non-empty tables of parameters and buffers with ours. Return whether any was replaced."""
         has_replaced = False
         for attributes in map(vars, model.modules()):
             for name in ("_parameters", "_buffers"):
@@ -138,14 +141,14 @@ def set_registration_order(model: nn.Module, order: dict[tuple[str, str], list[s
 
 
 def reset_parameters(module: nn.Module) -> None:
-    """Run the initialisation that the module's constructor ran, if it has one apart."""
+    """Call the module's `reset_parameters` or `_reset_parameters`, if it has one."""
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if callable(reset):
         reset()
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module that `torch.compile` wrapped, or else `module`."""
+    """Return the module that `torch.compile` wrapped, or else `module` itself."""
     return getattr(module, "_orig_mod", module)
 
 

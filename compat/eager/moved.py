@@ -12,7 +12,7 @@ from compat.eager.autograd import AttributesAndHooks
 
 
 class _Moved(nn.Parameter):
-    """Every op and every property of it is that of the parameter that took its place."""
+    """A replaced parameter, which forwards every op and property to the parameter that took its place."""
 
     _successor: Tensor
 
@@ -50,7 +50,7 @@ def hand_over(old: Any, new: Tensor) -> None:
 
 
 def take_back(old: Any, new: Tensor, values: Tensor) -> Tensor:
-    """Undo `hand_over`, and return `old` with these values. If that is None, return a plain parameter like `new`."""
+    """Undo `hand_over`, and return `old` holding `values`. If `old` is None, return a new parameter like `new`."""
     if old is None:
         old = nn.Parameter(values, new.requires_grad)
     else:

@@ -14,9 +14,9 @@ from compat.ops.writes import mapped, tensors_of, written_arguments
 
 
 class ReadOnly(Tensor):
-    """Writing to it or to a view of it raises `complaint`, and so does reading it once `is_outdated()`.
+    """A tensor that raises `complaint` on a write to it or to a view of it, and on a read once `is_outdated()`.
 
-    Autograd sees it as any other tensor. Every op but a view gives plain tensors.
+    Autograd treats it as any other tensor. Every op except a view returns plain tensors.
     """
 
     _inner: Tensor

@@ -1,4 +1,4 @@
-"""What a tensor subclass needs in order to behave as a plain tensor does."""
+"""Helpers that a tensor subclass needs in order to behave like a plain tensor."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ _MATH_BITS = _C.DispatchKeySet(_C.DispatchKey.Conjugate) | _C.DispatchKeySet(_C.
 
 
 def insist_on_dispatch(cls: Any) -> None:
-    """Have every op that exists by now call the `__torch_dispatch__` of `cls`.
+    """Make every op that exists so far call the `__torch_dispatch__` of `cls`.
 
-    Some torches, such as 2.10, run every subclass of DTensor in C++ instead. They all look for a registered rule first.
+    Some torch releases, such as 2.10, dispatch every subclass of DTensor in C++ instead. All of them look for a
+    registered rule first.
     """
     rule = cls.__torch_dispatch__.__func__
     for name in _C._dispatch_get_all_op_names():

@@ -1,4 +1,4 @@
-"""What a rank runs for the ops whose kernel depends on the device or on torch's version."""
+"""The kernels that a rank runs for ops whose implementation depends on the device or on torch's version."""
 
 from compat.kernels.alignment import packed
 from compat.kernels.backends import FUSED, choose_attention, is_safe_for_cudnn, kernel_flags

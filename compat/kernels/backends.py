@@ -1,4 +1,4 @@
-"""Which kernel runs an attention call: what torch would pick, among those that the model and the caller allow."""
+"""Choose the attention kernel that torch would pick, among those that the model and the caller allow."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BACKENDS = {
     "math": (SDPBackend.MATH, torch.backends.cuda.math_sdp_enabled),
 }
 _NAMES = {backend.value: name for name, (backend, _) in _BACKENDS.items()}
-# It starts with plain arithmetic, so that any order that a model sets differs from it.
+# This order starts with the math backend, so that any order that a model sets differs from it.
 _UNSET_ORDER = [0, 3, 2, 1, 4]
 
 
@@ -33,13 +33,13 @@ def _only(names: Collection[str]) -> contextlib.AbstractContextManager[object]:
 
 
 def kernel_flags() -> tuple[bool, ...]:
-    """The settings of torch under which a choice of kernel holds."""
+    """Return the settings of torch on which the choice of an attention kernel depends."""
     return torch.are_deterministic_algorithms_enabled(), *[is_enabled() for _, is_enabled in _BACKENDS.values()]
 
 
 @contextlib.contextmanager
 def hearing_requests() -> Iterator[None]:
-    """Sets aside the caller's `sdpa_kernel`, so that `requested_backends` finds the model's own."""
+    """Suspend the caller's `sdpa_kernel` settings, so that `requested_backends` sees only the model's own."""
     order = torch._C._get_sdp_priority_order()
     torch._C._set_sdp_priority_order(_UNSET_ORDER)
     try:
@@ -51,7 +51,10 @@ def hearing_requests() -> Iterator[None]:
 
 
 def requested_backends() -> str:
-    """Such as "flash math", or "cudnn > flash" where their order is set too. Empty if nothing is asked for."""
+    """Return the attention backends that `sdpa_kernel` has enabled, or an empty string if nothing was requested.
+
+    The result looks like "flash math", or like "cudnn > flash" if their priority is set too.
+    """
     enabled, order = _enabled(), torch._C._get_sdp_priority_order()
     if [number for number in order if number in _NAMES] != _UNSET_ORDER[:-1]:
         return " > ".join(_NAMES[number] for number in order if _NAMES.get(number) in enabled)
@@ -82,7 +85,7 @@ def choose_attention(
     backends: str = "",
     without: str = "",
 ) -> str:
-    """One of `FUSED`, "cpu" or "math". Only the tensors' shapes and dtypes count.
+    """Return the kernel for an attention call: one of `FUSED`, "cpu" or "math". Only shapes and dtypes count.
 
     Call it outside any trace: asked about fake tensors, torch always answers "math". Where no allowed kernel takes the
     call, another does, since a traced model may pass a mask that it leaves out in eager mode.
@@ -115,7 +118,10 @@ def _ask_cpu(call: _Request, allowed: Collection[str]) -> str | None:
 
 
 def _ask_cuda(call: _Request, allowed: Collection[str]) -> str | None:
-    """With one real row for each tensor, and the gradients that backward will want."""
+    """Return the fused CUDA kernel that torch picks among the `allowed` ones, or None.
+
+    Torch is asked about tensors that are expanded from one real row, and require the gradients that backward will need.
+    """
     q, k, v, mask, dropout_p, is_causal, mask_grad, device = call
 
     def like(*shape: int, requires_grad: bool = True) -> Tensor:

@@ -26,7 +26,10 @@ def grouped_mm_kernel(device: torch.device, dtype: torch.dtype) -> GroupedMm:
 
 
 def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """On other cards and dtypes torch's op succeeds too, by a loop that waits for the device in every call."""
+    """Return whether `aten._grouped_mm` is one usable kernel for this device and dtype.
+
+    On other GPUs and dtypes the op succeeds too, but by a loop that waits for the device in every call.
+    """
     if device.type == "cuda":
         is_supported = dtype == torch.bfloat16 and not torch.version.hip and not grouped_mm_hangs_on_empty_groups()
         if not (is_supported and torch.cuda.get_device_capability(device)[0] in (9, 10)):

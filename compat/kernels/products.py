@@ -1,4 +1,4 @@
-"""A matrix product that adds to a sum as it goes, also where the sum is wider than its operands."""
+"""A matrix product that accumulates into a sum, even if the sum has a wider dtype than the operands."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ def _widening(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
 
 @functools.cache
 def _has_kernel(device: torch.device, narrow: torch.dtype, wide: torch.dtype) -> bool:
-    """The first versions with the op refuse a wide sum, or write over it."""
+    """Return whether `addmm` can accumulate a product of `narrow` operands into a `wide` sum on this device.
+
+    The first torch releases that have the op refuse a wide sum, or overwrite it.
+    """
     total, ones = (torch.ones(16, 16, dtype=dtype, device=device) for dtype in (wide, narrow))
     try:
         _widening(total, ones, ones, 1)
@@ -28,7 +31,10 @@ def _has_kernel(device: torch.device, narrow: torch.dtype, wide: torch.dtype) ->
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Add `left @ right` to `total` in place, or to a new sum of `dtype` if that is None. Call it outside any trace."""
+    """Add `left @ right` to `total` in place, and return it. Call this outside any trace.
+
+    If `total` is None, start a new sum of `dtype`.
+    """
     is_first = total is None
     if total is None:
         total = left.new_empty(len(left), right.shape[1], dtype=dtype)

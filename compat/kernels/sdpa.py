@@ -22,7 +22,7 @@ _HEADS_INSIDE = (0, 2, 1, 3)
 
 
 def _cpu_groups_queries() -> bool:
-    """Whether the CPU's kernel takes fewer key heads than query heads. An older one would read past the keys."""
+    """Return whether the CPU's kernel takes fewer key heads than query heads. An older one reads past the keys."""
     try:
         q, k = (torch.zeros(1, heads, 1, 1, dtype=torch.float32, device="cpu") for heads in (4, 2))
         return bool(torch._fused_sdp_choice(q, k, k, enable_gqa=True) == SDPBackend.FLASH_ATTENTION.value)
@@ -34,7 +34,10 @@ _NEED_REPEATED_HEADS = ("efficient", "math") if _cpu_groups_queries() else ("cpu
 
 
 def _padded(kernel: str, x: Tensor) -> Tensor:
-    """Zeros that widen a head change no score, and come out as zeros."""
+    """Pad the head dimension with zeros to a width that a fused kernel takes.
+
+    The zeros change no score, and come out as zeros.
+    """
     padding = -x.shape[3] % WIDTH_UNIT if kernel in FUSED else 0
     return F.pad(x, (0, padding)) if padding else x
 
@@ -44,7 +47,10 @@ def _operand(kernel: str, x: Tensor) -> Tensor:
 
 
 def _like_output(kernel: str, x: Tensor, q: Tensor) -> Tensor:
-    """An output or its gradient, as the kernel's forward lays one out. Backward does not read all their strides."""
+    """Return an output or its gradient in the layout that the kernel's forward gives its output.
+
+    The backward kernels assume that layout, and do not read all the strides.
+    """
     if kernel not in FUSED:
         return dense_rows(x)
     as_queries = [*sorted(range(3), key=q.stride, reverse=True), 3]
@@ -78,7 +84,7 @@ def _with_finite_rows(kernel: str, mask: Tensor | None) -> Tensor | None:
 
 
 def _without_blind_queries(kernel: str, mask: Tensor | None, x: Tensor) -> Tensor:
-    """A query that sees no key gives zeros. Under cuDNN's finite bias it would see them all."""
+    """Return `x` with zeros for the queries that see no key. Under cuDNN's finite bias they would see every key."""
     if kernel != "cudnn" or mask is None:
         return x
     return torch.empty_like(x).copy_(x).masked_fill_(_blind_queries(mask), 0)
@@ -91,7 +97,7 @@ def _operands(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
 
 
 def _gradient_of(operand: Tensor, gradient: Tensor) -> Tensor:
-    """Undoes `_operands`."""
+    """Return the gradient of `operand`, undoing the padding and the repeated heads that `_operands` added."""
     _, heads, _, width = operand.shape
     if gradient.shape[3] != width:
         gradient = gradient[..., :width]
@@ -112,10 +118,11 @@ def attention(
     is_part: bool = False,
     **choosing: Any,
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and what `attention_backward` takes as `lse`: the kernel's name and its own state.
+    """Run attention, and return its output and the state that `attention_backward` takes as `lse`.
 
-    Without `kernel` it is chosen now, with `choosing` as the options of `choose_attention`. The state of a part of
-    the keys always has a logsumexp, which the caller may replace with that of all keys.
+    That state is the kernel's name, followed by what the kernel saves. Without `kernel`, one is chosen now, with
+    `choosing` as the options of `choose_attention`. With `is_part`, the call covers a part of the keys, and the state
+    always has a logsumexp, which the caller may replace with that of all keys.
     """
     kernel = kernel or choose_attention(q, k, v, mask, dropout_p, is_causal, device=q.device, **choosing)
     width, scale = v.shape[3], _scale(q, scale)
@@ -131,7 +138,7 @@ def attention(
         out, *state, _ = aten._scaled_dot_product_cudnn_attention(
             q, k, v, bias, True, dropout_p, is_causal, scale=scale
         )
-        if mask is not None:  # theirs is near the finite bias, and its exponential would overflow in backward
+        if mask is not None:  # a fully masked query's logsumexp is near the finite bias, and overflows in backward
             logsumexp_in((kernel, *state), q.shape[2]).masked_fill_(_blind_queries(mask)[..., 0], 0)
     elif kernel == "efficient":
         out, *state = aten._scaled_dot_product_efficient_attention(
@@ -192,12 +199,15 @@ def attention_backward(
 
 
 def logsumexp_in(state: tuple[Any, ...], queries: int) -> Tensor:
-    """A view of it, as (batch, heads, queries). Some kernels pad it, or give it one more dimension."""
+    """Return a view of the logsumexp in an attention state, with the shape (batch, heads, queries).
+
+    Some kernels pad it, or give it one more dimension.
+    """
     return state[1].flatten(2)[..., :queries]
 
 
 def call_named_kernel(op: Any, args: Mapping[str, Any]) -> Any:
-    """One of torch's own attention ops, which the model called itself, on shards that may have any strides."""
+    """Run one of torch's own attention ops, which the model called directly, on shards that may have any strides."""
     name = operator_name(op)
     kernel = next((kernel for kernel in FUSED if kernel in name and "cpu" not in name), "cpu")
     named = {**args, **{role: _operand(kernel, args[role]) for role in ("query", "key", "value")}}

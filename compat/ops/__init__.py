@@ -1,4 +1,4 @@
-"""What torch knows about an operator: its name, schema, tags and decomposition."""
+"""Query what torch knows about an operator: its name, schema, tags and decomposition."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def is_operator(target: Any) -> bool:
 
 
 def overload_of(op: Any) -> Any:
-    """The operator behind an overload, an overload packet or a `torch.library.custom_op`."""
+    """Return the operator overload behind an overload, an overload packet or a `torch.library.custom_op`."""
     op = getattr(op, "_opoverload", op)
     if not is_operator(op) and hasattr(op, "overloads"):
         op = getattr(op, op.overloads()[0])
@@ -26,7 +26,7 @@ def overload_of(op: Any) -> Any:
 
 @functools.cache
 def operator_name(target: Any) -> str:
-    """`namespace::name`, without the overload."""
+    """Return the operator's name as `namespace::name`, without the overload."""
     if is_operator(target):
         return str(target._schema.name)
     return f"{getattr(target, 'namespace', 'python')}::{getattr(target, '__name__', target)}"
@@ -38,7 +38,10 @@ def _parameters(op: Any) -> tuple[tuple[str, bool, Any], ...]:
 
 
 def name_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument under its schema name, with positional defaults. Without a schema, positions are names."""
+    """Return a call's arguments by their names in the schema, with the defaults of positional ones filled in.
+
+    For a target without a schema, an argument's position is its name.
+    """
     if not is_operator(target):
         return {**{str(position): arg for position, arg in enumerate(args)}, **kwargs}
     named = {}
@@ -53,7 +56,7 @@ def name_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def call_arguments(target: Any, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The inverse of `name_arguments`."""
+    """Return the `(args, kwargs)` for named arguments. This is the inverse of `name_arguments`."""
     if is_operator(target):
         positional = [name for name, keyword_only, _ in _parameters(target) if not keyword_only and name in named]
     else:
@@ -78,7 +81,10 @@ def has_tag(target: Any, tag: str) -> bool:
 
 
 def decompose(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[fx.Graph, list[fx.Node]] | None:
-    """`op` on fx nodes, as a graph of other functional ATen ops, and the nodes that its placeholders stand for."""
+    """Decompose a call of `op` on FX nodes into a graph of other functional ATen ops.
+
+    Return that graph and the nodes that its placeholders stand for, or None if there is no such decomposition.
+    """
     operands: list[fx.Node] = []
     fx.map_arg((tuple(args), dict(kwargs)), operands.append)
     try:

@@ -34,7 +34,10 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _empty_in_order_of(like: Tensor, last: int) -> Tensor:
-    """A dense 4-D tensor with `like`'s leading sizes and their stride order, and `last` innermost."""
+    """Return an empty, dense 4-D tensor with the first three sizes of `like`, in the same stride order.
+
+    Its innermost dimension has the size `last`.
+    """
     order: list[int] = []
     for dim in range(3):
         inner = [other for other in order if _is_inside(like.stride(other), like.stride(dim))]
@@ -44,7 +47,7 @@ def _empty_in_order_of(like: Tensor, last: int) -> Tensor:
 
 
 def _is_inside(stride: Any, other: Any) -> bool:
-    """Whether `stride` is the smaller one, judged by the sample's sizes so that no guard is added."""
+    """Return whether `stride` is positive and less than `other` at the sample's sizes, without adding a guard."""
     stride, other = (size.node.hint if isinstance(size, torch.SymInt) else size for size in (stride, other))
     return stride is not None and other is not None and 0 < stride < other
 
@@ -122,7 +125,7 @@ def _rms_norm_backward_shapes(grad: Tensor, x: Tensor, weight: Tensor | None, rs
 
 
 def _contiguous(kernel: Any) -> Any:
-    """An operator's results must have the strides that its shapes promise."""
+    """Wrap `kernel` to return contiguous results, since they must have the strides that its fake kernel gives."""
     return lambda *args: tuple(result.contiguous() for result in kernel(*args))
 
 

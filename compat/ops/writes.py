@@ -1,4 +1,4 @@
-"""Which tensors a call of an operator reads and writes."""
+"""Find which tensors a call of an operator reads and writes."""
 
 from __future__ import annotations
 

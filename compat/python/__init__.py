@@ -1,1 +1,1 @@
-"""The Python around a model's ops. A call checks what forward read, and repeats what it wrote."""
+"""Track the Python around a model's ops, so that each call checks what forward read and repeats what it wrote."""

@@ -33,12 +33,12 @@ _PLAIN = (str, int, float, bool, type(None))
 
 
 class UnprovedError(Exception):
-    """The code may do more than compute a value."""
+    """Raised when the code cannot be proved to do nothing but compute a value."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
-    """One value on the stack. `source` spells the expression that gives it."""
+    """One value on the stack. `source` is the text of the expression that computes it."""
 
     source: str
     value: Any = UNKNOWN
@@ -54,7 +54,7 @@ _NULL = Term("")  # stands beside the function of a call, on a side that depends
 
 
 class Code:
-    """The instructions of a code object. They are named by their position in `instructions`."""
+    """The instructions of a code object. The methods identify an instruction by its index in `instructions`."""
 
     def __init__(self, code: types.CodeType) -> None:
         bytecode: Any = dis.Bytecode(code)
@@ -102,14 +102,17 @@ def _effect(instruction: dis.Instruction) -> int:
 
 
 class End(NamedTuple):
-    """Where one path stops, and its stack there."""
+    """The instruction at which one path stops, and the stack at that point."""
 
     at: int
     stack: list[Term]
 
 
 class IdlePath(NamedTuple):
-    """How far some code gets by only testing known values: where its stack is empty, and what it returns."""
+    """The path that some code takes while it only loads and tests known values.
+
+    `places` holds the instructions on it at which the stack is empty. `returned` is what it returns, or `UNKNOWN`.
+    """
 
     places: set[int]
     returned: Any
@@ -187,7 +190,7 @@ class Evaluator:
 
     def idle_path(self, start: int, stack: list[Term]) -> IdlePath:
         state, found, at = _State(list(stack), {}), set[int](), start
-        with contextlib.suppress(UnprovedError, ValueError):  # the second at a test of an unknown value
+        with contextlib.suppress(UnprovedError, ValueError):  # ValueError comes from a test of an unknown value
             while at not in found:
                 found.update([at] * (not state.stack))
                 instruction = self.code.instructions[at]
@@ -248,7 +251,7 @@ class Evaluator:
             function, *arguments = (term for term in state.pop(number + 2) if term is not _NULL)
             stack.append(self._called(function, arguments, keywords))
         elif name == "POP_TOP":
-            if state.pop()[0].function:  # the call is there for what it does
+            if state.pop()[0].function:  # the call is made for its side effects
                 raise UnprovedError
         elif name in ("COPY", "SWAP"):
             first, *rest = state.pop(number)

@@ -52,7 +52,7 @@ class _Packages(dict[Any, str]):
 
 
 class CallWatcher:
-    """Reports a `Read` for each such call to `note`.
+    """Watches the calls that leave the followed code, and reports a `Read` for each of them to `note`.
 
     `regions` counts the running calls of `torch.utils.checkpoint`. `before_region_edge` is called before it changes.
     """
@@ -60,12 +60,12 @@ class CallWatcher:
     def __init__(self, paths: Paths, note: Callable[[Read], None]) -> None:
         self._paths, self._note = paths, note
         self.regions, self.before_region_edge = 0, lambda: None
-        self._reads_in: dict[types.CodeType, list[Read]] = {}  # of the globals of a library's function
+        self._reads_in: dict[types.CodeType, list[Read]] = {}  # the reads of globals, by library function
         self._pure: set[tuple[Any, ...]] = set()
         self._packages = _Packages()
         self._has_opened_a_file = False
         self._asking: tuple[types.FrameType, Callable[[], Any]] | None = None  # a getter that is running
-        self._settings: dict[str, tuple[Read, bool]] = {}  # with whether the user's own code has asked
+        self._settings: dict[str, tuple[Read, bool]] = {}  # each with whether the user's own code asked for it
 
     def report(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if event == "c_call":
@@ -115,12 +115,12 @@ class CallWatcher:
         if isinstance(function.__self__, types.ModuleType) and _GETTER.fullmatch(function.__name__):
             try:
                 answer = function()
-            except TypeError:  # it is about its arguments
+            except TypeError:  # it takes arguments, so it does not report a setting
                 return
             self._note_setting(f"{name}()", function, answer, frame)
 
     def _possible_getter_called(self, frame: types.FrameType) -> None:
-        """Note the call, since a function that takes plain values and returns one tells the model a setting."""
+        """Note a call that may be a getter, since a function of plain values that returns one reveals a setting."""
         code = frame.f_code
         if code is _CHECKPOINT:
             self._cross_region_edge(1)
@@ -145,7 +145,7 @@ class CallWatcher:
         self._note(self._settings[name][0])
 
     def _library_called(self, frame: types.FrameType, package: str) -> None:
-        """Guard the plain data in the globals of a function that the search for paths has left out."""
+        """Guard the plain data in the globals of a library function that `Paths` does not follow."""
         code = frame.f_code
         if code not in self._reads_in:
             is_followed = is_trusted(package) or code in self._paths.opened
@@ -154,10 +154,10 @@ class CallWatcher:
             self._note(read)
 
     def settle(self, guarded: Container[Read]) -> None:
-        """Make the guards expect what holds now that the capture has put torch's settings back.
+        """Update the guards to expect the values that hold now that the capture has restored torch's settings.
 
         Raises:
-            UnsupportedError: If forward has seen a value that no call will.
+            UnsupportedError: If forward has seen a value that no later call will see.
         """
         for name, (read, is_asked_by_user) in self._settings.items():
             seen, read.expected = read.expected, _present(read)
@@ -245,7 +245,10 @@ def _discards_result(frame: types.FrameType) -> bool:
 
 
 def _plain_data(name: str, attributes: Container[str], scope: Any) -> Any:
-    """Return a snapshot of the numbers and texts that code with these names can read in a global, or None."""
+    """Return a snapshot of the numbers and strings in the global `name`, or None if it holds none.
+
+    Of an object's attributes, only those in `attributes` are included.
+    """
 
     def snapshot(value: Any, depth: int) -> Any:
         if is_atom(value):

@@ -1,4 +1,4 @@
-"""Whose code a function is, and which names it uses."""
+"""Find out which package a function belongs to, and which names its code uses."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Names(NamedTuple):
 
 @functools.cache
 def names_in(code: types.CodeType) -> Names:
-    """With those of the functions that it defines."""
+    """Return the names that a code object uses, including those of the functions that it defines."""
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     instructions = list(dis.get_instructions(code))
     imported = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
@@ -65,12 +65,15 @@ def is_ours(package: str) -> bool:
 
 
 def is_trusted(package: str) -> bool:
-    """Whether its globals are assumed to hold nothing that a model depends on."""
+    """Return whether the package's globals are assumed to hold nothing that a model depends on."""
     return package in _TRUSTED and (package in _OURS or not is_users(package))
 
 
 def is_followed(package: str, caller: str) -> bool:
-    """Names are followed within a package and into the user's own code, but not from one library to the next."""
+    """Return whether the names that `caller`'s code uses are followed into `package`.
+
+    They are followed within a package and into the user's own code, but not from one library to the next.
+    """
     return not is_trusted(package) and (package == caller or is_users(package))
 
 

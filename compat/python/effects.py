@@ -1,4 +1,4 @@
-"""What forward or backward did to Python's state, to be done again with each step's real tensors."""
+"""The changes that forward or backward made to Python state, which each step repeats with its real tensors."""
 
 from __future__ import annotations
 
@@ -16,25 +16,28 @@ from compat.trees import Tree
 
 
 class Live(NamedTuple):
-    """One of the values that the guards return."""
+    """A reference to one of the values that the guards return."""
 
     position: int
 
 
 class Computed(NamedTuple):
-    """One of the graph's outputs, or in backward one of its observed gradients."""
+    """A reference to one of the graph's outputs, or in backward to one of its observed gradients."""
 
     number: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Effect:
-    """`tree` builds a function and its arguments: a write, or else a call of the hook that is named."""
+    """One call that each step repeats: a write to Python state, or a call of the hook that `hook` names.
+
+    `tree` builds the function and its arguments from `leaves`.
+    """
 
     tree: Tree
     leaves: list[Any]
     hook: str = ""
-    observes: bool = False  # the graph takes it that the hook changes nothing
+    observes: bool = False  # the graph assumes that the hook changes nothing
     failure: str = ""  # why the hook could not be traced
 
 
@@ -51,7 +54,11 @@ def replay(
     tensors: Mapping[int, Tensor | None],
     around_hooks: Callable[[], contextlib.AbstractContextManager[Any]],
 ) -> None:
-    """A gradient that this backward does not compute is None, and what it leads to does not happen."""
+    """Repeat `effects` with the guards' `live` values and this step's `tensors`.
+
+    A gradient that this backward does not compute is None. A write is skipped if any of its tensors is None, and a hook
+    if all of them are.
+    """
     for effect in effects:
         given = [tensors[leaf.number] for leaf in effect.leaves if type(leaf) is Computed]
         if given and (all if effect.hook else any)(tensor is None for tensor in given):

@@ -1,4 +1,4 @@
-"""Following one traced run of a model through Python, and telling what a later call must check and repeat."""
+"""Follow one traced run of a model through Python, and work out what a later call must check and repeat."""
 
 from __future__ import annotations
 
@@ -43,14 +43,14 @@ class _Write(NamedTuple):
 
     @property
     def place(self) -> Read | None:
-        """It may have been read only after the write."""
+        """The read of the value that this write changes, if any. It may have been read only after the write."""
         if isinstance(self.holder, Namespace):
             return self.holder.reads.get(self.change.arguments[0])
         return self.change.place
 
 
 class _Repeated(NamedTuple):
-    """A function of ours that each step calls, and its arguments."""
+    """A call that each step repeats: one of our functions, followed by its arguments."""
 
     call: tuple[Any, ...]
 
@@ -62,33 +62,39 @@ class Aftermath:
         self.effects: list[Effect] = []
         self.tensors: list[Tensor] = []  # only until the capture ends
         self.indices: list[int] = []
-        self.whole: set[int] = set()  # the indices of those that every rank needs all of
+        self.whole: set[int] = set()  # the indices of the tensors that every rank needs unsharded
         self.checks: dict[int, Failure] = {}  # by the index of a flag, what to raise if it is set, in the model's order
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Python:
-    """What lies around a graph. The guards return the parameters and buffers first, in the graph's order."""
+    """The guards and effects of the Python code around a graph.
+
+    The guards return the parameters and buffers first, in the graph's order.
+    """
 
     guarded: Collection[Read]
     wanted: Sequence[Read]
-    constants: dict[str, int]  # where among the guards' values are those that the model holds, as tensors or numbers
+    constants: dict[str, int]  # for each constant that the model holds, its position among the guards' values
     forward: Aftermath
     backward: Aftermath
     read_in_backward: list[tuple[int, Read]]  # a namespace's position, and a plain value in it
-    steady: bool  # its guards still hold after its effects
-    containers: frozenset[str]  # those that were written, and could be watched
+    steady: bool  # whether the guards still hold after the effects
+    containers: frozenset[str]  # the names of the containers that were written, and could be watched
     calls: int  # a digest of the torch functions that the model called
     frozen: Sequence[str]  # without replays: what forward does that makes its next call differ
-    asked_of_inputs: Sequence[tuple[int, str]]  # the leaves that forward asks for more than values, and for what
+    asked_of_inputs: Sequence[tuple[int, str]]  # each input leaf with an attribute that forward asks it for
 
     def guards(self, evaluated: Mapping[str, Tensor]) -> Guards:
-        """`evaluated` holds the constants whose values, and not only shapes, the graph depends on."""
+        """Return the guards that a later call must pass.
+
+        `evaluated` holds the constants whose values, and not only shapes, the graph depends on.
+        """
         reads = {name: self.wanted[self.constants[name]] for name in evaluated.keys() & self.constants.keys()}
         return Guards([*self.guarded, *(_by_value(read, evaluated[name]) for name, read in reads.items())], self.wanted)
 
     def values(self) -> Guards:
-        """For the call that was captured, which needs no check."""
+        """Return guards that only fetch the wanted values, for the captured call itself, which needs no check."""
         return Guards((), self.wanted)
 
 
@@ -97,7 +103,7 @@ def _by_value(read: Read, tensor: Tensor) -> Read:
 
 
 def _counts(write: _Write) -> bool:
-    """Return whether a write puts another number in the place of one."""
+    """Return whether a write replaces a number with a different one, as a counter does."""
     if not (write.change.apply is put and isinstance(write.holder, Namespace)):
         return False
     key, new = write.change.arguments
@@ -120,7 +126,10 @@ def _holds_objects(value: Any, depth: int = 3) -> bool:
 
 
 class Follower:
-    """Without `replays`, nothing will be checked or repeated: hooks are only traced, and effects get a warning."""
+    """Follows the Python side of one traced run, and collects its guards and effects.
+
+    Without `replays`, the caller will not check or repeat them: hooks are only traced, and effects get a warning.
+    """
 
     def __init__(
         self, model: nn.Module, constants: Constants, replays: bool, varying: Collection[str], watched: Collection[str]
@@ -144,7 +153,11 @@ class Follower:
         self._exits = contextlib.ExitStack()
 
     def begin(self, state: Sequence[Tensor], lent: Sequence[Tensor], arguments: Iterable[tuple[str, Any]]) -> None:
-        """`lent` will stand for the model's parameters and buffers, `state`. `arguments` are the call's constants."""
+        """Start following a run of forward.
+
+        `lent` holds the traced tensors that stand for `state`, the model's parameters and buffers. `arguments` holds
+        the call's constants, each with its path.
+        """
         reader, paths, self._lent = self.reader, self.reader.paths, lent
         self._trains = any(tensor.requires_grad for tensor in lent)
         self._exits.callback(reader.close)
@@ -173,7 +186,7 @@ class Follower:
         self.reader.calls.settle(self._guarded)
 
     def ignore_changes(self) -> None:
-        """Those that the capture itself has just made."""
+        """Discard the changes made since the last look, which the capture itself has just made."""
         self.reader.changes()
 
     def name_of(self, value: Any) -> str | None:
@@ -181,18 +194,21 @@ class Follower:
         return read.name if read else None
 
     def note_values(self, tensor: Tensor) -> None:
-        """The model has looked at the values of a tensor that is not traced."""
+        """Guard the values of a tensor that is not traced, because the model has looked at them."""
         if (read := self.reader.paths.read_of(tensor)) and type(tensor) in _PLAIN and not tensor.is_meta:
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 self.reader.note(_by_value(read, tensor))
 
     def note_evaluation(self, *given: Any) -> None:
-        """The tracer has worked out a number, which it can only do from the tensors that are not traced."""
+        """Guard the values of `given` and of every constant used so far, because the tracer has computed a number.
+
+        It can only do that from the tensors that are not traced.
+        """
         for tensor in (*given, *self._constants.used()):
             self.note_values(tensor)
 
     def note_freezing(self, tensor: Tensor, wanted: bool) -> None:
-        """The model sets `requires_grad`, which matters if that is of a parameter."""
+        """Record as an effect that the model sets a parameter's `requires_grad`. Raise if it unfreezes one."""
         original = self.reader.originals.get(id(tensor))
         if original is None or not self._replays:
             return
@@ -260,7 +276,7 @@ class Follower:
         return self._wanted.setdefault(read, len(self._wanted))
 
     def end_forward(self, returned: Sequence[Any], swap: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The tensors that the effects need, besides the leaves that forward `returned`."""
+        """End forward, and return the tensors that its effects need besides the leaves in `returned`."""
         self._end(self.forward, returned, swap)
         self._own.seen.clear()
         return self.forward.tensors
@@ -331,7 +347,10 @@ class Follower:
         self._shaped_by_hooks |= bool(shaping & again)
 
     def _refuse_repeated_writes(self, writes: list[_Write], again: Collection[Actor]) -> None:
-        """Eager mode runs a checkpointed region again in backward, so it would count or draw twice."""
+        """Raise if a checkpointed region advances a guarded counter or random number generator.
+
+        Eager mode runs the region again in backward, so it would count or draw twice.
+        """
         for write in (write for write in writes if write.is_checkpointed and write.actor not in again):
             place = write.place
             if place and place in self._guarded and (place in self.reader.paths.generators or _counts(write)):
@@ -343,7 +362,7 @@ class Follower:
                 )
 
     def _check_constant(self, value: Any) -> None:
-        """A value that forward has made, which every later step will get too."""
+        """Check an object that forward has made and stored, since every later step will get that same object."""
         if isinstance(value, nn.Module) and [*value.parameters(), *value.buffers()]:
             raise UnsupportedError(
                 f"forward creates and keeps a {type(value).__name__} with state",
@@ -355,7 +374,10 @@ class Follower:
             self._guarded.add(Read("the model", None, g.MODEL).expecting(g.IDENTICAL, self._model))
 
     def _judge(self, calls: list[HookCall], writes: list[_Write]) -> tuple[set[HookCall], set[HookCall]]:
-        """The hooks that the graph depends on, and those that each step calls. Guards what has to be."""
+        """Return the hook calls that the graph depends on, and those that each step must repeat.
+
+        This also adds the guards that the model and its hooks need.
+        """
         places: dict[Actor, list[_Write]] = {call: [] for call in calls}
         for write in writes:
             places.setdefault(write.actor, []).append(write)
@@ -372,7 +394,7 @@ class Follower:
         self._guarded |= closure([read for actor in traced for read in actor.read], self._written)
         drawn = {write.place for write in writes if write.place and write.actor in traced}
         self._guarded |= drawn.intersection(self.reader.paths.generators)
-        for call in again - shaping:  # a switch may turn it into one that changes the graph
+        for call in again - shaping:  # a flag may turn the hook into one that changes the graph
             reads = (read for read in closure(call.read) - self._written if read.test == g.IDENTICAL)
             self._guarded |= {read for read in reads if isinstance(read.expected, bool | None)}
         self._refuse_unfollowable()
@@ -426,7 +448,7 @@ class Follower:
         )
 
     def result(self, constants: Mapping[str, Tensor], calls: int, tells_evaluations: bool) -> Python:
-        """`constants` are the graph's."""
+        """Return the guards and effects of the run. `constants` holds the graph's constants by name."""
         if not tells_evaluations:
             self.note_evaluation()
             self._guarded |= {read for read in self._own.read if read.test == g.PASSES}
@@ -479,5 +501,5 @@ class Follower:
 
 
 def changed_since_forward(python: Python, live: Sequence[Any]) -> Iterable[str]:
-    """The attributes that backward reads, and that no longer have the values that forward found."""
+    """Return the names of the attributes that backward reads, and that no longer have the values that forward saw."""
     return (read.name for at, read in python.read_in_backward if not same(get(live[at], read.key), read.expected))

@@ -1,4 +1,4 @@
-"""What a capture read, as paths from the model.
+"""Guards on the values that a capture read, each given as a path from the model.
 
 A path holds for any model of the same structure, so a copy of the model, or an equal submodule, passes the same guards.
 """
@@ -35,7 +35,10 @@ _numbers = itertools.count()
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Read:
-    """One step of a path. Whoever has its value may also look at what is `implied`, without our seeing it."""
+    """One step of a path from the model to a value, with the test that the value must pass.
+
+    Code that has the value may also look at the reads in `implied`, without our seeing it.
+    """
 
     name: str
     parent: Read | None
@@ -45,8 +48,8 @@ class Read:
     expected: Any = None
     same_as: Read | None = None
     implied: list[Read] = dataclasses.field(default_factory=list)
-    assigned: list[Read] = dataclasses.field(default_factory=list)  # by a function that never loads them
-    distinct: bool = False  # from the values of all other such reads
+    assigned: list[Read] = dataclasses.field(default_factory=list)  # variables that a function assigns but never loads
+    distinct: bool = False  # its value must not be the same object as that of another distinct read
     outside: bool = False  # using it may act on something that is not followed, such as a file
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 
@@ -56,7 +59,11 @@ class Read:
 
 
 def closure(reads: Iterable[Read], written: Collection[Read] = ()) -> set[Read]:
-    """An assignment that changed nothing cannot be seen, so it counts as a read: another old value reveals it."""
+    """Return `reads` and all the reads that they imply.
+
+    An assigned variable that is not in `written` counts as a read. An assignment that changed nothing cannot be seen,
+    and only a different old value would reveal it.
+    """
     return _reach(reads, lambda read: (*read.implied, *(each for each in read.assigned if each not in written)))
 
 
@@ -92,7 +99,10 @@ def checksum(value: torch.Tensor | np.ndarray) -> int:
 
 
 class SameValues:
-    """A test for a tensor whose values shaped the graph. Its version would miss a write through `.data` or numpy."""
+    """A test that a tensor still has the values that the graph depends on.
+
+    It compares bytes, because the version counter would miss a write through `.data` or numpy.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._bytes = _bytes_of(tensor)
@@ -107,13 +117,16 @@ class SameValues:
 
 @functools.cache
 def _function(template: str) -> Callable[..., Any]:
-    """Of one of the templates above, which hold only our own names."""
+    """Compile one of this module's access or test templates into a function. They hold only our own names."""
     scope = {"ABSENT": ABSENT, "Tensor": torch.Tensor, "field": field, "same": same}
     return eval(f"lambda a, b: {template.format(p='a', k='b', v='a', e='b')}", scope)
 
 
 def first_failure(reads: Iterable[Read], values: dict[Read | None, Any]) -> Read | None:
-    """Follows `reads` and adds what they give to `values`, in which None stands for the model."""
+    """Follow `reads`, and return the first one that fails, or None if all pass.
+
+    Their values are added to `values`, in which the key None stands for the model.
+    """
     for read in reads:
         try:
             value = values[read] = _function(read.access)(values[read.parent], read.key)
@@ -127,12 +140,15 @@ def first_failure(reads: Iterable[Read], values: dict[Read | None, Any]) -> Read
 
 
 def with_paths(reads: Iterable[Read]) -> list[Read]:
-    """And all that they start from, in an order in which they can be followed."""
+    """Return `reads` and all the reads that they start from, in an order in which they can be followed."""
     return sorted(_reach(reads, lambda read: (read.parent, read.same_as)), key=lambda read: read.number)
 
 
 class Guards:
-    """Called with a model, gives the present values of the `wanted` reads, or None if any read has changed."""
+    """The guards of a capture.
+
+    Calling them with a model returns the current values of the `wanted` reads, or None if any read has changed.
+    """
 
     def __init__(self, guarded: Iterable[Read], wanted: Sequence[Read]) -> None:
         self.reads, self.wanted = with_paths([*guarded, *wanted]), wanted
@@ -143,7 +159,7 @@ class Guards:
         return values and [values[read] for read in self.wanted]
 
     def follow(self, model: torch.nn.Module) -> Any:
-        """Every read's value, or None."""
+        """Return the value of every read for `model`, or None if a guard fails."""
         values: dict[Read | None, Any] = {None: model}
         if failed := first_failure(self._suspect, values) or first_failure(self.reads, values):
             self._suspect = with_paths([failed])
@@ -152,12 +168,15 @@ class Guards:
         return values if len(set(distinct)) == len(distinct) else None
 
     def for_a_copy(self) -> Guards:
-        """Without the checks that a global or a closure holds a part of the model, which a copy cannot pass."""
+        """Return guards for a copy of the model.
+
+        They omit the checks that a global or a closure holds a part of the model, which a copy cannot pass.
+        """
         return Guards([read for read in self.reads if not (read.same_as and _leaves_model(read))], self.wanted)
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
-        """By name, what is expected. Those of two captures differ in what made the second one necessary."""
+        """The expected values by name. Two captures' facts differ in what made the second capture necessary."""
         facts: dict[str, Any] = defaultdict(list)
         for read in self.reads:
             facts[read.name].append(read.same_as.name if read.same_as else read.expected)
@@ -165,7 +184,7 @@ class Guards:
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The names that two sets of facts both have, with other values."""
+    """Return the names that are in both sets of `Guards.facts` with different values."""
     return [
         name
         for name, values in new.items()

@@ -1,4 +1,4 @@
-"""The things that forward can write to. Each reports what has changed in it, and can be put back as it was."""
+"""The objects that forward can write to. Each reports what has changed in it, and can be restored."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PLUMBING |= {"__new__", "__init__", "__init_subclass__", "__subclasshook__", "f
 
 
 class Change(NamedTuple):
-    """`apply(holder, *arguments)` repeats it. `place` is the read that would notice it."""
+    """One write, which `apply(holder, *arguments)` repeats. `place` is the read that would notice it."""
 
     apply: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -34,7 +34,7 @@ class Change(NamedTuple):
 
 
 def put(holder: Any, key: Any, value: Any) -> None:
-    """In a dict, or else in a class, a slot or a cell."""
+    """Set `key` in a dict, a class, a slot or a cell. A value of `ABSENT` deletes it."""
     if isinstance(holder, dict):
         if value is ABSENT:
             holder.pop(key, None)
@@ -55,7 +55,7 @@ def get(holder: Any, key: Any) -> Any:
 
 
 def _unpatched(value: Any) -> Any:
-    """While FX traces, it wraps `Module.__call__` and the model's imports from `math`."""
+    """Return a function without FX's wrappers. FX wraps `Module.__call__` and imports from `math` while it traces."""
     while type(value) is types.FunctionType and value.__code__.co_filename == _FX_FILE and "__wrapped__" in vars(value):
         value = vars(value)["__wrapped__"]
     return value
@@ -74,10 +74,10 @@ def call_method(container: Any, name: str, *arguments: Any) -> None:
 
 
 class Holder:
-    read: Read  # that gives the object to change
+    read: Read  # the read that gives the object to change
 
     def changes(self) -> Iterable[Change]:
-        """Since it was last asked."""
+        """Return the changes since the last call of this method."""
         raise NotImplementedError
 
     def restore(self) -> None:
@@ -85,19 +85,19 @@ class Holder:
 
 
 class Namespace(Holder):
-    """Values by name. Without `whole`, only the names that it is asked to `hold` are followed."""
+    """A holder of values by name. Without `whole`, it follows only the names that it is asked to `hold`."""
 
     def __init__(self, read: Read, holder: Any, whole: bool) -> None:
         self.read, self.holder, self._whole = read, holder, whole
         self.reads: dict[Hashable, Read] = {}
         self.before = dict(holder) if whole else {}
         self._last = dict(self.before)
-        self.assigned: set[Hashable] = set()  # also with the value that was there
+        self.assigned: set[Hashable] = set()  # including names that were assigned the value that they had
         self._pending: set[Hashable] = set()
         self._lent: dict[Hashable, Any] = {}
 
     def hold(self, key: Hashable) -> Any:
-        """The value from before forward."""
+        """Start following `key`, and return its value from before forward."""
         if not self._whole and key not in self.before:
             self.before[key] = self._last[key] = get(self.holder, key)
         return self.before.get(key, ABSENT)
@@ -140,7 +140,10 @@ class Namespace(Holder):
 
 
 def entries(container: Any) -> tuple[list[Any], list[Any]]:
-    """Its keys, if it has any, and its items. A subclass's own methods might do anything, so they are not asked."""
+    """Return a container's keys (empty unless it is a dict) and its items.
+
+    A subclass's own methods might do anything, so those of the built-in base class are used.
+    """
     if isinstance(container, dict):
         base: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
         keys = list(base.__iter__(container))
@@ -150,7 +153,7 @@ def entries(container: Any) -> tuple[list[Any], list[Any]]:
 
 
 class Container(Holder):
-    """Whoever has it may read all of it, which `contents` guards."""
+    """A holder for a list, dict, set or deque. Code that has it may read all of it, which `contents` guards."""
 
     def __init__(self, read: Read, contents: Read, container: Any) -> None:
         self.read, self.contents, self.container = read, contents, container
@@ -179,9 +182,10 @@ class Container(Holder):
 
 
 class Watched(Container):
-    """Forward gets a copy that reports each use, so a log that it only adds to need not be guarded.
+    """A container that forward gets a reporting copy of, so that a log that it only adds to needs no guard.
 
-    `note(contents, is_old)` hears of each read, and whether it could see what was there before forward.
+    `note(contents, is_old)` is called for each read. `is_old` says whether the read could see what was there before
+    forward.
     """
 
     def __init__(self, read: Read, contents: Read, container: Any, note: Callable[[Read, bool], None]) -> None:
@@ -231,7 +235,7 @@ class Watched(Container):
         return changed or [Change(refill, entries(self.container), self.contents)] * bool(log)
 
     def restore(self) -> None:
-        """The original was never touched."""
+        """Do nothing, because the original was never touched."""
 
 
 @functools.cache
@@ -246,7 +250,7 @@ def _reporting(kind: type) -> Any:
 
 
 def state_of(value: Any) -> Any:
-    """Of an array or a random number generator, as plain values."""
+    """Return the state of an array or a random number generator as plain values."""
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     if isinstance(value, random.Random):
@@ -276,7 +280,7 @@ def _frozen(state: Any) -> Any:
 
 
 class _Sealed:
-    """A copy that trees do not open, since they leave callables alone."""
+    """A deep copy of a value. It is callable, so that `flatten` treats it as a leaf."""
 
     def __init__(self, value: Any) -> None:
         self.copy = copy.deepcopy(value)
@@ -286,7 +290,7 @@ class _Sealed:
 
 
 class Stateful(Holder):
-    """An array or a random number generator. `state` guards it."""
+    """A holder for an array or a random number generator. The read `state` guards it."""
 
     def __init__(self, read: Read, state: Read, value: Any) -> None:
         self.read, self._state, self._value = read, state, value
@@ -302,7 +306,7 @@ class Stateful(Holder):
 
 
 class Unwritable(Holder):
-    """An object whose state lies in C, where it can be read for the guard `state` but cannot be put back."""
+    """A holder for an object whose state is kept in C. The guard `state` can read it, but it cannot be restored."""
 
     def __init__(self, read: Read, state: Read, value: Any) -> None:
         self.read, self._state, self._value = read, state, value
@@ -317,4 +321,4 @@ class Unwritable(Holder):
         return ()
 
     def restore(self) -> None:
-        """There is no way to."""
+        """Do nothing, because state in C cannot be restored."""

@@ -1,4 +1,4 @@
-"""Hooks. Each is traced like the rest of the model. One that needs real values is also called again in every step."""
+"""Trace hooks like the rest of the model. A hook that needs real values is also called again in every step."""
 
 from __future__ import annotations
 
@@ -36,10 +36,10 @@ class HookCall(Actor):
     name: str
     hook: Read | Callable[..., Any]  # a tensor's hook is made by forward, so no path leads to it
     tree: Tree
-    leaves: list[Any]  # of its arguments
+    leaves: list[Any]  # the leaves of its arguments
     failure: Exception | None = None
-    looked: bool = False  # at a tensor's values
-    replaced: bool = False  # its arguments, by its result or in place
+    looked: bool = False  # it looked at a tensor's values
+    replaced: bool = False  # it replaced its arguments, by its result or in place
     unrepeatable: bool = False  # it changed a buffer, or hooked a tensor
 
 
@@ -59,12 +59,15 @@ def versions(values: Any) -> list[int]:
 
 
 def probe(call: HookCall, hook: Callable[..., Any], args: tuple[Any, ...], given: Any, state: Any) -> Any:
-    """Run a hook on traced tensors. If that fails, it is taken to observe only, which its real call then checks."""
+    """Run a hook on traced tensors, note in `call` what it did, and return its result.
+
+    If it fails, it is assumed only to observe, which its real call then checks.
+    """
     before, result = (versions(given), versions(state)), None
     try:
         with _Probe(call), contextlib.redirect_stdout(io.StringIO()):
             result = hook(*args)
-    except Exception as error:  # a fault of its own comes back in its real call
+    except Exception as error:  # if the hook itself is at fault, its real call raises again
         call.failure = error
     call.replaced = result is not None or versions(given) != before[0]
     call.unrepeatable |= versions(state) != before[1]
@@ -72,7 +75,7 @@ def probe(call: HookCall, hook: Callable[..., Any], args: tuple[Any, ...], given
 
 
 def find_hooks(reader: Reader, modules: dict[str, Instance]) -> Iterator[tuple[Namespace, int, Read, bool]]:
-    """Guards the tables of hooks. Yields each hook's table, key and read, and whether it is one for all modules."""
+    """Guard the tables of hooks, and yield each hook's table, key and read, and whether it is a global hook."""
     paths = reader.paths
     for path, instance in modules.items():
         assert instance.vars is not None
@@ -100,14 +103,17 @@ def find_hooks(reader: Reader, modules: dict[str, Instance]) -> Iterator[tuple[N
 
 
 def _hooks_in(reader: Reader, table: Namespace, followed: Read, label: str, shared: bool) -> Iterator[Any]:
-    """By position, since a hook that is removed and registered again has another key."""
+    """Yield the hooks of one table as `find_hooks` does.
+
+    They are read by position, since a hook that is removed and registered again has another key.
+    """
     for at, (key, hook) in enumerate((_without_trackers(table.before) if shared else table.before).items()):
         read = Read(label.replace("{}", str(at), 1), followed, "[*{p}.values()][{k}]", at)
         yield table, key, reader.paths.visit(read, hook), shared
 
 
 def _is_tracker(hook: Any) -> bool:
-    """Return whether it only notes which module runs, as the hooks of `FlopCounterMode` and `CommDebugMode` do."""
+    """Return whether a hook only tracks which module runs, as those of `FlopCounterMode` and `CommDebugMode` do."""
     return any(cls.__module__ in TRACKERS for cls in type(getattr(hook, "__self__", None)).__mro__)
 
 
@@ -123,7 +129,10 @@ def _summary(attributes: dict[str, Any]) -> Any:
 
 
 def read_of_new_hook(reader: Reader, hook: Callable[..., Any]) -> Read:
-    """For one that forward has made. Its closure holds only what forward had, so only its globals are followed."""
+    """Return a read for a hook that forward has created.
+
+    Its closure holds only what forward already had, so only its globals are followed.
+    """
     function = getattr(hook, "__func__", None) or getattr(hook, "func", hook)
     read = Read(getattr(function, "__qualname__", "a hook"), None, g.CONSTANT)
     if isinstance(function, types.FunctionType):

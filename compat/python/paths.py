@@ -1,8 +1,8 @@
-"""Finding the paths by which a model's code can reach Python state.
+"""Find the paths by which a model's code can reach Python state.
 
 A container, a function's closure and the globals that it names are taken whole, since their reads cannot be seen. An
 object's attributes are taken one by one, as `Reader` sees them asked for. Forward can change only what it has reached,
-so each thing is found, and remembered, before it changes.
+so each object is found, and remembered, before it changes.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ def _is_mutable(cls: type) -> bool:
 
 
 def _is_patchable(cls: type) -> bool:
-    """A class that pybind11 has made is mutable only through its own metaclass."""
+    """Return whether `type.__setattr__` can patch a class. One from pybind11 is mutable only through its metaclass."""
     try:
         type.__delattr__(cls, "no such attribute")
     except (TypeError, AttributeError) as error:
@@ -128,7 +128,10 @@ class Instance:
 
 
 class Paths:
-    """Numbers whose names are `varying` are replaced by `lift(read, number)`, and containers in `watched` by copies."""
+    """The Python state that a model can reach, with a `Read` for each value and a holder for each mutable object.
+
+    Numbers whose names are in `varying` are replaced by `lift(read, number)`, and containers in `watched` by copies.
+    """
 
     def __init__(
         self,
@@ -144,14 +147,14 @@ class Paths:
         self.instances: dict[int, Instance] = {}
         self._by_attributes: dict[int, Instance] = {}  # by the id of its `__dict__`
         self.refusals: dict[Read, UnsupportedError] = {}  # what forward must not use, and why
-        self.opened: set[types.CodeType] = set()  # of the functions whose globals are followed
+        self.opened: set[types.CodeType] = set()  # the code of the functions whose globals are followed
         self.generators: list[Read] = []
         self._found: dict[int, tuple[Any, Read]] = {}  # the value is kept alive, so that its id stays its own
         self._proxies: dict[int, Watched] = {}
         self._scopes: dict[int, tuple[Read, Namespace]] = {}  # by the id of a class, a cell or a module's globals
         self._followed: set[tuple[Read, int]] = set()
         self._definitions: dict[tuple[type, str], Read] = {}
-        self._classes: dict[type, None] = {}  # of the instances
+        self._classes: dict[type, None] = {}  # the classes of the instances
         self._type_users: list[tuple[Read, Iterable[str]]] = []
         self._importers: list[tuple[Read, types.FunctionType]] = []
         self._undo: list[Callable[[], Any]] = []
@@ -161,7 +164,7 @@ class Paths:
         return found and found[1]
 
     def hold(self, table: Namespace) -> None:
-        """A dict that is guarded in another way than by its contents, such as a module's hooks."""
+        """Track the writes to a dict that is not guarded by its contents, such as a module's table of hooks."""
         self.holders.append(table)
         self._found[id(table.holder)] = table.holder, table.read
 
@@ -259,7 +262,7 @@ class Paths:
         elif twin := self._by_attributes.get(id(vars(value))):  # the original, redirected to the copy that is traced
             self.instances[id(value)] = twin
             read.expecting(g.IDENTICAL, value)
-        else:  # it is no submodule
+        else:  # it is not a submodule of the model
             instance = self.open_instance(read, value)
             for name in ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks"):
                 read.implied += self.attribute(instance, name)[1]
@@ -306,7 +309,7 @@ class Paths:
             contents.implied.append(self.visit(Read(label, read, access, key), item, functools.partial(lend_item, at)))
 
     def _follow_original(self, proxy: Watched, value: Any) -> None:
-        """It is also held where no copy can be put."""
+        """Track and guard a watched container's original, because it is also held where no copy can be put."""
         proxy.read.implied.append(proxy.contents)
         self.holders.append(Container(proxy.read, proxy.contents, value))
 
@@ -365,7 +368,7 @@ class Paths:
                 self._follow_scope(read, module, names.attributes, package_of(function))
 
     def _follow_class_data(self, read: Read, attributes: Iterable[str], cls: type) -> None:
-        """A function that takes an object's class may read any value there that it names."""
+        """Follow the data in `cls` that a function names, since a function that takes an object's class may read it."""
         for name in (name for name in attributes if name in vars(cls) and not name.startswith("__")):
             if not hasattr(vars(cls)[name], "__get__"):
                 read.implied.append(self.entry(*self._scope(cls), name))
@@ -385,7 +388,7 @@ class Paths:
         self._follow_scope(read, value, attributes, package)
 
     def _follow_scope(self, read: Read, value: Any, attributes: Iterable[str], package: str) -> None:
-        """A class's or a module's attributes cannot be seen being read, so all that the code names count."""
+        """Follow every attribute of a class or Python module that the code names, since their reads cannot be seen."""
         if not isinstance(value, type | types.ModuleType) or (read, id(value)) in self._followed:
             return
         self._followed.add((read, id(value)))
@@ -413,7 +416,7 @@ class Paths:
                 read.implied.append(self.entry(*self._scope(scope), name))
 
     def _scope(self, scope: Any) -> tuple[Read, Namespace]:
-        """Of a class or of a module's globals."""
+        """Return the read and the holder for a class's attributes or a module's globals."""
         if id(scope) not in self._scopes:
             read = Read(
                 scope.__name__ if isinstance(scope, type) else scope.get("__name__", ""), None, g.CONSTANT, scope
@@ -453,7 +456,10 @@ class Paths:
         return instance
 
     def attribute(self, instance: Instance, name: str) -> tuple[Namespace | None, list[Read]]:
-        """Where the instance keeps it, and the reads that decide its value: the instance's own, then its classes'."""
+        """Return the holder of an instance's attribute, and the reads that decide its value.
+
+        The instance's own read comes first, and then those of its classes.
+        """
         if name not in instance.attributes:
             holder, reads = instance.attributes[name] = self.holder_of(instance, name), []
             if holder is not None:
@@ -480,7 +486,7 @@ class Paths:
         return [*(read for name in (*names, *shared) for read in self.attribute(instance, name)[1]), listed]
 
     def _in_class(self, cls: type, name: str) -> list[Read]:
-        """Every definition, since one may call the next."""
+        """Return a read that implies every definition of `name` in `cls` and its bases, since one may call the next."""
         if (cls, name) not in self._definitions:
             group = self._definitions[cls, name] = Read(_inside(cls.__name__, name), None, g.CONSTANT)
             for base in _bases(cls) if name not in ("__getattribute__", "__setattr__") else ():

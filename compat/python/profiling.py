@@ -45,7 +45,7 @@ class _Hook(Profiler):
         sys.setprofile(self._report if on else None)
 
     def close(self) -> None:
-        """Hand the hook back. Only a profiler that is a function, or that can enable itself, can take it."""
+        """Restore the previous profiler, which works only if it is a function or has an `enable` method."""
         super().close()
         sys.setprofile(self._outer if callable(self._outer) else None)
         if hasattr(self._outer, "enable"):

@@ -41,7 +41,7 @@ _READING_CALLS = _names(
 
 
 def name_of_builtin(function: Any) -> str:
-    """Return `package.function`, for a method too."""
+    """Return the name of a built-in function or method as `package.function`."""
     owner, name = function.__self__, function.__name__
     if owner is None or isinstance(owner, types.ModuleType) or type(owner).__name__.startswith(("PyCapsule", "pybind")):
         package = function.__module__ or getattr(owner, "__name__", "builtins")
@@ -77,7 +77,7 @@ def unknown_call(call: str) -> UnsupportedError:
 
 
 def is_foreign_function(value: Any) -> bool:
-    """Return whether calls of `value` run C code without Python's profiler hearing of them."""
+    """Return whether calls of `value` run C code without being reported to Python's profiler."""
     kind = type(value)
     if kind.__name__ == "cython_function_or_method":
         return not is_trusted(str(value.__module__).partition(".")[0])
@@ -94,7 +94,7 @@ def has_state_in_c(value: Any) -> bool:
 
 
 def state_in_c(value: Any) -> Any:
-    """Return that state as plain values."""
+    """Return the state that an object keeps in C, as plain values."""
     with contextlib.suppress(TypeError, ValueError), memoryview(value) as view:
         return view.tobytes()
     found = []

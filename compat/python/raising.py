@@ -29,7 +29,7 @@ class Failure:
     arguments: tuple[Any, ...]
     place: str
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    is_branch: bool = False  # and not one of torch's assertions, which never keep a model from being captured
+    is_branch: bool = False  # false for torch's assertions, which never keep a model from being captured
 
     def error(self) -> Exception:
         try:
@@ -174,7 +174,7 @@ def _is_torchs(module: Any) -> bool:
 
 
 def _lets_through(frame: types.FrameType, kind: type[Exception], look_up: LookUp) -> bool:
-    """Return whether an exception from the call that a frame is in leaves it. Torch's own frames catch none."""
+    """Return whether a frame lets an exception from its current call propagate. Torch's own frames catch none."""
     if _is_torchs(frame.f_globals.get("__name__")):
         return True
     code = code_of(frame.f_code)
@@ -189,7 +189,10 @@ def _leaves(
     """Return whether an exception at an instruction passes only `finally`, `except` for others, and harmless `with`."""
 
     def operand(end: int, since: int) -> tuple[Evaluator, Term]:
-        """A variable that may have been set since the expression ran no longer tells its value."""
+        """Return an evaluator, and the value on top of the stack at `end`.
+
+        A variable that may have been assigned from `since` on is treated as unknown.
+        """
         stores = (each for each in code.instructions[since:] if each.opname.startswith("STORE_"))
         changed = {name for each in stores for name in (each.argval if type(each.argval) is tuple else [each.argval])}
         evaluator = Evaluator(code, {name: x for name, x in local.items() if name not in changed}, outer, look_up)

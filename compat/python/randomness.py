@@ -1,4 +1,4 @@
-"""Sources of randomness that a graph cannot follow."""
+"""Detect sources of randomness that a graph cannot follow."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _active: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", 
 
 
 class Draws:
-    """Torch's generators get a new seed after each random op, so seeding them, or restoring their state, shows."""
+    """Detects a model that seeds torch's generators, restores their state, or takes entropy from the system.
+
+    The generators get a new, known seed after each random op, so any other change to them shows.
+    """
 
     def __init__(self) -> None:
         self.took_entropy = False
@@ -52,7 +55,10 @@ class Draws:
             generator.manual_seed(self._mark)
 
     def check(self, drawing: bool) -> None:
-        """Restoring an earlier state matters only to a later draw."""
+        """Raise if the model has seeded a generator or restored its state.
+
+        Restoring an earlier state matters only to a later draw, so it is refused only with `drawing`.
+        """
         oldest = self._mark if drawing else _FIRST_MARK
         if not all(oldest <= generator.initial_seed() <= self._mark for generator in self._generators):
             raise UnsupportedError(
@@ -85,7 +91,7 @@ def _may_draw(op: Any) -> bool:
 
 
 def note_op(op: Any, args: Any) -> None:
-    """Each tracer reports its ops here."""
+    """Check and advance the generators' seeds if `op` draws random numbers. Each tracer calls this for its ops."""
     draws = _active.get()
     if draws is not None and _may_draw(op) and (op.name() != _ATTENTION or args[4]):
         draws.check(drawing=True)

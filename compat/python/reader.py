@@ -1,4 +1,4 @@
-"""Seeing which attributes the model's code asks for and assigns, while it is traced."""
+"""Record which attributes the model's code reads and assigns while it is traced."""
 
 from __future__ import annotations
 
@@ -31,21 +31,21 @@ _IGNORED = MODULE_TABLES | {"__class__"}
 
 @dataclasses.dataclass(eq=False)
 class Actor:
-    """The model's own code, or one call of a hook."""
+    """The reads of one party to a run: the model's own code, or one call of a hook."""
 
-    read: set[Read] = dataclasses.field(default_factory=set)  # as it was before forward
-    seen: set[Read] = dataclasses.field(default_factory=set)  # also after forward had written it
+    read: set[Read] = dataclasses.field(default_factory=set)  # reads of the value from before forward
+    seen: set[Read] = dataclasses.field(default_factory=set)  # all reads, even of what forward had written
 
 
 class Reader:
-    """While it is `listening`, the classes of the objects found so far report their attributes' use to it."""
+    """Records attribute reads and writes while it is `listening`, by patching the classes of the objects it finds."""
 
     def __init__(self, varying: Collection[str], lift: Callable[[Read, Any], Any], watched: Collection[str]) -> None:
         self.actor = Actor()
         self.paths = Paths(varying, lift, watched, self.note, self._patch)
         self.calls = CallWatcher(self.paths, self.note)
         self._profiler = start_profiler(self.calls.report)
-        self.originals: dict[int, torch.Tensor] = {}  # of the tensors that stand for parameters and buffers
+        self.originals: dict[int, torch.Tensor] = {}  # parameters and buffers, by the id of their traced tensors
         self.inputs: dict[int, tuple[int, torch.Tensor]] = {}  # by a traced input's id, its leaf and its sample
         self.asked_of_inputs: set[tuple[int, str]] = set()
         self._attributes: set[tuple[int, str]] = set()  # those that have been read, by the id of their object
@@ -61,7 +61,7 @@ class Reader:
         return (id(obj), name) in self._attributes
 
     def open_model(self, model: nn.Module) -> dict[str, Instance]:
-        """The modules, with their modes, parameters and buffers, are always guarded. Returns each by its path."""
+        """Guard every module with its training mode, parameters and buffers, and return the modules by path."""
         paths, modules = self.paths, {}
 
         def open_module(read: Read, module: nn.Module) -> None:
@@ -102,7 +102,7 @@ class Reader:
 
     @contextlib.contextmanager
     def following_environment(self) -> Iterator[None]:
-        """Guards the environment variables that the model's code asks for, and their names if it lists them."""
+        """Guard the environment variables that the model's code reads, and their names if it lists them."""
         kind = type(os.environ)
         get = kind.__getitem__
         names = Read("the environment's variables", None, g.CONSTANT, os.environ).expecting(g.KEYS, list(os.environ))
@@ -142,7 +142,7 @@ class Reader:
             self._thread = thread
 
     def close(self) -> None:
-        """Put back every class and every value."""
+        """Restore every patched class and every value that forward changed."""
         self._thread = None
         self._profiler.close()
         for cls, methods in self._patched.items():
@@ -208,7 +208,10 @@ class Reader:
             raise UnsupportedError(f"forward reads `{name}` of an input tensor", "Pass it as an argument.", final=True)
 
     def _tensor_attribute(self, tensor: torch.Tensor, name: str) -> Any:
-        """What the user has set on a parameter, such as `weight.lr_scale`."""
+        """Return and guard an attribute that the user has set on a parameter, such as `weight.lr_scale`.
+
+        This serves as `Tensor.__getattr__` during a capture, so it raises `AttributeError` for any other attribute.
+        """
         if not name.startswith("__") and is_user_file(sys._getframe(2).f_code.co_filename):
             self.note_asked(tensor, name)
         original = self.originals.get(id(tensor))
@@ -224,7 +227,10 @@ class Reader:
 
 
 def _is_models(frame: Any) -> bool:
-    """Whether the model's code asks, itself or through the standard library. Torch asks for its own ends."""
+    """Return whether a request comes from the model's code, directly or through the standard library.
+
+    Torch's own requests do not count, since it makes them for its own purposes.
+    """
     while frame.f_back and (frame.f_code.co_filename == __file__ or package_of_frame(frame) in sys.stdlib_module_names):
         frame = frame.f_back
     return is_user_file(frame.f_code.co_filename)

@@ -1,4 +1,4 @@
-"""Send a copied model's references to the original to the copy, where they cannot be rebound.
+"""Redirect to a model's copy those references to the original model that cannot be rebound.
 
 A global, or an object that both models share, is the same for the copy's code as for the original's. So while the
 copy's code runs, each of the original's modules takes on the attributes of its counterpart.
@@ -23,7 +23,10 @@ _ATTRIBUTE = "_autoparallel_redirection"
 
 
 class _Redirection:
-    """Pairs each original module with its copy. `tensors` names, by id, the original's that are held directly."""
+    """Pairs each original module with its copy.
+
+    `tensors` holds, by id, the names of the original's tensors that the copy's code reaches directly.
+    """
 
     def __init__(self, pairs: list[tuple[nn.Module, nn.Module]], tensors: dict[int, str]) -> None:
         self.pairs, self.tensors = pairs, tensors
@@ -72,7 +75,7 @@ def foreign_tensor(name: str) -> ValueError:
 
 
 def redirect_to_copy(model: nn.Module, replica: nn.Module) -> None:
-    """If the copy's code can still reach the original, arrange for it to find the copy there instead."""
+    """Make the copy's code find the copy wherever it can still reach the original model."""
     modules = dict(model.named_modules())
     tensors = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     originals = tensors.keys() | {id(module) for module in modules.values()}

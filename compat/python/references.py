@@ -45,7 +45,7 @@ def _referents(value: Any) -> list[Any]:
 
 
 def _named_globals(function: types.FunctionType) -> list[Any]:
-    """Return those that the user's own function loads. A library's globals do not hold the user's objects."""
+    """Return the globals that a user's function loads. A library's globals do not hold the user's objects."""
     if not is_users(package_of(function)):
         return []
     names, scope = names_in(function.__code__), function.__globals__

@@ -1,4 +1,4 @@
-"""Guards for one model, in a fraction of their time.
+"""Check the guards of one model again in a fraction of the time of a full check.
 
 After a full check, nearly all that it found is in dicts. It is then enough that these still hold the same objects,
 and only a dict whose version has moved needs a look.
@@ -33,11 +33,11 @@ _DESCRIBE = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
 class Watch:
-    """Called, gives what `guards(model)` does."""
+    """A cached check of one model's guards. Calling it returns what `guards(model)` would."""
 
     def __init__(self, guards: Guards, model: nn.Module) -> None:
         self._guards, self._model = guards, model
-        self._restless: set[Read] = set()  # those that pass with other objects from one call to the next
+        self._restless: set[Read] = set()  # reads that pass, but give a different object in each call
         self._found: _Found | None = None
 
     def __call__(self) -> list[Any] | None:
@@ -81,13 +81,13 @@ class _Found:
         self._versions = list(map(dict_version, self._tables))
 
     def _note_access(self, read: Read, parent: Any, value: Any) -> bool:
-        """Whether the quick check will notice that the read gives another object."""
+        """Add a read's access to the quick check, and return whether that check will notice a different object."""
         is_namespace = read.parent and read.parent.access == g.VARS
         if read.access in (g.ITEM, g.ENTRY) and (type(parent) in _DICTS or isinstance(parent, Table) or is_namespace):
             table = gc.get_referents(parent)[0] if type(parent) is types.MappingProxyType else parent
             self._dicts.setdefault(id(table), (table, {}))[1][read.key] = value
         elif read.access == g.VARS and isinstance(parent, type):
-            pass  # a class's is a live view
+            pass  # a class's `__dict__` is a live view
         elif read.access == g.FIELD and read.key in _READ_ONLY.get(type(parent), ()):
             pass
         elif read.access in (g.VARS, g.FIELD) and value is not ABSENT:
@@ -101,7 +101,7 @@ class _Found:
         self._fields[1].append(name)
 
     def _note_test(self, read: Read, value: Any) -> bool:
-        """Whether the quick check will notice that the same object no longer passes."""
+        """Add a read's test to the quick check, and return whether that check will notice the same object failing."""
         test = g.EMPTY if read.test == g.KEYS and not read.expected else read.test
         if test == g.CODE:
             self._note_field(value, _FIELDS[test])
@@ -133,7 +133,7 @@ class _Found:
         return True
 
     def _fields_hold(self) -> bool:
-        with torch._C.DisableTorchFunction():  # looking for one takes most of the time of `requires_grad`
+        with torch._C.DisableTorchFunction():  # looking for an override takes most of the time of `requires_grad`
             return all(map(operator.is_, map(getattr, *self._fields), self._held))
 
     def is_unchanged(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a model gets for the address of a tensor that is being traced, and so has no memory."""
+"""The value that `data_ptr()` returns for a traced tensor, which has no memory."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from compat.errors import UnsupportedError
 
 
 class Address:
-    """It is aligned. Any other use raises, since a Triton or a C kernel would follow a null pointer."""
+    """A placeholder address that only supports `%`, so that a test of its alignment passes.
+
+    Any other use raises, since a Triton or a C kernel would follow a null pointer.
+    """
 
     def __mod__(self, alignment: int) -> int:
         return 0

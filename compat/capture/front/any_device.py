@@ -1,4 +1,4 @@
-"""Fake CPU tensors that take every call that some device takes."""
+"""Let fake CPU tensors accept every call that is valid on some device."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ def _blank(like: Tensor, device: str) -> Tensor:
 
 
 def accept_any_device(mode: FakeTensorMode) -> None:
-    """A call that only the CPU refuses, such as `histc` of integers, then gets the result of the meta kernel.
+    """Make `mode` use the meta kernel for a call that only the CPU refuses, such as `histc` of integers.
 
-    Not a subclass, because `cond` and flex attention look up what to do by the mode's exact type.
+    This patches the instance. A subclass would not work, because `cond` and flex attention look up what to do by the
+    mode's exact type.
     """
     vars(mode)["dispatch"] = MethodType(_dispatch, mode)
 
@@ -30,7 +31,7 @@ def _dispatch(mode: FakeTensorMode, func: Any, types: Any, args: Any = (), kwarg
     try:
         return FakeTensorMode.dispatch(mode, func, types, args, kwargs or {})
     except (RuntimeError, AssertionError) as refusal:
-        # Subclasses tell of sizes or numbers that depend on data, about which the meta kernel would guess.
+        # Subclasses of these errors report data-dependent sizes or numbers, which the meta kernel would guess.
         ordinary = type(refusal) in (RuntimeError, NotImplementedError, AssertionError)
         if not (ordinary and is_operator(func)) or func.is_view or func._schema.is_mutable:
             raise

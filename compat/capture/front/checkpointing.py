@@ -1,4 +1,4 @@
-"""Making `torch.utils.checkpoint` regions trace as plain code.
+"""Make `torch.utils.checkpoint` regions trace as plain code.
 
 The graph then holds each region once, and backward uses the forward's own values and random masks. Torch's
 functions stay as they are: only the thread's autograd state is changed, and the region's exit restores it.
@@ -19,7 +19,7 @@ _REENTRANT = torch.utils.checkpoint.CheckpointFunction.forward.__code__
 
 
 def runs_region(frame: FrameType) -> bool:
-    """Whether `frame`, which is in FILE, is running the user's function rather than checkpoint's bookkeeping."""
+    """Return whether `frame`, which is in `FILE`, is running the user's function and not checkpoint's own code."""
     if frame.f_code is _REENTRANT:
         return True
     generators = [value for value in frame.f_locals.values() if inspect.isgenerator(value)]
@@ -27,7 +27,10 @@ def runs_region(frame: FrameType) -> bool:
 
 
 class Checkpoints:
-    """The regions met in one run of forward. `redirects` maps tensors, by id, to the ones to use in their place."""
+    """The checkpointed regions of one run of forward.
+
+    `redirects` maps tensors, by id, to the ones to use in their place.
+    """
 
     def __init__(self, redirects: dict[int, torch.Tensor]) -> None:
         self._redirects = redirects
@@ -35,7 +38,10 @@ class Checkpoints:
         self._replaced: list[torch.Tensor] = []  # kept alive, so that their ids stay theirs
 
     def enter(self, frame: FrameType) -> None:
-        """Called for each op in a region. A non-reentrant one drops activations through saved-tensor hooks."""
+        """Keep the activations of the region that `frame` runs. This is called for each op in a region.
+
+        A non-reentrant region drops activations through saved-tensor hooks, so those hooks are replaced.
+        """
         if frame.f_code is not _REENTRANT and frame not in self._seen:
             self._seen.add(frame)
             if _has_saved_tensor_hooks():
@@ -43,7 +49,7 @@ class Checkpoints:
                 torch._C._autograd._push_saved_tensors_default_hooks(torch.Tensor.detach, lambda saved: saved)
 
     def grad_mode(self, frame: FrameType, enabled: bool) -> bool:
-        """The grad mode to set when `frame` asks for `enabled`.
+        """Return the grad mode to set when `frame` asks for `enabled`.
 
         A reentrant region runs under no_grad, and its Function then overwrites the history of its outputs. So it
         runs with grad instead, and later ops get copies of the outputs that were taken before the overwrite.

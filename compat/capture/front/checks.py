@@ -52,7 +52,7 @@ class Checks:
     Args:
         mode: The function mode that traces the model. It is off while torch's own code handles a call.
         root: The frame that calls the model.
-        move_to: Gives the ops that are traced next the place of a frame.
+        move_to: A function that attributes the ops that are traced next to a frame's place in the model.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Checks:
 
     @contextlib.contextmanager
     def active(self, inputs: Sequence[Tensor]) -> Iterator[None]:
-        """Also see the branches on symbolic numbers and the calls of `torch._check`, which no function mode does."""
+        """Intercept branches on symbolic numbers and calls of `torch._check`, which no function mode sees."""
         sizes: list[Any] = [size for tensor in inputs for size in tensor.shape]
         self._meanings = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
         with contextlib.ExitStack() as stack:
@@ -81,7 +81,7 @@ class Checks:
             for name in ("_check_with", "_check_tensor_all_with"):
                 stack.enter_context(setting(torch, name, _checking(getattr(torch, name))))
             yield
-        if self._refusal:  # the model has caught it, and gone a way that it need not go with real values
+        if self._refusal:  # the model caught it, and took a path that it might not take with real values
             raise self._refusal
 
     def note_refusal(self, error: Exception, frame: types.FrameType) -> None:
@@ -99,7 +99,7 @@ class Checks:
         return self.applies and torch._C._is_torch_function_enabled() and self._mode in modes
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any], caller: types.FrameType) -> Any:
-        """Return the result of a torch function that is part of a check, or else `NotImplemented`."""
+        """Handle a torch function that is part of a check and return its result, or else return `NotImplemented`."""
         if not (args and self.is_traced(args[0]) and self.applies):
             return NotImplemented
         if func is Tensor.__bool__:
@@ -130,7 +130,10 @@ class Checks:
         return isinstance(value, Tensor) and self._constants.is_traced(value)
 
     def branch(self, frame: types.FrameType, callee: Any, condition: Callable[[], Any]) -> Any:
-        """Return the truth value with which the frame goes on, or `NotImplemented` if the branch is no check."""
+        """Record a branch as a check, and return the truth value with which the frame continues.
+
+        Return `NotImplemented` if the branch is not a check.
+        """
         found = raising_side(self._frames(frame), callee, self._look_up)
         if found is None:
             return NotImplemented
@@ -178,7 +181,10 @@ class Checks:
         return found
 
     def _look_up(self, owner: Any, name: str, decides: bool) -> Any:
-        """Return a plain attribute. One that only a message shows is left unknown, unless it has a guard anyway."""
+        """Return the value of a plain attribute of `owner`, or `UNKNOWN`.
+
+        An attribute that only a message shows (`decides` is false) is left unknown, unless it has a guard anyway.
+        """
         if isinstance(owner, types.ModuleType):
             return getattr(owner, name, UNKNOWN)
         value = inspect.getattr_static(owner, name, UNKNOWN)
@@ -224,7 +230,7 @@ def _truth_of_number(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 def _truth_of_tensor(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """A functional tensor answers from its `item()`, without asking the function mode."""
+    """Wrap `FunctionalTensor.__bool__` to record checks. The original calls `item()` and skips the function mode."""
 
     def truth(tensor: Tensor) -> bool:
         checks = _current.get()

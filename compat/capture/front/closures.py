@@ -1,4 +1,4 @@
-"""Passing a higher-order op the tensors that its functions close over.
+"""Pass a higher-order op the tensors that its functions close over.
 
 These ops expect Dynamo to have turned such tensors into arguments, and a capture runs without Dynamo.
 """
@@ -20,7 +20,7 @@ Swap = Callable[[Any], Any]
 
 
 class _FreeTensors(TorchFunctionMode):
-    """Finds the tensors that a function uses but neither receives nor computes."""
+    """A function mode that finds the tensors that a function uses but neither receives nor computes."""
 
     def __init__(self, arguments: Any, swap: Swap) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ def _free_tensors(function: Any, arguments: Any, swap: Swap) -> list[Tensor]:
 
 
 def _taking(free: list[Tensor], function: Any) -> Any:
-    """`function`, with `free` as further arguments."""
+    """Return a version of `function` that takes the closed-over tensors `free` as extra trailing arguments."""
 
     def lifted(*arguments: Any) -> Any:
         count = len(arguments) - len(free)
@@ -72,19 +72,22 @@ def _flex_attention(op: Any, swap: Swap, *args: Any) -> Any:
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     q, k, v, score_mod, (*blocks, mask_mod), scale, options, *lifted = args
-    if any(lifted):  # by export
+    if any(lifted):  # export has already lifted them
         return op(*args)
     score, indices = q.new_zeros(()), [q.new_zeros((), dtype=torch.int32) for _ in range(4)]
     with TransformGetItemToIndex():  # `table[index]` must not read the index's value
         in_score, in_mask = _free_tensors(score_mod, (score, *indices), swap), _free_tensors(mask_mod, indices, swap)
     score_mod, mask_mod = _taking(in_score, score_mod), _taking(in_mask, mask_mod)
     captured = tuple(_marked(tensor) for tensor in swap(in_score))
-    with paused():  # the functions have just been watched
+    with paused():  # the profiler has just seen these functions run
         return op(q, k, v, score_mod, (*blocks, mask_mod), scale, options, captured, swap(tuple(in_mask)))
 
 
 def _marked(tensor: Tensor) -> Tensor:
-    """Older torches give a captured tensor no gradient unless it requires one below functionalization too."""
+    """Return a copy of a closed-over tensor that also requires a gradient below functionalization, if it needs one.
+
+    Older torch releases give a closed-over tensor no gradient otherwise.
+    """
     if not tensor.requires_grad:
         return tensor
     copy = tensor.clone()
@@ -112,6 +115,6 @@ def _cond(op: Any, swap: Swap, predicate: Any, if_true: Any, if_false: Any, oper
 
 
 def call_higher_order(op: Any, args: Any, kwargs: dict[str, Any], swap: Swap) -> Any:
-    """Call `op`. `swap` gives the traced tensor that stands for a free one."""
+    """Call a higher-order op. `swap` returns the traced tensor that stands for a closed-over one."""
     call: Any = {"flex_attention": _flex_attention, "cond": _cond}.get(op.name())
     return call(op, swap, *args, **kwargs) if call else op(*args, **kwargs)

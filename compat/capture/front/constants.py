@@ -71,13 +71,13 @@ class Constants:
         return self._stand_ins[id(tensor)]
 
     def number(self, kind: type) -> tuple[torch.Tensor, Any]:
-        """A new constant with no value yet, and the symbol that the graph reads from it."""
+        """Return a new scalar constant that has no value yet, and the symbol that the graph reads from it."""
         with torch._C.DisableTorchFunction():
             with _disable_current_modes():
                 source = torch.empty((), dtype=torch.float64 if issubclass(kind, float) else torch.int64, device="meta")
             return source, self.stand_in(source).clone().item()  # a tracer does not record a constant's own item()
 
     def original(self, traced: torch.Tensor) -> tuple[str | None, torch.Tensor]:
-        """The attribute name, if it has one, and the value of a tensor that the tracer embedded in its graph."""
+        """Return the attribute name (or None) and the original of a tensor that the tracer embedded in its graph."""
         tensor = self._originals.get(id(traced), traced)
         return self._names.get(id(tensor)), tensor

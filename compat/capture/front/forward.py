@@ -38,14 +38,14 @@ class Options:
     autocast: torch.dtype | None = None
     for_gpu: bool = False
     replays: bool = False  # whether each call will check what forward read, and repeat what it wrote
-    varying: frozenset[str] = frozenset()  # what keeps changing between calls, by name
+    varying: frozenset[str] = frozenset()  # the names of the Python values that keep changing between calls
     watched: frozenset[str] = frozenset()  # the containers that forward is known to write to
-    outputs: tuple[Any, ...] | None = None  # the top-level ones to compute
+    outputs: tuple[Any, ...] | None = None  # the top-level outputs to compute, or None for all
 
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """What a route returns. The placeholders are the forward's primals, then a tangent for each of `tangents`."""
+    """The result of a route. The graph's placeholders are the primals, then one tangent per entry of `tangents`."""
 
     tracer: str  # what recorded the ops: "recorder", "make_fx" or "aot_autograd"
     root: nn.Module  # holds what the graph's get_attr nodes read
@@ -54,17 +54,18 @@ class Trace:
     outputs: list[fx.Node]  # one for each tensor that the forward returned
     updates: dict[int, fx.Node]  # by position among the primals, as are the gradients
     gradients: dict[int, fx.Node]
-    observed: Sequence[fx.Node] = ()  # what the effects of backward need
+    observed: Sequence[fx.Node] = ()  # the tensors that the effects of backward need
     passed_over: dict[str, Exception] = dataclasses.field(default_factory=dict)  # the tracers that were tried first
 
 
 class Forward:
-    """Takes the tensors that `slots` describes, and returns the tensor leaves of the model's output.
+    """A model's forward as a function that takes one tensor per slot in `slots`, and returns a list of tensors.
 
-    After those come the tensors that its effects need, and then the new value of each buffer in `rebound`. Unlike a
-    mutation, an assignment leaves the old value for backward to use.
+    The list holds the tensor leaves of the model's output, then the tensors that forward's effects need, and then the
+    new value of each buffer in `rebound`. Unlike a mutation, an assignment to a buffer leaves the old value for
+    backward to use.
 
-    `primals` holds a fake tensor for each slot. The output's structure is known once it has been called.
+    `primals` holds a fake tensor for each slot. The output's structure is known after the first call.
     """
 
     output_tree: Tree
@@ -86,7 +87,7 @@ class Forward:
         self.sizes = Sizes(self.fake_mode.shape_env, options.dynamic)
         self.constants = Constants(self.fake_mode, attribute_names(model), options.portable)
         self.custom_backward: str | None = None
-        self.numbers: dict[int, int] = {}  # by the id of its constant, the leaf that is a varying number
+        self.numbers: dict[int, int] = {}  # the leaf index of each varying number, by the id of its constant
         self._exits = contextlib.ExitStack()
         self._originals: dict[Slot, Tensor] = {
             **{Slot("parameter", name): value for name, value in model.named_parameters()},
@@ -110,12 +111,15 @@ class Forward:
             return torch.empty(shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
     def input_leaves(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """The sample's leaves, with the tensors taken from `tensors`, which has one for each slot."""
+        """Return the sample's leaves with each tensor replaced from `tensors`, which holds one tensor per slot."""
         given = {slot.index: tensor for slot, tensor in zip(self.slots, tensors, strict=True)}
         return [given.get(index, leaf) for index, leaf in enumerate(self.samples)]
 
     def writable(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """`tensors` with no input an autograd leaf: forward may write to a caller's tensor, but not to a leaf."""
+        """Return `tensors` with each input that requires a gradient cloned, so that no input is an autograd leaf.
+
+        Forward may write to a caller's tensor, but autograd forbids writing to a leaf.
+        """
         pairs = zip(self.slots, tensors, strict=True)
         return [tensor.clone() if slot.role == "input" and tensor.requires_grad else tensor for slot, tensor in pairs]
 
@@ -124,7 +128,7 @@ class Forward:
         self._exits.close()
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
-        """The slot of one of the model's own parameters or buffers."""
+        """Return the slot of one of the model's own parameters or buffers, or None for any other tensor."""
         return next((slot for slot, own in self._originals.items() if own is tensor and slot.role != "input"), None)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
@@ -197,7 +201,10 @@ class Forward:
         return torch.autocast("cpu", dtype, cache_enabled=False) if dtype else contextlib.nullcontext()
 
     def _carry_hooks(self, tensors: Sequence[Tensor]) -> None:
-        """A parameter's hook may change its gradient, so the traced parameter gets it, unless autograd runs it."""
+        """Copy each parameter's gradient hooks to its traced tensor, since a hook may change the gradient.
+
+        With `replays` they are not copied, because autograd runs them in each real step.
+        """
         for (slot, original), tensor in zip(self._originals.items(), tensors, strict=True):
             if slot.role == "parameter" and tensor.requires_grad and not self.options.replays:
                 for hook in (original._backward_hooks or {}).values():

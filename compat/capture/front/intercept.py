@@ -44,7 +44,7 @@ _QUERIES = frozenset(
 _IN_PLACE_OPERATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__ifloordiv__", "__imod__")
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-_TRACERS_OWN = {"__get__", "item", *vars(FunctionalTensor)}  # the two tracers see other calls for these
+_TRACERS_OWN = {"__get__", "item", *vars(FunctionalTensor)}  # the two tracers see different calls for these
 _GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
 _OF_MEMORY = {Tensor.is_contiguous: "is_contiguous", Tensor.stride: "stride", _GRAD: "grad"}
 _VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
@@ -83,7 +83,7 @@ class Interceptor(TorchFunctionMode):
             return Address()
         if func in _QUERIES:
             return func(*args, **(kwargs or {}))
-        if isinstance(func, torch._ops.HigherOrderOperator):  # it calls functions of the model's
+        if isinstance(func, torch._ops.HigherOrderOperator):  # it calls the model's own functions
             return self._handle(func, args, kwargs, sys._getframe(1))
         with paused():
             return self._handle(func, args, kwargs, sys._getframe(1))
@@ -128,7 +128,7 @@ class Interceptor(TorchFunctionMode):
         return result
 
     def swap(self, value: Any) -> Any:
-        """`value` with each tensor replaced by the one that stands for it in the trace."""
+        """Return `value` with each tensor replaced by the one that stands for it in the trace."""
         if isinstance(value, Tensor):
             value = self._redirects.get(id(value), value)
             return value if self._constants.is_traced(value) else self._constants.stand_in(value)
@@ -139,7 +139,10 @@ class Interceptor(TorchFunctionMode):
         return value
 
     def redirect(self, values: Iterable[Any]) -> tuple[Any, ...]:
-        """As `swap`, for values that are passed on rather than computed with, so constants stay as they are."""
+        """Return `values` with redirected tensors replaced. Unlike `swap`, this leaves constants as they are.
+
+        It is meant for values that are passed on, not computed with.
+        """
         return tuple(self._redirects.get(id(value), value) for value in values)
 
     def _locate(self, frame: types.FrameType | None) -> Origin:
@@ -208,13 +211,13 @@ def _is_static(values: Iterable[Any]) -> bool:
 
 
 def _lstm(func: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """On older torches the LSTM's Python decomposition leaves an extra dimension in the final state."""
+    """Call the LSTM op, and drop the extra dimension that older torch's decomposition leaves in the final state."""
     output, *state = func(*args, **kwargs)
     return output, *(each.squeeze(1) if each.dim() == 4 else each for each in state)
 
 
 def _assign_data(target: Tensor, value: Tensor) -> None:
-    """`target.data = value`, which no tracer sees, as the mutation that it amounts to."""
+    """Perform `target.data = value` as an in-place copy, because no tracer sees the assignment itself."""
     if (target.shape, target.dtype) != (value.shape, value.dtype):
         raise UnsupportedError(
             "forward assigns a tensor of another shape or dtype to .data",
@@ -225,7 +228,7 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
 
 @functools.cache
 def _without_dispatch(function: Any) -> Callable[..., Any]:
-    """A private twin of a torch.nn.functional function that does not hand itself to the mode again.
+    """Return a private copy of a `torch.nn.functional` function that does not dispatch to the function mode again.
 
     A mode is off while it handles a call, so the calls inside the original would go unseen.
     """

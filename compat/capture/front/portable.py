@@ -61,7 +61,7 @@ def _attention(
 
 
 def _with_rank(x: Any, rank: int) -> Any:
-    """`x` with at least four dimensions. Three-dimensional attention is a batch with one head."""
+    """Return `x` with at least `rank` and at least four dimensions. 3-D attention becomes a batch with one head."""
     if x is None:
         return None
     while x.dim() < rank:

@@ -23,7 +23,10 @@ _BATCH_NORM = nn.modules.batchnorm._BatchNorm.forward.__code__
 
 
 class SecondUpdates:
-    """Follows the BatchNorm calls inside checkpointed regions. `buffers` has the ids of the ones that they update."""
+    """Arranges for backward to repeat the updates of BatchNorm calls inside checkpointed regions.
+
+    `buffers` holds the ids of the buffers that those calls update.
+    """
 
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
@@ -32,7 +35,7 @@ class SecondUpdates:
         self._waiting: dict[FrameType, list[tuple[Tensor, float, Tensor]]] = {}
 
     def around(self, func: Any, call: Callable[[], Any], args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
-        """Make a call that lies in a region, and return its result."""
+        """Run `call`, which lies in a checkpointed region, note any BatchNorm update, and return its result."""
         if func is F.batch_norm and kwargs["training"] and args[1] is not None and torch.is_grad_enabled():
             result = self._batch_norm(call, args[1:3], kwargs["momentum"], caller)
         else:
@@ -65,7 +68,7 @@ class SecondUpdates:
         return result
 
     def _in_backward(self, updates: list[tuple[Tensor, float, Tensor]], gradient: Tensor) -> None:
-        for buffer, kept, added in updates:  # the zero ties it to the gradient, without which it does not happen
+        for buffer, kept, added in updates:  # adding a zero makes the update depend on the gradient's arrival
             self._follower.repeat(_update, buffer, kept, added + gradient.new_zeros((), dtype=added.dtype))
 
 

@@ -1,4 +1,4 @@
-"""Lending a model other tensors for one run of forward."""
+"""Replace a model's parameters and buffers with other tensors for one run of forward."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from compat.errors import UnsupportedError
 
 
 def attribute_names(model: nn.Module) -> dict[int, str]:
-    """The dotted name of each plain tensor attribute, by id."""
+    """Return the dotted name of each plain tensor attribute of the model, by the tensor's id."""
     return {
         id(value): _join(path, name)
         for path, module in model.named_modules()
@@ -21,7 +21,7 @@ def attribute_names(model: nn.Module) -> dict[int, str]:
 
 
 class SwappedState:
-    """A model whose parameters and buffers are replaced until `end`; `replacements` maps the originals by id."""
+    """Replaces a model's parameters and buffers until `end`. `replacements` is keyed by the originals' ids."""
 
     def __init__(self, model: nn.Module, replacements: dict[int, torch.Tensor]) -> None:
         self._replacements = replacements
@@ -36,13 +36,13 @@ class SwappedState:
 
     def end(self) -> None:
         for _, _, table, originals in self._tables:
-            if isinstance(table, dict):  # a scripted module's is not
+            if isinstance(table, dict):  # a scripted module's table is not a dict
                 table.clear()
             for name, tensor in originals.items():
                 table[name] = tensor
 
     def rebound_buffers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """The lent tensor and the new value of each buffer that forward assigned to."""
+        """Return the swapped-in tensor and the new value of each buffer that forward assigned to."""
         rebound = []
         for path, holds_parameters, table, originals in self._tables:
             for name, new in table.items():

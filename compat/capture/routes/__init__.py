@@ -1,1 +1,1 @@
-"""One way of capturing in each module. Each has `trace(forward) -> Trace`, and is imported only when it is tried."""
+"""The capture routes, one per module. Each has `trace(forward) -> Trace`, and is imported only when it is tried."""

@@ -1,4 +1,4 @@
-"""AOTAutograd's own joint export, whose descriptors name each input and output."""
+"""The route that uses AOTAutograd's own joint export, whose descriptors name each input and output."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from compat.errors import UnsupportedError
 
 
 class _Unaliased(torch.nn.Module):
-    """Copies each output: AOTAutograd leaves the gradient of an output that is a view to code outside the graph."""
+    """A wrapper of forward that copies each output, so that none is a view.
+
+    AOTAutograd leaves the gradient of an output that is a view to code outside the graph.
+    """
 
     def __init__(self, forward: Forward) -> None:
         super().__init__()
@@ -60,7 +63,10 @@ def trace(forward: Forward) -> Trace:
 
 
 def _read_inputs(graph: fx.Graph) -> list[int]:
-    """The output that each tangent belongs to. A mutated input's tangent becomes zero: it is no output."""
+    """Return the position of the output that each tangent belongs to.
+
+    The tangent of a mutated input is replaced by zeros, since that input is not an output.
+    """
     tangents = []
     first_call = next(node for node in graph.nodes if node.op != "placeholder")
     for node in graph.find_nodes(op="placeholder"):

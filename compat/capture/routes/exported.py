@@ -1,4 +1,7 @@
-"""`torch.export` first, then the backward of the exported graph. Export drops a hand-written backward."""
+"""The route that runs `torch.export`, and then traces the backward of the exported graph.
+
+Export drops a hand-written backward, so this route refuses a model that has one.
+"""
 
 from __future__ import annotations
 
@@ -70,7 +73,7 @@ def _check_backward(forward: Forward) -> set[int]:
 
 
 def _sample(forward: Forward, primal: Tensor) -> Tensor:
-    """A fake tensor like `primal` at the sample's sizes; export makes its own symbols."""
+    """Return a fake tensor like `primal` at the sample's sizes. Export makes its own symbols."""
     evaluate: Any = forward.sizes.evaluator(forward.sizes.sample)
     shape = [evaluate(size) for size in primal.shape]
     return torch.empty(shape, dtype=primal.dtype, device=primal.device)

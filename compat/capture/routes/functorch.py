@@ -11,6 +11,6 @@ from compat.capture.tracer.one_pass import trace_fully, trace_quickly
 def trace(forward: Forward) -> Trace:
     try:
         return trace_quickly(forward, forward)
-    except Exception as error:  # if the fault is the model's, make_fx meets it too
+    except Exception as error:  # if the model is at fault, make_fx fails too
         passed_over = {"recorder": error.with_traceback(None)}
     return replace(trace_fully(forward, forward), passed_over=passed_over)

@@ -1,1 +1,1 @@
-"""Turning a run of forward and backward into an FX graph."""
+"""Turn a run of forward and backward into an FX graph."""

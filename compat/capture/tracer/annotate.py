@@ -1,4 +1,4 @@
-"""Recording on each traced node where in the model it came from."""
+"""Record on each traced node where in the model it came from."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ active_annotator: contextvars.ContextVar[Annotator | None] = contextvars.Context
 
 
 class Annotator:
-    """Stamps the nodes of the graph being traced. It is told each change of place, and costs little per node."""
+    """Stamps each node of the graph being traced with its `Origin`.
+
+    It is told whenever the place in the model changes, and so costs little per node.
+    """
 
     def __init__(self) -> None:
         self._tracer = _current_tracer()
@@ -55,7 +58,7 @@ class Annotator:
 
     @contextlib.contextmanager
     def replaying(self, place: Origin) -> Iterator[None]:
-        """Hold `place` while a node of an exported graph runs: it knows its place, and the Python stack does not."""
+        """Use `place` while a node of an exported graph runs. The node knows its origin; the Python stack does not."""
         outer, self.replayed = self.replayed, place
         self.move_to(place)
         try:
@@ -135,7 +138,10 @@ class Annotator:
 
 
 def _current_tracer() -> Any:
-    """None during the runs that AOTAutograd and the exported route make only to look at the model."""
+    """Return the active tracer, or None if there is none.
+
+    There is none during the runs that AOTAutograd and the exported route make only to inspect the model.
+    """
     if (proxy_mode := get_proxy_mode()) is not None:
         return proxy_mode.tracer
     mode = _get_current_dispatch_mode()
@@ -143,12 +149,12 @@ def _current_tracer() -> Any:
 
 
 def unwrap(tensor: Any) -> torch.Tensor:
-    """The current value of a tensor that functionalization has wrapped."""
+    """Return the current value of a tensor that functionalization has wrapped, and any other tensor as it is."""
     return tensor.from_functional() if hasattr(tensor, "from_functional") else tensor
 
 
 def autograd_nodes(outputs: Iterable[torch.Tensor]) -> list[Any]:
-    """Every autograd node that a backward from `outputs` can reach."""
+    """Return every autograd node that a backward from `outputs` can reach."""
     found = list(dict.fromkeys(output.grad_fn for output in outputs if output.grad_fn is not None))
     seen = set(found)
     for function in found:

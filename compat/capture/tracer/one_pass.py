@@ -1,4 +1,4 @@
-"""Tracing a forward and its `torch.autograd.grad` in one pass."""
+"""Trace a forward and its `torch.autograd.grad` in one pass."""
 
 from __future__ import annotations
 
@@ -54,7 +54,11 @@ def trace_fully(forward: Forward, function: Function) -> Trace:
 
 
 def _functionalize(forward: Forward) -> FunctionalTensorMode:
-    """Not a subclass, because `cond` and flex attention look up what to do by the mode's exact type."""
+    """Return a `FunctionalTensorMode` that also reports random ops, evaluated numbers and linalg's checks.
+
+    This patches the instance. A subclass would not work, because `cond` and flex attention look up what to do by the
+    mode's exact type.
+    """
 
     def dispatch(mode: FunctionalTensorMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._linalg_check_errors.default:  # it only raises, which a graph cannot
@@ -64,7 +68,7 @@ def _functionalize(forward: Forward) -> FunctionalTensorMode:
             result = FunctionalTensorMode.__torch_dispatch__(mode, func, types, args, kwargs)
         if isinstance(result, bool | int | float | complex) and torch.Tag.data_dependent_output in func.tags:
             forward.follower.note_evaluation(*args)
-        # Torch leaves a result of constants alone unwrapped, and would then miss a write to it.
+        # Torch does not wrap a result that is computed from constants alone, and would then miss a write to it.
         is_fresh = type(result) is FakeTensor and not func.is_view and not func._schema.is_mutable
         if is_fresh and any(map(forward.constants.is_stand_in, args)):
             return FunctionalTensor(torch._to_functional_tensor(result), mode)
@@ -87,7 +91,10 @@ class _Step:
         self._tangents: dict[int, Any] = {}
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The outputs, then the mutated primals, then the gradients, then what backward's effects need."""
+        """Run forward and backward, and return a flat list of their results.
+
+        It holds the outputs, the mutated primals, the gradients, and the tensors that backward's effects need.
+        """
         given = self._forward.writable(tensors)
         before = [unwrap(tensor) for tensor in given]
         outputs = self._function(*given)

@@ -43,8 +43,8 @@ class _Layout(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class _Memory:
-    owner: Tensor  # the one that is no view
-    phase: bool | None  # whether backward made it, and may write to it. None if it is the caller's or the model's.
+    owner: Tensor  # the tensor that is not a view
+    phase: bool | None  # whether backward made it; only that phase may write. None if the caller or model owns it.
     writes: int = 0
 
 
@@ -54,8 +54,8 @@ class _Tracked:
     node: fx.Node
     layout: _Layout
     memory: _Memory
-    writes: int  # those that `node` knows of
-    view: tuple[Any, Any] | None = None  # the op and the arguments that give it again
+    writes: int  # how many of the memory's writes `node` reflects
+    view: tuple[Any, Any] | None = None  # the op and the arguments that recreate this view
 
 
 class Recorder(TorchDispatchMode):
@@ -124,7 +124,7 @@ class Recorder(TorchDispatchMode):
         if isinstance(layouts, _Layout):
             tracked = self._track(node, layouts, base)
             tracked.view = (func, args) if base and not kwargs else None
-            if func is aten.clone.default and node_args[0].op == "placeholder":  # so an input reaches the model
+            if func is aten.clone.default and node_args[0].op == "placeholder":  # how an input reaches the model
                 tracked.memory.phase = None
             return tracked.tensor
         items = [self.graph.call_function(operator.getitem, (node, index)) for index in range(len(layouts))]
@@ -133,7 +133,7 @@ class Recorder(TorchDispatchMode):
         return type(layouts)(results)
 
     def _write(self, target: _Tracked, result: Tensor) -> None:
-        """From here on `target`, and all that it is a part of, hold the values of `result`."""
+        """Record that `target`, and the part of its base that it views, hold the values of `result` from now on."""
         new, memory = self._tracked[id(result)], target.memory
         self._require(memory.phase is in_backward())
         self._require(
@@ -156,7 +156,7 @@ class Recorder(TorchDispatchMode):
             raise NotImplementedError(f"the recorder does not handle this call of {self._op}")
 
     def _arguments(self, values: Any, key: list[Any]) -> tuple[Any, ...]:
-        """`values` as a node's arguments. Appends to `key` all that the result's layout can depend on."""
+        """Return `values` as a node's arguments, and append to `key` all that the result's layout can depend on."""
         arguments = []
         for value in values:
             if type(value) in _SCALARS:
@@ -209,7 +209,10 @@ class Recorder(TorchDispatchMode):
         return _Layout(*found, key)
 
     def _track(self, node: fx.Node, layout: _Layout, base: _Tracked | None = None) -> _Tracked:
-        """A new fake tensor for `node`. The node keeps one of the same layout, which autograd never touches."""
+        """Create and track a new fake tensor for `node`.
+
+        The node's `val` is another tensor with the same layout, which autograd never touches.
+        """
         with torch._C._DisableTorchDispatch():
             data = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=_META)
             owner = base.tensor if base and isinstance(base.tensor, FakeTensor) else data
@@ -218,7 +221,7 @@ class Recorder(TorchDispatchMode):
             if layout.key not in self._samples:
                 self._samples[layout.key] = FakeTensor(self._fake_mode, data, layout.device)
             sample = node.meta["val"] = self._samples[layout.key]
-            # As the constructor does, whose checks would take a fifth of the trace.
+            # This does what FakeTensor's constructor does, without its checks, which would take a fifth of the trace.
             tensor = Tensor._make_subclass(
                 FakeTensor, data, dispatch_device=True, device_for_backend_keys=layout.device
             )
@@ -234,7 +237,7 @@ def _plain(sizes: Any) -> tuple[Any, ...]:
 
 @functools.cache
 def _is_pure(op: Any) -> bool:
-    """Whether `op` mutates nothing, not even behind its schema's back, and its result's layout ignores data."""
+    """Return whether `op` mutates nothing, declared in its schema or not, and returns no data-dependent number."""
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
         return False
     return torch.Tag.data_dependent_output not in op.tags and op.overloadpacket not in _SECRETLY_MUTATING
@@ -242,7 +245,10 @@ def _is_pure(op: Any) -> bool:
 
 @functools.cache
 def _functional_twin(op: Any) -> Any:
-    """The op that returns what `op` writes to its first argument, if there is one that takes the same arguments."""
+    """Return the functional op that computes what `op` writes to its first argument.
+
+    Return None unless there is one that takes the same arguments.
+    """
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return None
     twin: Any = getattr(getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None), op._overloadname, None)

@@ -1,4 +1,4 @@
-"""Keeping whole the backward ops that some torches decompose when they functionalize.
+"""Keep some backward ops from being decomposed, which some torch releases do when they functionalize.
 
 Each is traced as a stand-in op, which has no decomposition, and gets its own name back in the normal form.
 """
@@ -25,7 +25,10 @@ def _register(name: str, autograd_node: str) -> None:
 
 
 def keep_whole(function: Any) -> None:
-    """If this autograd node runs such an op, replace its result. The decomposed ops are left dead."""
+    """Replace the result of an autograd node with that of the stand-in op, if it runs an op that must stay whole.
+
+    The decomposed ops are left in the graph as dead nodes.
+    """
     if stand_in := _BY_AUTOGRAD_NODE.get(type(function).__name__):
         function.register_hook(functools.partial(_replace, stand_in, function._saved_self))
 
