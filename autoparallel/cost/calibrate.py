@@ -19,9 +19,29 @@ from autoparallel.torchrun import joined
 
 
 def calibrate(path: str | os.PathLike[str]) -> Cluster:
-    """Measure a GPU, or else the CPU, write the file and return what it holds.
+    """Measure the hardware at hand, and write it to a cluster file.
 
-    Under `torchrun`, or in a process group, every rank calls this: they measure their links too, and rank 0 writes.
+    It times a few kernels on a GPU if there is one, and otherwise on the CPU. The file holds the rates at which the
+    cost model predicts those times, so they differ from the vendor's peaks.
+
+    Under `torchrun`, or in a process group, every rank calls this. The ranks then measure their links too, and rank 0
+    writes the file. Links that are not measured keep the values of the nearest preset.
+
+    Args:
+        path: The TOML file to write. Its name without the suffix becomes the cluster's name.
+
+    Returns:
+        The `Cluster` that the file holds, which is the same on every rank.
+
+    Raises:
+        ValueError: If the nodes do not all run the same number of consecutive ranks, or a measured value is outside
+            the range that a cluster file allows.
+        OSError: If the file cannot be written.
+
+    Example:
+        >>> from autoparallel.cost.calibrate import calibrate
+        >>> cluster = calibrate("lab.toml")
+        >>> plan = autoparallel.plan(model, sample_inputs, mesh_shape=(8,), cluster=cluster)
     """
     with joined() as device:
         preset = detect_cluster(device.type, warn=False)
@@ -45,7 +65,7 @@ def _world_size() -> int:
 
 
 def _with_links(device: torch.device, cluster: Cluster) -> tuple[Cluster, tuple[str | None, str | None]]:
-    """Also how the links inside and between nodes were measured, where they were."""
+    """Return the cluster with its links measured, and how those inside and between nodes were, or None if not."""
     if _world_size() > 1:
         hosts: list[Any] = [None] * _world_size()
         dist.all_gather_object(hosts, platform.node())
@@ -71,7 +91,7 @@ def _link_notes(methods: tuple[str | None, str | None], preset: str) -> list[str
 
 
 def _write(path: str | os.PathLike[str], cluster: Cluster, notes: list[str]) -> Cluster:
-    """Every rank returns rank 0's cluster, or raises its error."""
+    """Write the cluster file on rank 0. Every rank returns the cluster that it holds, or raises rank 0's error."""
     outcome: list[Any] = [None]
     if _world_size() == 1 or dist.get_rank() == 0:
         try:

@@ -15,12 +15,51 @@ from autoparallel.cost.cluster_file import nearest, read_fields
 from autoparallel.cost.links import PCIE_LANE, gpu_link_rate
 
 GIB = 1 << 30
-_NVLINK = 25e9  # one link of an A100 or an H100; a B200's carry twice that
+_NVLINK = 25e9  # bytes per second over one link of an A100 or an H100; a B200's links carry twice that
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """One device and the links between devices. Rates are per second; link bandwidths are one way, per device."""
+    """The hardware that a plan is priced for: one device, and the links between devices.
+
+    Pass it as `cluster`, in place of a preset's name or the path of a TOML file. Rates are per second, and a link's
+    bandwidth is one way, for one device.
+
+    Args:
+        name: What plans and reports call the cluster.
+        memory_nbytes: The memory of one device.
+        half_flops: The peak dense FLOPs per second in bf16 and fp16.
+        float_flops: The peak FLOPs per second in fp32. Give the TF32 rate if you enable it.
+        memory_bandwidth: The peak bandwidth of a device's memory, in bytes per second.
+        node_bandwidth: The bandwidth to the other devices of a node, in bytes per second.
+        network_bandwidth: The bandwidth to other nodes, in bytes per second.
+        devices_per_node: The number of devices in one node.
+        launch_seconds: The time of the smallest kernel.
+        collective_seconds: A collective's latency before its first hop.
+        node_hop_seconds: The latency of one hop of a ring inside a node.
+        network_hop_seconds: The latency of one hop of a ring between nodes.
+        overlaps: Whether collectives run beside compute.
+        element_rate: The elements per second of a kernel that is not vectorised.
+        matmul_efficiency: The fraction of the peak FLOPs that a large matrix product reaches.
+        attention_efficiency: The fraction of the peak FLOPs that a large attention kernel reaches.
+        memory_efficiency: The fraction of `memory_bandwidth` that a large kernel reaches.
+        tensor_cores: Whether half precision is slower on unaligned rows and under a dense attention mask.
+        native_reduce_scatter: Whether the backend has a reduce-scatter. Otherwise a rank receives every term of its
+            shard and adds them itself.
+        neighbours: For each axis of one real mesh, the fewest members of a process group that share a node. By
+            default, ranks fill the nodes in order.
+        host_seconds: The time that a GPU's host takes to issue a kernel.
+        overlap_slowdown: The fraction of a GPU that a collective takes from the compute beside it.
+        clock_spread: The standard deviation of the GPUs' rates of arithmetic, divided by their mean.
+        flash_speed: The rate of flash attention, divided by that of the GPU's fastest attention kernel.
+        grouped_matmul: Whether torch has a grouped matmul kernel for bf16 on the GPU.
+
+    Example:
+        >>> import dataclasses
+        >>> from autoparallel.cost.cluster import PRESETS
+        >>> cluster = dataclasses.replace(PRESETS["h100"], devices_per_node=4, network_bandwidth=25e9)
+        >>> plan = autoparallel.plan(model, sample_inputs, mesh_shape=(4, 4), cluster=cluster)
+    """
 
     name: str
     memory_nbytes: int
@@ -34,38 +73,40 @@ class Cluster:
     collective_seconds: float = 14e-6
     node_hop_seconds: float = 1.9e-6
     network_hop_seconds: float = 4e-6
-    overlaps: bool = True  # whether collectives run beside compute
-    element_rate: float = 354e9  # elements through a kernel that is not vectorised
+    overlaps: bool = True
+    element_rate: float = 354e9
     matmul_efficiency: float = 0.76
     attention_efficiency: float = 0.65
     memory_efficiency: float = 0.88
-    tensor_cores: bool = True  # whether half precision is slower on unaligned rows and under a dense mask
-    native_reduce_scatter: bool = True  # otherwise a rank receives every term of its shard and adds them itself
-    # For one real mesh: per axis, the fewest members of a group that share a node. Otherwise ranks fill nodes in order.
+    tensor_cores: bool = True
+    native_reduce_scatter: bool = True
     neighbours: tuple[int, ...] | None = None
-    # These are of GPUs alone.
-    host_seconds: float = 10e-6  # that the host takes to issue a kernel
-    overlap_slowdown: float = 0.15  # the share of a device that a collective takes from the compute beside it
-    clock_spread: float = 0.04  # the standard deviation of the devices' rates of arithmetic, over their mean
-    flash_speed: float = 0.55  # the rate of flash attention, over that of the device's fastest attention
-    grouped_matmul: bool = True  # whether torch has a grouped matmul kernel for bf16 on the device
+    # The remaining fields apply only to GPUs.
+    host_seconds: float = 10e-6
+    overlap_slowdown: float = 0.15
+    clock_spread: float = 0.04
+    flash_speed: float = 0.55
+    grouped_matmul: bool = True
 
     @property
     def is_gpu(self) -> bool:
-        """A CPU has no tensor cores, and gloo no reduce-scatter."""
+        """Whether the device is a GPU. A CPU is known by having no tensor cores and, on gloo, no reduce-scatter."""
         return self.tensor_cores or self.native_reduce_scatter
 
     @property
     def slowdown(self) -> float:
-        """The share of its rate that compute loses beside a collective."""
+        """The fraction of its rate that compute loses while a collective runs beside it."""
         return self.overlap_slowdown * self.is_gpu
 
     def together(self, work: float, flight: float) -> float:
-        """The seconds that work takes, if a collective is on its way for the first `flight` of them."""
+        """Return how long `work` seconds of compute take if a collective runs during the first `flight` seconds."""
         return work + self.slowdown * min(work / (1 - self.slowdown), flight)
 
     def pace(self, devices: int) -> float:
-        """Collectives hold all devices to the slowest, which is expected the root of 2 ln n deviations behind."""
+        """Return the expected speed of the slowest of `devices` devices, as a fraction of the mean speed.
+
+        Collectives hold all devices to the slowest, which is expected to be sqrt(2 ln n) standard deviations behind.
+        """
         return 1 / (1 + self.is_gpu * self.clock_spread * math.sqrt(2 * math.log(devices)))
 
     def peak_flops(self, itemsize: int) -> float:
@@ -122,7 +163,7 @@ PRESETS = {
 
 
 def resolve_cluster(cluster: Cluster | str | os.PathLike[str]) -> Cluster:
-    """A preset by its name, or a TOML file by its path."""
+    """Return the cluster that a preset's name or a TOML file's path stands for. A `Cluster` is returned as it is."""
     if isinstance(cluster, Cluster):
         return cluster
     if not isinstance(cluster, str | os.PathLike):
@@ -140,7 +181,10 @@ def resolve_cluster(cluster: Cluster | str | os.PathLike[str]) -> Cluster:
 
 
 def detect_cluster(device_type: str, warn: bool = True) -> Cluster:
-    """The preset nearest to this process's device, with a GPU's real memory and links, and torchrun's node size."""
+    """Return the preset nearest to this process's device.
+
+    It gets a GPU's real memory and link rate, and the node size that `torchrun` gives.
+    """
     cluster = _detect_card(warn) if device_type == "cuda" else PRESETS["cpu"]
     return replace(cluster, devices_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", cluster.devices_per_node)))
 
@@ -166,5 +210,5 @@ def _detect_card(warn: bool) -> Cluster:
 
 
 def host_nbytes() -> int:
-    """The memory of this machine."""
+    """Return the bytes of physical memory of this machine."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -67,7 +67,7 @@ def nearest(word: str, known: Collection[str]) -> str:
 def read_fields(
     path: str | os.PathLike[str], presets: Mapping[str, Mapping[str, Any]], required: Collection[str]
 ) -> dict[str, Any]:
-    """The fields of a `Cluster`: the file's, over those of the preset that it names."""
+    """Return the fields of a `Cluster` from a TOML file. Those that it leaves out come from the preset it names."""
     try:
         fields = {"name": Path(path).stem} | dict(_field(*item) for item in _table(path).items())
         if "preset" in fields:
@@ -87,7 +87,7 @@ def _table(path: str | os.PathLike[str]) -> dict[str, Any]:
         raw = Path(path).read_bytes()
     except OSError as error:
         raise ValueError(str(error.strerror).lower()) from None
-    try:  # Notepad may write a UTF-8 mark, and PowerShell's redirection writes UTF-16
+    try:  # Notepad may write a UTF-8 byte order mark, and PowerShell's redirection writes UTF-16
         return tomllib.loads(raw.decode(json.detect_encoding(raw), errors="replace"))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"it is not valid TOML: {error}") from None

@@ -1,4 +1,4 @@
-"""What the driver and the kernel say of this machine's links. Rates are bytes per second, one way."""
+"""Read the rates of this machine's links from the GPU driver and the OS. Rates are bytes per second, one way."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import pynvml
 
-PCIE_LANE = 0.985e9  # of generation 3; each later one doubles it
+PCIE_LANE = 0.985e9  # one lane of generation 3; each later generation doubles it
 _SYS = Path("/sys/class")
 
 
 def gpu_link_rate(uuid: str, nvlink_rate: float) -> float | None:
-    """From one card to the others, given the rate of one NVLink. None if the driver does not say."""
+    """Return the rate from one GPU to the others, given the rate of one NVLink, or None if the driver cannot say."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -31,7 +31,7 @@ def gpu_link_rate(uuid: str, nvlink_rate: float) -> float | None:
 
 
 def _reaches_all_by_nvlink(card: Any, uuid: str) -> bool:
-    """A ring over cards that are bridged in pairs still crosses PCIe."""
+    """Return whether the card has NVLink to every other. A ring over cards bridged in pairs still crosses PCIe."""
     cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
     return all(
         pynvml.nvmlDeviceGetP2PStatus(card, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK
@@ -49,7 +49,10 @@ def _active_links(card: Any) -> int:
 
 
 def network_rate() -> float | None:
-    """Of the whole machine: its fastest active RDMA ports together, or else its fastest Ethernet card."""
+    """Return the whole machine's network rate, or None if it is unknown.
+
+    That is the rate of its fastest active RDMA ports together, or else of its fastest Ethernet card.
+    """
     ports = [port for port in _SYS.glob("infiniband/*/ports/*") if "ACTIVE" in _text(port / "state")]
     if gigabits := [float(_text(port / "rate").partition(" ")[0] or 0) for port in ports]:
         return max(gigabits) * gigabits.count(max(gigabits)) * 1e9 / 8 or None
@@ -60,5 +63,5 @@ def network_rate() -> float | None:
 def _text(path: Path) -> str:
     try:
         return path.read_text().strip()
-    except OSError:  # as for the speed of a link that is down
+    except OSError:  # such as on reading the speed of a link that is down
         return ""

@@ -9,7 +9,7 @@ from autoparallel.cost.cluster import GIB, Cluster
 from autoparallel.ir.nodes import Value
 from autoparallel.ir.sharding.layout import Layout, MeshShape, local_shape
 
-# Tensors of a parameter's size and dtype that the optimizer keeps for each trained parameter.
+# How many tensors of a parameter's size and dtype each optimizer keeps for each trained parameter.
 OPTIMIZER_STATES = {"adam": 2, "adamw": 2, "momentum": 1, "sgd": 0, None: 0}
 
 # `docs/cost-model.md` gives the reasons for these.
@@ -20,9 +20,9 @@ _USABLE_SHARE, _USABLE_SHARE_OF_FIXED_SEGMENTS = 0.9, 0.77
 def room_nbytes(
     card_nbytes: int, mesh: MeshShape, expandable_segments: bool = True, stages: int = 1, held_nbytes: int = 0
 ) -> int:
-    """Return what is left for a step's tensors after CUDA, NCCL, the tensors that are held already and the slack."""
+    """Return the bytes left for a step's tensors, after CUDA, NCCL, `held_nbytes` and the allocator's slack."""
     axes = sum(ranks > 1 for ranks in mesh)
-    communicators = axes + 2 if axes else 0  # the default group's too, and that of the check before each call
+    communicators = axes + 2 if axes else 0  # one per axis, the default group's, and the consistency check's
     communicators += max(0, axes - 2)  # flattened groups; that of all axes is the default group
     communicators += min(stages - 1, 2)  # for the sends to and from each neighbour in a pipeline
     outside = min(_CONTEXT_NBYTES + communicators * _COMMUNICATOR_NBYTES, card_nbytes // 2)
@@ -37,7 +37,10 @@ def default_budget(cluster: Cluster, mesh: MeshShape, expandable_segments: bool,
 
 
 def optimizer_scratch_nbytes(shards: Sequence[int], cluster: Cluster) -> int:
-    """On a GPU torch's optimizers take one more copy of all shards at once. On the CPU they go shard by shard."""
+    """Return the temporary memory of an optimizer's update, given the bytes of each parameter's shard.
+
+    On a GPU torch's optimizers take one more copy of all shards at once. On the CPU they go shard by shard.
+    """
     return sum(shards) if cluster.is_gpu else 2 * max(shards, default=0)
 
 

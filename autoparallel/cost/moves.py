@@ -30,7 +30,7 @@ NETWORK_EFFICIENCY = 0.9
 
 
 def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
-    """How many members of a group on `axis` do, or None if no group leaves its node."""
+    """Return how many members of a process group on `axis` share a node, or None if no group leaves its node."""
     ranks, stride = mesh[axis], math.prod(mesh[axis + 1 :])
     if cluster.neighbours:
         return cluster.neighbours[axis] if cluster.neighbours[axis] < ranks else None
@@ -41,7 +41,7 @@ def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
 
 @functools.cache
 def collective_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
-    """A ring's latency, and its seconds per byte of the larger of its input and output."""
+    """Return a ring collective's latency, and its seconds per byte of the larger of its input and output."""
     ranks = math.prod(mesh[axis] for axis in axes)
     sharing = {axis: _sharing_a_node(axis, mesh, cluster) for axis in axes}
     bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds
@@ -56,7 +56,7 @@ def collective_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: 
 
 
 def send_cost(axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
-    """The same for a send to another rank on `axis`, over the slowest of its links."""
+    """Return the latency and the seconds per byte of a send to another rank on `axis`, over its slowest link."""
     bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds
     if _sharing_a_node(axis, mesh, cluster):
         bandwidth, hop = min(bandwidth, cluster.network_bandwidth * NETWORK_EFFICIENCY), cluster.network_hop_seconds
@@ -64,7 +64,7 @@ def send_cost(axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, floa
 
 
 class Interlude(NamedTuple):
-    """A collective that an op runs itself."""
+    """A collective that an op runs itself, between its own kernels."""
 
     kind: str
     axes: tuple[int, ...]
@@ -80,7 +80,7 @@ class Cost(NamedTuple):
 
 
 class MoveCost(NamedTuple):
-    """Terms of a move's time. The last two are per byte of the whole tensor."""
+    """The terms of a move's time, in seconds. `wire` and `copy` are per byte of the whole tensor."""
 
     latency: float
     launches: float
@@ -100,7 +100,7 @@ def move_cost(move: Move, mesh: MeshShape, cluster: Cluster) -> MoveCost:
 
 
 def pays_to_flatten(nbytes: float, mesh: MeshShape, cluster: Cluster) -> bool:
-    """Whether a weight of this size that is sharded over the whole mesh is gathered faster in one collective."""
+    """Return whether a weight of `nbytes` that is sharded over the whole mesh is gathered faster in one collective."""
     sharded = layout_of(("S0",) * len(mesh), (math.prod(mesh),), mesh)
 
     def seconds(flattens: bool) -> float:
@@ -111,7 +111,7 @@ def pays_to_flatten(nbytes: float, mesh: MeshShape, cluster: Cluster) -> bool:
 
 
 class MoveTables:
-    """The summed `MoveCost` of the route between each pair of layouts, and whether it reduces."""
+    """Cached tables of the summed `MoveCost` of the route between two layouts, and of how many reductions it has."""
 
     def __init__(
         self, mesh: MeshShape, cluster: Cluster, flattens: bool = False, stage_axis: int | None = None
@@ -137,11 +137,15 @@ class MoveTables:
         return tuple(map(float.__add__, self._route(source, middle), self._route(middle, target)))
 
     def pairwise(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...], agreeing: bool = False) -> np.ndarray:
-        """An array of (5, pairs). With `agreeing`, each route goes through `before_agreeing`."""
+        """Return the route from each source to its own target, as an array of shape (5, pairs).
+
+        The five entries are the terms of `MoveCost` and the number of reductions. With `agreeing`, each route goes
+        through `before_agreeing`.
+        """
         return np.array([self._cost(*pair, agreeing) for pair in zip(sources, targets, strict=True)]).T
 
     def between(self, sources: tuple[Layout, ...], targets: tuple[Layout, ...], agreeing: bool = False) -> np.ndarray:
-        """An array of (5, sources, targets)."""
+        """Return the entries that `pairwise` gives for every source with every target, as (5, sources, targets)."""
         key = (sources, targets, agreeing)
         if key not in self.tables:
             rows, columns = ({layout: at for at, layout in enumerate(dict.fromkeys(s))} for s in (sources, targets))

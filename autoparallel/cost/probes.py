@@ -21,14 +21,14 @@ from compat.distributed import functional as collectives
 
 _LONG_SECONDS = 0.02
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
-# Elements of a tensor that no cache holds, and of a message long enough to fill a link.
+# The elements of a tensor too large for any cache, and of a message long enough to saturate a link.
 _STREAM_NUMEL = {"cuda": 1 << 27, "cpu": 1 << 25}
 _MESSAGE_NUMEL = {"cuda": 1 << 26, "cpu": 1 << 21}
 _HEADS, _HEAD_WIDTH = 16, 128
 
 
 def _seconds(call: Callable[[], Any], device: torch.device, calls: int = 3, rounds: int = 5) -> float:
-    """Of one call, in the best round. The counts are fixed, so that all ranks make the same collectives."""
+    """Return the time of one call in the best round. The counts are fixed, so all ranks make the same collectives."""
     synchronize = torch.get_device_module(device).synchronize
     times = []
     for _ in range(1 + rounds):
@@ -44,7 +44,7 @@ def _seconds(call: Callable[[], Any], device: torch.device, calls: int = 3, roun
 def _long_run(
     build: Callable[[int], Callable[[], Any]], sizes: Sequence[int], device: torch.device
 ) -> tuple[int, float]:
-    """The first of `sizes` at which a call is long, or else the last, and the call's time."""
+    """Return the first of `sizes` at which a call exceeds `_LONG_SECONDS`, or else the last, and that call's time."""
     for size in sizes:
         seconds = _seconds(build(size), device, calls=2, rounds=3)
         if seconds > _LONG_SECONDS:
@@ -72,7 +72,10 @@ def _attention_speedup(dtype: torch.dtype, device: torch.device, cluster: Cluste
 
 
 def _normal(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Random, because a GPU runs hotter and slower on such data than on zeros. The user's generator is left alone."""
+    """Return a random tensor, without touching the user's generator.
+
+    A GPU runs hotter and slower on random data than on zeros.
+    """
     return torch.randn(shape, dtype=dtype, device=device, generator=torch.Generator(device))
 
 
@@ -99,7 +102,10 @@ def measure_arithmetic(device: torch.device, cluster: Cluster) -> Cluster:
 
 
 def measure_peer_copy(device: torch.device, peer: torch.device, cluster: Cluster) -> Cluster:
-    """A ring sends over each link about as fast as one copy does."""
+    """Return the cluster with its node bandwidth measured by a copy between two GPUs.
+
+    A ring sends over each link about as fast as one copy does.
+    """
     message = torch.ones(_MESSAGE_NUMEL[device.type], device=device)
     received = torch.empty_like(message, device=peer)
     bandwidth = message.nbytes / _seconds(lambda: received.copy_(message), peer)
@@ -107,7 +113,7 @@ def measure_peer_copy(device: torch.device, peer: torch.device, cluster: Cluster
 
 
 def _ring(group: dist.ProcessGroup, device: torch.device) -> tuple[float, float]:
-    """The latency and the bus bandwidth of an all-gather."""
+    """Measure and return the latency and the bus bandwidth of an all-gather."""
 
     def gather(numel: int, calls: int) -> float:
         shard = torch.ones(numel, device=device)
@@ -119,7 +125,7 @@ def _ring(group: dist.ProcessGroup, device: torch.device) -> tuple[float, float]
 
 
 def measure_links(mesh: DeviceMesh, device: torch.device, cluster: Cluster) -> Cluster:
-    """On a mesh of (nodes, devices in each). All its ranks call this together."""
+    """Return the cluster with its links measured on a mesh of (nodes, devices per node). All ranks must call this."""
     nodes, per_node = mesh.shape
     cluster = replace(cluster, devices_per_node=per_node)
     if per_node > 1:

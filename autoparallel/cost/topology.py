@@ -24,7 +24,7 @@ class Seat(NamedTuple):
     host: str
     card: str | None
     cluster: Cluster
-    network_bandwidth: float | None  # its share of the machine's
+    network_bandwidth: float | None  # the rank's share of the machine's network bandwidth
 
 
 def own_seat(device_type: str) -> Seat:
@@ -38,7 +38,10 @@ def own_seat(device_type: str) -> Seat:
 
 
 def cluster_of_seats(seats: Sequence[Seat], mesh: MeshShape) -> Cluster:
-    """From each rank's seat, in the mesh's order. The slowest card and link, and the least memory, count."""
+    """Return the cluster that the ranks' seats, in the mesh's order, describe.
+
+    It has the slowest card, the slowest links and the least memory of any rank.
+    """
     hosts, sharers = [seat.host for seat in seats], Counter(seat.card for seat in seats if seat.card)
     cluster = replace(
         min((seat.cluster for seat in seats), key=lambda cluster: cluster.half_flops),
@@ -51,7 +54,7 @@ def cluster_of_seats(seats: Sequence[Seat], mesh: MeshShape) -> Cluster:
 
 
 def with_ranks(cluster: Cluster, ranks: Sequence[int], mesh: MeshShape) -> Cluster:
-    """For a mesh of some of a job's ranks, which fill the cluster's nodes in order."""
+    """Return the cluster for a mesh over the given ranks of a job, whose ranks fill the cluster's nodes in order."""
     if list(ranks) == list(range(math.prod(mesh))):
         return cluster
     return replace(cluster, neighbours=_neighbours([rank // cluster.devices_per_node for rank in ranks], mesh))

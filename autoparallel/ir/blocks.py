@@ -13,9 +13,9 @@ from autoparallel.ir.nodes import SHARE, Graph, Node
 
 @dataclass(frozen=True)
 class Segments:
-    """Stretches of the model in forward order: the unit of recomputation, prefetching and bucketing."""
+    """The model cut into segments, in forward order. Recomputation, prefetching and bucketing work on segments."""
 
-    names: list[str]  # a block's module path; "" for a stretch outside the blocks
+    names: list[str]  # a block's module path, or "" for a segment outside the blocks
     index: dict[Node, int]
     twins: dict[Node, Hashable]  # equal for the nodes that play the same part in copies of a block
 
@@ -25,7 +25,7 @@ class Segments:
 
     @functools.cached_property
     def members(self) -> list[list[Node]]:
-        """Each segment's nodes, in the graph's order."""
+        """The nodes of each segment, in the graph's order."""
         members: list[list[Node]] = [[] for _ in self.names]
         for node, segment in self.index.items():
             members[segment].append(node)
@@ -39,7 +39,11 @@ def _numbered_prefixes(path: str) -> tuple[str, ...]:
 
 
 def _blocks_by_module(graph: Graph, heavy: list[Node]) -> dict[str, str]:
-    """A block is the outermost numbered module with several heavy ops that has siblings, or else any such module."""
+    """Map each module path to the path of its block, or to "" if it is in none.
+
+    A block is the outermost numbered module that has several heavy ops and numbered siblings. If no such module has
+    siblings, it is the outermost one with several heavy ops.
+    """
     weight = Counter(prefix for node in heavy for prefix in _numbered_prefixes(node.module))
     siblings = Counter(prefix.rpartition(".")[0] for prefix in weight)
     blocks = {}
@@ -86,7 +90,10 @@ def find_segments(graph: Graph, is_heavy: Callable[[Node], bool]) -> Segments:
 
 
 def _move_to_users(graph: Graph, index: dict[Node, int]) -> None:
-    """State and shares belong where they are read."""
+    """Move parameters, buffers, constants, their casts and `share` nodes to the segment that first reads them.
+
+    A `share` node moves only if all its readers in the same phase are in one segment.
+    """
     for node in reversed(graph.nodes):
         if node.kind in (SHARE, "parameter", "buffer", "constant") or node.is_parameter_cast:
             readers = [index[user] for user in graph.users[node.result] if user.backward == node.backward]

@@ -1,6 +1,7 @@
-"""The distinct bodies of a graph's segments, and a shorter graph that leaves out most instances of each.
+"""Find which segments of a graph are equal, and build a shorter graph that leaves out most of the copies.
 
-Two segments have one body only if their ops, arguments, strides and wiring are equal, forward and backward.
+Equal segments are instances of one "body". Two segments are equal only if their ops, arguments, strides and wiring are
+equal, forward and backward.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ from autoparallel.ir.blocks import Segments
 from autoparallel.ir.nodes import Graph, Node, Value, in_order
 
 _LONGEST_PERIOD = 12
-_MARGIN = 2  # the periods kept on each side of the one that stands for the rest, so that its neighbours are typical
+_MARGIN = 2  # Periods kept on each side of the period that stands for the rest, so that its neighbours are typical.
 
 
 class Repeat(NamedTuple):
-    """The `period` segments from `start` on are followed by `copies` more such periods, which are left out."""
+    """A repeating run: the `period` segments from `start` on, then `copies` equal periods that are left out."""
 
     start: int
     period: int
@@ -34,13 +35,13 @@ class Shortened:
     graph: Graph
     segments: Segments  # numbered as in the whole graph
     repeats: tuple[Repeat, ...]
-    originals: dict[Node, Node]  # of its nodes
+    originals: dict[Node, Node]  # maps each node of the short graph to its node in the whole graph
     counts: dict[Node, int]  # how many nodes of the whole graph each one stands for
-    members: Sequence[Sequence[Node]] = ()  # of the whole graph's segments
+    members: Sequence[Sequence[Node]] = ()  # the nodes of each segment of the whole graph
 
     @cached_property
     def standing_for(self) -> dict[Node, Node]:
-        """For each node of the whole graph."""
+        """A map from each node of the whole graph to the node of the short graph that stands for it."""
         found = {node: clone for clone, node in self.originals.items()}
         for repeat in self.repeats:
             for segment in repeat.left_out:
@@ -72,11 +73,11 @@ class Bodies:
                     row.append((distance, slots[value.node], value.index))
                 else:
                     row.append(value)
-                    wiring[own + distance].append(node)  # a segment that is read from afar is like no other
+                    wiring[own + distance].append(node)  # a segment read by a distant one equals no other
         return list(map(tuple, wiring))
 
     def repeats(self, *traits: Callable[[Node], Hashable]) -> tuple[Repeat, ...]:
-        """The longest stretches in which the bodies, and their nodes' traits, come round again and again."""
+        """Return the longest runs of segments in which the bodies, and the `traits` of their nodes, repeat."""
         numbers: dict[Hashable, int] = {}
         seen = [tuple(tuple(map(trait, nodes)) for trait in traits) for nodes in self.members]
         kinds = [numbers.setdefault(pair, len(numbers)) for pair in zip(self.of_segment, seen, strict=True)]
@@ -90,7 +91,7 @@ class Bodies:
         return tuple(found)
 
     def counts(self, repeats: Sequence[Repeat]) -> dict[Node, int]:
-        """The nodes that are kept, in order, and how many each stands for."""
+        """Return the nodes that are kept, in order, each with the number of nodes that it stands for."""
         by_segment, index = [1] * len(self.members), self._segments.index
         for repeat in repeats:
             by_segment[repeat.start : repeat.left_out.start] = [1 + repeat.copies] * repeat.period

@@ -17,7 +17,7 @@ _MAX_DECOMPOSITION_DEPTH = 3
 
 
 class Subgraph:
-    """A function that a higher-order op takes. It prints as its code, so that equal ones have equal signatures."""
+    """A function passed to a higher-order op. It prints as its code, so that equal ones have equal signatures."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
@@ -26,12 +26,18 @@ class Subgraph:
         return str(self.module.code)
 
     def on(self, device: torch.device) -> torch.nn.Module:
-        """It was traced on the CPU, which its factories, its constants and its own functions name."""
+        """Return the function for `device`. It was traced on the CPU, so it is moved for any other device.
+
+        Its factory ops, its constants and its nested functions all name the CPU.
+        """
         return self.module if device.type == "cpu" else _moved(self.module, device)
 
 
 def embeds_function(node: Node) -> bool:
-    """Two functions with the same code may hold other tensors, so such a node is like no other."""
+    """Return whether the node is a higher-order op that takes a function.
+
+    Two functions with the same code may hold different tensors, so such a node never counts as equal to another.
+    """
     return not ops.is_operator(node.op) and any(isinstance(arg, Subgraph) for arg in _flat(node.args.values()))
 
 
@@ -63,13 +69,16 @@ def _moved(function: Any, device: torch.device) -> fx.GraphModule:
 
 
 class Converter:
-    """`evaluate` gives a symbolic size its value, or None where that depends on data."""
+    """Converts a captured joint FX graph to a list of nodes.
+
+    `evaluate` returns the value of a symbolic size, or None where that depends on data.
+    """
 
     def __init__(self, joint: JointGraph, evaluate: Callable[[Any], Any], has_rule: Callable[[Node], bool]) -> None:
         self.joint, self.evaluate, self.has_rule = joint, evaluate, has_rule
         self.nodes: list[Node] = []
         self.converted: dict[fx.Node, Any] = {}
-        self.layouts: dict[int, tuple[Any, ...]] = {}  # by the id of a sample, which many nodes share
+        self.layouts: dict[int, tuple[Any, ...]] = {}  # keyed by the id of a sample tensor, which nodes share
         self.guesses: dict[str, int] = {}
 
     def run(self) -> list[Node]:
@@ -106,7 +115,7 @@ class Converter:
         args = self._argument(fx_node.args)
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
-        if target is torch.ops.aten._conj.default and isinstance(args[0], complex):  # autograd's, of a Python number
+        if target is torch.ops.aten._conj.default and isinstance(args[0], complex):  # autograd conjugates scalars
             return args[0].conjugate()
         if isinstance(sample, (*SYMBOLIC, int, float)):
             known = self.evaluate(sample) if isinstance(sample, SYMBOLIC) else sample
@@ -145,7 +154,7 @@ class Converter:
         return list(results) if isinstance(results, tuple) else results
 
     def _add_results(self, node: Node, sample: Any) -> Any:
-        """Mirror `sample`, however it is nested, with values."""
+        """Add the node's results from `sample`, and return them in the same nested structure as `sample`."""
         if isinstance(sample, list | tuple):
             return [self._add_results(node, item) for item in sample]
         known = self.evaluate(sample) if isinstance(sample, SYMBOLIC) else sample

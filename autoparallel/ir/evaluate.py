@@ -1,4 +1,4 @@
-"""The values that depend on no input, with each dimension that they do not vary in held once."""
+"""Compute the values that depend on no input, storing only one slice of each dimension in which they are constant."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FILLS = ("aten::zeros", "aten::ones", "aten::full")
 
 
 class TooLargeError(Exception):
-    """Or its data is on `meta`."""
+    """A value cannot be evaluated, because it is too large or its data is on `meta`."""
 
 
 def is_elementwise(node: Node) -> bool:
@@ -34,7 +34,7 @@ def call(node: Node, args: Mapping[str, Any]) -> Any:
 
 
 def shrunk(tensor: Tensor, dims: Sequence[int] | None = None) -> Tensor:
-    """With size 1 along those of `dims` in which it repeats one piece of memory."""
+    """Return a view with size 1 along those of `dims` (by default all) whose stride is 0."""
     for dim in range(tensor.ndim) if dims is None else dims:
         if not tensor.stride(dim) and tensor.shape[dim]:
             tensor = tensor.narrow(dim, 0, 1)
@@ -65,7 +65,7 @@ class Evaluator:
         return self._known[value]
 
     def _compute(self, value: Value) -> Tensor:
-        """In a shape that expands to the value's."""
+        """Compute a value, in a shape that expands to the value's own."""
         node = value.node
         if node.kind == "constant":
             if self._constants[str(node.key)].is_meta:

@@ -1,4 +1,4 @@
-"""The families of ops that more than one stage treats alike."""
+"""Names of the ops, and families of ops, that more than one stage treats alike."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ def aten_names(names: str) -> frozenset[str]:
 
 
 ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attention_backward"
-# A microbatch's rows of a value, their place in the whole value, and the sum of a value over the microbatches.
+# These take a microbatch's rows of a value, put them back into the whole value, and sum a value over microbatches.
 TAKE_PART, PUT_PART, ADD_PART = "autoparallel::take_part", "autoparallel::put_part", "autoparallel::add_part"
 ACCUMULATORS = (PUT_PART, ADD_PART)
-# Where each token's choices go, and all that the experts do to the tokens that come to them.
+# ROUTE finds where each token's choices go. The other two are all that the experts compute, forward and backward.
 ROUTE, EXPERTS, EXPERTS_BACKWARD = "autoparallel::route", "autoparallel::experts", "autoparallel::experts_backward"
-# The edges of a region that is sharded by hand, and a rank's index on an axis inside it.
+# These enter and leave a region that is sharded by hand, and give a rank's index on a mesh axis inside it.
 ENTER, LEAVE = "autoparallel::enter_local", "autoparallel::leave_local"
 AXIS_INDEX = "autoparallel::axis_index"
-OWN_TERM = "autoparallel::own_term"  # one rank's gradient on its own batch, as its term of the sum over all ranks
-SCALE = "autoparallel::scale"  # a gradient that forward has computed, times the one that backward is given
+OWN_TERM = "autoparallel::own_term"  # marks a rank's gradient on its own batch as a term of the sum over ranks
+SCALE = "autoparallel::scale"  # multiplies a gradient computed in forward by the one that backward is given
 KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 )
-ATTENTIONS = frozenset({ATTENTION, *KERNELS, "higher_order::flex_attention"})  # in forward
+ATTENTIONS = frozenset({ATTENTION, *KERNELS, "higher_order::flex_attention"})  # forward ops only
 GROUPED_PRODUCTS = frozenset({"aten::_grouped_mm", "transformers::grouped_mm_fallback"})
 MATRIX_PRODUCTS = aten_names("mm bmm addmm baddbmm addbmm _grouped_mm")
 AVERAGES = aten_names("mean var std var_mean std_mean median nanmedian")

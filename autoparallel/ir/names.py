@@ -12,17 +12,17 @@ from compat.trees import Tree
 
 
 def input_names(joint: JointGraph) -> list[str]:
-    """One per leaf: `args[0]`, `input_ids`, `batch['x']`."""
+    """Return a name for each input leaf, such as `args[0]`, `input_ids` or `batch['x']`."""
     return argument_names(joint.input_tree)
 
 
 def argument_names(tree: Tree) -> list[str]:
-    """Of the leaves of a call's `(args, kwargs)`."""
+    """Return a name for each leaf of a call's `(args, kwargs)`."""
     return [re.sub(r"^\[1\]\['(\w+)'\]", r"\1", re.sub(r"^\[0\]", "args", path)) for path in tree.paths]
 
 
 def output_names(joint: JointGraph) -> list[str]:
-    """One per leaf: `output`, `output[0]`, `output.loss`."""
+    """Return a name for each output leaf, such as `output`, `output[0]` or `output.loss`."""
     return [f"output{path}" for path in joint.output_tree.paths]
 
 
@@ -42,7 +42,7 @@ def node_names(graph: Graph, joint: JointGraph, as_traced: bool = False) -> list
             key = node.key if node.kind == "observed_gradient" else leaves.get(node.key, node.key)
             names[node] = f"{node.kind} {key}"
             continue
-        # A sum of gradients lies in the module whose term arrived last.
+        # A sum of gradients is traced in the module whose term arrived last, so its name leaves the module out.
         module = "" if node.differentiates and is_plain_sum(node) and not as_traced else node.module
         family = f"{module} {node.kind}{' backward' * node.differentiates}".lstrip()
         names[node] = f"{family} #{seen[family]}"
@@ -55,10 +55,10 @@ def node_names(graph: Graph, joint: JointGraph, as_traced: bool = False) -> list
 
 
 def _is_nameless(node: Node) -> bool:
-    """Return whether the key of a source or sink only counts its kind in the order that they were traced."""
+    """Return whether the key of a source or sink is only a counter, which follows the order of tracing."""
     return node.stored or node.kind == "observed_gradient" or str(node.key).startswith("_constant")
 
 
 def family_of(name: str) -> str:
-    """What the ops of one kind, in one module and direction, have in common."""
+    """Return a node's name without its ordinal, which ops of one kind, module and direction have in common."""
     return name.partition(" #")[0]

@@ -17,12 +17,12 @@ from autoparallel.ir.sharding.layout import Shape
 from autoparallel.units import format_dtype
 
 SOURCES = frozenset({"parameter", "buffer", "constant", "input", "tangent"})
-# What the model's Python is handed: its results, what it stored, and the gradients that its hooks looked at.
+# The sinks that the model's Python receives: its results, what it stored, and the gradients that its hooks looked at.
 HANDED = frozenset({"output", "observed_gradient"})
 SINKS = HANDED | {"buffer_update", "input_update", "parameter_gradient", "input_gradient"}
-# The identity. It gives a value one layout that all its consumers start from, so that a move is paid for once.
+# An identity op. It gives a value one layout that all its consumers start from, so that a move is paid for once.
 SHARE = "share"
-# When a node runs. In a step that is not split over time, all are the loop's.
+# When a node runs, relative to the loop over microbatches. In a step without microbatches, every node has LOOP.
 BEFORE, LOOP, AFTER = -1, 0, 1
 _SEQUENCES = (list, tuple)
 
@@ -36,7 +36,7 @@ class Value:
     dtype: torch.dtype | None
     stride: Shape | None = None
     ragged: bool = False  # a size depends on data, and `shape` holds a guess
-    offset: int = 0  # in its memory, as traced
+    offset: int = 0  # the storage offset, as traced
 
     @property
     def numel(self) -> int:
@@ -56,7 +56,7 @@ class Value:
 
     @property
     def is_static(self) -> bool:
-        """Whether it is a tensor whose sizes are known before it is computed."""
+        """Whether the value is a tensor whose sizes are known before it is computed."""
         return self.dtype is not None and not self.ragged
 
     @property
@@ -74,12 +74,12 @@ def _spelled(dtype: torch.dtype | None, shape: Shape, ragged: bool) -> str:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """An op, or a source or sink whose `kind` is its role and whose `key` is its name or leaf index."""
+    """An op, a source or a sink. For a source or sink, `kind` is its role and `key` is its name or leaf index."""
 
     name: str
     kind: str  # an operator's name without its overload, such as "aten::mm"
     op: Any = None
-    args: dict[str, Any] = field(default_factory=dict)  # by their names in the operator's schema
+    args: dict[str, Any] = field(default_factory=dict)  # keyed by their names in the operator's schema
     results: list[Value | None] = field(default_factory=list)
     key: str | int | None = None
     module: str = ""
@@ -91,10 +91,10 @@ class Node:
     manual: bool = False  # inside `local_map`: each rank has values of its own
     stored: bool = False  # an output, or its tangent, that forward kept and did not return
     time: int = LOOP
-    in_chunked_loss: bool = False  # of a projection to a vocabulary and its loss, which may run in chunks
-    hoisted: bool = False  # of a head's backward, but run in forward, for a gradient of 1
-    zeros_for: frozenset[Any] = frozenset()  # of `zeros_like(gradient)`: the keys of the tangents that reach that
-    leader: Node | None = None  # the node whose choice of split this one must repeat
+    in_chunked_loss: bool = False  # it is part of a vocabulary projection and its loss, which may run in chunks
+    hoisted: bool = False  # it is part of a chunked loss's backward, but runs in forward for a gradient of 1
+    zeros_for: frozenset[Any] = frozenset()  # for `zeros_like(gradient)`, the keys of the tangents that reach it
+    leader: Node | None = None  # the node whose strategy this one must repeat
     operands: list[Value] = field(default_factory=list)
     operand_names: list[str] = field(default_factory=list)
     scalars: list[Value] = field(default_factory=list)
@@ -119,7 +119,7 @@ class Node:
             self.set_args(map_args(self.args, lambda value: replacements.get(value, value)))
 
     def replace_inputs(self, operands: Sequence[Value], scalars: Sequence[Value]) -> None:
-        """By position, so that a value that it reads twice may become two."""
+        """Replace the node's inputs by position, so that a value that it reads twice may become two values."""
         tensors, numbers = iter(operands), iter(scalars)
         self.set_args(map_args(self.args, lambda value: next(numbers if value.dtype is None else tensors)))
 
@@ -129,13 +129,13 @@ class Node:
         return value
 
     def copy(self) -> Node:
-        """With results of its own, and the same inputs."""
+        """Return a copy of the node that reads the same inputs and has results of its own."""
         other = Node(*_FIELDS(self))
         other.results = [v and Value(other, v.shape, v.dtype, v.stride, v.ragged, v.offset) for v in self.results]
         return other
 
     def sibling(self, suffix: str, kind: str, op: Any, args: dict[str, Any], is_view: bool = False) -> Node:
-        """A new node from the same place in the model."""
+        """Return a new node that is attributed to the same place in the model as this one."""
         return Node(
             f"{self.name}.{suffix}",
             kind,
@@ -168,22 +168,22 @@ class Node:
 
     @property
     def differentiates(self) -> bool:
-        """Whether it works on gradients, in whichever phase."""
+        """Whether the node works on gradients: it is in backward, or was hoisted from there into forward."""
         return self.backward or self.hoisted
 
     @property
     def is_parameter_cast(self) -> bool:
-        """Whether it takes a parameter from its stored dtype to the one that it computes in."""
+        """Whether the node casts a parameter from its stored dtype to its compute dtype."""
         return self.kind == "aten::_to_copy" and self.leader is not None
 
     @property
     def working_itemsize(self) -> int:
-        """Of the numbers that its products are taken in."""
+        """The bytes per element of the dtype in which the node computes its products."""
         return (self.args.get("stacks") or self.values)[0].itemsize or 4
 
     @property
     def signature(self) -> str:
-        """All that the node's arithmetic depends on, apart from which values it reads."""
+        """A text of all that the node's arithmetic depends on, apart from which values it reads."""
         return f"{self.op or self.kind}{self.args}{self.results}{'!' * self.manual}"
 
     def __getitem__(self, name: str) -> Any:
@@ -215,7 +215,7 @@ def _values_in(arg: Any) -> Iterator[Value]:
 
 
 def map_args(args: Mapping[str, Any], convert: Callable[[Value], Any]) -> dict[str, Any]:
-    """`args` with each value converted, in the order of `Node.operands`."""
+    """Return `args` with `convert` applied to each `Value`, in the order of `Node.operands`."""
 
     def visit(arg: Any) -> Any:
         if isinstance(arg, Value):
@@ -236,7 +236,7 @@ def users_of(nodes: Sequence[Node]) -> dict[Value, list[Node]]:
 
 
 def viewed(value: Value) -> Value:
-    """The value whose memory this one has, before anything is moved."""
+    """Return the value whose memory this one aliases, through views and `share` nodes and ignoring layout changes."""
     while value.node.is_view or value.node.kind == SHARE:
         value = value.node.operands[0]
     return value
@@ -250,7 +250,7 @@ def dag_of(nodes: Sequence[Node]) -> nx.DiGraph:
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:
-    """`nodes` in their order, each just after those of its inputs that have not come yet."""
+    """Return `nodes` in their given order, except that each node's inputs are pulled forward to come before it."""
     placed: dict[Node, None] = {}
 
     def place(node: Node) -> None:
@@ -274,9 +274,9 @@ def without_dead(nodes: Sequence[Node]) -> list[Node]:
 
 
 class Graph:
-    """Nodes in execution order, forward first, over a networkx graph of who reads whom.
+    """Nodes in execution order, forward first, with the users of each value and a networkx view of the edges.
 
-    `evaluated` names the constants whose values, and not only shapes, it depends on.
+    `evaluated` names the constants whose values, and not only shapes, the graph depends on.
     """
 
     def __init__(
@@ -315,7 +315,7 @@ class Graph:
 
     @cached_property
     def weights(self) -> dict[Node, Node]:
-        """The nodes that only cast, view or share one parameter, and that parameter."""
+        """A map from each node that is a parameter, or only casts, views or shares one, to that parameter."""
         found: dict[Node, Node] = {}
         for node in self.nodes:
             if node.kind == "parameter":
@@ -325,12 +325,12 @@ class Graph:
         return found
 
     def downstream(self, nodes: Sequence[Node]) -> set[Node]:
-        """`nodes` and all that depends on them."""
+        """Return `nodes` and all the nodes that depend on them."""
         return {node for layer in nx.bfs_layers(self.dag, list(nodes)) for node in layer}
 
     @cached_property
     def digest(self) -> str:
-        """Identifies the ops, shapes and wiring that a plan's choices refer to."""
+        """A hash of the ops, shapes and wiring that a plan's choices refer to."""
         text = "\n".join(
             f"{node.kind}{node.results}{[self.position[value.node] for value in node.inputs]}" for node in self.nodes
         )
@@ -338,7 +338,7 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> tuple[str, tuple[Any, ...]]:
-        """Unlike the digest, equal only for graphs that compute the same."""
+        """A key that, unlike `digest`, is equal only for graphs that compute the same results."""
         return self.arithmetic, tuple(node.key for node in self.nodes if node.is_boundary)
 
     @cached_property

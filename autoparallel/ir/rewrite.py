@@ -1,4 +1,4 @@
-"""What the passes that edit a graph have in common."""
+"""Helpers for the passes that edit a graph."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from autoparallel.ir.nodes import Node, Value
 
 aten = torch.ops.aten
-UNREDUCED, MEAN, SUM = range(3)  # a loss's `reduction`
+UNREDUCED, MEAN, SUM = range(3)  # the values of a loss's `reduction` argument
 FACTORIES = {
     f"aten::{name}": factory
     for factory in ("zeros", "ones", "full", "empty", "rand", "randn")
@@ -18,7 +18,7 @@ FACTORIES = {
 } | dict.fromkeys(("aten::empty_strided", "aten::new_empty_strided", "aten::empty_permuted"), "empty")
 UNWRITTEN = frozenset({"aten::empty", *(name for name, factory in FACTORIES.items() if factory == "empty")})
 
-# Returns the nodes that take a node's place, and records which values changed.
+# A rewrite returns the nodes that take a node's place, and records the replaced values in the dict.
 Rewrite = Callable[[Node, dict[Value, Value]], list[Node]]
 
 
@@ -31,7 +31,7 @@ def apply_rewrite(nodes: list[Node], rewrite: Rewrite, replaced: dict[Value, Val
 
 
 def total_weight(loss: Node) -> list[Node]:
-    """What a mean loss divides by, from its targets alone."""
+    """Return new nodes that compute the divisor of a mean NLL loss from its targets, without reading its logits."""
     nodes: list[Node] = []
     target, dtype = loss["target"], loss.values[1].dtype
 

@@ -1,4 +1,4 @@
-"""Spell out the ops that read a tensor's memory, so that no op depends on the strides that a shard happens to have."""
+"""Rewrite the ops that read a tensor's raw memory, so that no op depends on the strides that a shard has."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _READS, _WRITES = ("aten::as_strided", "aten::as_strided_copy"), "aten::as_strid
 
 
 def spell_out_strides(node: Node, replaced: dict[Value, Value]) -> list[Node]:
-    """Afterwards `as_strided` and its scatter act on a flat tensor that holds the traced memory in order."""
+    """Rewrite `as_strided` or its scatter to act on a flat tensor that holds the traced memory in order."""
     if node.kind not in (*_READS, _WRITES) or node.scalars or any(value.stride is None for value in node.operands):
         return [node]
     tensor, steps = node["self"], _Steps(node)
@@ -24,7 +24,7 @@ def spell_out_strides(node: Node, replaced: dict[Value, Value]) -> list[Node]:
     window = (tuple(node["size"]), tuple(node["stride"]), offset)
     memory = steps.memory_of(tensor)
     if node.kind == _WRITES:
-        # A copy, or a later window on the result would be traced back to the memory of the source.
+        # Without the copy, a later window on the result would be traced back to the memory of the source.
         memory = steps.copy(steps.write(memory, node["src"], *window))
         window = (tensor.shape, tensor.stride, tensor.offset)
     replaced[node.result] = steps.read(memory, *window)
@@ -32,7 +32,10 @@ def spell_out_strides(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 
 def dense_order(shape: Shape, stride: Shape, offset: int = 0) -> list[int] | None:
-    """The dimensions from the outermost in, if the elements fill memory from its start with no gap or overlap."""
+    """Return the dimensions in memory order, outermost first.
+
+    Return None unless the elements fill memory from its start with no gap or overlap.
+    """
     order = sorted(range(len(shape)), key=lambda dim: -stride[dim])
     dense = all(
         shape[dim] == 1 or stride[dim] == math.prod(shape[inner] for inner in order[at + 1 :])
@@ -42,7 +45,7 @@ def dense_order(shape: Shape, stride: Shape, offset: int = 0) -> list[int] | Non
 
 
 class _Steps:
-    """The nodes that take one node's place. A window on all of memory is a reshape, which can be split."""
+    """Builds the nodes that replace one strided op. A window on all of memory becomes a reshape, which can be split."""
 
     def __init__(self, origin: Node) -> None:
         self.origin = origin

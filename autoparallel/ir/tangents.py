@@ -1,4 +1,4 @@
-"""What backward can skip when some outputs get no gradient."""
+"""Find what backward can skip when some outputs get no gradient."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ from autoparallel.ir.nodes import Graph, Node
 
 
 def expected_tangents(graph: Graph) -> frozenset[Node]:
-    """A model that returns a loss is expected to be trained on it; any other, on all its outputs."""
+    """Return the tangents that backward is expected to get.
+
+    A model that returns a scalar loss is expected to be trained on it, and any other on all its outputs. Scalars that
+    forward stored count as further losses.
+    """
     tangents = graph.of_kind("tangent")
     returned = [node for node in tangents if not node.stored]
     side_losses = [node for node in tangents if node.stored and not node.result.ndim]
@@ -17,7 +21,10 @@ def expected_tangents(graph: Graph) -> frozenset[Node]:
 
 
 def mark_zero_gradients(nodes: Sequence[Node]) -> None:
-    """A gradient of zeros is still a gradient, though nothing links it to a tangent once it loses its template."""
+    """Record on each `zeros_like` and `new_zeros` in backward which tangents reach it.
+
+    A gradient of zeros is still a gradient, but nothing links it to a tangent once its template operand is dropped.
+    """
     reached: dict[Node, frozenset[Any]] = {}
     for node in (node for node in nodes if node.backward):
         own = [node.key] * (node.kind == "tangent")
@@ -27,7 +34,7 @@ def mark_zero_gradients(nodes: Sequence[Node]) -> None:
 
 
 def idle_nodes(graph: Graph, present: Collection[Node]) -> set[Node]:
-    """The nodes that only absent gradients reach. Their results are zero, since backward is linear in them."""
+    """Return the nodes that only absent gradients reach. Their results are zero, as backward is linear in those."""
     tangents = graph.of_kind("tangent")
     idle = {node for node in tangents if node not in present and not node.result.ragged}
     if idle:

@@ -1,4 +1,4 @@
-"""Every node's menu of choices on one mesh."""
+"""Find the strategies of every node of a graph on one mesh."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from autoparallel.ops.rule import Rule
 
 
 class Analysis:
-    """What the rules say of a graph, whatever the mesh. No op is split over the axis of a pipeline's stages."""
+    """The rules of a graph's nodes and the parts that they may split, which hold for any mesh.
+
+    No op is split over `stage_axis`, the axis of a pipeline's stages.
+    """
 
     def __init__(
         self, graph: Graph, short: Shortened | None = None, stage_axis: int | None = None, per_rank: bool = False
@@ -41,7 +44,7 @@ class Analysis:
         self.pinnable |= {user for value in returned for user in graph.users[value] if user.kind == SHARE}
 
     def fallbacks(self) -> dict[str, list[Node]]:
-        """By op, the nodes that run on whole tensors for want of a rule."""
+        """Return the nodes that run on whole tensors because they have no rule, grouped by op."""
         found: dict[str, list[Node]] = {}
         for node, rule in self.rules.items():
             if rule.fallback:
@@ -49,7 +52,7 @@ class Analysis:
         return found
 
     def strategy_sets(self, mesh: MeshShape, joined_axes: tuple[int, ...] = ()) -> dict[Node, StrategySet]:
-        """In every op, each of `joined_axes` does what the axis before it does."""
+        """Return each node's strategies on `mesh`. In all of them, each of `joined_axes` copies the axis before it."""
         if self._last is None or self._last[0] != (mesh, joined_axes):
             self._last = (mesh, joined_axes), self._strategy_sets(mesh, joined_axes)
         return self._last[1]
@@ -100,7 +103,10 @@ class Analysis:
 
 
 def _entire_parts(rule: Rule, parts: Sequence[Part], mesh: MeshShape) -> tuple[Part, ...]:
-    """A user may pin a module's output to `Shard(dim)`, though that cuts across the parts that reshapes reveal."""
+    """Return extra parts that span whole factors, for a module's output.
+
+    A user may pin that output to `Shard(dim)`, even though this cuts across the parts that reshapes reveal.
+    """
     outermost = {part.factor: part.size for part in parts if part.outer == 1}
     return tuple(
         Part(factor, 1, size, ENTIRE)
@@ -115,6 +121,10 @@ def _fixed_step(step: str | None, sizes: Mapping[str, int]) -> AxisWork:
 
 
 def _open_groups(node: Node, rule: Rule, pending: set[Value]) -> tuple[int, ...]:
-    """The linear groups that a pending sum can reach. Gradients are accumulated even if only some are pending."""
+    """Return the indices of the rule's linear groups that a pending sum can reach.
+
+    In forward all operands of a group must be able to be pending. For gradients one is enough, so that they are
+    accumulated even if only some are pending.
+    """
     enough = any if node.differentiates else all
     return tuple(at for at, group in enumerate(rule.linear) if enough(node.operands[i] in pending for i in group))

@@ -1,4 +1,4 @@
-"""The ways to run one op on a mesh, and the layouts that each needs and gives."""
+"""The strategies for running one op on a mesh, and the layouts that each needs and gives."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ ENTIRE = -1  # the ordinal of a part that spans a factor's other parts
 
 
 class Part(NamedTuple):
-    """A stretch of a factor that may be split: the factor seen as (outer, size, rest)."""
+    """A stretch of a factor that may be split: the `size` of the factor viewed as (outer, size, rest)."""
 
     factor: str
     outer: int
@@ -64,7 +64,7 @@ def _home_axes(choice: Choice) -> tuple[int, ...]:
 
 
 def factor_splits(choice: Choice, mesh: MeshShape) -> dict[int, tuple[str, Split]]:
-    """For each axis that splits, the factor and the split within it."""
+    """Return, for each axis that splits a factor, that factor and the split within it."""
     found: dict[int, tuple[str, Split]] = {}
     for part, axes in _axes_by_part(choice).items():
         found |= {axis: (part.factor, split) for axis, split in nest(0, part.outer, part.size, axes, mesh).items()}
@@ -83,7 +83,7 @@ def _places(dims: Dims, sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
 
 @dataclass(eq=False)
 class StrategySet:
-    """The choices of every node with one rule and the same parts."""
+    """An op's strategies on one mesh. Nodes with the same rule and the same parts share one set."""
 
     rule: Rule
     choices: Sequence[Choice]
@@ -95,7 +95,7 @@ class StrategySet:
 
     @cached_property
     def operand_layouts(self) -> list[tuple[Layout, ...]]:
-        """By operand, then by choice."""
+        """The layouts of the operands, indexed by operand and then by choice."""
         return [self._layouts(dims, at, None) for at, dims in enumerate(self.rule.operands)]
 
     @cached_property
@@ -104,19 +104,19 @@ class StrategySet:
 
     @cached_property
     def work(self) -> list[float]:
-        """The fraction of the op that the busiest rank does."""
+        """For each choice, the fraction of the op's work that the busiest rank does."""
         layouts = (tuple(s[axis][1] if axis in s else None for axis in range(len(self.mesh))) for s in self.splits)
         return [share(layout, self.mesh) for layout in layouts]
 
     @cached_property
     def exchanges(self) -> list[list[int]]:
-        """By choice, the axis of each all-reduce that the op runs between its own passes, in order."""
+        """For each choice, the axis of each all-reduce that the op runs between its own passes, in order."""
         rule = self.rule
         return [[axis for axis in sorted(s) if s[axis][0] in rule.synced] * rule.rounds for s in self.splits]
 
     @cached_property
     def group_axes(self) -> list[tuple[int, ...]]:
-        """By choice, the axes over which the op sends elements."""
+        """For each choice, the axes over which the op sends elements."""
         if self.rule.homes:
             return list(map(_home_axes, self.choices))
         return [tuple(axis for axis in sorted(s) if s[axis][0] == self.rule.sends) for s in self.splits]
@@ -199,7 +199,7 @@ class ShardedOp(NamedTuple):
 def enumerate_choices(
     rule: Rule, works: Sequence[AxisWork], mesh: MeshShape, joined_axes: Sequence[int] = ()
 ) -> list[Choice]:
-    """Every way to give each axis one of `works`, but those that leave most ranks idle."""
+    """Return every way to give each axis one of `works` or nothing, except those that leave most ranks idle."""
     choices: list[Choice] = [()]
     for axis, ranks in enumerate(mesh):
         offered = [None, *works] if ranks > 1 else [None]
@@ -223,13 +223,17 @@ def _is_sensible(rule: Rule, choice: Choice, mesh: MeshShape) -> bool:
 
 
 def _may_be_empty(rule: Rule, factor: str) -> bool:
-    """An op on an empty shard gives zeros. That is wrong if it joins a collective, or has a result all the same."""
+    """Return whether a rank may hold an empty shard of `factor`.
+
+    An op on an empty shard gives zeros without running. That is wrong if the op joins a collective, or has a result
+    that is not zero even then.
+    """
     adds_to_sum = bool(rule.addends) and not any(factor in dim for dim in rule.results[0])
     return not (factor in rule.synced or adds_to_sum or any(factor == copied for _, copied in rule.copies))
 
 
 def choice_codes(choice: Choice, rule: Rule) -> tuple[str, ...]:
-    """A source's or sink's choice as placements. The gradient of a pending sum is replicated."""
+    """Return a source's or sink's choice as placement codes. The gradient of a pending sum is replicated."""
     pending = "P" if rule.pending_side else "R"
     return tuple(
         "R" if work is None else pending if isinstance(work, int) else f"S{work.factor[1:]}" for work in choice

@@ -1,4 +1,4 @@
-"""Check on real tensors what the proofs take from a rule: its linearity, its ranges, and what it averages over."""
+"""Check on real tensors what the proofs assume of an op: its linearity, its ranges, and what it averages over."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def check_ranges(node: Node, operands: Sequence[torch.Tensor]) -> None:
         try:
             given = [picked.get(at, torch.clone)(x) for at, x in enumerate(operands)]
             found = _results(node, given)
-        except RuntimeError:  # the op rejects them
+        except RuntimeError:  # the op rejects these operands
             continue
         claims = result_ranges(node, [_range_of(x, choices.random() < 0.5) for x in given])
         for result, claim in zip(found, claims, strict=True):
@@ -83,7 +83,7 @@ def check_ranges(node: Node, operands: Sequence[torch.Tensor]) -> None:
 
 
 def _range_of(tensor: torch.Tensor, is_vague: bool) -> Range:
-    """With `is_vague`, it keeps no more than a sign of a finite tensor that is not constant."""
+    """Return a tensor's range. With `is_vague`, keep only the sign of a finite tensor that is not constant."""
     real = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
     found = between(float(real.min()), float(real.max())) if real.numel() else FINITE
     if is_vague and found.is_finite and not found.is_constant:

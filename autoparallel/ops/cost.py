@@ -33,28 +33,28 @@ _PASSES = {
     }.items()
     for name in names.split()
 }
-# Of the operand named, these read only what an index picks.
+# These ops read only the elements that an index picks from the named operand.
 _LOOKUPS = {"embedding": "weight"} | dict.fromkeys(
     ("index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward"), "self"
 )
 
 
 def op_cost(op: ShardedOp, cluster: Cluster) -> Cost:
-    """Return the cost of an op on the rank with the largest shards. The solver and the simulator both ask here."""
+    """Return the cost of an op on the rank with the largest shards. The solver and the simulator both use this."""
     node, strategies = op.node, op.strategies
     if own := spec_of(node).cost:
         return own(op, cluster)
     seconds = kernel_seconds(op, cluster)
     if not (axes := strategies.exchanges[op.choice]):
         return Cost(seconds)
-    # Taken apart around its exchanges, an op passes over its data twice more.
+    # An op that is split into kernels around its all-reduces passes over its data twice more.
     passes = 2 * kernels.copy_seconds(node.operands[0].nbytes * op.work, cluster)
     statistics = 4 * node.operands[0].numel // math.prod(strategies.rule.sizes[x] for x in strategies.rule.synced)
     return Cost(seconds + passes, [Interlude(ALL_REDUCE, (axis,), statistics) for axis in axes])
 
 
 class CostCache:
-    """Remember what ops cost on one cluster, since the copies of a block and the plans of a search share most."""
+    """Caches the costs of ops on one cluster, since the copies of a block and the plans of a search share most."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self._known = cluster, dict[Hashable, Cost]()
@@ -122,7 +122,10 @@ def touched_nbytes(value: Value, shape: Shape) -> int:
 
 
 def _alignment(node: Node) -> int:
-    """The bytes to which the rows of a product's matrices are aligned. A convolution's kernel pads its own."""
+    """Return the bytes to which the rows of a product's matrices are aligned.
+
+    Other ops count as fully aligned, since a convolution's kernel pads its own operands.
+    """
     if node.kind not in MATRIX_PRODUCTS:
         return VECTOR_NBYTES
     matrices = [value for value in (*node.operands, node.result) if value.ndim > 1][-3:]
@@ -131,7 +134,10 @@ def _alignment(node: Node) -> int:
 
 
 def _elementwise(node: Node) -> kernels.Pass:
-    """Torch vectorises a kernel only if all its tensors lie alike in memory and need no conversion."""
+    """Return the kind of pass that an elementwise op makes, or a plain stream for any other op.
+
+    Torch vectorises a kernel only if all its tensors have the same memory layout and need no conversion.
+    """
     is_cast = node.kind == "aten::_to_copy"
     if not is_cast and not ops.has_tag(node.op, "pointwise"):
         return kernels.STREAM

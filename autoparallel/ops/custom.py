@@ -83,7 +83,7 @@ def register_rule(
 
 
 class _RecordingRank:
-    """The first rank of a mesh, on `meta`. It notes each collective instead of running it."""
+    """A stand-in for the first rank of a mesh, on `meta`. It records each collective instead of running it."""
 
     def __init__(self, coords: Coords) -> None:
         self.coords, self.device, self.collectives = coords, torch.device("meta"), list[Interlude]()

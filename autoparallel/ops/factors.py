@@ -19,7 +19,10 @@ _MAX_PARTS = 6
 
 
 class _Length:
-    """What is known of a length that many dimensions share. Positions count the elements outside a cut."""
+    """The known cuts and marks of a length that many dimensions share.
+
+    A cut at position p views the length as (p, rest).
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -27,7 +30,7 @@ class _Length:
         self.marks: set[tuple[str, int, int]] = set()
 
     def learn(self, other: _Length, scale: float) -> bool:
-        """Take over the cuts and marks of `other`, whose position p is our position p * scale."""
+        """Copy the cuts and marks of `other`, whose position p is our p * scale. Return whether any were new."""
         before = len(self.cuts), len(self.marks)
         for position in sorted(other.cuts):
             cut = round(position * scale)
@@ -45,7 +48,7 @@ class _Length:
 
 
 def find_parts(graph: Graph, rules: Mapping[Node, Rule]) -> dict[Node, tuple[Part, ...]]:
-    """For each node, the stretches of its factors that are worth splitting."""
+    """Return, for each node, the parts of its factors that are worth splitting."""
     same = UnionFind()
     anchors: dict[Node, dict[str, Hashable]] = {}
     products: list[tuple[tuple[Any, int], Node, tuple[str, ...]]] = []

@@ -1,4 +1,4 @@
-"""Which ops a compiler fuses, and the solver's guess at what that leaves of each one's time."""
+"""Which ops a compiler fuses, and the solver's estimate of how much of each op's time remains after fusion."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from autoparallel.ir.nodes import SHARE, Graph, Node, Value, viewed
 from autoparallel.ops.rule import Rule
 from compat import ops
 
-# Each ends a kernel, or makes it pass over its rows again.
+# Each of these ops ends a fused kernel, or makes it pass over its rows again.
 REDUCING = {"autoparallel::rms_norm", "autoparallel::rms_norm_backward"} | aten_names(
     "sum mean amax amin var var_mean logsumexp nll_loss_forward native_layer_norm native_layer_norm_backward "
     "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data"
@@ -22,14 +22,17 @@ _FUSIBLE = {SCALE, *REDUCING} | aten_names(
 
 
 def is_fusible(node: Node, rule: Rule) -> bool:
-    """A random op keeps its own kernel, so that it draws what it would in eager mode."""
+    """Return whether a compiler fuses the node. A random op keeps its own kernel, to draw as in eager mode."""
     if node.op is None or node.is_view or rule.opaque or ops.has_tag(node.op, "nondeterministic_seeded"):
         return False
     return node.kind in _FUSIBLE or is_elementwise(node)
 
 
 def fused_share(node: Node, graph: Graph, rules: Mapping[Node, Rule]) -> float:
-    """Of its bytes, those that come from or go to an op that is not fused, or the other phase."""
+    """Return the fraction of the node's memory traffic that remains after fusion.
+
+    Those are the bytes that come from or go to an op that is not fused, or an op in the other phase.
+    """
     if not is_fusible(node, rules[node]):
         return 1.0
 

@@ -1,4 +1,4 @@
-"""The arguments in which each op is linear: multiplying all of a group by a number multiplies every result by it.
+"""The groups of arguments in which each op is linear: scaling all of a group scales every result alike.
 
 An op is linear in nothing unless this table or its rule says so. Rounding is ignored here, unlike in `Rule.linear`.
 """
@@ -92,7 +92,7 @@ def linear_groups(node: Node) -> list[tuple[int, ...]]:
 
 
 def gives_zeros(node: Node, zeros: Container[Value]) -> bool:
-    """Return whether all of a node's results are zero, given the values that are."""
+    """Return whether all of a node's results are zero, given the values in `zeros` that are known to be zero."""
     if node.kind in ("aten::zeros", "aten::zeros_like", "aten::new_zeros"):
         return True
     if node.kind in _FILLS:
@@ -112,5 +112,5 @@ def is_proportional(node: Node, scaled: Container[Value], zeros: Container[Value
 
 
 def needs_loss_scale(value: Value) -> bool:
-    """Return whether a gradient's dtype has so small a range that the loss's scale decides what is kept of it."""
+    """Return whether a gradient's dtype has so small a range that the loss scale decides how much of it underflows."""
     return is_inexact(value.dtype) and value.itemsize <= 2 and value.dtype != torch.bfloat16

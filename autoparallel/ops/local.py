@@ -18,7 +18,10 @@ from compat import ops
 
 
 class RankGroup(Protocol):
-    """The ranks that differ only on some axes, between which an op sends rows. `place` is this rank's among them."""
+    """A process group within which an op sends rows: the ranks that differ only on some mesh axes.
+
+    `place` is this rank's index in `members`.
+    """
 
     members: Sequence[Coords]
     place: int
@@ -28,7 +31,7 @@ class RankGroup(Protocol):
 
 
 class Rank(Protocol):
-    """One rank's place in the mesh, and its way to reach the others."""
+    """One rank's coordinates in the mesh, its device, and its means of communicating with the others."""
 
     coords: Coords
     device: torch.device
@@ -42,11 +45,11 @@ class Rank(Protocol):
 
 
 class LocalOp:
-    """A node's shard on one rank, as rules see it."""
+    """The view that a rule's `adapt` and `local` functions get of one rank's shard of a node."""
 
     def __init__(self, op: ShardedOp, rank: Rank, position: int = 0) -> None:
         node, strategies, choice, self.only_state = op
-        self.position = position  # among the instructions that are emitted together
+        self.position = position  # its index among the instructions that are emitted together
         self.rank, self.rule, self.manual = rank, strategies.rule, node.manual
         self.mesh: MeshShape = strategies.mesh
         self.splits, self._synced_axes = strategies.splits[choice], list(dict.fromkeys(strategies.exchanges[choice]))
@@ -59,7 +62,7 @@ class LocalOp:
         ]
 
     def blank_operands(self) -> dict[str, torch.Tensor]:
-        """This rank's shards, on `meta`, by the names of their arguments."""
+        """Return `meta` tensors shaped like this rank's operand shards, keyed by argument name."""
         node, shapes = self._op.node, self._op.operand_shapes(self.rank.coords)
         named = zip(node.operand_names, node.operands, shapes, strict=True)
         return {name: torch.empty(shape, dtype=value.dtype, device="meta") for name, value, shape in named}
@@ -72,7 +75,7 @@ class LocalOp:
         return any(self.size(factor) == 0 for factor, _ in self.splits.values() if factor != self.rule.sends)
 
     def held_in_group(self, factor: str) -> tuple[range, ...]:
-        """Each member's piece of an `indexed` factor, or of the rule's `homes`."""
+        """Return the range that each member of the process group holds of an `indexed` factor or the rule's `homes`."""
         members = self.group.members if self.group else [self.rank.coords]
         if factor == self.rule.homes:
             spans = [span(self.rule.sizes[factor], self._group_axes, self.mesh, coords) for coords in members]
@@ -88,11 +91,11 @@ class LocalOp:
         return self.rule.sizes[factor]
 
     def scaled(self, position: int, factor: str) -> int:
-        """A position that is a multiple of `factor`, counted in local elements."""
+        """Convert a position that is a multiple of the whole size of `factor` to a position in the local shard."""
         return position // self.rule.sizes[factor] * self.size(factor)
 
     def offset(self, factor: str, coords: Coords = ()) -> int:
-        """Where this rank's piece of an `indexed` factor starts, or another's."""
+        """Return where the piece of an `indexed` factor starts on this rank, or on the rank at `coords`."""
         start, coords = 0, coords or self.rank.coords
         for axis, (name, split) in self.splits.items():
             if name == factor:
@@ -104,7 +107,7 @@ class LocalOp:
     def locate(
         self, indices: torch.Tensor, factor: str, ignored: int | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Global indices as local ones, and a mask of those held elsewhere or ignored, which become 0.
+        """Return global indices as local ones, and a mask of those held elsewhere or ignored, which become 0.
 
         An index that no rank holds stays out of range, so that the op rejects it as it would on one device.
         """
@@ -123,7 +126,7 @@ class LocalOp:
 
     @property
     def shard_number(self) -> int:
-        """Equal on the ranks that repeat each other's work, and different on all others."""
+        """A number that is equal on the ranks that repeat each other's work, and different on all others."""
         axes = range(len(self.mesh)) if self.manual else self.splits
         return sum(self.rank.coords[axis] * math.prod(self.mesh[axis + 1 :]) for axis in axes)
 
@@ -136,7 +139,10 @@ class KernelCall:
 
 
 def bind(node: Node, here: LocalOp, args: dict[str, Any]) -> KernelCall:
-    """`args` are the node's, with each value replaced by what stands for its shard."""
+    """Return the call that one rank makes for a node.
+
+    `args` are the node's arguments, with each value replaced by what stands for its shard.
+    """
     rule, op = here.rule, node.op
     split = {factor for factor, _ in here.splits.values()}
     if here.is_empty:
@@ -160,7 +166,10 @@ def bind(node: Node, here: LocalOp, args: dict[str, Any]) -> KernelCall:
 
 
 def zeros_for(node: Node, here: LocalOp) -> Any:
-    """Many kernels reject empty tensors. With nothing to work on, each result is empty or an empty sum."""
+    """Return zeros as the results of an op on an empty shard, since many kernels reject empty tensors.
+
+    With nothing to work on, each result is empty or an empty sum.
+    """
     results = [
         torch.zeros(shape, dtype=value.dtype, device=here.rank.device) if value else None
         for value, shape in zip(node.results, here.result_shapes, strict=True)
@@ -169,7 +178,7 @@ def zeros_for(node: Node, here: LocalOp) -> Any:
 
 
 def contiguous_call(op: Any) -> Callable[..., Any]:
-    """A `local` for kernels that assume the strides that eager mode would have given them."""
+    """Return a `local` that makes its tensors contiguous, for kernels that assume the strides of eager mode."""
 
     def local(here: LocalOp, **args: Any) -> Any:
         return op(*(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args.values()))
@@ -178,7 +187,7 @@ def contiguous_call(op: Any) -> Callable[..., Any]:
 
 
 def laid_out_as(shard: torch.Tensor, shape: Shape, stride: Shape | None) -> torch.Tensor:
-    """`shard` with its dimensions ordered in memory as those of a traced tensor, and with no gaps if that had none."""
+    """Return `shard` with the memory order of a traced tensor, and with no gaps if that tensor had none."""
     if not stride:
         return shard
     order = sorted(range(len(shape)), key=lambda dim: -(stride[dim] or math.inf))
@@ -188,5 +197,5 @@ def laid_out_as(shard: torch.Tensor, shape: Shape, stride: Shape | None) -> torc
 
 
 def in_memory_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    """Dense, with the dimensions in `order` from the outermost in."""
+    """Return the tensor laid out densely in memory, with its dimensions in `order` from the outermost in."""
     return tensor.permute(*order).contiguous().permute([order.index(dim) for dim in range(len(order))])

@@ -24,7 +24,7 @@ TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-9}
 
 
 def held_by(shape: Shape, layout: Layout, mesh: MeshShape, coords: Coords) -> tuple[torch.Tensor, ...]:
-    """An index of the elements that one rank holds, straight from the definition of a split."""
+    """Return an index of the elements that one rank holds, computed straight from the definition of a split."""
     positions = [torch.arange(size) for size in shape]
     for axis, split in splits_of(layout):
         start, length = span(split.size, (*split.within, axis), mesh, coords)
@@ -34,7 +34,10 @@ def held_by(shape: Shape, layout: Layout, mesh: MeshShape, coords: Coords) -> tu
 
 
 def shard(tensor: Any, layout: Layout, mesh: MeshShape, coords: Coords) -> Any:
-    """A pending sum is dealt out in unequal terms, some negative, so that only a linear op gets it right."""
+    """Return one rank's shard of a tensor.
+
+    A pending sum is dealt out in unequal terms, some negative, so that only a linear op gets it right.
+    """
     if not isinstance(tensor, torch.Tensor):
         return tensor
     for axis, spread in enumerate(layout):
@@ -49,7 +52,7 @@ def shard(tensor: Any, layout: Layout, mesh: MeshShape, coords: Coords) -> Any:
 def recombine(
     pieces: Mapping[Coords, torch.Tensor], shape: Shape, layout: Layout, mesh: MeshShape
 ) -> list[torch.Tensor]:
-    """One whole tensor for each replica."""
+    """Put the ranks' pieces together, and return one whole tensor for each replica."""
     if not any(layout) and all(piece.shape == shape for piece in pieces.values()):
         return list(pieces.values())
     wholes: dict[Coords, torch.Tensor] = {}
@@ -64,13 +67,13 @@ def recombine(
 
 
 class _ThreadRank:
-    """A rank played by a thread. Those that differ only on some axes meet at a barrier."""
+    """A rank that a thread simulates. Ranks that differ only on some axes communicate at a barrier."""
 
     def __init__(self, coords: Coords, mesh: MeshShape, meetings: dict[Any, Any], device: torch.device) -> None:
         self.coords, self.mesh, self.meetings, self.device = coords, mesh, meetings, device
 
     def meet(self, axes: tuple[int, ...], brought: Any) -> list[Any]:
-        """What each member has brought."""
+        """Exchange `brought` with the ranks that differ only on `axes`, and return what each of them passed."""
         key = (axes, *(coord for axis, coord in enumerate(self.coords) if axis not in axes))
         ranks = math.prod(self.mesh[axis] for axis in axes)
         barrier, table = self.meetings.setdefault(key, (threading.Barrier(ranks, timeout=20), {}))
@@ -105,7 +108,10 @@ class _ThreadGroup:
 
 
 def _scrambled(piece: Any, variant: int) -> Any:
-    """A shard's strides need not be the traced ones: it may be transposed, have gaps, or lie channels last."""
+    """Return the piece with other strides, chosen by `variant`.
+
+    A real shard need not have the traced strides: it may be transposed, have gaps, or be channels last.
+    """
     if not isinstance(piece, torch.Tensor) or not piece.ndim or not variant:
         return piece
     dims = list(range(piece.ndim))
@@ -120,7 +126,7 @@ def _called(node: Node, strategies: StrategySet, choice: int, rank: _ThreadRank,
 
 
 def run_pieces(node: Node, strategies: StrategySet, choice: int, operands: Sequence[Any]) -> dict[Coords, list[Any]]:
-    """Every rank's results under one choice."""
+    """Run the op on every rank's shards under one choice, and return the results by the rank's coordinates."""
     mesh, meetings = strategies.mesh, dict[Any, Any]()
     device = next((x.device for x in operands if isinstance(x, torch.Tensor)), torch.device("cpu"))
 
@@ -131,7 +137,7 @@ def run_pieces(node: Node, strategies: StrategySet, choice: int, operands: Seque
         if strategies.rule.foreign:
             pieces = (laid_out_as(piece, v.shape, v.stride) for piece, v in zip(pieces, node.operands, strict=True))
         rank, args = _ThreadRank(coords, mesh, meetings, device), map_args(node.args, lambda _: next(pieces))
-        if "lse" in args and (forward := node.leader):  # its state is each rank's own
+        if "lse" in args and (forward := node.leader):  # each rank needs the state of its own forward
             shared = {name: args.get(name, arg) for name, arg in forward.args.items()}
             args["lse"] = _called(
                 forward, StrategySet(rule_of(forward), strategies.choices, mesh), choice, rank, shared
@@ -147,7 +153,10 @@ def run_pieces(node: Node, strategies: StrategySet, choice: int, operands: Seque
 
 
 def _steps(rule: Rule) -> list[Part | int]:
-    """Each factor whole, and its inner half too, since a neighbouring reshape may cut it so."""
+    """Return what an axis may do in the check: split a factor, split its inner half, or pass a pending sum.
+
+    Inner halves are tried because a neighbouring reshape may cut a factor so.
+    """
     free = {factor: size for factor, size in rule.sizes.items() if size > 1 and factor not in rule.whole}
     inner = [Part(f, 2, size // 2, 1) for f, size in free.items() if size % 4 == 0 and f not in rule.indexed]
     return [*(Part(factor, 1, size) for factor, size in free.items()), *inner, *range(len(rule.linear))]
@@ -156,7 +165,7 @@ def _steps(rule: Rule) -> list[Part | int]:
 def check_rule(
     node: Node, rule: Rule, operands: Sequence[Any], expected: Sequence[Any], meshes: Sequence[MeshShape] = MESHES
 ) -> int:
-    """Raise ValueError unless every split that `rule` allows gives `expected`. Returns how many were tried.
+    """Raise ValueError unless every split that `rule` allows gives `expected`. Return how many were tried.
 
     Of an expected result on `meta`, such as a random op's, only the shape is checked.
     """
@@ -184,7 +193,7 @@ def check_rule(
 
 
 def magnitude(tensor: torch.Tensor) -> float:
-    """The largest finite value, against which rounding is measured."""
+    """Return the largest finite absolute value in the tensor, against which rounding is measured."""
     return float(tensor.abs().nan_to_num(posinf=0).max()) if is_inexact(tensor.dtype) and tensor.numel() else 0.0
 
 
@@ -194,7 +203,7 @@ def compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> N
 
 
 def sample_node(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Node, list[torch.Tensor], list[Any]]:
-    """The node of one real call, with its operands and results."""
+    """Call `op` on real arguments, and return a node for that call with its operands and results."""
     source, operands = Node("sample", "input"), []
 
     def as_value(arg: Any) -> Any:

@@ -27,7 +27,10 @@ HIDDEN = -1e4  # a softmax gives no weight to a score that is lowered by this mu
 
 
 class Range(NamedTuple):
-    """Bounds on a tensor's elements. `bias` bounds them with all unknown terms dropped, which is what a mask adds."""
+    """Bounds on a tensor's elements.
+
+    `bias` bounds them with all unknown terms dropped, which leaves what a mask adds.
+    """
 
     low: float
     high: float
@@ -47,7 +50,7 @@ class Range(NamedTuple):
 
     @property
     def hides(self) -> bool:
-        """Whether a softmax gives these scores no weight, beside one that is not hidden."""
+        """Whether a softmax gives these scores no weight, if their row has a score that is not hidden."""
         return not self.nan and self.high < math.inf and (self.high == -math.inf or self.bias[1] <= HIDDEN)
 
 
@@ -73,14 +76,14 @@ def joined(ranges: Iterable[Range]) -> Range:
 
 
 def summed(terms: Range) -> Range:
-    """Return the range of a sum of one or more such terms."""
+    """Return the range of a sum of one or more terms that each lie in `terms`."""
     if not terms.is_finite:
         return ANYTHING
     return between(terms.low if terms.low >= 0 else -LARGE, terms.high if terms.high <= 0 else LARGE)
 
 
 def _saturated(number: float) -> float:
-    """Keep the bounds that stand for "finite" and "positive" from turning into others."""
+    """Clamp a huge number to `LARGE` and a tiny one to `TINY`, so that they still mean "finite" and "positive"."""
     if abs(number) > 1e100:
         return math.copysign(LARGE, number)
     return math.copysign(TINY, number) if 0 < abs(number) < 1e-100 else number
@@ -254,7 +257,7 @@ _transfer("tanh sin cos erf sgn sign", "self", _finite_then(between(-1, 1)))
 for _relation in RELATIONS:
     _transfer(_relation, "self other", functools.partial(lambda r, x, y: compared(r, _add(x, _neg(y))), _relation))
 
-# All results of these are finite if all operands are.
+# All results of these ops are finite if all their operands are.
 KEEPS_FINITE = frozenset(
     qualified(
         "mm addmm bmm baddbmm mv dot convolution convolution_backward addcmul lerp atan "
@@ -300,7 +303,7 @@ def result_ranges(node: Node, operands: Sequence[Range]) -> list[Range]:
         if kind == "aten::mul" and node["self"] is node["other"] and first.is_finite and not first.is_constant:
             first = NON_NEGATIVE
         if kind in ("aten::eq", "aten::ne") and node["self"] is node["other"] and not operands[0].nan:
-            first = exactly(kind == "aten::eq")  # as `isfinite` asks
+            first = exactly(kind == "aten::eq")  # `isfinite` compares a tensor with itself
         found = [NON_NEGATIVE if at and kind in _INDICES else first for at in range(len(found))]
     elif kind in _INDICES:
         found = [NON_NEGATIVE] * len(found)

@@ -21,7 +21,10 @@ def _fixed(placements: str) -> tuple[str | None, ...]:
 
 @rule(f"{CONSTRAIN} {ENTER} {LEAVE}")
 def edge(node: Node) -> Rule:
-    """Inside a region a shard counts as a whole tensor, so that side of the op has no factor to split."""
+    """Return the rule of a sharding constraint, or of an op that enters or leaves a hand-sharded region.
+
+    Inside a region a shard counts as a whole tensor, so that side of the op has no factor to split.
+    """
     outside = letters(node.result.ndim)
     inside = ["_"] * len(outside)
     return make(
@@ -36,7 +39,10 @@ def edge(node: Node) -> Rule:
 
 @rule(OWN_TERM)
 def own_term(node: Node) -> Rule:
-    """It only changes what a tensor means, as leaving a hand-sharded region does."""
+    """Return the rule of the op that marks a rank's own gradient as a term of a pending sum.
+
+    It only changes what a tensor means, as leaving a hand-sharded region does.
+    """
     return make(node, [["_"] * node.result.ndim], [letters(node.result.ndim)], pending_side=("result",))
 
 

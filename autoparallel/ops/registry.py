@@ -47,9 +47,9 @@ class OpSpec:
     is_proportional: Callable[..., bool] | None = None
 
 
-SPECS: dict[str, OpSpec] = {}  # by the operator's name without its overload
+SPECS: dict[str, OpSpec] = {}  # keyed by the operator's name without its overload
 _UNKNOWN = OpSpec()
-POINTWISE = "pointwise"  # the key of the rule for all ops with that tag
+POINTWISE = "pointwise"  # the key of the rule for all ops that torch tags as pointwise
 # CUDA's kernels for these add or write in no fixed order, so two ranks that repeat one may get different results.
 UNORDERED = frozenset(
     f"aten::{name}"
@@ -70,7 +70,7 @@ def register(names: str, spec: OpSpec) -> None:
 
 
 def rule(names: str, heavy: bool = False, **fields: Any) -> Callable[[Builder], Builder]:
-    """Register a function that builds the rule of the named ops. The keywords are other fields of their `OpSpec`."""
+    """Return a decorator that registers the rule builder of the named ops. Keywords are other `OpSpec` fields."""
 
     def decorate(builder: Builder) -> Builder:
         register(names, OpSpec(builder, heavy, **fields))
@@ -110,7 +110,7 @@ def is_last_result(value: Value) -> bool:
 
 
 def is_random(node: Node, rule: Rule) -> bool:
-    """Return whether a node may draw random numbers. An unknown op from outside ATen may do so without saying so."""
+    """Return whether a node may draw random numbers. An unknown op from outside ATen is assumed to."""
     if decide := spec_of(node).is_random:
         return decide(node)
     foreign = rule.fallback and not node.kind.startswith("aten::")
@@ -128,20 +128,20 @@ def rule_of(node: Node) -> Rule:
     if found is None or (found.fixed and guessed):
         fallback = known and bool(node.operands) and not node.manual and not node.scalars
         return unsplit(node, fallback=fallback, foreign=builder is None or fallback)
-    # Inside local_map each rank has tensors of its own, so there is nothing to share out.
+    # Inside local_map each rank has tensors of its own, so there is nothing to split.
     if (node.manual or not known) and not found.fixed:
         return replace(found, whole=frozenset(found.sizes), linear=())
     return found
 
 
 def unsplit(node: Node, **fields: Any) -> Rule:
-    """Every rank runs the op on whole tensors."""
+    """Return a rule under which every rank runs the op on whole tensors."""
     operands = [["_"] * value.ndim for value in node.operands]
     return make(node, operands, [["_"] * value.ndim if value else [] for value in node.results], **fields)
 
 
 def along(node: Node, dims: list[int], **options: Any) -> Rule:
-    """For an op that mixes elements along `dims` and treats every other dimension independently."""
+    """Return the rule of an op that mixes elements along `dims` and treats every other dimension independently."""
     ndim = max(value.ndim for value in (*node.operands, *node.values))
     mixed = {dim % max(ndim, 1) for dim in dims}
     pattern = ["_" if dim in mixed else label for dim, label in enumerate(letters(ndim))]

@@ -1,4 +1,4 @@
-"""A rule names the factors of an op's dimensions. It knows no mesh."""
+"""Sharding rules. A rule names the factors of an op's dimensions, as an einsum does, and involves no mesh."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ LINEAR = [(0,)]  # `linear` for an op that is linear in its first operand
 
 
 class MisfitError(ValueError):
-    """Patterns do not describe the tensors that they were given."""
+    """A rule's patterns do not describe the tensors that they were given."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """Any factor outside `whole` may be split. A result that lacks a split factor is left as a pending sum."""
+    """How an op may be split, in terms of the factors of its operands' and results' dimensions.
+
+    Any factor outside `whole` may be split. A result that lacks a split factor is left as a pending sum.
+    """
 
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
@@ -42,8 +45,9 @@ class Rule:
     # Factors over which the op averages, so that a smaller call does not give what a shard of this one gives.
     averaged: frozenset[str] = frozenset()
     rounds: int = 2  # how many times `local` combines the synced factors
-    # The ranks that split `sends` pass its elements to each other inside the op, even those that hold none. With
-    # `homes`, only on the axes that split this second factor too: each goes to the rank with its part of that.
+    # The ranks that split the factor `sends` pass its elements to each other inside the op, even ranks that hold none.
+    # With `homes`, they do so only on the axes that also split that factor: each element goes to the rank that holds
+    # its part of `homes`, as a token goes to its expert.
     sends: str = ""
     homes: str = ""
     # Factors that are not worth splitting anywhere in the graph.
@@ -58,13 +62,15 @@ class Rule:
     fixed: tuple[str | None, ...] | None = None
     # Where "+" puts the pending sum of an op that only changes what a tensor means: "operand", "result" or both.
     pending_side: tuple[str, ...] = ()
-    fallback: bool = False  # it runs whole for want of a rule
+    fallback: bool = False  # the op runs on whole tensors because it has no rule
     foreign: bool = False  # its kernel is unknown, and may rely on the strides that it was traced with
-    # A compiler calls it as it is, so that it sees real strides and addresses, and runs the kernel that was chosen.
+    # A compiler must call the op as it is, so that it sees real strides and addresses, and runs the chosen kernel.
     opaque: bool = False
-    # `shapes(here, *args)` gives tensors like its results, where it cannot itself run on tensors that hold no data.
+    # `shapes(here, *args)` returns tensors like the results, for an op that cannot run on tensors that hold no data.
     shapes: Callable[..., Any] | None = None
-    takes_blanks: bool = False  # or it can, when it is called with `is_blank=True`, as it must if it sends
+    # Whether the op can run on such tensors when it is called with `is_blank=True`. An op that sends, and has no
+    # `shapes`, must be able to.
+    takes_blanks: bool = False
     draws: bool = False  # whether it draws random numbers, though its op does not say so
 
     def __str__(self) -> str:
@@ -80,7 +86,10 @@ def letters(ndim: int) -> list[str]:
 
 
 def _parse(pattern: Pattern, ndim: int) -> list[tuple[str, ...]]:
-    """Dimensions under ... are numbered from the right, so that they line up as broadcasting does."""
+    """Return the factors of each dimension of a pattern.
+
+    Dimensions under `...` are numbered from the right, so that they line up as in broadcasting.
+    """
     if isinstance(pattern, str):
         pattern = [tuple(token.strip("()").split()) for token in re.findall(r"\([^)]*\)|\S+", pattern)]
     dims = [(dim,) if isinstance(dim, str) else tuple(dim) for dim in pattern]
@@ -122,7 +131,10 @@ def make(
     always_local: bool = False,
     **fields: Any,
 ) -> Rule:
-    """Fit patterns to a node. Operands go by position or by argument name; size-1 dimensions broadcast."""
+    """Return the rule that fits these patterns to a node.
+
+    Operands are given by position or by argument name. Dimensions of size 1 broadcast.
+    """
     if isinstance(operands, Mapping):
         operands = [operands[name] for name in node.operand_names if name in operands]
     if len(operands) != len(node.operands) or len(results) != len(node.results):
@@ -172,7 +184,10 @@ def _fit(node: Node, value: Value, dims: list[tuple[str, ...]], sizes: Mapping[s
 
 
 def _passes_sums(node: Node, group: tuple[int, ...]) -> bool:
-    """Rounding is not linear: a pending sum does not pass into an integer or a narrower float."""
+    """Return whether a pending sum may pass through a group of operands.
+
+    Rounding is not linear, so a sum does not pass into an integer or a narrower float.
+    """
     sources = [node.operands[at].dtype or torch.int64 for at in group]
     targets = [value.dtype or torch.int64 for value in node.values]
     inexact = all(map(is_inexact, sources + targets))
@@ -186,7 +201,7 @@ def from_notation(node: Node, notation: str, **options: Any) -> Rule:
 
 
 def resize(argument: str, op: Any = None) -> Callable[..., dict[str, Any]]:
-    """An `adapt` for ops that take the shape of their result as an argument."""
+    """Return an `adapt` function for ops that take the shape of their result as an argument."""
 
     def adapt(here: Any, args: Mapping[str, Any]) -> dict[str, Any]:
         return {argument: list(here.result_shapes[0])} | ({"op": op} if op else {})

@@ -15,7 +15,7 @@ class Scope:
     shape: MeshShape
     names: tuple[str, ...]
     anchors: list[Any] = field(default_factory=list)  # a shard from each `local_map` region that is open
-    used: bool = False  # whether the model asked, so that its graph holds for this mesh only
+    used: bool = False  # whether the model asked for the mesh, so that its graph holds for this mesh only
 
 
 _SCOPES: list[Scope] = []
@@ -31,7 +31,7 @@ def mesh_scope(shape: MeshShape, names: Sequence[str] | None) -> Iterator[Scope]
 
 
 def current_scope() -> Scope | None:
-    """None when the model runs on one device."""
+    """Return the innermost mesh scope and mark it as used, or return None if the model runs on one device."""
     if not _SCOPES:
         return None
     _SCOPES[-1].used = True

@@ -16,18 +16,18 @@ _AT_OFFSETS = aten_names("slice slice_copy slice_backward slice_scatter")
 
 
 class Slot(NamedTuple):
-    """In a factor of the rule, inside `outer` other elements."""
+    """A place in a rule: a factor, and the product `outer` of the sizes that come before the place in that factor."""
 
     factor: str
     outer: int
 
 
 class Shrinking(NamedTuple):
-    """The stretch that a microbatch has its rows of, in each operand and each of the values. None where it has all."""
+    """The stretch that holds a microbatch's rows in each operand and result, or None where a tensor stays whole."""
 
     operands: list[Stretch | None]
     values: list[Stretch | None]
-    counter: int | None = None  # the operand that numbers the rows, and must number the microbatch's
+    counter: int | None = None  # the operand that numbers the rows, and so must number the microbatch's rows
 
 
 def slot_of(rule: Rule, dims: Dims, stretch: Stretch) -> Slot | None:
@@ -59,7 +59,7 @@ def shrinking(node: Node, rule: Rule, slot: Slot, rows: int) -> Shrinking:
 
 
 def may_split(node: Node, rule: Rule, slot: Slot) -> bool:
-    """Whether the op, at a smaller size, computes what its rule says of a shard."""
+    """Return whether the op, called with fewer rows at `slot`, computes what its rule says of a shard."""
     if (rule.fixed and node.kind != CONSTRAIN) or node.manual or slot.factor in rule.whole | rule.indexed | rule.synced:
         return False
     if any(slot.factor == factor for _, factor in rule.copies):
@@ -69,7 +69,10 @@ def may_split(node: Node, rule: Rule, slot: Slot) -> bool:
 
 
 def row_by_row(node: Node, rule: Rule) -> tuple[Rule, int] | None:
-    """`x[arange(len(x)), picks]` takes from each row in turn. Returns a rule that says so, and the counting operand."""
+    """Return a rule that splits the rows of `x[arange(len(x)), picks]`, and the position of the `arange` operand.
+
+    Such an op reads or writes each row in turn. Return None for any other op.
+    """
     if node.kind not in ("aten::index", "aten::index_put") or rule.fallback:
         return None
     for dim, index in enumerate(node["indices"]):

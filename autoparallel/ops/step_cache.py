@@ -11,14 +11,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-# It lasts for one forward with its backward, or for one microbatch.
+# A cache lasts for one forward with its backward, or for one microbatch.
 StepCache: TypeAlias = dict[Hashable, dict[Any, Any]]
 _RUNNING: ContextVar[tuple[Sequence[Any], StepCache | None]] = ContextVar("running", default=((), None))
 
 
 @contextlib.contextmanager
 def running(instructions: Sequence[Any], cache: StepCache | None) -> Iterator[None]:
-    """Say which instructions the code inside the block runs, and which cache it may use."""
+    """Declare which instructions the code inside the `with` block runs, and which cache it may use."""
     token = _RUNNING.set((instructions, cache))
     try:
         yield

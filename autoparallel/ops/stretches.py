@@ -10,7 +10,7 @@ from autoparallel.ops.rule import Rule
 
 
 class Stretch(NamedTuple):
-    """Dimension `dim`, seen as (outer, size, rest), has a dimension of an input as its `size`."""
+    """The place of an input's dimension in a tensor: the `size` of dimension `dim` viewed as (outer, size, rest)."""
 
     dim: int
     outer: int
@@ -18,7 +18,7 @@ class Stretch(NamedTuple):
 
 
 def _factor_of(rule: Rule, operand: int, rows: Stretch) -> tuple[str | None, int]:
-    """The factor in which a stretch starts, and its `outer` within that."""
+    """Return the factor in which a stretch starts, and the stretch's `outer` within that factor."""
     outer = rows.outer
     for name in rule.operands[operand][rows.dim]:
         if outer < rule.sizes[name]:
@@ -28,7 +28,7 @@ def _factor_of(rule: Rule, operand: int, rows: Stretch) -> tuple[str | None, int
 
 
 def moved(rule: Rule, operand: int, rows: Stretch, result: Value) -> Stretch | None:
-    """Where the rule says that a stretch of an operand lies in a result."""
+    """Return where a stretch of an operand lies in a result according to the rule, or None."""
     factor, outer = _factor_of(rule, operand, rows)
     for dim, factors in enumerate(rule.results[result.index]):
         if factor in factors:
@@ -38,7 +38,11 @@ def moved(rule: Rule, operand: int, rows: Stretch, result: Value) -> Stretch | N
 
 
 def through(rule: Rule, operand: int, rows: Stretch, result: Value) -> Stretch | None:
-    """The rule cannot say where a dimension goes that it never splits. One of the same size and place is taken."""
+    """Return where a stretch of an operand lies in a result, guessing where the rule cannot say.
+
+    A rule does not follow a dimension that it never splits. The result's dimension with the same size and position is
+    then taken.
+    """
     factor, _ = _factor_of(rule, operand, rows)
     unknown = factor is None or factor in rule.whole
     stays = unknown and rows.outer == 1 and result.shape[rows.dim : rows.dim + 1] == (rows.size,)

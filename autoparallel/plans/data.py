@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from autoparallel.ir.sharding.placements import Codes
 
-# What a file may hold.
+# The ranges of the numbers that a plan's file may hold.
 _LARGEST = 1 << 62
 Whole = Annotated[int, Meta(ge=-_LARGEST, le=_LARGEST)]
 Real = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
@@ -30,20 +30,21 @@ class TensorPlan:
 
 @dataclass(frozen=True)
 class LoopPlan:
-    """How the microbatches are dealt, and how they go through a pipeline."""
+    """How a batch is divided into microbatches, and how they go through a pipeline."""
 
-    row_ranks: Positive = 1  # that the inputs' rows are split over
+    row_ranks: Positive = 1  # how many ranks the inputs' rows are split over
     estimates: bool = False  # whether statistics may be those of a microbatch
     stage_axis: Count | None = None
-    cuts: tuple[Count, ...] = ()  # the op at which each chunk but the first begins. Chunks go round the stages.
+    cuts: tuple[Count, ...] = ()  # the first op of each chunk but the first; chunks go to the stages in turn
     lead: Positive = 1
     defers: bool = False
 
 
 @dataclass(frozen=True, repr=False)
 class PlanData:
-    """`step_time` is the predicted seconds of forward and backward, and `peak_memory` the predicted bytes on one rank.
+    """The fields of a plan, as its file stores them. `Plan` adds the methods that users call.
 
+    `step_time` is the predicted seconds of forward and backward, and `peak_memory` the predicted bytes on one rank.
     `gap` is the proven distance of this plan's cost from the ILP's optimum, as a fraction.
     """
 
@@ -63,26 +64,27 @@ class PlanData:
     recomputed: tuple[Count, ...]  # the forward nodes that backward runs again
     prefetch: bool
     bucket_nbytes: Count
-    details: dict[str, Any] = field(default_factory=dict)  # an `details.Details`; only reports read it
-    delivered: dict[str, Codes] = field(default_factory=dict)  # where an output goes once a local caller uses it
-    # Format 1 has none of these.
+    details: dict[str, Any] = field(default_factory=dict)  # a `details.Details`; only reports read it
+    delivered: dict[str, Codes] = field(default_factory=dict)  # an output's placements once a local caller uses it
+    # Files of format 1 have none of the fields below.
     ops: tuple[str, ...] = ()  # the name of each node that `choices` has an entry for
-    solver: str = ""  # "ilp" if the integer program ran, and "reductions" if those left it nothing to decide
-    sub_axes: tuple[tuple[Positive, ...], ...] = ()  # of each axis, if one is divided. Choices are then by sub-axis.
-    joined_axes: tuple[Count, ...] = ()  # each makes, in every op, the choice of the axis before it
+    solver: str = ""  # "ilp" if the integer program ran, and "reductions" if the problem was settled without it
+    # The sizes of each axis's sub-axes, if an axis is divided. Choices are then by sub-axis.
+    sub_axes: tuple[tuple[Positive, ...], ...] = ()
+    joined_axes: tuple[Count, ...] = ()  # the axes that, in every op, repeat the choice of the axis before
     flattens: bool = False  # whether a move over several axes is one collective
     microbatches: Positive = 1
     roles: tuple[str, ...] = ()  # the word that best describes each axis
-    loop: LoopPlan | None = None  # None for a step in one piece
+    loop: LoopPlan | None = None  # None for a step without microbatches or a pipeline
     overlaps_products: bool = False  # whether products run beside the collectives of activations
     ops_as_traced: bool = True  # up to format 2, the ordinals in `ops` follow the order in which the ops were traced
-    # Format 2 has none of the rest.
+    # Files of format 2 have none of the fields below.
     compiles: bool = False  # whether it is priced with fused kernels, so that a module that applies it compiles itself
-    reduce_dtype: str | None = None  # that gradients are priced as being reduced in
+    reduce_dtype: str | None = None  # the dtype in which the reduction of gradients is priced
     rewrites: bool = True  # False for a plan of the model's ops as written, which a module then runs as written
     # These are for `parallelize`. With `per_rank`, the inputs and outputs are those of one rank's own batch.
     per_rank: bool = False
-    regions: dict[str, PlanData] = field(default_factory=dict)  # by path, if the model is not planned as a whole
+    regions: dict[str, PlanData] = field(default_factory=dict)  # each region's plan by path, if not planned as a whole
     python: dict[str, str] = field(default_factory=dict)  # why each part that was tried runs as Python, by path
     advice: str = ""  # what the report suggests
 
@@ -93,11 +95,11 @@ class PlanData:
 
     @property
     def is_in_parts(self) -> bool:
-        """Whether this stands for a model that is not planned as a whole, and so has no graph of its own."""
+        """Whether the plan stands for a model that is not planned as a whole, and so has no graph of its own."""
         return self.per_rank and not self.choices
 
     def digest(self) -> str:
-        """Equal for plans that lower to the same program."""
+        """Return a short hash that is equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
         looped = (self.microbatches, self.loop) if self.loop else ()
         later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products, *["compiles"] * self.compiles)

@@ -4,7 +4,7 @@ from typing import NotRequired, TypedDict
 
 from autoparallel.plans.data import Real, Whole
 
-# One letter per slice of a timeline's lane.
+# A timeline's lane has one of these letters for each slice of the step.
 ACTIVITIES = {
     "f": "forward",
     "r": "recomputation",
@@ -20,7 +20,7 @@ IDLE = "."
 
 
 class Alternative(TypedDict):
-    """Another layout of one op, against the chosen one. Either extra may be negative."""
+    """Another layout of one op, with its extra time and memory over the chosen layout. Either may be negative."""
 
     layout: str
     stored: list[str]
@@ -32,7 +32,7 @@ class Decision(TypedDict):
     """How one op that reads a weight, or is bound by arithmetic, is split."""
 
     op: str
-    weight: str  # relative to the module where it lies inside it; "" if the op reads none
+    weight: str  # its name, relative to the module if it lies inside; "" if the op reads no weight
     layout: str
     stored: list[str]  # the weight's placement codes
     pinned: bool
@@ -41,7 +41,10 @@ class Decision(TypedDict):
 
 
 class Module(TypedDict):
-    """Numbered siblings that are alike share one entry, whose costs are summed over them and over their children."""
+    """An entry of the module tree.
+
+    Numbered siblings that are alike share one entry, whose costs are summed over them and over their children.
+    """
 
     names: list[str]
     kind: str
@@ -51,7 +54,7 @@ class Module(TypedDict):
     collective_seconds: Real
     waiting_seconds: Real
     recomputed_copies: Whole  # how many of the siblings run something again in backward
-    regathered_copies: Whole  # and how many gather a weight again
+    regathered_copies: Whole  # how many of the siblings gather a weight again in backward
     children: list["Module"]
 
 
@@ -65,11 +68,11 @@ class Collective(TypedDict):
 
 class Lane(TypedDict):
     name: str
-    samples: str  # the activity in each of the step's even slices
+    samples: str  # the letter of the activity in each of the step's equal slices
 
 
 class Baseline(TypedDict):
-    """The best plan in a standard style. Its figures are None if it does not fit."""
+    """The best plan in a standard style, such as FSDP. Its figures are None if it does not fit."""
 
     name: str
     step_time: Real | None
@@ -90,11 +93,11 @@ class Stage(TypedDict):
 
 
 class Imbalance(TypedDict):
-    """The rows that the busiest rank's experts get, over their even share."""
+    """Ratios of the rows that the busiest rank's experts get to their even share."""
 
     priced: Real
-    room: Real  # that the budget has
-    worst: Real  # that any routing gives
+    room: Real  # the largest ratio that the memory budget has room for
+    worst: Real  # the largest ratio that any routing gives
 
 
 class Details(TypedDict):
@@ -102,13 +105,15 @@ class Details(TypedDict):
     batch_size: Whole
     batch_unit: str  # "tokens" or "samples"
     utilisation: Real
-    seconds: dict[str, Real]  # of the step, by the compute stream's activity
-    peak_nbytes: dict[str, Whole]  # at the peak, by kind
-    memory: dict[str, list[Whole]]  # thousandths of the peak by kind, at the highest point of even slices of the step
+    seconds: dict[str, Real]  # the step's time, by the compute stream's activity
+    peak_nbytes: dict[str, Whole]  # the memory at the peak, by kind
+    # By kind, thousandths of the peak at the highest point of each of the step's equal slices.
+    memory: dict[str, list[Whole]]
     timeline: list[Lane]
     collectives: list[Collective]
     baselines: list[Baseline]
     fallbacks: list[Fallback]
     model: Module
-    stages: NotRequired[list[Stage]]  # of a pipeline. The other figures are then the average stage's, or the fullest's.
-    imbalance: NotRequired[Imbalance]  # where tokens are sent to experts
+    # Only a pipeline has stages. The other figures are then those of the average stage, or of the fullest.
+    stages: NotRequired[list[Stage]]
+    imbalance: NotRequired[Imbalance]  # present only where tokens are sent to experts

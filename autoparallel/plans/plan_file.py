@@ -21,7 +21,7 @@ class _Header(msgspec.Struct):
 
 
 def plan_json(plan: PlanData) -> str:
-    """One line per field."""
+    """Return the plan as JSON text, with one line per field."""
     fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(plan)}
     lines = (f" {json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in fields.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -1,1 +1,1 @@
-"""How a tensor lies on a mesh, and the moves between two such layouts."""
+"""How a tensor is laid out on a mesh, and the moves between two such layouts."""

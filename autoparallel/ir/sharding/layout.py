@@ -15,7 +15,7 @@ Coords: TypeAlias = tuple[int, ...]
 
 
 class Split(NamedTuple):
-    """Dimension `dim`, seen as (outer, size, rest), is chunked along `size` as `torch.chunk` would.
+    """A sharding in which dimension `dim`, viewed as (outer, size, rest), is cut along `size` as by `torch.chunk`.
 
     An even split always has the size of its mesh axis, so that equal layouts compare equal. An uneven one lists in
     `within` the earlier axes that have already chunked the same stretch.
@@ -27,7 +27,7 @@ class Split(NamedTuple):
     within: tuple[int, ...] = ()
 
 
-# Per mesh axis: None for a replica, a Split, or PENDING for a term of a sum that has not been taken yet.
+# A layout has one entry per mesh axis: None for a replica, a Split, or PENDING for a term of an unreduced sum.
 PENDING = "sum"
 Spread: TypeAlias = Split | str | None
 Layout: TypeAlias = tuple[Spread, ...]
@@ -39,7 +39,7 @@ def splits_of(layout: Layout) -> list[tuple[int, Split]]:
 
 
 def nest(dim: int, outer: int, size: int, axes: Iterable[int], mesh: MeshShape) -> dict[int, Split]:
-    """Chunk one stretch of a dimension over `axes` in turn."""
+    """Return the splits, by axis, that chunk one stretch of a dimension over each of `axes` in turn."""
     splits: dict[int, Split] = {}
     within: tuple[int, ...] = ()
     for axis in axes:
@@ -56,7 +56,10 @@ def nest(dim: int, outer: int, size: int, axes: Iterable[int], mesh: MeshShape) 
 
 
 def joined_split(layout: Layout, axes: Sequence[int], mesh: MeshShape) -> Split | None:
-    """The one split that those on `axes` amount to, if each chunks evenly what the one before it has left."""
+    """Return the single split that the splits on `axes` amount to.
+
+    Return None unless each of them evenly chunks what the one before it has left.
+    """
     first = layout[axes[0]]
     if not isinstance(first, Split) or len(axes) == 1:
         return first if isinstance(first, Split) else None
@@ -66,7 +69,7 @@ def joined_split(layout: Layout, axes: Sequence[int], mesh: MeshShape) -> Split 
 
 
 def span(size: int, axes: Iterable[int], mesh: MeshShape, coords: Coords) -> tuple[int, int]:
-    """The start and length of what a rank holds of `size` elements chunked over `axes` in turn."""
+    """Return the start and length of a rank's piece of `size` elements that are chunked over `axes` in turn."""
     start = 0
     for axis in axes:
         chunk = -(-size // mesh[axis])
@@ -76,7 +79,7 @@ def span(size: int, axes: Iterable[int], mesh: MeshShape, coords: Coords) -> tup
 
 
 def extent(size: int, splits: Splits, mesh: MeshShape, coords: Coords) -> int:
-    """The local length of a stretch of `size` elements that contains all of `splits`."""
+    """Return the local length of a stretch of `size` elements that contains all of `splits`."""
     deepest: dict[tuple[int, int], tuple[int, ...]] = {}
     for axis, split in splits:
         key = (split.outer, split.size)
@@ -88,7 +91,7 @@ def extent(size: int, splits: Splits, mesh: MeshShape, coords: Coords) -> int:
 
 @functools.lru_cache(maxsize=1 << 16)
 def local_shape(shape: Shape, layout: Layout, mesh: MeshShape, coords: Coords | None = None) -> Shape:
-    """The shape on the rank at `coords`; by default on the first rank, whose shard is the largest."""
+    """Return the shard's shape on the rank at `coords`, or by default on the first rank, whose shard is largest."""
     return _shape_under(shape, splits_of(layout), mesh, coords or (0,) * len(mesh))
 
 
@@ -100,7 +103,7 @@ def _shape_under(shape: Shape, splits: Splits, mesh: MeshShape, coords: Coords) 
 
 
 def share(layout: Layout, mesh: MeshShape) -> float:
-    """The fraction of a tensor that its largest shard holds."""
+    """Return the fraction of a tensor that its largest shard holds."""
     fraction, first = 1.0, (0,) * len(mesh)
     for axis, split in splits_of(layout):
         before = span(split.size, split.within, mesh, first)[1]
@@ -132,7 +135,7 @@ class Cut(NamedTuple):
 
 
 def cut(shape: Shape, applied: Splits, axis: int, split: Split, mesh: MeshShape, coords: Coords) -> Cut:
-    """Where `split` falls in the local tensor that the `applied` splits leave."""
+    """Return where `split` cuts the local tensor that remains after the `applied` splits."""
     whole = _shape_under(shape, applied, mesh, coords)
     others = [(a, s) for a, s in applied if s.dim == split.dim and a not in split.within]
     outside = [(a, s) for a, s in others if s.outer * s.size <= split.outer]
@@ -149,7 +152,7 @@ def cut(shape: Shape, applied: Splits, axis: int, split: Split, mesh: MeshShape,
 
 
 def layout_of(codes: Codes, shape: Shape, mesh: MeshShape) -> Layout:
-    """The layout of a DTensor whose placements have these codes."""
+    """Return the layout of a DTensor whose placements have these codes."""
     spreads: dict[int, Spread] = {axis: PENDING for axis, code in enumerate(codes) if code == "P" and mesh[axis] > 1}
     for dim, size in enumerate(shape):
         spreads |= nest(dim, 1, size, axes_of(codes, dim), mesh)
@@ -157,5 +160,5 @@ def layout_of(codes: Codes, shape: Shape, mesh: MeshShape) -> Layout:
 
 
 def within_stage(mesh: MeshShape, stage_axis: int | None) -> MeshShape:
-    """The ranks of one stage of a pipeline."""
+    """Return the mesh shape of one pipeline stage, in which the stages' axis has size 1."""
     return tuple(1 if axis == stage_axis else ranks for axis, ranks in enumerate(mesh))

@@ -1,4 +1,7 @@
-"""What a collective does besides sending. The solver and the simulator price this, and `lower.Exchange` does it."""
+"""The local copies that a collective needs besides its communication.
+
+The solver and the simulator price them, and `Exchange` in `schedule/lower/transfer.py` makes them.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +13,19 @@ from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, R
 
 
 class Packing(NamedTuple):
-    reorders: bool  # the pieces are copied into the order of the ranks before they are sent
+    reorders: bool  # the pieces are copied into rank order before they are sent
     restores: bool  # what arrives is copied into the order of the tensor
-    in_place: bool  # it works on a copy, which becomes the result
-    repeats: bool  # it is an all-to-all of one copy for each rank
-    keeps_own: bool  # and then there is none for the rank itself
-    sums_locally: bool  # it is an all-to-all, and each rank adds up what it gets
+    in_place: bool  # the collective works in place on a copy, which becomes the result
+    repeats: bool  # the gather runs as an all-to-all of one copy for each rank
+    keeps_own: bool  # that all-to-all has no copy for the rank itself
+    sums_locally: bool  # the reduce-scatter runs as an all-to-all, and each rank adds up what it gets
 
 
 def packing_of(move: Move, mesh: MeshShape, is_shared: bool = False, on_gloo: bool = False) -> Packing:
-    """`is_shared` says whether the tensor travels in one packet with others.
+    """Return the copies that a move needs. `is_shared` says whether the tensor shares a packet with others.
 
-    Gloo's gather can corrupt its heap, and its reduce-scatter is an all-reduce, which moves twice the bytes.
+    On gloo, gathers and reduce-scatters run as all-to-alls: gloo's gather can corrupt its heap, and its reduce-scatter
+    is an all-reduce, which moves twice the bytes.
     """
     is_joined = move.kind in (ALL_GATHER, ALL_TO_ALL) and (is_shared or _is_strided(move.source, move.axes[0], mesh))
     repeats = on_gloo and move.kind == ALL_GATHER
@@ -36,7 +40,7 @@ def packing_of(move: Move, mesh: MeshShape, is_shared: bool = False, on_gloo: bo
 
 
 def _is_strided(layout: Layout, axis: int, mesh: MeshShape) -> bool:
-    """Whether the pieces on `axis`, laid end to end, differ from their whole."""
+    """Return whether the shards on `axis`, laid end to end in memory, differ from the tensor that they make up."""
     split = layout[axis]
     if not isinstance(split, Split):
         return False

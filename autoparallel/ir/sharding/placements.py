@@ -13,7 +13,7 @@ Codes: TypeAlias = tuple[str, ...]
 
 
 def encode(placements: Sequence[Any], mesh_ndim: int, what: str) -> Codes:
-    """`what` names the tensor in errors. Codes pass through."""
+    """Return the codes of DTensor placements, which may be codes already. `what` names the tensor in errors."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     if not isinstance(placements, list | tuple):
@@ -38,7 +38,7 @@ def encode(placements: Sequence[Any], mesh_ndim: int, what: str) -> Codes:
 
 
 def for_rank(codes: Codes, ndim: int, what: str) -> Codes:
-    """With each dimension checked against a tensor of `ndim` dimensions, and counted from the front."""
+    """Return `codes` with negative dimensions normalised, after checking them against a tensor's `ndim`."""
     if any(code[0] == "S" and not -ndim <= int(code[1:]) < ndim for code in codes):
         raise ValueError(f"{what} has {ndim} dimensions, so it cannot be placed as {spell(codes)}.")
     return tuple(f"S{int(code[1:]) % ndim}" if code[0] == "S" else code for code in codes)
@@ -51,13 +51,13 @@ def decode(codes: Codes) -> tuple[Placement, ...]:
 
 
 def spell(codes: Codes) -> str:
-    """As users write them."""
+    """Return placements as users write them, such as `(Shard(0), Replicate())`."""
     words = [{"R": "Replicate()", "P": "Partial()"}.get(code, f"Shard({code[1:]})") for code in codes]
     return f"({', '.join(words)}{',' * (len(words) == 1)})"
 
 
 def axes_of(codes: Codes, dim: int) -> list[int]:
-    """The mesh axes that split a dimension."""
+    """Return the mesh axes that shard dimension `dim`."""
     return [axis for axis, code in enumerate(codes) if code == f"S{dim}"]
 
 
@@ -66,5 +66,5 @@ def pieces_along(codes: Codes, dim: int, mesh: Sequence[int]) -> int:
 
 
 def by_batch(ndim: int, mesh_ndim: int) -> Codes:
-    """The placements of an input that has no constraint."""
+    """Return the placements of an input that has no constraint: its batch is sharded over the first axis."""
     return ("S0" if ndim else "R", *["R"] * (mesh_ndim - 1))

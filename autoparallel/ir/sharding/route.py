@@ -14,7 +14,10 @@ REDUCTIONS = (REDUCE_SCATTER, ALL_REDUCE)
 
 
 class Move(NamedTuple):
-    """A change of layout on neighbouring axes. ZERO turns a replica into a pending sum: all ranks but one drop it."""
+    """A change of layout on one axis or several neighbouring axes.
+
+    A ZERO move turns a replica into a pending sum: all ranks but one replace it with zeros.
+    """
 
     kind: str
     axes: tuple[int, ...]
@@ -26,10 +29,10 @@ class Move(NamedTuple):
 def route(
     source: Layout, target: Layout, mesh: MeshShape, flattens: bool = False, stage_axis: int | None = None
 ) -> tuple[Move, ...]:
-    """Shrink first and grow last, so that every collective carries as little as it can.
+    """Return the moves from `source` to `target`. They shrink first and grow last, so collectives carry little.
 
-    With `flattens`, collectives of one kind on several axes become one, on those axes' flattened group. On the axis
-    of a pipeline's stages a tensor is gathered first and sliced last, since only one stage has it in between.
+    With `flattens`, collectives of one kind on several axes become one, on those axes' flattened group. On the axis of
+    a pipeline's stages a tensor is gathered first and sliced last, since only one stage has it in between.
     """
     if source == target:
         return ()
@@ -53,7 +56,7 @@ def _is_one_collective(move: Move, mesh: MeshShape) -> bool:
 
 
 def before_agreeing(source: Layout, target: Layout, mesh: MeshShape) -> Layout:
-    """`target`, but a pending sum where ranks would keep replicas that each has worked out for itself.
+    """Return `target` with a pending sum on each axis where ranks would keep replicas that each computed itself.
 
     The route through this layout keeps the first rank's replica and sends it to the others.
     """

@@ -1,4 +1,4 @@
-"""A mesh axis seen as two, so that it can serve two factors: batch between nodes, and heads inside them."""
+"""Divide a mesh axis in two, so that it can split two factors, such as the batch between nodes and heads inside."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from autoparallel.ir.sharding.placements import Codes
 
 @dataclass(frozen=True)
 class SubAxes:
-    """`sizes` has each axis's sub-axes, the outermost first. Ops see those, and users see the axes."""
+    """The sub-axes of a mesh. Ops are split over the sub-axes, while users see only the axes.
+
+    `sizes` has the sizes of each axis's sub-axes, the outermost first.
+    """
 
     sizes: tuple[tuple[int, ...], ...]
 
@@ -48,7 +51,10 @@ class SubAxes:
         return [name + f"[{at}]" * (len(sizes) > 1) for name, sizes in pairs for at in range(len(sizes))]
 
     def admits(self, codes: Codes, shape: Shape) -> bool:
-        """Whether a DTensor can have this layout. Uneven chunks of chunks are not the chunks of the whole axis."""
+        """Return whether placements on the sub-axes can be those of a DTensor on the user's mesh.
+
+        They must divide evenly, since uneven chunks of chunks are not the chunks of the whole axis.
+        """
         if not self.divides:
             return True
         ranks = [

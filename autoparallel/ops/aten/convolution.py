@@ -1,4 +1,4 @@
-"""Convolutions and the other ops on images. Space is never split, so no rank needs its neighbour's border."""
+"""Rules for convolutions and other ops on images. Spatial dimensions stay whole, so no rank needs a halo."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ _spatial("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1
 _spatial("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d", 2)
 _spatial("upsample_nearest2d upsample_bilinear2d upsample_bicubic2d reflection_pad2d replication_pad2d", 2)
 _spatial("_upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa", 2)
-# On the CPU, pools over three dimensions refuse some strides and misread others.
+# On the CPU, 3D pooling kernels refuse some strides and misread others.
 _spatial("max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d adaptive_max_pool3d", 3, needs_dense=True)
 _spatial("upsample_nearest3d upsample_trilinear3d reflection_pad3d replication_pad3d _upsample_nearest_exact3d", 3)
 table("grid_sampler_2d", "n c _ _, n _ _ _ -> n c _ _")

@@ -1,6 +1,6 @@
-"""Grouped matrix products: rows sorted by expert, and `offs`, the row at which each expert's group ends.
+"""Rules for grouped matrix products, whose rows are sorted by expert. `offs` says where each expert's rows end.
 
-These rules serve the products that are not part of routed experts. Splitting rows or experts reads no bound on the
+These rules serve the products that are not part of routed experts. Splitting rows or experts reads no offset on the
 host. Whichever of these ops a model picked on the CPU, a rank runs the best kernel that its own device has.
 """
 
@@ -20,7 +20,7 @@ from compat import kernels
 
 
 def _own_groups(here: LocalOp, offs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Among the local rows: where the first local expert's group starts, and where each ends, counted from there."""
+    """Return the local row at which the first local expert's group starts, and each group's end counted from there."""
     first = here.offset("e")
     bounds = torch.cat([offs.new_zeros(1), offs])[first : first + here.size("e") + 1]
     bounds = (bounds - here.offset("n")).clamp(0, here.size("n"))
@@ -34,7 +34,7 @@ def _blank_product(left: torch.Tensor, right: torch.Tensor, offs: torch.Tensor) 
 def _grouped(
     node: Node, products: Callable[..., list[torch.Tensor]], operands: dict[str, str], results: list[str]
 ) -> Rule:
-    """`products(kernel, *operands, offs)` gives the results by grouped products."""
+    """Return the rule of an op whose results `products(kernel, *operands, offs)` computes by grouped products."""
 
     def run(here: LocalOp, kernel: Any, offs: torch.Tensor, *tensors: torch.Tensor) -> Any:
         if here.is_split("n") or here.is_split("e"):
@@ -95,7 +95,7 @@ def _gradients(
 def matrices_gradient(
     kernel: Any, rows: torch.Tensor, matrices: torch.Tensor, grad: torch.Tensor, offs: torch.Tensor
 ) -> torch.Tensor:
-    """Matrices that were stored transposed get a gradient that lies as they do."""
+    """Return the gradient of the experts' matrices. If they are stored transposed, so is the gradient."""
     return kernel(grad.mT, rows, offs).mT if matrices.stride(2) != 1 else kernel(rows.mT, grad, offs)
 
 

@@ -1,4 +1,4 @@
-"""Ops that read or write at indices. Indices are always global."""
+"""Rules for ops that read or write at indices. Indices always refer to the whole tensor, never to a shard."""
 
 from __future__ import annotations
 
@@ -99,12 +99,12 @@ def index_fill(node: Node) -> Rule | None:
         picked = self.new_zeros(self.shape[dim], dtype=torch.bool).index_fill_(0, index, True)
         return torch.where(picked.view(-1, *[1] * (self.ndim - 1 - dim % self.ndim)), value.to(self.dtype), self)
 
-    local = without_reading if "value" in node.operand_names else None  # CUDA's op would copy it to the host
+    local = without_reading if "value" in node.operand_names else None  # CUDA's op copies `value` to the host
     return make(node, {"self": target, "index": ["_"] * node["index"].ndim, "value": []}, [target], local=local)
 
 
 def _advanced_patterns(node: Node) -> tuple[list[str], list[str], list[list[str]]] | None:
-    """Patterns of the indexed tensor, of what the indices pick from it, and of each index."""
+    """Return the patterns of the indexed tensor, of what the indices pick from it, and of each index."""
     indices = [(dim, index) for dim, index in enumerate(node["indices"]) if index is not None]
     if not indices or any(index.dtype in (torch.bool, torch.uint8) for _, index in indices):
         return None
@@ -142,7 +142,10 @@ def index_put(node: Node) -> Rule | None:
 
 
 def _masked_put(node: Node) -> Rule | None:
-    """`x[mask] = scalar` is elementwise. Given the scalar on the device, CUDA's own op would wait for the host."""
+    """Return the rule of `x[mask] = scalar`, which is elementwise.
+
+    It runs as `where`, since CUDA's own op synchronises with the host if the scalar is on the device.
+    """
     if len(node["indices"]) != 1 or node["values"].ndim:
         return None
     labels, mask = letters(node["self"].ndim), node["indices"][0]
@@ -156,12 +159,12 @@ def _masked_put(node: Node) -> Rule | None:
 
 @rule("searchsorted bucketize")
 def search(node: Node) -> Rule:
-    """Each row of values is searched for in its own sorted row, or all of them in one."""
+    """Return the rule of a search, which looks up each row of values in its own sorted row, or all in one row."""
     values = letters(node.result.ndim)
     ndim = node["boundaries" if node.kind == "aten::bucketize" else "sorted_sequence"].ndim
     row = [*values[: ndim - 1], "_"]
     return make(node, {"self": values, "sorted_sequence": row, "sorter": row, "boundaries": row}, [values])
 
 
-# Each device gives the results after the first other sizes.
+# The sizes of the results after the first differ between devices, so they are opaque state.
 register("_embedding_bag _embedding_bag_forward_only", OpSpec(is_state=lambda value: value.index > 0))

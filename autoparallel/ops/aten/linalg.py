@@ -1,4 +1,4 @@
-"""Solves and factorisations split by batch. Each matrix stays whole."""
+"""Rules for solves and factorisations, which split by batch. Each matrix stays whole."""
 
 from __future__ import annotations
 

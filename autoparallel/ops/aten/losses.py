@@ -1,4 +1,4 @@
-"""Losses. A mean over a split batch divides by the global count."""
+"""Rules for losses. A mean over a split batch divides by the global count."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from autoparallel.ops.rule import Rule, letters, make
 
 @rule("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
 def nll_loss(node: Node) -> Rule | None:
-    """With the classes split, each rank ignores the targets that it does not hold."""
+    """Return the rule of an NLL loss. If the classes are split, each rank ignores the targets that it does not hold."""
     forward = "grad_output" not in node.args
     if node["self"].ndim < 2 or (forward and node["reduction"] == MEAN):
         return None

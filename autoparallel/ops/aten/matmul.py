@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Rules for matrix products."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from autoparallel.ops.rule import Rule, make
 
 
 def _product(names: str, left: str, right: str, result: str) -> None:
-    """A third operand, which comes first, is a bias that broadcasts to the result."""
+    """Register the rule of some products. With three operands, the first is a bias that broadcasts to the result."""
 
     def build(node: Node) -> Rule:
         if len(node.operands) == 2:
@@ -38,5 +38,5 @@ def sum_dtype(term: torch.dtype) -> torch.dtype:
 
 
 def can_add_product(term: torch.dtype, total: torch.dtype, for_gpu: bool) -> bool:
-    """Return whether a matrix product can add to a sum as it goes. Only a GPU's products can widen."""
+    """Return whether a matrix product can accumulate directly into a sum. Only on a GPU may the sum be wider."""
     return term == total or (for_gpu and total == sum_dtype(term))

@@ -1,4 +1,4 @@
-"""Normalisations."""
+"""Rules for normalisation layers."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ from compat import kernels
 
 
 def _rows(node: Node, name: str) -> tuple[list[str], list[str]]:
-    """Patterns for a tensor normalised over its last dimensions, and for the weight."""
+    """Return the patterns of a tensor that is normalised over its last dimensions, and of the weight."""
     weight = ["_"] * len(node.args.get("normalized_shape", [0]))
     return letters(node[name].ndim - len(weight)) + weight, weight
 
 
 def _as_traced(node: Node, results: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
-    """Devices differ in the dtype of a norm's statistics, and in whether they return those that are not needed."""
+    """Convert a norm's results to the dtypes that were traced, and to empty tensors where those were traced.
+
+    Devices differ in the dtype of a norm's statistics, and in whether they return those that are not needed.
+    """
 
     def converted(result: torch.Tensor, value: Value) -> torch.Tensor:
         return result.to(value.dtype) if value.numel else result.new_empty(value.shape, dtype=value.dtype)
@@ -32,7 +35,10 @@ def _as_traced(node: Node, results: Sequence[Any]) -> tuple[torch.Tensor | None,
 
 
 def _in_one_dtype(args: dict[str, Any], *names: str) -> dict[str, Any]:
-    """The CPU's kernels take a narrow input with wide weights. CUDA's do not."""
+    """Return `args` with the named tensors promoted to one dtype.
+
+    The CPU's kernels take a low-precision input with wider weights, but CUDA's do not.
+    """
     given = {name: args[name] for name in names if args.get(name) is not None}
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in given.values()))
     return args | {name: tensor.to(dtype) for name, tensor in given.items() if tensor.dtype != dtype}
@@ -57,7 +63,7 @@ def layer_norm_backward(node: Node) -> Rule:
 
     def local(here: LocalOp, **args: Any) -> Any:
         args = _in_one_dtype(args, "grad_out", "input", "weight", "bias")
-        dtype = args["input"].dtype  # the CPU's kernel wants the statistics so, and CUDA's never in half precision
+        dtype = args["input"].dtype  # the CPU wants statistics in this dtype, and CUDA never in half precision
         dtype = dtype if args["input"].is_cpu else torch.promote_types(dtype, torch.float32)
         return _as_traced(node, dense(here, **args | {name: args[name].to(dtype) for name in ("mean", "rstd")}))
 
@@ -97,7 +103,8 @@ def _group_norm_rule(node: Node, results: list[Any]) -> Rule:
 
     def local(here: LocalOp, **args: Any) -> Any:
         results = contiguous_call(node.op)(here, **_in_one_dtype(args, *operands))
-        # The statistics stay as wide as the kernel made them, though a narrow input traces them narrow.
+        # The statistics keep the dtype that the kernel gave them, though for a low-precision input they are traced in
+        # low precision.
         return _as_traced(node, results) if "mean" in args else (results[0].to(node.result.dtype), *results[1:])
 
     sizes = {"g": node["group"], "c": node["C"] // node["group"]}
@@ -109,7 +116,7 @@ rule("native_group_norm_backward")(lambda node: _group_norm_rule(node, ["(g c)",
 
 
 def _batch_norm_rule(node: Node, across_ranks: Any, summed: tuple[int, ...] = ()) -> Rule:
-    """In training, statistics are those of the whole batch, so a split batch exchanges them."""
+    """Return the rule of a batch norm. In training, ranks that split the batch exchange their statistics."""
     image = ["n", "c", *(f"x{dim}" for dim in range(node["input"].ndim - 2))]
     channels = node["input"].shape[1]
 
@@ -122,7 +129,7 @@ def _batch_norm_rule(node: Node, across_ranks: Any, summed: tuple[int, ...] = ()
     def local(here: LocalOp, **args: Any) -> Any:
         if training and any(here.is_split(label) for label in batch):
             return _as_traced(node, across_ranks(here, **args))
-        # Every device's kernel takes a narrow input with wide weights and statistics.
+        # Every device's kernel takes a low-precision input with wider weights and statistics.
         wide = torch.promote_types(args["input"].dtype, torch.float32)
         widened = (arg.to(wide) if isinstance(arg, torch.Tensor) and arg.ndim == 1 else arg for arg in args.values())
         return _as_traced(node, node.op(*widened))

@@ -1,4 +1,4 @@
-"""Ops whose every element depends on the matching elements of their operands, and ops that fill a tensor."""
+"""Rules for elementwise ops, for ops that fill a tensor, and for the graph's sources and sinks."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _linear_groups(node: Node) -> list[tuple[str, ...]]:
 
 
 def _masked_fill(here: LocalOp, self: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """CUDA's own op would copy `value` to the host."""
+    """Run `masked_fill` as `where`, since CUDA's own op would copy `value` to the host."""
     return torch.where(mask, value.to(self.dtype), self)
 
 
@@ -62,7 +62,7 @@ def filled(node: Node) -> Rule:
 
 
 def boundary(node: Node) -> Rule:
-    """Sources and sinks are DTensors: each whole dimension is one factor."""
+    """Return the rule of a source or sink. These are DTensors, so each whole dimension is one factor."""
     if node.kind in SOURCES:
         return make(node, [], [letters(node.result.ndim)], pending_side=("result",) * (node.kind == "input"))
     pending_side = ("operand",) * (node.kind in ("output", "input_update"))

@@ -1,4 +1,4 @@
-"""Ops that combine the elements along some dimensions."""
+"""Rules for ops that combine the elements along some dimensions."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def nonlinear_total(node: Node) -> Rule:
 
 @rule("histc")
 def histogram(node: Node) -> Rule:
-    """With equal bounds, the bins depend on the extremes of the whole tensor."""
+    """Return the rule of `histc`. With equal bounds it stays whole, as the bins depend on the tensor's extremes."""
     labels = letters(node["self"].ndim)
     return make(node, [labels], ["_"], whole=labels if node["min"] == node["max"] else [])
 
@@ -80,7 +80,10 @@ def mean(node: Node) -> Rule:
     "median nanmedian kthvalue mode"
 )
 def unsplit_reduction(node: Node) -> Rule:
-    """A max across ranks is not left pending, because collectives differ in what they make of NaN."""
+    """Return a rule that keeps the reduced dimensions whole.
+
+    Even a max is not left pending across ranks, because collectives differ in how they treat NaN.
+    """
     return _reduction(node, False)
 
 
@@ -103,7 +106,7 @@ def _softmax_local(here: LocalOp, self: torch.Tensor, dim: int, half_to_float: b
     wide = self.to(torch.promote_types(self.dtype, torch.float32))
     own_top = wide.amax(dim, keepdim=True)
     top = here.all_reduce(own_top, "max")
-    if log:  # the fused kernel's result is moved in place, so no second tensor of the logits' size is made
+    if log:  # the fused kernel's result is shifted in place, so no second tensor of the logits' size is made
         is_hidden = own_top.isneginf()
         result = wide.log_softmax(dim).masked_fill_(is_hidden, -math.inf)
         own = (own_top - top - result.amax(dim, keepdim=True)).masked_fill_(is_hidden, -math.inf)
@@ -127,7 +130,10 @@ def _softmax_backward_local(
 
 @rule("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
 def softmax(node: Node) -> Rule:
-    """Split along its own dimension, a softmax exchanges one or two numbers per row: logits are never gathered."""
+    """Return the rule of a softmax or its backward.
+
+    Split along its own dimension, a softmax exchanges one or two numbers per row, so logits are never gathered.
+    """
     labels = letters(node.result.ndim)
     is_backward, log = (
         "grad_output" in node.args,

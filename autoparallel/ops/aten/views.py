@@ -1,4 +1,4 @@
-"""Ops that move elements about without arithmetic."""
+"""Rules for ops that rearrange elements without arithmetic."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy at the start of its own memory, for the ops that read memory as it lies."""
+    """Return a contiguous copy with storage offset 0, for the ops that read raw memory."""
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -28,7 +28,10 @@ def _ends(shape: Shape) -> list[int]:
 
 
 def _reshape_patterns(before: Shape, after: Shape) -> tuple[list[Pattern], dict[str, int], set[str]]:
-    """Factors common to two shapes. Where their dimensions cut the elements differently, only the gcd is shared."""
+    """Return the patterns of both sides of a reshape, the sizes of their factors, and those that must stay whole.
+
+    Where the dimensions of the two shapes cut the elements differently, only the gcd is a shared factor.
+    """
     ends = (_ends(before), _ends(after))
     shared = sorted(set(ends[0]) & set(ends[1]))
     cuts = (set(ends[0]), set(ends[1]))
@@ -86,7 +89,10 @@ table("view_as_complex", "... _ -> ...", linear=LINEAR, local=lambda here, self:
 
 
 def _parts(node: Node, dim: int, offsets: Sequence[int], **options: Any) -> Rule:
-    """For ops that cut or join along `dim` at `offsets`: a fused weight's parts each split alike along `unit`."""
+    """Return the rule of an op that cuts or joins tensors along `dim` at `offsets`.
+
+    The factor `unit` divides every piece, so the pieces of a fused weight are all split alike along it.
+    """
     tensors = [*node.operands, *node.values]
     ndim = max(value.ndim for value in tensors)
     dim %= ndim
@@ -134,7 +140,7 @@ def cat(node: Node) -> Rule:
 
 @rule("select select_backward select_scatter unbind stack")
 def one_more_dimension(node: Node) -> Rule:
-    """Some of the tensors have a dimension that the others lack."""
+    """Return the rule of an op such as `select` or `stack`, where some tensors have a dimension that others lack."""
     tensors = [*node.operands, *node.values]
     ndim = max(value.ndim for value in tensors)
     full = letters(ndim)
@@ -191,7 +197,10 @@ def diagonal(node: Node) -> Rule:
 
 @rule("as_strided as_strided_scatter")
 def window_on_memory(node: Node) -> Rule:
-    """The graph gives these a flat tensor that stands for memory. A window may cross any cut, so it stays whole."""
+    """Return the rule of `as_strided` or its scatter, which get a flat tensor that stands for memory.
+
+    A window may cross any shard boundary, so the tensor stays whole.
+    """
 
     def local(here: LocalOp, **args: Any) -> torch.Tensor:
         memory = _fresh(args["self"])

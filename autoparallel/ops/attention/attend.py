@@ -1,4 +1,4 @@
-"""Attention under a formula: one call with a small bias, or tiles whose results are merged by their logsumexps."""
+"""Run attention under a mask's formula, as one call with a small bias or as tiles merged by their logsumexps."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ from compat.compile.boxes import packed_away, unpacked
 
 _TILED = "tiled"
 Done: TypeAlias = list[tuple[Tile, tuple[Any, ...]]]  # each tile with its kernel's state
-Surveys: TypeAlias = dict[Hashable, np.ndarray]  # what the host has already read of masks over the same vectors
+Surveys: TypeAlias = dict[Hashable, np.ndarray]  # surveys that the host has read, of masks over the same vectors
 
 
 class Tiling(NamedTuple):
-    """The kernels of tiles with a bias and without, and the call that they are tiles of."""
+    """The kernels for tiles with and without a bias, and the sizes of the attention call that is tiled."""
 
     biased: str
     plain: str
     scores: Scores
-    spare: str  # for the tiles without a bias that cuDNN must not get, where `plain` is cuDNN
+    spare: str  # the kernel for unbiased tiles that cuDNN must not get, where `plain` is cuDNN
 
     def read(self, mask: Mask, surveys: Surveys | None) -> tuple[Tile, ...]:
-        """Return the mask's tiles. The host waits for the device, unless `surveys` has the answer or no data counts."""
+        """Return the mask's tiles. The host waits for the device only for a data-dependent mask not in `surveys`."""
         surveys, key = {} if surveys is None else surveys, (mask.formula, mask.queries, mask.keys, self.scores.side)
         if key not in surveys:
             located = mask if depends_on_data(mask.formula) else replace(mask, device=torch.device("cpu"))
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
         return self.scores.tiles(surveys[key])
 
     def calls(self, chosen: Sequence[Tile], formula: Formula) -> Iterator[tuple[Tile, str]]:
-        """Yield tiles that cover the same scores, each with a kernel that takes its sizes."""
+        """Yield tiles that cover the same scores as `chosen`, each with a kernel that takes its sizes."""
         varies = depends_on_data(formula)
         for tile in chosen:
             if tile.kind == BIASED or self.plain != "cudnn":
@@ -56,13 +56,13 @@ class Tiling(NamedTuple):
 
 
 def is_keyed(formula: Formula, shapes: Sequence[Sequence[int]]) -> bool:
-    """Whether it is the same for every query. `shapes` are those of its vectors."""
+    """Return whether the formula is the same for every query. `shapes` are the shapes of its vectors."""
     return all(isinstance(each, Flag) and shapes[each.vector][2] == 1 for each in literals(formula))
 
 
 @dataclass(frozen=True)
 class MaskedAttention:
-    """`formula` and `is_causal` both hold."""
+    """Attention in which a query sees a key if `formula` holds and, with `is_causal`, the causal mask allows it."""
 
     formula: Formula
     is_causal: bool
@@ -70,7 +70,7 @@ class MaskedAttention:
     scale: float | None
 
     def tiling(self, q: Tensor, k: Tensor, v: Tensor, device: torch.device, backends: str) -> Tiling:
-        """Only the tensors' shapes and dtypes count."""
+        """Return the kernels to use for tiles. Only the tensors' shapes and dtypes are read."""
         options: dict[str, Any] = {"device": device, "backends": backends}
         unbiased = functools.partial(kernels.choose_attention, q, k, v, None, self.dropout_p, False, **options)
         plain = unbiased()
@@ -84,7 +84,7 @@ class MaskedAttention:
     def choose(
         self, q: Tensor, k: Tensor, v: Tensor, shapes: Sequence[Sequence[int]], device: torch.device, backends: str
     ) -> Tiling | str:
-        """The kernel of a single call, where tiles cannot pay. `shapes` are those of the vectors."""
+        """Return a tiling, or the name of one kernel where tiles cannot pay. `shapes` are those of the vectors."""
         tiling = self.tiling(q, k, v, device, backends)
         keyed = is_keyed(self.formula, shapes)
         if not tiling.scores.is_one_call(self.with_causal, keyed):
@@ -108,7 +108,10 @@ class MaskedAttention:
         is_blank: bool = False,
         surveys: Surveys | None = None,
     ) -> tuple[Tensor, tuple[Any, ...]]:
-        """As `kernels.attention`. Blank tensors hold no data, so they get typical tiles."""
+        """Return the output and the state for backward, as `kernels.attention` does.
+
+        With `is_blank` the tensors hold no data, so the mask is not read and typical tiles are used.
+        """
         if isinstance(tiling, str):
             bias, is_causal = self._whole(q, k, vectors)
             return kernels.attention(q, k, v, bias, self.dropout_p, is_causal, self.scale, tiling)
@@ -124,7 +127,7 @@ class MaskedAttention:
     def merged(
         self, chosen: Sequence[Tile], tiling: Tiling, mask: Mask, q: Tensor, k: Tensor, v: Tensor, first: int = 0
     ) -> tuple[Tensor, Done]:
-        """`q` starts at the query `first`."""
+        """Run each tile, and return the merged output and each tile's state. `q` starts at query number `first`."""
         wide = torch.promote_types(q.dtype, torch.float32)
         out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), dtype=wide).transpose(1, 2)
         total, done = q.new_full(q.shape[:3], -math.inf, dtype=wide), []
@@ -132,7 +135,7 @@ class MaskedAttention:
             seen, local = _bias_of(tile, mask), _shifted(tile, first)
             part, state = self._forward_tile(local, kernel, seen, q, k, v)
             own, so_far = kernels.logsumexp_in(state, len(tile.queries)), _of_queries(total, local)
-            if seen is not None:  # kernels differ in what they give a query that sees nothing
+            if seen is not None:  # kernels differ in what they return for a query that sees no key
                 own = own.masked_fill(~seen.any(3), -math.inf)
             so_far.copy_(torch.logaddexp(so_far, own))
             _of_queries(out, local).lerp_(part.to(wide), (own - so_far).exp_().nan_to_num_(0.0).unsqueeze(3))
@@ -154,7 +157,7 @@ class MaskedAttention:
         lse: tuple[Any, ...],
         is_blank: bool = False,
     ) -> tuple[Tensor, ...]:
-        """As `kernels.attention_backward`."""
+        """Return the gradients, as `kernels.attention_backward` does."""
         if lse[0] != _TILED:
             bias, is_causal = self._whole(q, k, vectors)
             return kernels.attention_backward(
@@ -179,7 +182,7 @@ class MaskedAttention:
         out: Tensor,
         first: int = 0,
     ) -> None:
-        """The backward of `merged`, into the `sums` of queries, keys and values."""
+        """Run the backward of `merged`, and add the gradients of queries, keys and values to `sums`."""
         for tile, state in done:
             local = _shifted(tile, first)
             parts = self._backward_tile(local, state, _bias_of(tile, mask), grad, q, k, v, out)
@@ -194,7 +197,7 @@ class MaskedAttention:
         return Mask(self.with_causal, vectors, q.shape[2], k.shape[2], q.device)
 
     def _whole(self, q: Tensor, k: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, bool]:
-        """The bias and `is_causal` of a single call."""
+        """Return the bias and the `is_causal` flag with which one kernel call computes all of the attention."""
         if is_keyed(self.formula, [vector.shape for vector in vectors]):
             return Mask(self.formula, vectors, q.shape[2], k.shape[2], q.device).evaluate(), self.is_causal
         return self._mask(q, k, vectors).evaluate(), False
@@ -230,7 +233,7 @@ def _shifted(tile: Tile, first: int) -> Tile:
 
 
 def _is_alone(chosen: Sequence[Tile], q: Tensor, k: Tensor) -> bool:
-    """Whether there is nothing to merge, as in a batch without padding."""
+    """Return whether one unbiased tile covers the whole call, as in a batch without padding, so nothing is merged."""
     sizes = [(len(tile.rows), len(tile.queries), len(tile.keys)) for tile in chosen]
     return sizes == [(q.shape[0], q.shape[2], k.shape[2])] and chosen[0].kind != BIASED
 

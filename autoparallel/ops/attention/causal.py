@@ -1,6 +1,6 @@
-"""Prove that a mask which depends on no input is causal, in time that grows with its rows alone.
+"""Prove that a mask which depends on no input is causal, in time that grows only with its number of rows.
 
-The ops that build a mask say at which few columns each row can change. It is then evaluated only there.
+The ops that build a mask show at which few columns each row can change. The mask is then evaluated only there.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from compat import ops
 _COMPARISONS = frozenset(f"aten::{name}" for name in ("lt", "le", "gt", "ge", "eq", "ne"))
 _TRIANGLES = ("aten::tril", "aten::triu")
 _FEW_CHANGES = 8
-_LARGEST_POSITION = 1 << 40  # far enough from overflow for any sum of such
+_LARGEST_POSITION = 1 << 40  # small enough that no sum of positions overflows
 # A mask of unknown structure is evaluated at every column, in bands, if it has no more elements than this.
 _MAX_EVALUATED, _BAND_NUMEL = 1 << 28, 1 << 23
 
 
 def _is_followed(value: Value) -> bool:
-    """Whether any element of it follows from the elements at the same row and column of its operands."""
+    """Return whether each element of a matrix follows from its operands' elements at the same row and column."""
     node = value.node
     if value.ndim < 2 or min(value.shape[-2:]) == 1:
         return False
@@ -45,7 +45,7 @@ class MaskProver:
         self.evaluated: set[str] = set()
 
     def classify(self, mask: Value, queries: int, keys: int) -> str | None:
-        """Say whether the mask is "causal", "open" (it hides nothing), or neither."""
+        """Return "causal" for a causal mask, "open" for one that hides nothing, or None if neither is proved."""
         key = mask, queries, keys
         if key not in self._verdicts:
             self._verdicts[key] = None
@@ -55,12 +55,12 @@ class MaskProver:
         return self._verdicts[key]
 
     def uniform(self, value: Value) -> Any:
-        """The one number that it holds in every call, or None."""
+        """Return the one number that all elements of the value hold in every call, or None."""
         known = None if _is_followed(value) else self._known(value)
         return known.item() if known is not None and known.numel() == 1 else None
 
     def first_position(self, vector: Value, dim: int) -> int | None:
-        """Its first element, if it always counts up from there along `dim` alone."""
+        """Return the vector's first element if it always counts up by one from there along `dim` alone, or None."""
         known = self._known(vector)
         if known is None or not known.numel() == known.shape[dim] > 1 or known.long().abs().max() > _LARGEST_POSITION:
             return None
@@ -72,7 +72,7 @@ class MaskProver:
         return None
 
     def _consult(self, value: Value) -> bool:
-        """Whether it depends on no input. Its constants then count as evaluated."""
+        """Return whether the value depends on no input. If so, record the constants behind it as evaluated."""
         if value.node not in self._steady:
             return False
         behind = {value.node, *nx.ancestors(self._steady, value.node)}
@@ -94,7 +94,10 @@ class MaskProver:
         return "open" if is_open else "causal"
 
     def _probes(self, mask: Value, queries: int, keys: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows, and in each a column of every stretch in which both the mask and a causal one stay the same."""
+        """Yield the rows and columns to check: a column from every run in which both masks stay constant.
+
+        The two masks are the given one and a causal one.
+        """
         rows = torch.arange(queries)[:, None]
         changes = self._changes(mask, rows)
         for columns in (rows * 0, rows + 1, *(changes or ())):
@@ -124,7 +127,7 @@ class MaskProver:
         return torch.atleast_2d(shrunk(self._evaluate(value)))
 
     def _changes(self, value: Value, rows: Tensor) -> list[Tensor] | None:
-        """For each row, all the columns at which it may differ from the one before. None if there are many."""
+        """Return, for each row, the columns at which it may differ from the column before, or None if they are many."""
         node = value.node
         if not _is_followed(value):
             matrix = self._matrix(value)
@@ -137,7 +140,10 @@ class MaskProver:
         return [*own, *(columns for changes in inherited for columns in changes or ())]
 
     def _crossings(self, comparison: Node) -> list[Tensor] | None:
-        """Where the difference of the two sides reaches zero and leaves it, if it moves one way along the rows."""
+        """Return the columns in each row at which the difference of a comparison's sides reaches zero and leaves it.
+
+        Return None unless that difference is monotonic along the rows.
+        """
         difference = self._added(comparison, -1)
         if difference is None:
             return None
@@ -151,7 +157,7 @@ class MaskProver:
         return left and right and (left[0] + sign * right[0], left[1] + sign * right[1])
 
     def _as_sum(self, term: Any) -> tuple[Tensor, Tensor] | None:
-        """Whole numbers, as a column plus a row."""
+        """Return a matrix of integers as a column and a row that add up to it, or None if that is not proved."""
         zero = torch.zeros(1, 1, dtype=torch.int64)
         if not isinstance(term, Value):
             return (zero + term, zero) if type(term) is int and abs(term) < _LARGEST_POSITION else None
@@ -170,7 +176,7 @@ class MaskProver:
 
 
 def _is_steady(node: Node) -> bool:
-    """Whether its results follow from its operands alone."""
+    """Return whether the node's results follow from its operands alone."""
     if node.kind == "constant":
         return True
     unsteady = node.kind in UNWRITTEN or ops.has_tag(node.op, "nondeterministic_seeded")

@@ -1,4 +1,7 @@
-"""Attention on one of several ranks that split its queries. Each has the whole mask, and works out the same loans."""
+"""Context parallelism: attention on one of several ranks that split the queries.
+
+Each rank has the whole mask, so all of them compute the same rebalancing of queries without communicating.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ from compat.compile.boxes import packed_away, unpacked
 
 
 def known_tiles(scores: Scores, is_plain: bool) -> tuple[Tile, ...] | None:
-    """Where the mask need not be read: it is only causal, or so small that one bias is fastest."""
+    """Return the tiles if the mask need not be read, or None.
+
+    It need not be read if it is only causal (`is_plain`), or so small that one call with a bias is fastest.
+    """
     if is_plain:
         return causal_tiles(scores.rows, scores.queries, scores.keys)
     if max(scores.queries, scores.keys) <= scores.pace.longest_whole:
@@ -27,7 +33,7 @@ def known_tiles(scores: Scores, is_plain: bool) -> tuple[Tile, ...] | None:
 
 
 class _Lending:
-    """One call's loans as this rank sees them. Tensors have their queries in dimension 2."""
+    """The rebalanced queries of one call, as this rank sees them. Tensors have their queries in dimension 2."""
 
     def __init__(self, moves: Sequence[QueryMove], held: range, group: RankGroup) -> None:
         self._group, self._is_needed = group, bool(moves)
@@ -39,7 +45,7 @@ class _Lending:
             self._in[move.sender] += len(move.queries) * (move.receiver == group.place)
 
     def lend(self, *tensors: Tensor) -> list[Sequence[Tensor]]:
-        """For each run of queries that this rank takes, those of each tensor."""
+        """Exchange the rebalanced queries. Return, for each run that this rank receives, its slice of each tensor."""
         if not self._is_needed:
             return []
         rows = torch.cat([x[:, :, len(self.own) :].movedim(2, 0) for x in tensors], 3)
@@ -48,7 +54,10 @@ class _Lending:
         return [run.movedim(0, 2).split([x.shape[3] for x in tensors], 3) for run in runs]
 
     def give_back(self, results: Sequence[Tensor], blank: Tensor) -> Callable[[Tensor], Tensor]:
-        """Starts to. The function joins the results of the queries that were kept to those that come back."""
+        """Start sending the results of the received queries back to their owners.
+
+        Return a function that joins the results of the queries that this rank kept to those that come back.
+        """
         if not self._is_needed:
             return lambda own: own
         rows = torch.cat([x.movedim(2, 0) for x in (blank[:, :, :0], *results)])
@@ -58,7 +67,7 @@ class _Lending:
 
 @dataclass(frozen=True)
 class SplitAttention:
-    """`held` has the queries of each member of the circle."""
+    """Attention whose queries are split over a process group. `held` has the range of queries of each member."""
 
     whole: MaskedAttention
     held: tuple[range, ...]
@@ -74,7 +83,10 @@ class SplitAttention:
         is_blank: bool = False,
         surveys: Surveys | None = None,
     ) -> tuple[Tensor, tuple[Any, ...]]:
-        """Blank tensors hold no data, so they get typical tiles."""
+        """Return the output for this rank's queries, and the state for backward.
+
+        With `is_blank` the tensors hold no data, so the mask is not read and typical tiles are used.
+        """
         mask, tiling = self._mask(k, vectors), self.tiling
         tiles = known_tiles(tiling.scores, self.whole.formula == TRUE)
         tiles = tiles or (tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask, surveys))
@@ -102,7 +114,7 @@ class SplitAttention:
         lse: tuple[Any, ...],
         is_blank: bool = False,
     ) -> tuple[Tensor, ...]:
-        """The gradients of keys and values are this rank's terms of their sums."""
+        """Return the gradients. Those of the keys and values are this rank's terms of a sum over the group."""
         if is_blank:
             lse = self.forward(q, k, v, vectors, is_blank)[1]
         (lending, done), mask = unpacked(lse[0]), self._mask(k, vectors)

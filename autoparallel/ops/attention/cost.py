@@ -31,12 +31,12 @@ class Masked(NamedTuple):
     key_heads: int
     formula: Formula
     is_keyed: bool
-    call: kernels.Attention  # as if no formula applied
-    ranks: int = 1  # that split the queries, and lend them to each other
+    call: kernels.Attention  # the kernel call as it would be without the formula
+    ranks: int = 1  # how many ranks split the queries and rebalance them
 
     @staticmethod
     def of(node: Node, shapes: Sequence[Sequence[int]], cluster: Cluster, ranks: int = 1) -> Masked:
-        """`shapes` are those of a rank's operands."""
+        """Describe an attention node for pricing. `shapes` are the shapes of one rank's operands."""
         named, call = dict(zip(node.operand_names, shapes, strict=False)), kernel_call(node)
         (rows, heads, queries, _), (_, key_heads, keys, _) = named["q"], named["k"]
         is_fast = cluster.tensor_cores and call.itemsize <= 2
@@ -59,18 +59,21 @@ class Masked(NamedTuple):
         return _chunks(self.scores.queries, self.ranks)
 
     def batches(self) -> list[tuple[tuple[Tile, ...], tuple[QueryMove, ...]]]:
-        """The tiles and the loans of each batch that is priced."""
+        """Return the tiles and the query moves of each batch that is priced."""
         known, speed = self.known_tiles, self.scores.pace.biased_speed
         typical = [known] if known else self.scores.typical_tiles(self.formula)
         return [(chosen, query_moves(chosen, self.held, speed) if self.ranks > 1 else ()) for chosen in typical]
 
     def moved_nbytes(self) -> int:
-        """Of one tensor like the queries: the most that a rank lends or takes."""
+        """Return the most bytes that a rank sends or receives in rebalancing one tensor shaped like the queries."""
         most = max(_most_moved(moves) for _, moves in self.batches())
         return int(self.scores.rows * self.scores.heads * most * self.call.width * self.call.itemsize)
 
     def workspace_nbytes(self) -> int:
-        """Besides that of an unmasked call: the largest bias with its booleans, and the results as they are summed."""
+        """Return the workspace beyond that of an unmasked call.
+
+        It holds the largest bias with its booleans, the results as they are summed, and any rebalanced queries.
+        """
         rows, heads, queries, keys = self.scores.rows, self.scores.heads, len(self.held[0]), self.scores.keys
         itemsize = self.call.itemsize
         if self.is_one_call:
@@ -87,7 +90,7 @@ class Masked(NamedTuple):
 
 
 def _tiled(op: ShardedOp, cluster: Cluster) -> Masked | None:
-    """Return None for attention that is one call of a kernel, with no bias to make."""
+    """Describe attention that has a formula or rebalances queries. Return None for one plain call of a kernel."""
     if "formula" not in op.node.args and op.group_size == 1:
         return None
     return Masked.of(op.node, op.operand_shapes(), cluster, op.group_size)
@@ -115,7 +118,8 @@ def attention_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     seconds = masked_seconds(masked, cluster)
     if not (op.group_axes and (moved := masked.moved_nbytes())):
         return Cost(seconds)
-    # Rebalanced queries go to another rank whole, where an even all-to-all keeps a share at home.
+    # All rebalanced queries leave the rank, whereas an even all-to-all keeps one share local, so the bytes are scaled
+    # up.
     sizes = [moved * (3 if node.backward else 1), moved]
     wire = [nbytes * masked.ranks // (masked.ranks - 1) for nbytes in sizes]
     copies = kernels.copy_seconds(sum(sizes) + node["q"].nbytes * op.work, cluster) + 3 * cluster.launch_seconds
@@ -172,7 +176,10 @@ def masked_seconds(masked: Masked, cluster: Cluster) -> float:
 
 
 def _busiest(masked: Masked, chosen: tuple[Tile, ...], moves: Sequence[QueryMove]) -> list[Sequence[Tile]]:
-    """The tiles of the ranks that may take longest. Their scores are about level, but not their queries or keys."""
+    """Return the tiles of each rank that may take longest.
+
+    The ranks have about equal numbers of scores, but not of queries or keys.
+    """
     if masked.ranks == 1:
         return [chosen]
     found: list[Sequence[Tile]] = []
@@ -183,7 +190,7 @@ def _busiest(masked: Masked, chosen: tuple[Tile, ...], moves: Sequence[QueryMove
 
 
 def _calls(masked: Masked, chosen: Sequence[Tile], cluster: Cluster) -> Iterator[tuple[Tile, float]]:
-    """Yield each tile that a kernel gets, with that kernel's speed. What has no regular size goes to flash."""
+    """Yield each tile that a kernel gets, with that kernel's speed. Tiles of irregular size go to flash attention."""
     is_split = cluster.flash_speed < 1 and masked.scores.pace == tiles.TENSOR_CORES and depends_on_data(masked.formula)
     for tile in chosen:
         regular, rest = masked.scores.regular_part(tile) if is_split and tile.kind != BIASED else ([tile], [])
@@ -191,14 +198,14 @@ def _calls(masked: Masked, chosen: Sequence[Tile], cluster: Cluster) -> Iterator
 
 
 def tiled_seconds(masked: Masked, chosen: Sequence[Tile], cluster: Cluster) -> float:
-    """Return the time of one layer. All layers share one reading of the mask, which is left out."""
+    """Return the time of one layer's tiles. It leaves out reading the mask, which all layers share."""
     scores, calls = masked.scores, _calls(masked, chosen, cluster)
     alike = Counter((Tile(tile.kind, *(range(len(side)) for side in tile[1:])), speed) for tile, speed in calls)
     seconds = sum(
         count * (_tile_seconds(masked, tile, cluster) / speed + _merge_seconds(masked, tile, cluster))
         for (tile, speed), count in alike.items()
     )
-    # The sums are zeroed and narrowed, which takes about as long as adding one tile of all the scores.
+    # The sums are zeroed and cast back, which takes about as long as merging one tile of all the scores.
     return seconds + _merge_seconds(
         masked, Tile(BIASED, masked.held[0], range(scores.keys), range(scores.rows)), cluster
     )
@@ -217,13 +224,13 @@ def _kernel_seconds(masked: Masked, tile: Tile, call: kernels.Attention, cluster
 
 
 def _heads(masked: Masked, tile: Tile) -> tuple[int, int]:
-    """How many heads of queries the tile has, and how many of keys."""
+    """Return how many query vectors and how many key vectors the tile has, over all its rows and heads."""
     rows = len(tile.rows)
     return rows * masked.scores.heads * len(tile.queries), rows * masked.key_heads * len(tile.keys)
 
 
 def _bias_seconds(masked: Masked, numel: int, cluster: Cluster) -> float:
-    """A pass for each comparison, one to join it to the others, and two that make the bias."""
+    """Return the time to build a bias: a pass per comparison, one to join it to the others, and two to convert."""
     terms = len(list(literals(masked.formula)))
     compared = kernels.pass_seconds(kernels.STRIDED, numel, numel, 0, cluster)
     streamed = kernels.pass_seconds(kernels.STREAM, 3 * numel, numel, 0, cluster)
@@ -231,7 +238,7 @@ def _bias_seconds(masked: Masked, numel: int, cluster: Cluster) -> float:
 
 
 def _merge_seconds(masked: Masked, tile: Tile, cluster: Cluster) -> float:
-    """Forward widens a tile's output and mixes it in. Backward adds its three gradients."""
+    """Return the time to merge a tile: forward widens its output and mixes it in, and backward adds its gradients."""
     (queries, keys), call = _heads(masked, tile), masked.call
     numel, passes = (call.width * (queries + 2 * keys), 1) if call.backward else (call.width * queries, 2)
     kind = kernels.STRIDED._replace(indexing=passes, launches=3 if call.backward else _MERGE_LAUNCHES)

@@ -1,4 +1,4 @@
-"""Flex attention splits by batch and head. Its score and mask functions still see global indices."""
+"""Rules for flex attention, which splits by batch and head. Its score and mask functions see global indices."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FORWARD, _BACKWARD = (_Q, _K, _V), (_Q, _K, _V, _OUT, _LSE, _OUT, _LSE)
 
 
 def _shifted(function: fx.GraphModule, first: int, offsets: tuple[int, int]) -> fx.GraphModule:
-    """`function` with `offsets` added to its batch and head, which are its arguments from `first` on."""
+    """Return `function` with `offsets` added to its batch and head, which are its arguments from `first` on."""
     graph = copy.deepcopy(function.graph)
     arguments = graph.find_nodes(op="placeholder")
     for index, offset in zip(arguments[first:], offsets, strict=False):
@@ -40,7 +40,7 @@ def _flex(node: Node, tensors: tuple[str, ...], functions: int, results: list[Pa
     q, k, v = node.operands[:3]
     batch, heads, key_heads, block_mask_at = q.shape[0], q.shape[1], k.shape[1], len(tensors) + functions
     patterns: list[Pattern] = []
-    # Queries that share a key head are one run of heads only if there is no other key head.
+    # A shard of the queries that share a key head is a contiguous run of heads only if there is one key head.
     whole = set("stde") | ({"g"} if key_heads > 1 else set())
     for value, name in zip(node.operands, node.operand_names, strict=True):
         position = int(name)

@@ -1,6 +1,7 @@
-"""A mask as a formula over vectors, each of which varies along the queries or along the keys.
+"""Describe a mask as a formula over vectors, each of which varies along the queries or along the keys.
 
-A vector has the mask's four dimensions. Formulas name one by its place in a list, and None stands for the positions.
+A vector has the mask's four dimensions. A formula names a vector by its index in a list, and None stands for the
+positions 0, 1, 2, ...
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _OPPOSITES = {"le": "gt", "gt": "le", "lt": "ge", "ge": "lt"}
 
 @dataclass(frozen=True)
 class Flag:
-    """Whether a vector is set."""
+    """A formula that is true where a vector is nonzero, or with `is_negated` where it is zero."""
 
     vector: int
     is_negated: bool = False
@@ -27,7 +28,7 @@ class Flag:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Such as `key <= query + offset`, of whole numbers."""
+    """A formula that compares integers, such as `key <= query + offset`."""
 
     relation: str  # "le", "lt", "ge" or "gt"
     key: int | None = None
@@ -46,7 +47,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Junction:
-    is_all: bool  # or else any
+    is_all: bool  # True for a conjunction of the terms, and False for a disjunction
     terms: tuple[Formula, ...]
 
 
@@ -83,7 +84,7 @@ def negation(formula: Formula) -> Formula:
 
 
 def bounds_of(formula: Formula) -> list[Comparison]:
-    """The comparisons that must all hold, but those that together say that two vectors are equal."""
+    """Return the comparisons that must all hold, except pairs that together say that two vectors are equal."""
     found = [term for term in terms_of(formula) if isinstance(term, Comparison)]
     sides = {term: {replace(term, relation="le"), replace(term, relation="ge")} for term in found}
     return [term for term in found if term.is_positional or not sides[term] <= sides.keys()]
@@ -104,7 +105,7 @@ def depends_on_data(formula: Formula) -> bool:
 
 @dataclass(frozen=True)
 class Mask:
-    """A formula with its vectors, on one rank."""
+    """A formula together with its vectors, on one rank."""
 
     formula: Formula
     vectors: Sequence[Tensor]
@@ -113,7 +114,7 @@ class Mask:
     device: torch.device
 
     def sides(self, comparison: Comparison) -> tuple[Tensor, Tensor]:
-        """The keys' side and the queries'."""
+        """Return the two sides of a comparison as tensors: the keys' side, and the queries' with the offset added."""
 
         def side(vector: int | None, *shape: int) -> Tensor:
             if vector is None:
@@ -128,7 +129,7 @@ class Mask:
         return ~flags if flag.is_negated else flags
 
     def evaluate(self, rows: slice = slice(None), queries: slice = slice(None), keys: slice = slice(None)) -> Tensor:
-        """A rectangle of the mask, with size 1 in the dimensions that it does not vary in."""
+        """Return a rectangle of the mask, with size 1 in the dimensions in which it does not vary."""
 
         def cut(x: Tensor) -> Tensor:
             cuts = zip((rows, slice(None), queries, keys), x.shape, strict=True)

@@ -1,4 +1,4 @@
-"""Give attention back what tracing took from it: `is_causal`, the structure of its mask, and grouped queries."""
+"""Restore what tracing hides from attention: `is_causal`, the structure of its mask, and grouped queries."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def restore_attention(
             changes = _mask_changes(forward, backward, prover, reader) | _head_changes(forward, backward, users)
             for node in (forward, *backward):
                 node.set_args(node.args | changes)
-            forward.args["mask_grad"] = any(node["mask_grad"] for node in backward)  # not every kernel gives one
+            forward.args["mask_grad"] = any(node["mask_grad"] for node in backward)  # not every kernel computes one
     evaluated |= prover.evaluated
     return without_dead([each for node in nodes for each in (node, *reader.views.get(node, ()))])
 
@@ -68,7 +68,7 @@ def _head_changes(forward: Node, backward: list[Node], users: Mapping[Value, lis
 
 
 def _unrepeated(value: Value) -> Value | None:
-    """`x`, where `value` is `x[:, :, None].expand(...).reshape(...)`."""
+    """Return `x` if `value` is `x[:, :, None].expand(...).reshape(...)`, or None."""
     if value.node.kind not in _RESHAPES or value.ragged:
         return None
     expanded = value.node.operands[0]
@@ -86,7 +86,7 @@ def _unrepeated(value: Value) -> Value | None:
 
 
 def _sum_of_repeats(gradient: Value, heads: Value, users: Mapping[Value, list[Node]]) -> Node | None:
-    """The node that adds up the gradients of repeated heads, if nothing else reads them."""
+    """Return the node that adds up the gradients of repeated heads, or None if anything else reads them."""
     value = gradient
     while len(users[value]) == 1:
         (node,) = users[value]

@@ -23,7 +23,7 @@ def follow_padding(
 
 
 class _Attention(Call):
-    """Attention or its backward. `s` is the factor of the queries, and `t` that of the keys."""
+    """Follows padding through attention or its backward. `s` is the factor of the queries, and `t` that of the keys."""
 
     complaint = "may attend to the added positions"
 
@@ -57,7 +57,7 @@ class _Attention(Call):
         return self._hides(added) and self.transfer(self.given(added), added)[at].is_finite
 
     def transfer(self, given: Sequence[Range], added: Added) -> list[Range]:
-        """A query that sees no key gives zeros, so a mask may hold minus infinity."""
+        """Return the results' ranges. A query that sees no key gives zeros, so a mask may hold minus infinity."""
         node, named = self.node, dict(zip(self.node.operand_names, given, strict=True))
         is_finite = is_usable(named.pop("mask", ZERO)) and joined(named.values()).is_finite
         vanishes = node.kind == ATTENTION_BACKWARD and (named["grad"].equals(0) or self._hides(added))

@@ -13,7 +13,7 @@ from autoparallel.ir.nodes import Node, Value, is_inexact
 from autoparallel.ops.attention.causal import MaskProver
 from autoparallel.ops.attention.formula import CAUSAL, FALSE, TRUE, Comparison, Flag, Formula, all_of, any_of, negation
 
-Places: TypeAlias = tuple[int | None, ...]  # for each dimension of a value, the mask's that it varies along
+Places: TypeAlias = tuple[int | None, ...]  # for each dimension of a value, the mask's dimension that it follows
 _QUERIES, _KEYS = 2, 3
 _MIRRORED = {"le": "ge", "ge": "le", "lt": "gt", "gt": "lt", "eq": "eq", "ne": "ne"}
 _LARGEST_OFFSET = 1 << 40
@@ -24,11 +24,14 @@ _NOTS, _TRIANGLES = aten_names("bitwise_not logical_not"), {"aten::tril": "le", 
 
 
 class _ShapelessError(Exception):
-    """No formula says what the mask is."""
+    """The mask cannot be written as a formula."""
 
 
 class _Sum(NamedTuple):
-    """Whole numbers: a constant, plus or minus vectors. The vectors `_QUERIES` and `_KEYS` are the positions."""
+    """An integer expression: a constant, plus or minus vectors.
+
+    The vectors `_QUERIES` and `_KEYS` are the positions.
+    """
 
     constant: int
     signs: dict[tuple[Value, Places] | int, int]
@@ -44,13 +47,16 @@ _ZERO = _Sum(0, {})
 class FormulaReader:
     def __init__(self, prover: MaskProver) -> None:
         self._prover = prover
-        self.views: dict[Node, list[Node]] = {}  # the new nodes, by the one that each reads
+        self.views: dict[Node, list[Node]] = {}  # the new view nodes, keyed by the node that each reads
         self._found: dict[Value, tuple[Formula, list[Value]] | None] = {}
-        self._vectors: list[Value] = []  # of the mask that is being read
+        self._vectors: list[Value] = []  # the vectors of the mask that is being read
         self._lifted: dict[tuple[Value, Places], Value] = {}
 
     def read(self, mask: Value) -> tuple[Formula, list[Value]] | None:
-        """The formula and its vectors, some of which are new views. None unless each key is simply shown or hidden."""
+        """Return the mask's formula and its vectors, some of which are new views.
+
+        Return None unless each key is simply shown or hidden.
+        """
         if mask not in self._found:
             self._vectors = []
             try:
@@ -61,7 +67,7 @@ class FormulaReader:
         return self._found[mask]
 
     def _shown(self, value: Value, places: Places) -> Formula:
-        """Where a boolean is true, or where a float is 0 and not minus infinity."""
+        """Return the formula for where a boolean is true, or where a float is 0 and not minus infinity."""
         value, places = _source(value, places)
         node, is_matrix = value.node, _QUERIES in places and _KEYS in places
         if (uniform := self._prover.uniform(value)) is not None:
@@ -167,7 +173,7 @@ class FormulaReader:
         raise _ShapelessError
 
     def _vector(self, value: Value, places: Places) -> int:
-        """Its place in the list, once it has the mask's dimensions."""
+        """Add a value to the mask's vectors, viewed with the mask's four dimensions, and return its index there."""
         if (value, places) not in self._lifted:
             shape = [value.shape[places.index(dim)] if dim in places else 1 for dim in range(4)]
             lifted = value
@@ -219,7 +225,7 @@ def _broadcast(operand: Value, places: Places) -> Places:
 
 
 def _source(value: Value, places: Places) -> tuple[Value, Places]:
-    """The value that it only repeats, or gives other dimensions of size 1."""
+    """Look through ops that only repeat a value or change its dimensions of size 1, and return that value."""
     while not value.node.scalars and value.node.kind in _COPIES | _REGROUPINGS:
         operand = value.node.operands[0]
         if value.node.kind in _COPIES:

@@ -1,6 +1,7 @@
 """Even out attention's work between ranks that each hold a run of the queries, and all the keys.
 
-Any of them can attend for any query. So those with more than the average lend their last queries to those with less.
+Any rank can compute attention for any query. So ranks with more work than the average send their last queries to ranks
+with less.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ import numpy as np
 
 from autoparallel.ops.attention.tiles import BIASED, OPEN, TRIANGLE, Tile
 
-_GRAINS = 64  # at least this many to a rank. Loans are whole grains, so that few sizes occur.
+# Each rank's queries are cut into at least this many grains, where it has that many queries. Only whole grains move, so
+# that few sizes occur.
+_GRAINS = 64
 _EVEN_ENOUGH = 1.03
 
 
@@ -34,7 +37,7 @@ def causal_tiles(rows: int, queries: int, keys: int) -> tuple[Tile, ...]:
 
 
 def clipped(tiles: Sequence[Tile], queries: range) -> list[Tile]:
-    """What they have of these queries. A strip of a triangle is a rectangle and a smaller triangle."""
+    """Return the parts of `tiles` that cover `queries`. Part of a triangle is a rectangle and a smaller triangle."""
     found = []
     for tile in tiles:
         own = range(max(tile.queries.start, queries.start), min(tile.queries.stop, queries.stop))
@@ -53,7 +56,7 @@ def kept(held: range, rank: int, moves: Sequence[QueryMove]) -> range:
 
 
 def _work_before(edges: np.ndarray, tiles: Sequence[Tile], biased_speed: float) -> np.ndarray:
-    """The scores of all queries before each edge."""
+    """Return, for each edge, the work of all the queries before it, in scores."""
     work = np.zeros(len(edges))
     for tile in tiles:
         count = np.clip(edges - tile.queries.start, 0, len(tile.queries))
@@ -64,7 +67,10 @@ def _work_before(edges: np.ndarray, tiles: Sequence[Tile], biased_speed: float) 
 
 @functools.lru_cache(maxsize=256)
 def query_moves(tiles: tuple[Tile, ...], held: tuple[range, ...], biased_speed: float) -> tuple[QueryMove, ...]:
-    """`held` has each rank's queries. A lender's loans are in the order of both their queries and their takers."""
+    """Return the moves of queries that even out the ranks' work. `held` has each rank's queries.
+
+    A sender's moves are in the order of both their queries and their receivers.
+    """
     grain = 1 << max(0, (max(map(len, held)) // _GRAINS).bit_length() - 1)
     edges = [np.array([*own[::grain], own.stop]) for own in held]
     sums = np.split(_work_before(np.concatenate(edges), tiles, biased_speed), np.cumsum(list(map(len, edges)))[:-1])

@@ -1,4 +1,4 @@
-"""Attention splits by batch, head and query. The keys stay whole, so that every query sees all of them."""
+"""Rules for attention, which splits by batch, head and query. The keys stay whole, so every query sees them all."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from autoparallel.ops.rule import Rule, make
 from autoparallel.ops.step_cache import step_cache
 from compat import kernels
 
-# h counts the key heads, and g the queries that share each of them.
+# h counts the key heads, and g the query heads that share each of them.
 _PATTERNS = {
     "q": "b (h g) s d",
     "k": "b h t d",
@@ -71,7 +71,7 @@ def _split(forward: Node, here: LocalOp) -> SplitAttention:
 
 
 def _sharing_surveys(attend: Callable[..., Any], node: Node, here: LocalOp) -> Callable[..., Any]:
-    """Let the layers of a step that have the same mask share what the host has read of it."""
+    """Wrap `attend` so that the layers of a step that have the same mask share what the host has read of it."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         surveys = step_cache(here.position, "vectors")
@@ -85,7 +85,7 @@ def _picked(args: Mapping[str, Any], names: str) -> dict[str, Any]:
 
 
 def attention(node: Node) -> Rule:
-    """The kernel is chosen when the node is lowered, unless its sizes depend on data."""
+    """Return attention's rule. The kernel is chosen when the node is lowered, unless its sizes depend on data."""
 
     def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
         if any(value.ragged for value in node.operands):
@@ -121,7 +121,10 @@ def attention_backward(node: Node) -> Rule:
 
 
 def named_kernel(node: Node) -> Rule:
-    """For a model that calls one device's kernel itself. Each rank's random state goes straight to its backward."""
+    """Return the rule of one device's attention kernel, for a model that calls it directly.
+
+    Each rank's random state goes straight to its own backward.
+    """
     q, v, backward = node["query"], node["value"], node.kind not in KERNELS
     names = {"query": "q", "key": "k", "value": "v", "attn_bias": "mask", "attn_mask": "mask", "out": "out"}
     names |= {"grad_out": "grad", "grad_out_": "grad"}

@@ -1,4 +1,4 @@
-"""What a mask does in each square of a grid, from the least and greatest values of its vectors."""
+"""Classify each square of a grid over a mask, from the least and greatest values of the mask's vectors."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from torch import Tensor
 
 from autoparallel.ops.attention.formula import Comparison, Flag, Formula, Mask
 
-# What is known of a square: it shows every key, it shows none, or it is as in a causal mask. Each holds for a union of
-# squares if it holds for all of them.
+# Bit flags for what is known of a square: it shows every key, it shows none, or it is as in a causal mask. Each holds
+# for a union of squares if it holds for all of them.
 SEEN, HIDDEN, AS_CAUSAL = 1, 2, 4
 EVERYTHING = SEEN | HIDDEN | AS_CAUSAL
 
 
 def survey(mask: Mask, side: int) -> Tensor:
-    """For squares of `side`: (rows of the batch or 1, squares down, squares across)."""
+    """Return the flags of each square of `side` queries by `side` keys.
+
+    The result has the shape (batch rows or 1, squares down, squares across).
+    """
     surveyor = _Surveyor(mask, side)
     seen, hidden = (known.all(1) for known in surveyor.visit(mask.formula))
     squares = seen[..., :-1] * SEEN + hidden[..., :-1] * HIDDEN
@@ -28,9 +31,10 @@ def survey(mask: Mask, side: int) -> Tensor:
 
 
 class _Surveyor:
-    """Says where a formula is surely true, and where surely false.
+    """Finds the squares in which a formula is surely true, and those in which it is surely false.
 
-    One more column is about the squares on the diagonal: true in their lower triangle, and false in the rest.
+    One extra column describes the squares on the diagonal: whether the formula is true in their lower triangle, and
+    whether it is false in the rest.
     """
 
     def __init__(self, mask: Mask, side: int) -> None:
@@ -51,7 +55,7 @@ class _Surveyor:
         return functools.reduce(joins[0], true), functools.reduce(joins[1], false)
 
     def _by_square(self, vector: Tensor) -> Tensor:
-        """(batch, heads, squares, side). The last element fills up the last square."""
+        """Reshape a vector to (batch, heads, squares, side), repeating its last element to fill the last square."""
         vector = vector.flatten(2)
         if missing := -vector.shape[2] % self._side:
             vector = torch.cat([vector, vector[..., -1:].expand(-1, -1, missing)], 2)

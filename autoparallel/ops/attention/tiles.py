@@ -1,6 +1,6 @@
-"""Cover what a mask shows with a few rectangles, each one call of an ordinary kernel.
+"""Cover what a mask shows with a few rectangular tiles, each of which is one call of an ordinary kernel.
 
-Their edges lie on a grid. cuDNN builds a kernel for each size, so it gets only the parts that have one of a few.
+Their edges lie on a grid. cuDNN builds a kernel for each size, so it gets only the parts that have one of a few sizes.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _DOCUMENTS = (1, 2, 4, 8, 16, 32)
 
 
 class Pace(NamedTuple):
-    """What tiles are weighed by on one kind of device."""
+    """The costs by which tilings are compared on one kind of device, in units of one attention score."""
 
     least_side: int
     biased_speed: float
@@ -48,7 +48,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """One rank's call of attention."""
+    """The sizes of one rank's attention call, with the methods that choose its tiles."""
 
     rows: int
     heads: int
@@ -63,11 +63,14 @@ class Scores:
 
     @property
     def largest_bias(self) -> int:
-        """The most elements that a tile's bias has for one row."""
+        """The most elements that a tile's bias may have for one row of the batch."""
         return min(max(self.side**2, self.queries * self.keys // 4), _LARGEST_SIDE**2)
 
     def is_one_call(self, formula: Formula, is_keyed: bool) -> bool:
-        """Whether tiles cannot pay, so the mask need not be read. A keyed one only hides keys, or is causal too."""
+        """Return whether tiles cannot pay, so that the mask need not be read.
+
+        `is_keyed` says that the mask hides the same keys from every query, apart from being causal.
+        """
         if max(self.queries, self.keys) <= self.pace.longest_whole:
             return True
         share = 0.5 if CAUSAL in terms_of(formula) else 1.0
@@ -75,17 +78,20 @@ class Scores:
         return is_keyed and whole <= self._cost(self.typical_tiles(formula)[0]) + 2 * self.pace.call_scores
 
     def tiles(self, squares: np.ndarray) -> tuple[Tile, ...]:
-        """From a mask's survey. Rows are tiled together or apart, and on the grid or a coarser one, as is fastest."""
+        """Return the fastest tiles for a mask's survey.
+
+        The batch's rows are tiled together or apart, and on the survey's grid or a coarser one.
+        """
         return _tiles(self, squares.tobytes(), squares.shape)
 
     def typical_tiles(self, formula: Formula) -> list[tuple[Tile, ...]]:
-        """For the batches that a plan prices: rows that are padded at both ends, and rows of several documents."""
+        """Return the tiles of each batch that plans price: rows padded at both ends, or rows of several documents."""
         return _typical_tiles(self, formula)
 
     def regular_part(self, tile: Tile) -> tuple[list[Tile], list[Tile]]:
-        """Split a tile without a bias into at most one whose sides have one of a few sizes, and the rest.
+        """Split an unbiased tile into at most one tile whose sides have one of a few sizes, and the rest.
 
-        Those sizes are the multiples of about a sixteenth of the length, and what they leave of the length.
+        Those sizes are the multiples of about a sixteenth of the length, and the length minus such a multiple.
         """
         unit = max(self.side, 1 << ((max(self.queries, self.keys) - 1) // _REGULAR_SIZES).bit_length())
         (kind, queries, keys, rows), lengths = tile, (self.queries, self.keys)
@@ -146,7 +152,10 @@ def _typical_tiles(scores: Scores, formula: Formula) -> list[tuple[Tile, ...]]:
 
 
 def _band(bounds: list[Comparison], scores: Scores) -> np.ndarray:
-    """The survey of these bounds on positions. Vectors that bound the keys from above count as positions."""
+    """Return the survey of a mask that has these bounds on positions.
+
+    Vectors that bound the keys from above count as positions.
+    """
     is_square, side = scores.queries == scores.keys, scores.side
     upper = [b.offset for b in bounds if b.relation in ("le", "lt") and (b.is_positional or is_square)]
     lower = [b.offset + (b.relation == "gt") for b in bounds if b.relation in ("ge", "gt") and b.is_positional]
@@ -162,7 +171,7 @@ def _band(bounds: list[Comparison], scores: Scores) -> np.ndarray:
 def _coverings(
     data: bytes, shape: tuple[int, ...], queries: int, keys: int, side: int, largest_bias: int
 ) -> list[tuple[Tile, ...]]:
-    """One for the grid, and one for each coarser grid whose squares may be biased."""
+    """Return one tiling for the grid, and one for each coarser grid whose squares are small enough for a bias."""
     squares, found = np.frombuffer(data, np.uint8).reshape(shape), []
     while side**2 <= largest_bias:
         found.append(
@@ -177,7 +186,11 @@ def _coverings(
 
 
 def _rectangles(squares: np.ndarray, most_biased: int) -> Iterator[tuple[str, int, int, int, int]]:
-    """Triangles along the diagonal. Then from each square that is left, the widest rectangle, as tall as it can be."""
+    """Yield tiles as (kind, top, bottom, left, right), counted in squares.
+
+    Triangles along the diagonal come first. Then each square that is left starts the widest rectangle, made as tall as
+    it can be.
+    """
     left_over = np.where(squares & HIDDEN, "", np.where(squares & SEEN, OPEN, BIASED))
     start = 0
     while start < min(squares.shape):

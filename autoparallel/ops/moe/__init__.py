@@ -10,7 +10,7 @@ from autoparallel.ops.registry import OpSpec, is_last_result, register
 
 _ROUTED = OpSpec(rules.routes, is_heavy=True, cost=routed_cost, workspace=routed_workspace)
 _EXPERTS = replace(_ROUTED, rule=rules.experts, follow_padding=follow_padding)
-# Routing again would make the host wait again.
+# Routing is never recomputed, since that would make the host wait for the device again.
 register(ROUTE, replace(_ROUTED, is_state=is_last_result, may_recompute=False))
 register(EXPERTS, replace(_EXPERTS, is_state=is_last_result, makes_state_alone=True))
 register(EXPERTS_BACKWARD, replace(_EXPERTS, is_proportional=rules.is_proportional))

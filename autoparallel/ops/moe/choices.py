@@ -1,4 +1,4 @@
-"""What can be proved of the tokens' choices of experts, from the ops that make and count them."""
+"""Prove facts about the tokens' choices of experts, from the ops that make and count those choices."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)
 
 
 def is_exact_cast(node: Node) -> bool:
-    """Of whole numbers that count or name experts."""
+    """Return whether the node casts to a dtype that holds counts and indices of experts exactly."""
     return node.kind == "aten::_to_copy" and node.result.dtype in _EXACT
 
 
@@ -22,14 +22,17 @@ def _is_reshape(value: Value) -> bool:
 
 
 def origin(value: Value) -> Value:
-    """The value with the same whole numbers in the same order, before reshapes and casts."""
+    """Look through reshapes and exact casts, and return the value that has the same integers in the same order."""
     while is_exact_cast(value.node) or _is_reshape(value):
         value = value.node.operands[0]
     return value
 
 
 def are_below(value: Value, experts: int) -> bool:
-    """Whether each element names one of the experts. Code that marks a dropped token with another number does not."""
+    """Return whether each element is provably the index of one of the experts.
+
+    That fails for code that marks a dropped token with another number.
+    """
     value = origin(value)
     node = value.node
     if (node.kind in _PICKS and value.index == 1) or node.kind in aten_names("argmax argmin"):
@@ -48,7 +51,7 @@ def is_filled(value: Value, fill: int) -> bool:
 
 
 def counts_them(value: Value, choices: Value, experts: int) -> bool:
-    """Whether it says how often each expert is among the choices."""
+    """Return whether `value` counts how often each expert occurs among `choices`."""
     node = origin(value).node
     if node.kind == "aten::histc":
         counted, fits = (
@@ -79,7 +82,7 @@ def ends_their_groups(value: Value, choices: Value, experts: int) -> bool:
 
 
 def numbers_tokens(value: Value) -> int | None:
-    """`k`, where the value is 0, 1, 2, ... with each number `k` times."""
+    """Return `k` if the value is 0, 1, 2, ... with each number repeated `k` times, or None."""
     source = origin(value)
     node = source.node
     if node.kind == "aten::arange":
@@ -90,6 +93,6 @@ def numbers_tokens(value: Value) -> int | None:
 
 
 def divisor(node: Node) -> int:
-    """Of a division by a whole number that rounds down. Else 0."""
+    """Return the divisor if the node is a rounding division by a positive integer, or else 0."""
     rounds = node.kind == "aten::floor_divide" or (node.kind == "aten::div" and node.args.get("rounding_mode"))
     return max(node["other"], 0) if rounds and type(node["other"]) is int else 0

@@ -1,4 +1,4 @@
-"""The time and the workspace of routed experts on the busiest rank: those of the calls that `running.py` makes."""
+"""The time and the workspace of routed experts on the busiest rank, for the calls that `running.py` makes."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from autoparallel.ops.cost import VECTOR_NBYTES, pass_of
 from autoparallel.ops.moe.program import GROUPED, LOOKUP, PLAIN, TOTAL, Half, Line, Program
 from autoparallel.ops.moe.rules import IMBALANCE, half_of, line_flops, rounds_of
 
-# To sort a round's slots and count them, and to find where each token goes and what arrives.
+# The kernel launches to sort and count a round's slots, and to find where each token goes and what arrives.
 _SORTING_LAUNCHES, _SENDING_LAUNCHES = 16, 48
 _READ_SECONDS = 1e-4  # the device idles while the host reads from it and launches the next kernel
 
 
 class Load(NamedTuple):
     slots: int
-    rows: float  # that come to the rank
+    rows: float  # the rows that come to the rank
     experts: int
     rounds: int
-    ranks: int  # of the circle
-    distinct: float  # for each slot, how many tokens are sent, if any set of experts is as likely as another
+    ranks: int  # the size of the process group
+    distinct: float  # tokens sent per slot, if any set of experts is as likely as another
 
     @staticmethod
     def of(op: ShardedOp) -> Load:
@@ -46,11 +46,11 @@ class Load(NamedTuple):
         return Load(slots, rows, own, rounds_of(node, slots, ranks > 1), ranks, distinct)
 
     def travelling(self, repeats: int) -> float:
-        """How many elements the rank sends or gets."""
+        """Return how many elements the rank sends or receives, if each serves `repeats` slots."""
         return max(self.rows, self.slots) * (self.distinct if repeats > 1 else 1)
 
     def copied(self, repeats: int) -> float:
-        """How many are picked on the way to the rows, at both ends."""
+        """Return how many elements are copied by index to make the rows, at the sender and the receiver."""
         return self.rows + (self.travelling(repeats) if self.ranks > 1 else 0)
 
 
@@ -84,7 +84,7 @@ def _line_seconds(line: Line, program: Program, rows: float, experts: int, clust
 
 @functools.lru_cache(maxsize=1 << 10)
 def _work_seconds(program: Program, half: Half, load: Load, cluster: Cluster) -> tuple[float, float]:
-    """Of one round: until its rows can leave, and after that."""
+    """Return the compute time of one round, as the seconds until its rows can leave and the seconds after that."""
     runs = load.experts if program.one_by_one else 1
     rows, experts = load.rows / (load.rounds * runs), load.experts // runs
     urgent, rest = (runs * sum(_line_seconds(x, program, rows, experts, cluster) for x in xs) for xs in half.in_turn)
@@ -102,7 +102,10 @@ def _sums_nbytes(half: Half, load: Load) -> int:
 
 
 def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
-    """Nothing hides the first round's way out, and only the weights' gradients hide the last one's way back."""
+    """Return the cost of routing, or of the experts' forward or backward, with its all-to-alls.
+
+    No compute overlaps the first round's dispatch, and only the weights' gradients overlap the last round's return.
+    """
     node, only_state = op.node, op.only_state
     load, axes = Load.of(op), op.group_axes
     if node.kind == ROUTE:
@@ -126,18 +129,22 @@ def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
         for way, beside in zip((out, back), hiding, strict=True):
             interludes += [Interlude(ALL_TO_ALL, axes, nbytes, beside * nbytes * cluster.overlaps) for nbytes in way]
     needs_sizes = program.one_by_one or any(_is_looped(line, cluster) for line in half.lines)
-    reads = needs_sizes and cluster.is_gpu and not (axes or node.backward or only_state)  # sending has read them
+    # The host waits for the sizes once, unless routing has already read them to send the tokens.
+    reads = needs_sizes and cluster.is_gpu and not (axes or node.backward or only_state)
     return Cost(load.rounds * (urgent + rest) + _READ_SECONDS * reads, interludes)
 
 
 @functools.lru_cache(maxsize=256)
 def _row_workspace_nbytes(program: Program, half: Half) -> tuple[int, int]:
-    """For one row: while it is worked on, and while it travels both ways."""
+    """Return the workspace bytes per row: while it is computed on, and while it travels in both directions."""
     return program.most_row_nbytes(half), program.row_nbytes(half.tokens) + program.row_nbytes(half.rows)
 
 
 def routed_workspace(op: ShardedOp, cluster: Cluster) -> int:
-    """One round is worked on, while the next arrives and the last leaves. Each has a buffer at both ends."""
+    """Return the workspace bytes of routing, or of the experts' forward or backward.
+
+    One round is computed while the next arrives and the previous one leaves. Each has a buffer at both ends.
+    """
     node, load = op.node, Load.of(op)
     if node.kind == ROUTE:
         return int(64 * (load.slots + load.rows) + 24 * load.ranks * load.slots / node["per_token"])

@@ -1,7 +1,7 @@
 """Find experts in their dense form: every expert works on every token, and gates keep the results that were chosen.
 
-An expert need only see its own tokens if the ops treat each token and each expert apart, and all that leaves them has
-been multiplied by a gate, or is only read where the gates are not zero.
+An expert need only see its own tokens if the ops treat each token and each expert independently, and every value that
+leaves them has been multiplied by a gate, or is only read where the gates are not zero.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ aten = torch.ops.aten
 
 
 def dense_experts(pick: Node, outer: Outer) -> Region:
-    """Raises NotExpertsError unless `pick` chooses among experts that all work on every token."""
+    """Return the region of the experts that `pick` chooses among.
+
+    Raise NotExpertsError unless it chooses among experts that all work on every token.
+    """
     scores, choices = pick["self"], pick.values[-1]
     require(scores.ndim > 1 and scores.is_static and pick.args.get("dim") in (-1, scores.ndim - 1))
     tokens, experts = tuple(size for size in scores.shape[:-1] if size > 1), scores.shape[-1]
@@ -42,7 +45,7 @@ def dense_experts(pick: Node, outer: Outer) -> Region:
 
 
 class _Chosen(Pairs):
-    """Of the pairs of a token and an expert, only those that were chosen become rows."""
+    """Pairs of a token and an expert, of which only those that were chosen become rows."""
 
     def __init__(self, region: Region, outer: Outer, gates: Gates) -> None:
         super().__init__(region, outer, math.prod(gates.tokens), gates.experts)
@@ -52,7 +55,7 @@ class _Chosen(Pairs):
         return super().is_wide(value, marks) and value not in self._gates.marks
 
     def seeds(self) -> list[tuple[Node, Value, Marks]]:
-        """The ops in which a gate meets wider values."""
+        """Return the ops in which a gate meets a value with several numbers per pair. The search starts from them."""
         found = []
         for gate, marks in self._gates.marks.items():
             for user in self.outer.users[gate] if gate.numel == self._gates.numel else ():

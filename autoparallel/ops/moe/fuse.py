@@ -1,4 +1,4 @@
-"""Put three nodes in the place of each layer of routed experts: its routing, its forward and its backward."""
+"""Replace each layer of routed experts with three nodes: its routing, its forward and its backward."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FINDERS = {"aten::sort": sorted_experts} | dict.fromkeys(("aten::topk", "aten::
 
 
 def _regions(nodes: list[Node], outer: Outer) -> Iterator[Region]:
-    """No two are interleaved, so that none can come to need another that needs it."""
+    """Yield the layers of routed experts. No two are interleaved, so that fusing them cannot create a cycle."""
     taken: set[int] = set()
     for node in nodes:
         if node.kind in _FINDERS and not (node.backward or node.manual):
@@ -28,7 +28,7 @@ def _regions(nodes: list[Node], outer: Outer) -> Iterator[Region]:
 
 
 def fuse_experts(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
-    """Layers that cannot be proved to be routed experts stay as they are."""
+    """Return `nodes` with each layer of routed experts fused. Layers that cannot be proved such stay as they are."""
     if not any(node.kind in _FINDERS for node in nodes):
         return nodes
     outer = Outer(users_of(nodes), {node: at for at, node in enumerate(nodes)})

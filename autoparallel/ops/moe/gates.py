@@ -1,4 +1,4 @@
-"""Gates: values for each token and each expert, which are zero wherever the token did not choose the expert."""
+"""Find gates: values for each token and each expert, which are zero wherever the token did not choose the expert."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autoparallel.ops.stretches import Stretch
 
 
 def keeps_zeros(node: Node, is_zero: list[bool]) -> bool:
-    """Whether the op gives zeros where those of its operands are zeros."""
+    """Return whether the op gives zeros wherever the operands that `is_zero` flags are zeros."""
     zeros = {name for name, zero in zip(node.operand_names, is_zero, strict=True) if zero}
     if node.kind in ("aten::mul", "aten::_to_copy"):
         return bool(zeros)
@@ -27,7 +27,7 @@ def keeps_zeros(node: Node, is_zero: list[bool]) -> bool:
 
 
 class Gates:
-    """Those that come from the `choices` among `experts`. A token never chooses one twice."""
+    """The gates that are derived from the tokens' `choices` among `experts`. A token never chooses an expert twice."""
 
     def __init__(self, choices: Value, tokens: tuple[int, ...], experts: int, outer: Outer) -> None:
         self._choices, self._outer = choices, outer
@@ -45,7 +45,7 @@ class Gates:
                     waiting.append(user.result)
 
     def _plain(self, value: Value) -> Marks | None:
-        """Where the tokens come first and the experts last."""
+        """Return the marks of a value that has the tokens first and the experts last, or None for any other."""
         found, dim, outer = [], 0, 1
         for size in self.tokens:
             while dim < value.ndim - 1 and value.shape[dim] == outer:
@@ -57,7 +57,7 @@ class Gates:
         return (*found, Stretch(value.ndim - 1, 1, self.experts)) if value.shape[-1] == self.experts else None
 
     def _picks(self, node: Node) -> bool:
-        """Whether it reads or writes its first operand at the choices."""
+        """Return whether the node reads or writes its first operand at the tokens' choices."""
         index, target = node["index"], node["self"]
         is_along = node["dim"] in (-1, target.ndim - 1) and index.shape[:-1] == target.shape[:-1]
         return is_along and origin(index) is self._choices

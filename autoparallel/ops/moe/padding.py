@@ -1,4 +1,4 @@
-"""Follow padding through routed experts, which treat each token by itself."""
+"""Follow padding through routed experts, which treat each token independently."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def follow_padding(node: Node, rule: Rule, operands: Sequence[Facts], premises: 
 
 
 class _Experts(Call):
-    """Forward or backward. The range of what forward keeps says whether all that backward reads is finite."""
+    """Follows padding through the experts' forward or backward.
+
+    The range of the state that forward saves says whether everything that backward reads is finite.
+    """
 
     def transfer(self, given: Sequence[Range], added: Added) -> list[Range]:
         half, backward = half_of(self.node), self.node.backward

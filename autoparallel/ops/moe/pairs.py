@@ -1,6 +1,6 @@
-"""Ops on values for each pair of a token and an expert, or of a token and a choice, written as ops on rows.
+"""Rewrite ops on pairs of a token and an expert, or of a token and a choice, as ops on rows.
 
-Their rules say that they can run on fewer tokens, and on one expert or choice. A row is then one such pair.
+Their rules must say that they can run on fewer tokens, and on one expert or choice. A row is then one such pair.
 """
 
 from __future__ import annotations
@@ -21,20 +21,23 @@ from autoparallel.ops.stretches import Stretch
 from compat import ops
 
 aten = torch.ops.aten
-Call: TypeAlias = Callable[..., Value]  # of an op, its result's shape, and its arguments
-# Where a value has each dimension of the tokens, and last the experts or the choices.
+Call: TypeAlias = Callable[..., Value]  # adds a node, given an op, its result's shape, and its arguments
+# A value's marks say where it has each dimension of the tokens, and last where it has the experts or the choices.
 Marks: TypeAlias = tuple[Stretch | None, ...]
 
 
 class Marked(NamedTuple):
-    """Those of each operand and each value of a node."""
+    """The marks of each operand and each result of a node."""
 
     operands: list[Marks]
     values: list[Marks]
 
 
 def marks_through(node: Node, value: Value, marks: Marks) -> Marked | None:
-    """From one of its tensors that has them all. None unless the op treats all their elements apart."""
+    """Return the marks of all of a node's tensors, given those of one tensor that has every mark.
+
+    Return None unless the op treats the elements along every marked stretch independently.
+    """
     if node.is_boundary or node.scalars or node.manual or node.op is None:
         return None
     rule, found = rule_of(node), []
@@ -48,7 +51,7 @@ def marks_through(node: Node, value: Value, marks: Marks) -> Marked | None:
 
 
 class _Atoms(NamedTuple):
-    """A shape cut where its marks are. `order` has the marked atoms first."""
+    """A shape whose dimensions are cut into atoms at its marks. `order` lists the marked atoms first."""
 
     shape: Shape
     sizes: list[int]
@@ -74,21 +77,27 @@ class _Atoms(NamedTuple):
 
 
 class Pairs:
-    """Of `count` tokens, each with `second` experts or choices. As it stands, it takes them for choices."""
+    """Moves ops on `count` tokens, each with `second` experts or choices, into a region of routed experts.
+
+    This class takes them to be choices. A subclass in `dense_rows.py` handles experts.
+    """
 
     def __init__(self, region: Region, outer: Outer, count: int, second: int) -> None:
         self.region, self.outer, self.count, self.second = region, outer, count, second
         self.nodes: dict[Node, Marked] = {}
-        self.marks: dict[Value, Marks] = {}  # of the values that stay inside
+        self.marks: dict[Value, Marks] = {}  # the marks of the values that stay inside the region
         self._entered: dict[tuple[Value, Marks, bool], Value] = {}
         self._exits: list[tuple[Value, Marks, Value]] = []
 
     def is_wide(self, value: Value, marks: Marks) -> bool:
-        """Whether it has more than one number for each pair."""
+        """Return whether the value has more than one number for each pair."""
         return all(marks) and value.numel > self.count * self.second
 
     def flood(self, waiting: list[tuple[Node, Value, Marks]], edges: Container[Node] = ()) -> None:
-        """From these nodes, each with one of its tensors, to all that make or read wide values."""
+        """Add the `waiting` nodes to the region, and then every node that makes or reads one of their wide values.
+
+        Each node comes with one of its tensors and that tensor's marks. The search stops at `edges`.
+        """
         while waiting:
             node, value, marks = waiting.pop()
             found = None if node in edges else marks_through(node, value, marks)
@@ -100,7 +109,7 @@ class Pairs:
                     waiting += self.hold(each, own) if self.is_wide(each, own) else ()
 
     def hold(self, value: Value, marks: Marks) -> list[tuple[Node, Value, Marks]]:
-        """Keeps the value inside. Returns where to flood on."""
+        """Keep a value inside the region, and return the nodes at which `flood` goes on."""
         is_new = value not in self.marks
         require(self.marks.setdefault(value, marks) == marks)
         return [(node, value, marks) for node in (value.node, *self.outer.users[value]) if is_new]
@@ -120,13 +129,13 @@ class Pairs:
                     self._leave(value, marks)
 
     def finish(self) -> None:
-        """Once the region is fused."""
+        """Replace the values that leave the region with the fused nodes' results. Call this after `Region.fuse`."""
         for value, marks, inner in self._exits:
             result = self.region.results[value.node.backward][inner]
             self.region.replaced[value] = self._returned(value, marks, result) if any(marks) else result
 
     def to_slots(self, call: Call, numbers: Value) -> Value:
-        """From one number for each pair."""
+        """Convert a value with an entry for each pair to one with an entry for each slot."""
         return numbers
 
     def from_slots(self, call: Call, numbers: Value) -> Value:
@@ -147,7 +156,7 @@ class Pairs:
         return result
 
     def _permuted(self, like: Node, value: Value, extent: Extent, order: list[int], into: Extent) -> Value:
-        """Inside: seen as `extent`, permuted, and seen as `into`."""
+        """Add lines to the region that view a value as `extent`, permute it, and view the result as `into`."""
         if _is_moving(extent.shape, order, extent.dim):
             value = self._inside(like, value, aten.view.default, extent, size=[])
             moved = Extent(
@@ -161,7 +170,11 @@ class Pairs:
         return bool(marks[0])
 
     def _enter(self, node: Node, value: Value, marks: Marks) -> Value:
-        """The marked dimensions come first, and inside it goes back to its shape. What was widened travels narrow."""
+        """Pass a value into the region, and return the value that stands for it inside.
+
+        It travels with its marked dimensions first, and gets its own shape back inside. A value that was upcast from
+        half precision travels in half precision.
+        """
         half, has_tokens = self.region.halves[node.backward], self._has_tokens(marks)
         if not any(marks):
             half.shared += [value] * (value not in half.shared)
@@ -218,7 +231,7 @@ class Pairs:
 
 
 def _widens(node: Node, backwards: bool = False) -> bool:
-    """Whether it casts half precision to a wider float, or the reverse."""
+    """Return whether the node casts half precision to a wider float or, with `backwards`, the reverse."""
     dtypes = [node["self"].dtype, node.result.dtype][:: -1 if backwards else 1] if node.kind == "aten::_to_copy" else []
     return bool(dtypes) and dtypes[0] in (torch.float16, torch.bfloat16) and dtypes[1] in (torch.float32, torch.float64)
 
@@ -236,7 +249,7 @@ def _rearranged(call: Call, value: Value, sizes: list[int], order: list[int]) ->
 
 
 def _extent(shape: Shape, marks: Marks) -> Extent:
-    """For one token of one expert."""
+    """Return a value's extent, which has its shape for one token and one expert."""
     sizes = list(shape)
     for mark in filter(None, marks):
         sizes[mark.dim] //= mark.size

@@ -1,4 +1,4 @@
-"""What experts do to their rows: the model's own ops, run on however many rows arrive."""
+"""The program that experts run on their rows: the model's own ops, applied to however many rows arrive."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from autoparallel.ir.sharding.layout import Shape
 from autoparallel.ops.aten.groups import matrices_gradient
 from compat import kernels, ops
 
-# What a line does: its node's op, a grouped product or one of its gradients, a lookup by expert, or a sum by expert.
+# What a line does: its node's op, a grouped product or one of its gradients, a lookup by expert, a sum by expert, or
+# listing each row's expert.
 PLAIN, PRODUCT, ROWS_GRADIENT, STACK_GRADIENT, LOOKUP, TOTAL, KEYS = range(7)
 GROUPED = (PRODUCT, ROWS_GRADIENT, STACK_GRADIENT)
 _SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")
@@ -37,7 +38,7 @@ class Extent(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A plain one gives its node `reads` in the place of its operands."""
+    """One operation of a program. A PLAIN line runs its node's op with `reads` in place of the node's operands."""
 
     role: int
     node: Node
@@ -53,9 +54,9 @@ class Line(NamedTuple):
 
 
 class Arrived(NamedTuple):
-    """A rank's rows, sorted by expert."""
+    """The rows that have arrived at a rank, sorted by expert."""
 
-    keys: Tensor  # each one's expert, among the rank's own
+    keys: Tensor  # each row's expert, counted from the rank's first
     ends: Tensor  # where each expert's rows end
     first: int  # the number of the rank's first expert
     sizes: Callable[[], Sequence[int]]  # returns each expert's count, for which the host waits at most once
@@ -63,13 +64,16 @@ class Arrived(NamedTuple):
 
 @dataclass(eq=False)
 class Half:
-    """Forward or backward. A stack has the experts as its first dimension. What is shared has no rows or experts."""
+    """The forward or the backward of a program, with its inputs and results.
+
+    A stack has the experts as its first dimension. A shared value has neither rows nor experts.
+    """
 
     lines: list[Line] = field(default_factory=list)
-    tokens: dict[Value, int] = field(default_factory=dict)  # the rows that come in, and how many repeat one token
+    tokens: dict[Value, int] = field(default_factory=dict)  # the input rows, each with how many repeat one token
     stacks: list[Value] = field(default_factory=list)
     shared: list[Value] = field(default_factory=list)
-    rows: dict[Value, int] = field(default_factory=dict)  # that go back, and how many are summed for one token
+    rows: dict[Value, int] = field(default_factory=dict)  # the result rows, each with how many sum to one token
     stack_sums: list[Value] = field(default_factory=list)
     shared_sums: list[Value] = field(default_factory=list)
 
@@ -79,7 +83,7 @@ class Half:
 
     @cached_property
     def in_turn(self) -> tuple[list[Line], list[Line]]:
-        """The lines that the rows need, and the others, which run while those travel."""
+        """The lines that the result rows need, and the other lines, which run while those rows travel."""
         needed, urgent, rest = set(self.rows), list[Line](), list[Line]()
         for line in reversed(self.lines):
             is_urgent = not needed.isdisjoint(line.writes)
@@ -90,7 +94,10 @@ class Half:
 
 @dataclass(eq=False, repr=False)
 class Program:
-    """With `one_by_one`, the lines are those of a single expert, and run for each in turn."""
+    """The forward and backward of a layer's experts.
+
+    With `one_by_one`, the lines are those of a single expert, and run for each expert in turn.
+    """
 
     forward: Half
     backward: Half
@@ -99,18 +106,21 @@ class Program:
 
     @cached_property
     def kept(self) -> list[Value]:
-        """What backward reads of forward."""
+        """The values of forward that backward reads."""
         made = {*self.forward.tokens, *(value for line in self.forward.lines for value in line.writes)}
         read = [*(value for line in self.backward.lines for value in line.reads), *self.backward.rows]
         return [value for value in dict.fromkeys(read) if value in made]
 
     def row_nbytes(self, values: Iterable[Value]) -> int:
-        """Of one row of each. Views count as what they view."""
+        """Return the total bytes of one row of each value. A view counts as the value that it views."""
         own = {self._bases.get(value, value) for value in values}
         return sum(math.prod(self.extents[v].shape) * v.itemsize for v in own if self.has_rows(v))
 
     def only_reshapes(self, line: Line) -> bool:
-        """A squeeze would also drop the dimension of a single row. A sum over one expert or choice adds nothing."""
+        """Return whether a line is a squeeze or a sum that can run as a reshape.
+
+        A real squeeze would also drop the dimension of a single row. A sum over one expert or choice adds nothing.
+        """
         if line.role != PLAIN or line.node.kind not in ("aten::squeeze", "aten::sum"):
             return False
         (read,), (written,) = line.reads, line.writes
@@ -132,7 +142,7 @@ class Program:
         return found
 
     def last_reads(self, half: Half) -> list[list[Value]]:
-        """For each line in turn, what is of no more use after it."""
+        """Return, for each line in running order, the values that can be freed after it."""
         seen, found = {*half.sums, *(self.kept if half is self.forward else ())}, []
         urgent, rest = half.in_turn
         for at, line in reversed(list(enumerate([*urgent, *rest]))):
@@ -142,7 +152,7 @@ class Program:
         return found[::-1]
 
     def most_row_nbytes(self, half: Half) -> int:
-        """The most that is alive at once for one row, besides what is kept."""
+        """Return the most bytes per row that are alive at once, besides those that are kept for backward."""
         alive, kept = {*half.tokens}, self.row_nbytes(self.kept)
         most = 0
         for line, done in zip(itertools.chain(*half.in_turn), self.last_reads(half), strict=True):
@@ -168,7 +178,7 @@ class Program:
         return str(parts)
 
     def __repr__(self) -> str:
-        """Equal for equal programs, so that a node's signature says all that it computes."""
+        """Return a text that is equal for equal programs, so that a node's signature says all that it computes."""
         return self._text
 
 
@@ -179,7 +189,7 @@ def _sums_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
 
 
 class Interpreter:
-    """One half of a program on one device. `kernel(dtype)` gives its grouped product."""
+    """Runs one half of a program on one device. `kernel(dtype)` returns the device's grouped product."""
 
     def __init__(self, program: Program, half: Half, device: torch.device, kernel: Callable[[Any], Any]) -> None:
         self._program, self._half, self._device = program, half, device
@@ -188,7 +198,10 @@ class Interpreter:
         self._urgent, self._rest = lines[: len(turn)], lines[len(turn) :]
 
     def rows(self, held: dict[Value, Tensor], arrived: Arrived, count: int) -> list[Tensor]:
-        """`held` has the half's inputs, and gets what the lines write."""
+        """Run the lines that the result rows need, and return those rows.
+
+        `held` has the half's inputs, and receives what the lines write.
+        """
         self._run(self._urgent, held, arrived, count)
         return [held[value] for value in self._half.rows]
 

@@ -16,7 +16,7 @@ from compat import ops
 
 
 class NotExpertsError(Exception):
-    """The nodes do something that could not be proved to be the same with the tokens at their experts."""
+    """The nodes could not be proved to compute the same results when tokens are sent to their experts."""
 
 
 def require(condition: object) -> None:
@@ -25,43 +25,49 @@ def require(condition: object) -> None:
 
 
 class Outer(NamedTuple):
-    """The graph that is searched."""
+    """The graph that is searched for experts, as each value's users and each node's position."""
 
     users: Mapping[Value, Sequence[Node]]
     position: Mapping[Node, int]
 
 
 class Region:
-    """A finder fills in the halves. `sources` says which value of the graph each of their inputs is."""
+    """One layer of routed experts, whose two halves are filled in by the code that finds it.
+
+    `sources` says which value of the graph each input of the halves is.
+    """
 
     def __init__(self, choices: Value, experts: int, one_by_one: bool = False) -> None:
         self.choices, self.experts, self.one_by_one = choices, experts, one_by_one
         self.halves = Half(), Half()
         self.extents: dict[Value, Extent] = {}
         self.sources: dict[Value, Value] = {}
-        self.covered: set[Node] = set()  # the graph's nodes that it stands for
+        self.covered: set[Node] = set()  # the graph's nodes that the region replaces
         self.added: list[Node] = []
         self.results: tuple[dict[Value, Value], dict[Value, Value]] = {}, {}
         self.replaced: dict[Value, Value] = {}
-        self.position = 0  # in the graph, of the node whose lines are being added
+        self.position = 0  # the position in the graph of the node whose lines are being added
         self._lines: list[tuple[int, bool, Line]] = []
 
     def add(self, line: Line, backward: bool) -> None:
         self._lines.append((self.position, backward, line))
 
     def leave(self, rows: Value, repeats: int, backward: bool) -> None:
-        """The rows go back to their slots, or are summed over each token's `repeats` slots."""
+        """Make `rows` a result. The rows go back to their slots, or are summed over each token's `repeats` slots."""
         require(self.halves[backward].rows.setdefault(rows, repeats) == repeats)
         require(repeats == 1 or (rows.dtype and rows.dtype.is_floating_point))
 
     def call(self, like: Node, op: Any, shape: Sequence[int], dtype: torch.dtype | None, /, **args: Any) -> Value:
-        """A new node of the graph, beside `like`."""
+        """Add a node to the outer graph, attributed to the same place as `like`, and return its result."""
         node = like.sibling(f"routed{len(self.added)}", ops.operator_name(op), op, args, ops.is_view(op))
         self.added.append(node)
         return node.add_result(shape, dtype)
 
     def fuse(self, like: Node, per_token: int) -> None:
-        """Adds the three nodes. `results` then has, for each half, the graph's value for each of the program's."""
+        """Add the nodes for routing, forward and backward.
+
+        Afterwards `results` maps, for each half, each result of the program to its value in the graph.
+        """
         for _, is_backward, line in sorted(self._lines, key=lambda entry: entry[0]):
             self.halves[is_backward].lines.append(line)
         program, slots = Program(*self.halves, self.extents, self.one_by_one), self.choices.numel
@@ -87,7 +93,8 @@ class Region:
             for value, shape in zip([*half.rows, *half.sums], shapes, strict=True):
                 self.results[backward][value] = node.add_result(shape, value.dtype)
             if not backward:
-                # As if each expert got its share of each token, so that it is split as the rows are.
+                # The state is shaped as if each expert got its share of each token, so that it is split as the rows
+                # are.
                 nbytes = math.ceil(IMBALANCE * program.row_nbytes(program.kept) * per_token / self.experts)
                 kept["kept"] = node.add_result((self.experts, slots // per_token, max(nbytes, 2)), torch.uint8)
             self.added.append(node)
@@ -97,7 +104,7 @@ class Region:
         return range(min(positions, default=0), max(positions, default=-1) + 1)
 
     def require_convex(self, outer: Outer) -> None:
-        """Nothing that a half gives may lead back into it."""
+        """Raise NotExpertsError if a result of a half leads back into that half through nodes outside the region."""
         for backward in (False, True):
             span = self.span(outer, backward)
             waiting = [value for value in self.replaced if value.node.backward == backward]

@@ -24,12 +24,12 @@ ROUND_NBYTES, _MOST_ROUNDS = 128 << 20, 4
 
 
 def count_rounds(nbytes: int) -> int:
-    """For a rank whose slots have this much."""
+    """Return the number of rounds for a rank whose slots hold `nbytes`."""
     return min(max(nbytes // ROUND_NBYTES, 1), _MOST_ROUNDS)
 
 
 def on_host(counts: Tensor) -> np.ndarray:
-    """The one place where the host waits for the device."""
+    """Copy counts to the host. This is the only place in routing where the host waits for the device."""
     return counts.cpu().numpy()
 
 
@@ -38,7 +38,7 @@ def _numbers(count: int, like: Tensor) -> Tensor:
 
 
 class _Picking:
-    """Takes each of `count` elements at least once, in the order of `index`."""
+    """A selection of rows by `index` that takes each of `count` elements at least once, and its reverse."""
 
     def __init__(self, index: Tensor, count: int) -> None:
         self._index, self._count = index, count
@@ -52,7 +52,7 @@ class _Picking:
         return order, torch.searchsorted(elements, _numbers(self._count, order))
 
     def put_back(self, rows: Tensor) -> Tensor:
-        """Sums each element's rows in a fixed order, which `index_add` on CUDA does not."""
+        """Return the sum of each element's rows, added in a fixed order, which `index_add` on CUDA does not keep."""
         order, starts = self._bags
         if len(self._index) == self._count:
             return rows.index_select(0, order)
@@ -60,7 +60,7 @@ class _Picking:
 
 
 class _Way(NamedTuple):
-    """Of the slots or of the tokens: what is picked before it is sent, and from what arrives."""
+    """How slots or tokens travel: what is picked before sending, the counts, and what is picked from the arrivals."""
 
     here: _Picking
     sent: Sequence[int] = ()
@@ -69,7 +69,7 @@ class _Way(NamedTuple):
 
 
 class Round:
-    """Some of a rank's slots, and the rows that come to it meanwhile."""
+    """One round of routing: some of a rank's slots, and the rows that come to the rank while those are sent."""
 
     arrived: Arrived
 
@@ -78,7 +78,7 @@ class Round:
         self._keys, self._order = keys[slots.start : slots.stop].sort(stable=True)
         self._ends = torch.searchsorted(self._keys, _numbers(experts, keys), right=True)
         self._tokens, self._token_count = self._order // per_token, len(slots) // per_token
-        self._ways: dict[int, _Way] = {}  # by how many slots an element serves
+        self._ways: dict[int, _Way] = {}  # keyed by how many slots one element serves
 
     @property
     def counts(self) -> Tensor:
@@ -91,17 +91,21 @@ class Round:
         self.arrived = Arrived(self._keys, self._ends.int(), 0, functools.cache(lambda: on_host(counts).tolist()))
 
     def count_tokens(self, owners: Tensor, members: int) -> Tensor:
-        """How many go to each member. `owners` has each expert's."""
+        """Return how many tokens go to each member of the group. `owners` has the member that owns each expert."""
         owner = owners[self._keys]
         places = owner * self._token_count + self._tokens
         goes = self._keys.new_zeros(members * self._token_count).scatter_(0, places, 1)
         by_member = goes.view(members, self._token_count)
-        self._parcels = goes.cumsum(0)[places] - 1  # each slot's token, among all that are sent
-        self._within = by_member.cumsum(1).view(-1)[places] - 1  # and among those for its member
+        self._parcels = goes.cumsum(0)[places] - 1  # the index of each slot's token among all that are sent
+        self._within = by_member.cumsum(1).view(-1)[places] - 1  # its index among those for the same member
         return by_member.sum(1)
 
     def travel(self, own: range, sent: np.ndarray, coming: Tensor, read: np.ndarray) -> None:
-        """`sent` has each member's slots and tokens. `coming` has its rows for each own expert, and then its tokens."""
+        """Set the round up to send its slots to other ranks.
+
+        `sent` has the counts of slots and of tokens for each member. `coming` has, for each member, the rows that it
+        sends to each of this rank's experts, and then its tokens. `read` is `coming` on the host.
+        """
         assert self._group is not None
         counts, rows, tokens = coming[:, :-1], read[:, :-1].sum(1).tolist(), read[:, -1].tolist()
         groups = _repeated(counts.flatten(), sum(rows))
@@ -120,14 +124,17 @@ class Round:
         return elements[self._slots.start // repeats : self._slots.stop // repeats]
 
     def dispatch(self, elements: Tensor, repeats: int) -> Callable[[], Tensor]:
-        """Starts to make a row for each slot. Each of the elements serves `repeats` slots."""
+        """Start sending elements to their experts, and return a function that waits and gives a row for each slot.
+
+        Each of the elements serves `repeats` slots.
+        """
         here, sent, received, there = self._ways[repeats]
         picked = here.take(self._own(elements, repeats))
         arriving = self._group.send(picked, sent, received) if self._group else lambda: picked
         return (lambda: there.take(arriving())) if there else arriving
 
     def collect(self, rows: Tensor, repeats: int) -> Callable[[], Tensor]:
-        """Starts the reverse."""
+        """Start sending rows back, as the reverse of `dispatch`, and return a function that waits for the result."""
         here, sent, received, there = self._ways[repeats]
         leaving = there.put_back(rows) if there else rows
         arriving = self._group.send(leaving, received, sent) if self._group else lambda: leaving
@@ -135,12 +142,15 @@ class Round:
 
 
 def _repeated(counts: Tensor, total: int) -> Tensor:
-    """0, 1, 2, ... each as often as `counts` says."""
+    """Return 0, 1, 2, ... with each number repeated as often as `counts` says."""
     return torch.searchsorted(counts.cumsum(0), _numbers(total, counts), right=True)
 
 
 def route(choices: Tensor, per_token: int, count: int, homes: Sequence[range], group: RankGroup | None) -> list[Round]:
-    """`count` rounds. `homes` has each member's experts. The host reads the counts at most once."""
+    """Route the tokens' choices, and return `count` rounds.
+
+    `homes` has the experts of each member of the group. The host reads the counts at most once.
+    """
     keys, experts, widths = choices.long(), sum(map(len, homes)), np.array(list(map(len, homes)))
     owners, places, in_order = _tables(tuple(homes), keys.device)
     keys = keys if in_order is None else in_order[keys]
@@ -163,8 +173,11 @@ def route(choices: Tensor, per_token: int, count: int, homes: Sequence[range], g
 
 @functools.lru_cache(maxsize=64)
 def _tables(homes: tuple[range, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-    """With the experts numbered in the order of the members: each one's member, and where their counts and the members'
-    stand in a message. Last each expert's number in that order, where it differs."""
+    """Return three lookup tables, with the experts numbered in the order of the members that own them.
+
+    They give each expert's member, the order of the experts' and the members' counts in a message, and each expert's
+    number in that numbering. The last is None if the experts are already in that order.
+    """
     listed, widths = list(itertools.chain(*homes)), list(map(len, homes))
     owners = np.repeat(np.arange(len(homes)), widths)
     places = np.argsort(np.concatenate([owners, np.arange(len(homes))]), kind="stable")

@@ -1,4 +1,4 @@
-"""The rules of routed experts. An axis splits the tokens, and may split the experts too: the tokens then go to them."""
+"""Rules for routed experts. An axis splits the tokens, and if it splits the experts too, tokens are sent to them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from autoparallel.ops.rule import Rule, make
 from compat import kernels, ops
 from compat.compile.boxes import packed_away, unpacked
 
-# The price is for a busiest rank that gets this many times its even share of the rows.
+# Costs assume that the busiest rank gets this many times its even share of the rows.
 IMBALANCE = 1.1
 _OPERANDS = ("route", "tokens", "stacks", "shared")
 _SLOTS, _KEPT = "(t k)", "e t _"
@@ -38,7 +38,7 @@ def expert_stacks(graph: Graph) -> set[Node]:
 
 
 def line_flops(line: Line, program: Program) -> float:
-    """For one row."""
+    """Return the FLOPs of a line for one row."""
     if line.role in GROUPED:
         stack = next(value for value in (*line.reads, *line.writes) if not program.has_rows(value))
         return 2.0 * math.prod(stack.shape[1:])
@@ -48,7 +48,7 @@ def line_flops(line: Line, program: Program) -> float:
 
 
 def rounds_of(node: Node, slots: int, sends: bool) -> int:
-    """`slots` are those of the rank that has the most."""
+    """Return the number of rounds in which tokens travel. `slots` is the count on the rank that has the most."""
     return count_rounds(slots * node["row_nbytes"]) if sends else 1
 
 
@@ -60,7 +60,7 @@ def _rule(node: Node, operands: Sequence[str], results: Sequence[str], **options
 
 
 def _blank_results(node: Node, here: LocalOp, *_: Any, **__: Any) -> Any:
-    """Return tensors like the results. The op saves one opaque handle that owns its tensors."""
+    """Return empty tensors like the results. The op saves one opaque handle that owns its tensors."""
     results = [
         packed_away(None, here.rank.device)
         if is_kernel_state(value)

@@ -1,4 +1,4 @@
-"""One rank's forward or backward of routed experts: rows arrive, are worked on and leave, round by round."""
+"""Run one rank's forward or backward of routed experts: in each round, rows arrive, are computed on and leave."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from autoparallel.ir.nodes import Value
 from autoparallel.ops.moe.program import Arrived, Half, Interpreter, Program
 from autoparallel.ops.moe.routing import Round
 
-Kept = list[list[Tensor]]  # of one round, for each batch
+Kept = list[list[Tensor]]  # what one round saves for backward, for each run of the program
 
 
 def _batches(program: Program, arrived: Arrived) -> list[tuple[slice, slice, int]]:
-    """The rows and the experts of each run of the program, and how many rows that is. No run is empty."""
+    """Return the rows, the experts and the number of rows of each run of the program. No run is empty."""
     if not program.one_by_one:
         return [(slice(None), slice(None), len(arrived.keys))] * bool(len(arrived.keys))
     spans = enumerate(itertools.pairwise(itertools.accumulate(arrived.sizes(), initial=0)))
@@ -29,7 +29,10 @@ def _joined(parts: Sequence[list[Tensor]]) -> list[Tensor]:
 
 
 class Experts:
-    """`shapes` are those of the half's results on this rank. With `only_state`, no rows are sent back."""
+    """Runs the forward or the backward of routed experts on one rank.
+
+    `shapes` are those of the half's results on this rank. With `only_state`, no rows are sent back.
+    """
 
     def __init__(
         self,
@@ -48,9 +51,12 @@ class Experts:
     def run(
         self, rounds: Sequence[Round], tokens: Sequence[Tensor], given: Sequence[Tensor], kept: Sequence[Kept] = ()
     ) -> tuple[list[Tensor], list[Kept]]:
-        """`given` are the stacks and what is shared. Returns the results, and in forward what backward needs."""
+        """Run all rounds, and return the results and, in forward, what backward needs.
+
+        `given` has the stacks, followed by the shared values.
+        """
         half, keeping = self._half, list[Kept]()
-        returned: list[list[Tensor]] = []  # by round
+        returned: list[list[Tensor]] = []  # one list per round
         totals: dict[int, Tensor] = {}
 
         def dispatch(at: int) -> list[Callable[[], Tensor]]:
@@ -104,7 +110,7 @@ class Experts:
 
     def _add(self, totals: dict[int, Tensor], terms: Sequence[Tensor], experts: slice) -> None:
         for at, term in enumerate(terms):
-            if at >= len(self._half.stack_sums):  # every expert may add to it, too many terms for half precision
+            if at >= len(self._half.stack_sums):  # a shared sum has too many terms for half precision
                 wide = term.to(torch.promote_types(term.dtype, torch.float32))
                 totals[at] = totals[at] + wide if at in totals else wide
             elif self._program.one_by_one:

@@ -1,6 +1,7 @@
-"""Find experts in their grouped form: choices are sorted, rows are taken in that order, worked on, and put back.
+"""Find experts in their grouped form: choices are sorted, and rows are taken in that order, computed and put back.
 
-The rows may be at any rank if every op between treats them one by one, and the sort's order is only used to move them.
+The rows may be on any rank if every op in between treats them independently, and the sort's order is only used to move
+them.
 """
 
 from __future__ import annotations
@@ -38,14 +39,14 @@ _GRADIENTS = "transformers::grouped_mm_fallback_backward"
 
 
 class _Order(NamedTuple):
-    """An index: for each row its slot divided by `repeats`, or with `is_inverse` for each slot its row."""
+    """The meaning of an index: each row's slot divided by `repeats`, or with `is_inverse` each slot's row."""
 
     repeats: int = 1
     is_inverse: bool = False
 
 
 class _Access(NamedTuple):
-    """`target[at]` along the first dimension is read, or is written with `written`."""
+    """A read of `target[at]` along the first dimension, or a write of `written` to it."""
 
     target: Value
     at: Value
@@ -54,7 +55,10 @@ class _Access(NamedTuple):
 
 
 def _access(node: Node) -> _Access | None:
-    """An index with more dimensions must repeat along them."""
+    """Return the node as an access along the first dimension, or None.
+
+    An index with more dimensions must repeat along them, which the caller checks.
+    """
     kind, args = node.kind.removeprefix("aten::"), node.args
     if kind in ("index", "index_put"):
         index, *others = args["indices"]
@@ -73,7 +77,7 @@ def _access(node: Node) -> _Access | None:
 
 
 def sorted_experts(sort: Node, outer: Outer) -> Region:
-    """Raises NotExpertsError unless `sort` orders the choices of a layer of experts."""
+    """Return the region of the experts whose choices `sort` orders, or raise NotExpertsError if there is none."""
     with contextlib.suppress(NotExpertsError):
         return _SortedRows(sort, outer).finish(takes_in_slots=True)
     return _SortedRows(sort, outer).finish(takes_in_slots=False)
@@ -85,7 +89,7 @@ class _SortedRows:
         require(self._choices.ndim == 1 and self._choices.is_static and not sort.args.get("descending"))
         self._slots = self._choices.numel
         self._orders: dict[Value, _Order] = {}
-        self._rows: dict[Value, int] = {}  # and the dimension that they are
+        self._rows: dict[Value, int] = {}  # maps each value that has rows to their dimension
         self._exits: dict[Node, _Access] = {}
         self._products: list[Node] = []
         self._waiting: list[tuple[int, Node]] = []
@@ -131,7 +135,10 @@ class _SortedRows:
                 self._queue(value)
 
     def _derive(self, node: Node) -> None:
-        """Other readers of the order keep the sort alive, and stay as they are."""
+        """Record a node's result as an order if it is derived from one.
+
+        Other readers of the order keep the sort alive, and stay as they are.
+        """
         order = self._orders.get(node.operands[0])
         if order is None or len(node.operands) > 1:
             return
@@ -171,7 +178,7 @@ class _SortedRows:
         self._exits[node] = access
 
     def _are_keys(self, value: Value) -> bool:
-        """Whether it has each row's expert."""
+        """Return whether the value holds each row's expert."""
         source = origin(value)
         access = _access(source.node)
         if value.shape != (self._slots,) or source is self._sort.values[0]:
@@ -188,7 +195,7 @@ class _SortedRows:
         self.region.experts = value.shape[0]
 
     def _line(self, role: int, node: Node, reads: list[Value], result: Value, backward: bool | None = None) -> None:
-        """One that knows the rows' experts. It reads at most one stack, or else sums into one."""
+        """Add a line that needs to know each row's expert. It reads at most one stack, or else sums into one."""
         backward = node.backward if backward is None else backward
         half, stacks = self.region.halves[backward], [value for value in reads if value not in self._rows]
         for value in stacks:
@@ -215,7 +222,10 @@ class _SortedRows:
             self._line(program.STACK_GRADIENT, node, [left, right, *grad], node.values[1])
 
     def _row_wise(self, node: Node, backward: bool, slot: Slot | None = None) -> None:
-        """With `slot`, the node is a copy, and its result is wanted with the rows there."""
+        """Add a node that treats each row independently as a plain line.
+
+        With `slot`, the node is a copy from `_pulled`, and its result must have the rows at that slot.
+        """
         rule, half = rule_of(node), self.region.halves[backward]
         given = {at: Stretch(self._rows[x], 1, self._slots) for at, x in enumerate(node.operands) if x in self._rows}
         slots = {slot_of(rule, rule.operands[at], rows) for at, rows in given.items()} | ({slot} if slot else set())
@@ -243,7 +253,10 @@ class _SortedRows:
         self.region.add(Line(program.PLAIN, node, reads, node.values), backward)
 
     def _pulled(self, value: Value, dim: int, backward: bool) -> Value:
-        """A value with rows that comes from none of the tokens is made anew, from the keys or from nothing."""
+        """Recompute inside the region a value that has rows but comes from none of the tokens, and return it.
+
+        It is computed from each row's expert, or from nothing that has rows.
+        """
         require(value.is_static and not (value.node.is_boundary or value.node.scalars or value.node.manual))
         copy, access = value.node.copy(), _access(value.node)
         result = copy.results[value.index]
@@ -286,7 +299,10 @@ class _SortedRows:
         return region
 
     def _take_in(self, pairs: Pairs) -> None:
-        """The ops on unsorted slots, such as the sum under the gates. Then only tokens travel, and are kept."""
+        """Extend the region over the ops on unsorted slots, such as the sum weighted by the gates.
+
+        Then only tokens travel and are kept, and not a copy for each slot.
+        """
         region, marks = self.region, (Stretch(0, 1, pairs.count), Stretch(0, pairs.count, pairs.second))
         edges = {
             node: (access.written or access.target, node.result)

@@ -1,1 +1,1 @@
-"""How added rows and positions pass through each kind of op. `passes/padding.py` makes a proof of these."""
+"""How added rows and positions pass through each kind of op. `passes/padding.py` builds its proof from these."""

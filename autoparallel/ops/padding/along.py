@@ -17,7 +17,7 @@ FROM_THE_END = "counts from its end"
 
 
 class Line(NamedTuple):
-    """A value seen along one dimension: the ranges of its real and of its added entries, in each corner of the rest."""
+    """A value seen along one dimension: the ranges of its real and added entries, in each corner of the others."""
 
     dim: int
     others: tuple[Stretch, ...]
@@ -26,7 +26,7 @@ class Line(NamedTuple):
     tail: int = 0
 
     def facts(self, value: Value) -> Facts:
-        """Return these as the facts about a value with the same dimensions."""
+        """Return the line as the facts about a value with the same dimensions."""
         size = value.shape[self.dim]
         if not is_padded(size):
             return Facts(self.others, self.real)
@@ -45,7 +45,7 @@ class Line(NamedTuple):
 
 
 def line_of(node: Node, value: Value, facts: Facts, dim: int, is_new: bool = False) -> Line:
-    """With `is_new`, the value lacks the dimension."""
+    """Return the facts about a value as a line along `dim`. With `is_new`, the value lacks that dimension."""
     own = [] if is_new else [at for at, stretch in enumerate(facts.stretches) if stretch.dim == dim]
     is_last = own == [len(facts.stretches) - 1]
     if [facts.stretches[at].size for at in own] not in ([], list(value.shape[dim : dim + 1])):
@@ -66,7 +66,7 @@ def merged(*each: Ranges) -> Ranges:
 def _resized(node: Node, line: Line, front: int, back: int, before: Ranges, behind: Ranges) -> Line:
     """Add entries at the front and at the back of a padded line, or cut them where the number is negative."""
     real, added, tail = merged(line.real, before) if front > 0 else line.real, line.added, line.tail + back
-    if tail < 0:  # the padded model keeps real entries that the other one cuts
+    if tail < 0:  # the padded model keeps real entries that the unpadded one cuts
         return line._replace(real=real, added=merged(real, added), tail=0)
     if back > 0:
         first, real = next(iter(real)), merged(real, behind)
@@ -82,7 +82,7 @@ def _dim(node: Node, value: Value) -> int:
 
 
 def _start(node: Node, whole: int, part: int) -> int:
-    """Return where a slice starts, unless that depends on the padded size."""
+    """Return where a slice starts. Raise UnprovedError if that depends on the padded size, or the step is not 1."""
     start = node["start"] or 0
     if node["step"] != 1 or (whole != part and (start < 0 or isinstance(start, Grown))):
         raise unproved(node, FROM_THE_END if node["step"] == 1 else "takes every few entries of it")
@@ -155,7 +155,7 @@ def slice_scatter(node: Node, operands: Sequence[Facts]) -> Facts:
 
 
 def selected(node: Node, operands: Sequence[Facts]) -> Facts:
-    """Select one entry, or write one."""
+    """Return the facts about the result of an op that selects one entry, or writes one."""
     whole = node["self"] if node.kind == "aten::select" else node.result
     dim = _dim(node, whole)
     if node["index"] < 0 or isinstance(node["index"], Grown) or any(facts.tail for facts in operands):

@@ -19,7 +19,7 @@ _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)} | dict.fromkeys(ranges.RE
 
 
 class Axis(NamedTuple):
-    """One padded index that an op runs over."""
+    """One padded index that an op runs over, with its place in the op's rule and its size."""
 
     slot: Slot
     size: int
@@ -40,7 +40,7 @@ class Call:
         bound = [facts.without(facts.repeating) for facts in operands]
         self._bound = {axis for at, facts in enumerate(bound) for axis in self._axes_of(at, facts)}
         taken = {axis.slot.factor for axis in self._bound}
-        for at, facts in enumerate(operands):  # any layout is true of a stretch that repeats, so it follows the others
+        for at, facts in enumerate(operands):  # any layout fits a constant stretch, so it follows the others
             dims = rule.operands[at]
             self.operands[at] = facts.without([each for each in facts.repeating if taken.intersection(dims[each.dim])])
         self.of_operand = [self._axes_of(at, facts) for at, facts in enumerate(self.operands)]
@@ -61,7 +61,7 @@ class Call:
         return self.given(added)[self.node.operand_names.index(name)]
 
     def results(self, handled: Container[str] = ()) -> list[Facts]:
-        """Return the facts about each value. `handled` has the factors that the caller has dealt with itself."""
+        """Return the facts about each result. `handled` has the factors that the caller has dealt with itself."""
         node, rule = self.node, self.rule
         for axis in self.axes:
             factor = axis.slot.factor
@@ -114,7 +114,7 @@ class Call:
         return ranges.summed(terms)
 
     def adds_nothing(self, at: int, added: Added) -> bool:
-        """Return whether the entries at `added` leave the value with index `at` as it is."""
+        """Return whether the entries at `added` leave the result with index `at` as it is."""
         terms = [ZERO if position in self.rule.addends else each for position, each in enumerate(self.given(added))]
         return self.transfer(terms, added)[at].equals(0)
 
@@ -124,14 +124,14 @@ class Call:
             return [ZERO] * len(node.values)
         if node.kind in NLL_LOSSES:
             return [FINITE if all(each.is_finite for each in given) else ANYTHING] * len(node.values)
-        # Where real entries are divided by the same numbers, the model itself needs those not to be zero.
+        # If real entries are divided by the same numbers, the unpadded model already needs those to be nonzero.
         is_shared = node.kind == "aten::div" and len(given) == 2 and not any(added[x] for x in self.of_operand[1])
         if is_shared and given[0].is_finite and given[1].low <= 0 <= given[1].high:
             return [ZERO if given[0].equals(0) else FINITE]
         return ranges.result_ranges(node, given)
 
     def _positions(self, where: Mapping[Axis, int], count: int) -> Positions | None:
-        """For a comparison, these are the positions of its left side minus those of its right side."""
+        """Return the result's `Positions`, or None. For a comparison, return those of its left side minus its right."""
         node, signs = self.node, _SIGNS.get(self.node.kind.removeprefix("aten::"))
         if not any(facts.positions for facts in self.operands) or is_inexact(node.result.dtype):
             return None

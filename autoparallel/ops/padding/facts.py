@@ -11,7 +11,7 @@ from autoparallel.ops.ranges import LARGE, Range, between
 from autoparallel.ops.stretches import Stretch
 from compat.capture.growth import HUGE
 
-# One flag for each padded stretch of a value, which says whether its added entries are meant or its real ones.
+# A corner selects entries of a value by one flag per padded stretch: True for the added entries, False for the real.
 Corner: TypeAlias = tuple[bool, ...]
 
 
@@ -39,7 +39,7 @@ class Positions(NamedTuple):
     start: float
 
     def range_in(self, stretches: Sequence[Stretch], corner: Corner) -> Range:
-        """In a difference of two positions, an added one is known to come after a real one."""
+        """Return the range in one corner. In a difference of two positions, an added one comes after a real one."""
         low = self.start if min(self.steps, default=0) >= 0 else -LARGE
         high = self.start if max(self.steps, default=0) <= 0 else LARGE
         if sorted(filter(None, self.steps)) == [-1, 1]:
@@ -51,16 +51,19 @@ class Positions(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """The entries that are real in every stretch equal those of the model without padding."""
+    """What is known of a value in the padded model: its padded stretches, and its range in each corner.
+
+    The entries that are real in every stretch equal those of the model without padding.
+    """
 
     stretches: tuple[Stretch, ...]
     ranges: dict[Corner, Range]
     positions: Positions | None = None
-    tail: int = 0  # the real entries that were joined on behind the added ones, in the last stretch
-    # Whether it holds indices that padding shifts. They still point at the same entries, and are good for nothing else.
+    tail: int = 0  # how many real entries were appended behind the added ones, in the last stretch
+    # Whether it holds indices that padding shifts. They still point at the same entries, but may only be used to index.
     is_shifted: bool = False
     points_past: int = 0  # the `tail` of what such indices point into, if that is why they shift
-    repeated: frozenset[Stretch] = frozenset()  # those along which it does not vary
+    repeated: frozenset[Stretch] = frozenset()  # the stretches along which the value does not vary
 
     @property
     def repeating(self) -> Collection[Stretch]:
@@ -84,7 +87,7 @@ class Facts(NamedTuple):
 
     @property
     def uniform(self) -> bool:
-        """Whether all its entries are one known number."""
+        """Whether all the value's entries are one known number."""
         return all(each.equals(self.real.low) for each in self.ranges.values())
 
 
@@ -97,7 +100,7 @@ def facts_of(stretches: Sequence[Stretch], range_in: Callable[[Corner], Range]) 
 
 
 def new_stretches(value: Value, taken: Sequence[Stretch] = ()) -> list[Stretch]:
-    """Return stretches for the padded dimensions in which a value only repeats itself, so that any layout is true."""
+    """Return stretches for the padded dimensions not in `taken`. The value is constant along them, so any fit."""
     found = []
     for dim, size in enumerate(value.shape):
         if is_padded(size) and all(stretch.dim != dim for stretch in taken):

@@ -26,7 +26,10 @@ def indices_of(node: Node) -> dict[int, Value]:
 
 
 def indexed(node: Node, rule: Rule, operands: Sequence[Facts], is_rows: bool) -> list[Facts]:
-    """An index either counts through the padded dimension, or points at a real entry as it does without padding."""
+    """Return the facts about the result of an op that reads or writes at indices.
+
+    An index must either count through the padded dimension, or point at a real entry as it does without padding.
+    """
     operands, handled, pointed, tail = list(operands), set[str](), None, 0
     for dim, index in indices_of(node).items():
         at = node.operands.index(index, 1)
@@ -51,7 +54,7 @@ def indexed(node: Node, rule: Rule, operands: Sequence[Facts], is_rows: bool) ->
     if not pointed or node.kind not in _WRITES:
         return [found]
     line, first = line_of(node, node.result, found, pointed.dim), next(iter(pointed.real))
-    # An added index may point anywhere. It writes nothing if it is summed away, and else it is in an added corner.
+    # An added index may point anywhere. It writes nothing if it is summed away, and otherwise it is in an added corner.
     return [line._replace(added=line.added | {first: pointed.added[first]}, tail=tail).facts(node.result)]
 
 

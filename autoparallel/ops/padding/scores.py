@@ -15,8 +15,8 @@ from autoparallel.ops.rule import Rule
 
 SOFTMAXES = aten_names("_softmax _safe_softmax")
 MAXIMA, MINIMA = aten_names("amax max argmax any"), aten_names("amin min argmin all")
-# Scores, and the dimension in which each of their rows must have one that no mask hides. Under a mask that adds a
-# finite number, a row of hidden scores spreads its weight over all keys, the added ones included.
+# A premise names scores, and the dimension along which each of their rows must have a score that no mask hides. Under a
+# mask that adds a finite number, a row of hidden scores spreads its weight over all keys, the added ones included.
 Premise = tuple[Value, int]
 
 
@@ -48,7 +48,7 @@ def softmax_backward(node: Node, operands: Sequence[Facts]) -> Facts:
 
 
 class Extreme(Call):
-    """A maximum or minimum, which added entries leave as it is if they cannot exceed the real ones."""
+    """Follows padding through a maximum or minimum, which added entries do not change if they cannot beat real ones."""
 
     complaint = "may pick an added entry"
 
@@ -57,7 +57,7 @@ class Extreme(Call):
         self._premises = premises
 
     def combined(self, terms: Range) -> Range:
-        return terms._replace(bias=(0.0, 0.0)) if self._premises else terms  # one of them is not hidden
+        return terms._replace(bias=(0.0, 0.0)) if self._premises else terms  # by the premise, one is not hidden
 
     def adds_nothing(self, at: int, added: Added) -> bool:
         node, kept = self.node, {factor for dim in self.rule.results[0] for factor in dim}

@@ -42,7 +42,7 @@ class Alternatives:
                     self.backward[node.module][binding.variable] = None
 
     def of(self, op: KeyOp) -> list[Alternative]:
-        """The cheapest few layouts that read differently from the chosen one."""
+        """Return the cheapest few layouts of an op whose descriptions differ from the chosen layout's."""
         run, store = self.bindings[op.node], self.bindings[op.parameter or op.node]
         asked = list(dict.fromkeys([run.variable, store.variable]))
         elimination = self._adapt(asked, self._nearby([*asked, *self.backward[op.node.module]]))
@@ -85,7 +85,7 @@ class Alternatives:
         return found
 
     def _nearby(self, own: list[int]) -> list[int]:
-        """`own`, then the nearest variables that are reached without crossing a weight or a heavy op."""
+        """Return `own`, then the nearest variables that are reached without crossing a weight or a heavy op."""
         found = list(dict.fromkeys(own))
         for variable in found:
             fresh = [other for other in self.neighbours[variable] if other not in self.anchors and other not in found]
@@ -93,7 +93,10 @@ class Alternatives:
         return found
 
     def _adapt(self, asked: list[int], free: list[int]) -> Elimination:
-        """Minimise exactly over all of `free` but `asked`. Where a tangle prevents that, hold its farthest variable."""
+        """Minimise exactly over all variables of `free` except `asked`.
+
+        While some of them cannot be eliminated, the farthest of those is held at its planned candidate.
+        """
         while True:
             elimination = Elimination(self._field(free), keep=asked)
             tangled = [variable for variable in free if variable in elimination.core.unary and variable not in asked]

@@ -1,4 +1,4 @@
-"""The ops whose split people ask about, and those splits in the words that people use."""
+"""Find the ops whose split users ask about, and describe those splits in the usual words."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ class KeyOp(NamedTuple):
 
     @property
     def module(self) -> str:
-        """The weight's owner where an enclosing module reads it, as `nn.MultiheadAttention` does."""
+        """The module that reports list the op under, which is usually the one that runs it.
+
+        If an enclosing module reads the weight, as `nn.MultiheadAttention` does, it is the weight's owner.
+        """
         reader = self.node.module
         owner = (self.parameter or self.node).module
         return owner if not reader or owner.startswith(f"{reader}.") else reader
@@ -47,7 +50,7 @@ def key_ops(graph: Graph) -> list[KeyOp]:
 def describe(
     op: KeyOp, strategies: StrategySet, choice: int, stored: Codes, axis_names: Sequence[str], placed: Placed
 ) -> str:
-    """As in "FSDP over dp, column-parallel over tp"."""
+    """Return an op's layout in words, such as "FSDP over dp, column-parallel over tp"."""
     axes: dict[str, list[str]] = defaultdict(list)
     for axis, name in enumerate(axis_names):
         if strategies.mesh[axis] > 1 and axis != placed.stage_axis:

@@ -22,7 +22,7 @@ def write_details(planner: Planner, priced: PricedPlan, axis_names: Sequence[str
     workload, simulation = planner.workload, priced.simulation
     profile = LoopProfile(simulation, workload) if isinstance(simulation, LoopSimulation) else Profile(simulation)
     batch_size, batch_unit = _batch(workload.whole.graph)
-    batches = math.prod(planner.mesh) if workload.per_rank else 1  # that the graph stands for
+    batches = math.prod(planner.mesh) if workload.per_rank else 1  # how many batches the graph stands for
     device_seconds = simulation.step_time * math.prod(planner.mesh) / batches
     details = Details(
         settings=_settings(planner.settings),
@@ -65,7 +65,10 @@ def _settings(settings: Settings) -> dict[str, str]:
 
 
 def _batch(graph: Graph) -> tuple[int, str]:
-    """Tokens if an input is a matrix of whole numbers and the model has an embedding; else the first input's rows."""
+    """Return the batch's size and its unit.
+
+    It counts tokens if an input is an integer matrix and the model has an embedding, or else the first input's rows.
+    """
     inputs = [node.result for node in graph.of_kind("input") if node.result.ndim]
     ids = [v for v in inputs if v.ndim == 2 and not is_inexact(v.dtype)]
     if ids and graph.of_kind("aten::embedding"):
@@ -74,7 +77,7 @@ def _batch(graph: Graph) -> tuple[int, str]:
 
 
 def _seconds_at_peak(planner: Planner) -> float:
-    """The model's arithmetic, without recomputation, at one device's peak rate for each dtype."""
+    """Return the time of the model's FLOPs, without recomputation, at one device's peak rate for each dtype."""
     workload, cluster = planner.workload.whole, planner.settings.cluster
     return sum(
         rule.flops / cluster.peak_flops(node.working_itemsize)

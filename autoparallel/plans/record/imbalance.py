@@ -1,4 +1,4 @@
-"""How uneven a routing the plan's memory has room for."""
+"""Estimate how uneven the routing of tokens to experts may be before a plan runs out of memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from autoparallel.search.planner import Planner, PricedPlan
 
 
 def imbalance_of(planner: Planner, priced: PricedPlan) -> Imbalance | None:
-    """None if no token is sent. All that grows with a rank's rows is taken to be alive at the peak."""
+    """Return the imbalance that the plan is priced for and has room for, or None if no token is sent.
+
+    All memory that grows with a rank's rows is taken to be alive at the peak.
+    """
     placed = priced.placed
     nodes = [
         node for kind in (EXPERTS, EXPERTS_BACKWARD) for node in placed.graph.of_kind(kind) if placed.group_axes(node)

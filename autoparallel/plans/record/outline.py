@@ -56,7 +56,7 @@ class Outline:
             self.children[path][name] = None
 
     def module(self, paths: Sequence[str] = ("",), names: Sequence[str] = ("",)) -> Module:
-        """One entry for `paths`, which are alike."""
+        """Return one entry of the tree for all the modules at `paths`, which are alike."""
         first = paths[0]
         groups: dict[Hashable, list[str]] = defaultdict(list)
         for name in self.children[first]:

@@ -30,7 +30,10 @@ class Profile:
         self.letters = [self.scheduled_letters[at] for at in simulation.order.tolist()]
 
     def _letter(self, instr: Instruction, in_forward: bool) -> str:
-        """Packing and unpacking a collective count as waiting for it."""
+        """Return the letter of an instruction's activity.
+
+        Packing and unpacking a collective count as waiting for it.
+        """
         if instr.only_communicates:
             return "w"
         again = (
@@ -48,7 +51,10 @@ class Profile:
         return {ACTIVITIES[letter]: round(float(seconds), 9) for letter, seconds in totals.items()}
 
     def by_module(self) -> dict[str, dict[str, float]]:
-        """Each module's own seconds, and counts of what backward redoes. A bucket's time is shared out by bytes."""
+        """Return each module's own seconds, and counts of what backward recomputes or gathers again.
+
+        A bucket's time is shared among its modules by bytes.
+        """
         costs: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
         def share_out(transfer: collectives.Transfer, key: str, seconds: float) -> None:
@@ -79,7 +85,7 @@ class Profile:
         return (parameter or node).module
 
     def flights(self) -> list[tuple[Flight, float]]:
-        """Each, and how many calls it stands for. It lasts as long as they all do."""
+        """Return each collective with the number of calls that it stands for. It lasts as long as they all do."""
         return [(flight, 1.0) for flight in self.simulation.transfers]
 
     def collectives(self, axis_names: Sequence[str]) -> list[Collective]:
@@ -113,7 +119,10 @@ class Profile:
 
 
 def memory_slices(memory: np.ndarray, ends: Sequence[float], step_time: float) -> dict[str, list[int]]:
-    """`memory` is by (kind, moment), and `ends` says when each moment but the last is over."""
+    """Return, by kind, the thousandths of the peak at the highest point of each of the step's equal slices.
+
+    `memory` is indexed by (kind, moment), and `ends` says when each moment but the last is over.
+    """
     total = memory.sum(0)
     edges = np.searchsorted(ends, np.linspace(0, step_time, _MEMORY_SLICES + 1)).tolist()
     edges[-1] = len(total) - 1
@@ -123,7 +132,11 @@ def memory_slices(memory: np.ndarray, ends: Sequence[float], step_time: float) -
 
 
 def letters_of(lane: Mapping[str, Sequence[tuple[float, float]]], step_time: float) -> str:
-    """Each slice goes to the activity in it that is owed the most, so that short, regular events keep their share."""
+    """Return a lane of the timeline as one letter for each equal slice of the step.
+
+    Each slice goes to the activity in it that has been shown least for its time so far, so that short, regular events
+    keep their share.
+    """
     edges = np.linspace(0, step_time, _TIME_SLICES + 1)
     shares = {}
     for letter, events in lane.items():

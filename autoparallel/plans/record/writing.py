@@ -1,4 +1,4 @@
-"""Write a candidate down as a Plan."""
+"""Write the planner's priced result down as a `Plan`."""
 
 from __future__ import annotations
 
@@ -81,12 +81,15 @@ def _loop_plan(loop: Loop, microbatching: Microbatching) -> LoopPlan:
 
 
 def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints: Constraints) -> Plan:
-    """A plan for another graph of the same model. It keeps each choice that still has its op, if those can be kept."""
+    """Return a plan for another graph of the same model.
+
+    It keeps each choice of `plan` whose op still exists, if a plan with those choices can be found.
+    """
     clock, config, settings = Clock(settings.time_limit), config_of(plan), settings_under(plan, settings)
     views = [View(workload, plan.mesh_shape, (), config)] if config else views_of(workload, plan.mesh_shape, settings)
     if (kept := kept_choices(plan, workload)) and (len(views) > 1 or not plan.sub_axes):
         with contextlib.suppress(InfeasibleError, TimeoutError):
             planner = views[0]._replace(sub_axes=plan.sub_axes).planner(settings, replace(constraints, kept=kept))
             return write_plan(planner, planner.best(), plan.axis_names)
-    clock = Clock(clock.seconds_left)  # what the kept choices have used up must not leave a running job with no plan
+    clock = Clock(clock.seconds_left)  # start a new clock, so that the attempt above cannot leave a job with no plan
     return write_plan(*fastest(views, settings, constraints, clock), plan.axis_names)

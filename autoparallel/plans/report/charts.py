@@ -32,7 +32,7 @@ def percent(part: float, whole: float) -> float:
 
 
 def stacked_areas(series: Mapping[str, Sequence[int]], top: float) -> dict[str, str]:
-    """A polygon's points for each series, stacked from the bottom. They are drawn in order, the tallest first."""
+    """Return the points of a polygon for each series, stacked from the bottom, in drawing order: tallest first."""
     areas: dict[str, str] = {}
     heights: list[int] = []
     for kind, values in series.items():
@@ -44,7 +44,7 @@ def stacked_areas(series: Mapping[str, Sequence[int]], top: float) -> dict[str, 
 
 
 def ticks(top: float, unit: float = 1) -> list[float]:
-    """Four to eight round multiples of `unit`, from zero up to `top`."""
+    """Return four to eight round multiples of `unit`, from zero up to `top`."""
     if not top / unit > 1e-30:
         return [0]
     magnitude = 10 ** math.floor(math.log10(top / unit / 4))

@@ -29,7 +29,7 @@ def compare(first: PlanData, second: PlanData, names: tuple[str, str]) -> str:
 
 
 def beside(theirs: PlanData, ours: PlanData) -> str:
-    """A plan that is held to the user's layout, and the best that was found without."""
+    """Return a text that compares a plan held to the user's layout with the best plan found without it."""
     if ours.step_time >= _CLEARLY_FASTER * theirs.step_time:
         return "No other layout was found that is predicted faster."
     old, new = details_of(theirs)["seconds"], details_of(ours)["seconds"]

@@ -44,7 +44,10 @@ def _in_parts(plan: PlanData, name: str) -> str:
 
 
 def _match(plan: PlanData, root: Row, pattern: str) -> list[Row]:
-    """The rows that a name or glob covers, and those inside them with a decision. Leading parts may be left out."""
+    """Return the rows that a name or glob matches, and the rows inside them that have a decision.
+
+    The pattern may leave out the leading parts of a path.
+    """
     rows = list(root.walk())
     by_name = {path: row for row in rows for path in (row.name, *row.paths)}
     by_name |= {name: by_name[owner] for name in plan.parameters if (owner := name.rpartition(".")[0]) in by_name}

@@ -1,4 +1,4 @@
-"""An exception as the message that a user reads."""
+"""Turn an exception into the message that a user reads."""
 
 from __future__ import annotations
 
@@ -16,10 +16,13 @@ _LIBRARIES = (
 
 
 def describe_error(error: BaseException, located: bool = False) -> str:
-    """One line, but for a capture's diagnosis. With `located`, it gives the error's type and the user's line."""
+    """Return an error's message, on one line unless it is a `CaptureError`.
+
+    With `located`, the message also gives the error's type and the line of the user's code.
+    """
     if type(error).__name__ == "CaptureError":  # by name, since a user's file may shadow `compat`
         return str(error)
-    if hasattr(error, "format_message"):  # a misused option
+    if hasattr(error, "format_message"):  # a misused command-line option
         return error.format_message()
     if isinstance(error, OSError) and error.filename and not located:
         return f"{error.filename}: {error.strerror}."

@@ -17,7 +17,7 @@ from autoparallel.plans.report.reading import Row, details_of, fold_names
 from autoparallel.plans.report.text import spell_out
 from autoparallel.units import format_count, format_nbytes, format_seconds
 
-# The chart of memory reaches up to the budget, unless that would flatten the step to less than this share of it.
+# The memory chart reaches up to the budget, unless the step's peak is less than this fraction of the budget.
 _LEAST_HEIGHT = 0.2
 _HEADROOM = 1.1
 
@@ -67,5 +67,5 @@ def _template() -> jinja2.Template:
 
 
 def _slug(text: str) -> str:
-    """A CSS class from a phrase's first word."""
+    """Return a CSS class name made from a phrase's first word."""
     return re.split("[^a-z-]", text.lower())[0]

@@ -16,7 +16,7 @@ HELD_FIXED = (
 
 
 def ratio(part: float, whole: float) -> float:
-    """Zero for a step that takes no time, and always finite."""
+    """Return `part / whole`, or zero if `whole` is about zero, as for a step that takes no time."""
     return part / whole if whole > 1e-30 else 0.0
 
 
@@ -46,7 +46,7 @@ def setup(details: Details) -> str:
 
 
 def microbatching(plan: PlanData) -> str:
-    """Empty for a step in one piece."""
+    """Describe the plan's microbatch and pipeline configuration, or return "" if it has none."""
     if (loop := plan.loop) is None:
         return ""
     words = [f"{plan.microbatches} microbatch{'es' * (plan.microbatches > 1)}"]
@@ -59,7 +59,7 @@ def microbatching(plan: PlanData) -> str:
 
 
 def imbalance(details: Details) -> str:
-    """Empty where no token is sent to an expert."""
+    """Describe the experts' load imbalance that the plan allows, or return "" if no token is sent to an expert."""
     if (found := details.get("imbalance")) is None:
         return ""
     room = "any routing" if found["room"] >= found["worst"] else f"{found['room']:.3g} times"
@@ -76,7 +76,7 @@ def versus(plan: PlanData, baseline: Baseline) -> str:
 
 
 def redone(row: Row) -> str:
-    """What backward does again to save memory."""
+    """Describe what backward recomputes or gathers again in a module to save memory."""
     copies = len(row.paths)
     counts = {"recomputes": row.module["recomputed_copies"], "regathers weights": row.module["regathered_copies"]}
     return ", ".join(what + f" in {count} of {copies}" * (copies > 1) for what, count in counts.items() if count)
@@ -87,7 +87,7 @@ def fits(plan: PlanData, alternative: Alternative) -> bool:
 
 
 def extras(plan: PlanData, alternative: Alternative) -> tuple[str, str]:
-    """An alternative's time and memory."""
+    """Return the extra time and the extra memory of an alternative, as texts."""
     seconds = alternative["extra_seconds"]
     return (
         f"{signed(format_seconds(seconds))} ({ratio(seconds, plan.step_time):+.1%})",

@@ -1,4 +1,4 @@
-"""A plan's details, checked, and its folded module tree as rows."""
+"""Validate a plan's details, and present its folded module tree as rows."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ def details_of(plan: PlanData) -> Details:
 
 
 class Row(NamedTuple):
-    """An entry of the tree. `steps` holds, for each level down to it, the names of the siblings folded there."""
+    """An entry of the module tree. `steps` holds, for each depth down to it, the names of the siblings folded there."""
 
     module: Module
     steps: tuple[Sequence[str], ...] = ()
 
     @property
     def name(self) -> str:
-        """As in `model.layers.0-31.mlp`."""
+        """The entry's path with its numbered siblings folded, as in `model.layers.0-31.mlp`."""
         return ".".join(map(fold_names, self.steps))
 
     @property
@@ -48,7 +48,7 @@ class Row(NamedTuple):
             yield from child.walk()
 
     def label(self, decision: Decision) -> str:
-        """The module's name where that is enough to tell its decision from others."""
+        """Return the name under which a decision is listed: the module's, with the weight or the op where needed."""
         if self.name and decision["weight"] and len(self.module["decisions"]) == 1:
             return self.name
         if decision["weight"]:
@@ -61,7 +61,7 @@ def join(path: str, name: str) -> str:
 
 
 def fold_names(names: Sequence[str]) -> str:
-    """0, 1, 2 and 5 become `0-2,5`."""
+    """Join names and fold runs of numbers, so that 0, 1, 2 and 5 become `0-2,5`."""
     runs: list[list[str]] = []
     for name in names:
         if runs and name.isdecimal() and runs[-1][-1] == str(int(name) - 1):
@@ -72,7 +72,7 @@ def fold_names(names: Sequence[str]) -> str:
 
 
 def fold_paths(paths: Sequence[str]) -> list[str]:
-    """Names that differ only in their first number become one, as in `layers.0-31.mlp`."""
+    """Fold the paths that differ only in their first number into one, as in `layers.0-31.mlp`."""
     numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path in paths:
         match = re.search(r"(?<![^.])[0-9]+(?![^.(])", path)

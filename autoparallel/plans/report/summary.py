@@ -1,4 +1,4 @@
-"""A plan on one screen."""
+"""Summarise a plan as text that fits on one screen."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ def _layout(details: Details) -> list[str]:
 
 
 def _decisions(row: Row, block: Row | None = None) -> Iterator[tuple[Row | None, str, str]]:
-    """Each decision's outermost folded block, its name within it, and its layout."""
+    """Yield each decision as its outermost folded block, its name within that block, and its layout."""
     block = block or (row if len(row.module["names"]) > 1 and row.children else None)
     for decision in row.module["decisions"]:
         label = row.label(decision)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(lines: Iterable[str]) -> str:
-    """The lines as one text. Control characters are spelt out, so that no name can drive the terminal."""
+    """Join the lines into one text. Control characters are escaped, so that no name can control the terminal."""
     return "\n".join(spell_out(line).rstrip() for line in lines)
 
 
@@ -17,13 +17,13 @@ def spell_out(text: str) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
-    """A row's last cell may run over the columns after it."""
+    """Return the rows as lines with aligned columns. A row's last cell may run over the columns after it."""
     widths = [max(map(len, column)) for column in itertools.zip_longest(*(row[:-1] for row in rows), fillvalue="")]
     return [indent + "  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows]
 
 
 def abridge(names: Sequence[str], width: int, max_lines: int = 1) -> list[str]:
-    """As many of `names` as fit on the lines, and a count of the rest."""
+    """Return lines that list as many of `names` as fit, and then a count of the rest."""
     lines: list[str] = []
     for at, name in enumerate(names):
         if lines and len(lines[-1]) + 1 + len(name) < width:
@@ -36,5 +36,5 @@ def abridge(names: Sequence[str], width: int, max_lines: int = 1) -> list[str]:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence to end an error with, if a known name is close."""
+    """Return a "Did you mean" sentence to end an error with, or "" if no known name is close."""
     return "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, list(known), 1))
