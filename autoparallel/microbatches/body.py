@@ -1,4 +1,4 @@
-"""The loop's steps for one microbatch, as a phase for each turn of each chunk, and what passes between the chunks."""
+"""Write the instructions of one microbatch, as a phase for each turn of each chunk, and what passes between chunks."""
 
 from __future__ import annotations
 
@@ -35,7 +35,11 @@ def require_sendable(value: Value) -> None:
 
 
 class Body:
-    """`early` has the prologue's buffers. `kept` says, by turn, what it leaves for later ones or for other chunks."""
+    """The phases of one microbatch, by turn, and the tensors that cross between chunks.
+
+    `early` has the prologue's buffers. `kept` has, for each turn, the buffers that it leaves for later turns or for
+    other chunks.
+    """
 
     def __init__(self, placed: Placed, chunks: Chunks, early: Mapping[Value, Buffer]) -> None:
         self.placed, self.chunks, self.early = placed, chunks, early
@@ -65,7 +69,7 @@ class Body:
         }
 
     def _members(self) -> dict[Turn, list[Node]]:
-        """In the order in which one microbatch goes through them."""
+        """Return the nodes of each turn, with the turns in the order in which one microbatch goes through them."""
         graph, chunks, microbatching = self.placed.graph, self.chunks, self.placed.microbatching
         assert microbatching is not None
         urgent, stages = chunks.urgent() if microbatching.order.defers else set(), self.placed.stages
@@ -88,7 +92,7 @@ class Body:
         return {turn: sorted(nodes, key=graph.position.__getitem__) for turn, nodes in members.items()}
 
     def earlier(self, turn: Turn) -> list[_TurnWriter]:
-        """The same chunk's, the last first."""
+        """Return the writers of the same chunk's earlier turns, the latest first."""
         kinds = {FORWARD: (), BACKWARD: (FORWARD,), WEIGHTS: (BACKWARD, FORWARD)}[turn.kind]
         return [self._writers[turn._replace(kind=kind)] for kind in kinds]
 
@@ -125,7 +129,10 @@ class _TurnWriter(Writer):
             super().write_node(node)
 
     def _accumulate(self, node: Node) -> None:
-        """The accumulator is a source, and what it returns a sink. Neither takes memory of the phase's."""
+        """Write the instructions that hand a value to its accumulator.
+
+        The accumulator is a source, and what it returns is a sink. Neither counts towards the phase's memory.
+        """
         placed, (value,) = self.placed, node.operands
         buffer, layout = self.source(value), placed.operand_layout(node, 0)
         is_gradient = node.differentiates and node.kind == ADD_PART and value.dtype and value.dtype.is_floating_point

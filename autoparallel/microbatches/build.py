@@ -44,7 +44,7 @@ _SHAPE_ARGUMENTS = ("size", "shape", "input_sizes", "input_size")
 
 
 def looped_graph(step: OneLoss, proof: Proof, loop: Loop, parts: Parts, size: int, evaluated: Collection[str]) -> Graph:
-    """For microbatches of `size` rows. The graphs for other sizes have the same nodes in the same places."""
+    """Return the graph for microbatches of `size` rows. Those for other sizes have the same nodes in the same order."""
     builder = _Builder(step, proof, loop, parts, size)
     for node in step.nodes:
         if node in proof.looped:
@@ -68,7 +68,7 @@ class _Builder:
         self._estimates: dict[Value, Value] = {}
 
     def any_of(self, value: Value) -> Value:
-        """What a pin on a module's output binds."""
+        """Return the new graph's version of a value, per microbatch if there is one, for pins on a module's output."""
         stretch = self._proof.stretches.get(value)
         return self._parts.get((value, stretch)) or self._parts.get((value, None)) or self._wholes[value]
 
@@ -98,7 +98,7 @@ class _Builder:
         self._wholes.update(zip(node.values, copy.values, strict=True))
 
     def _gradient(self, value: Value, parameter: Node) -> Value:
-        """Stages may each have a term of it. Those are added where the parameter is stored."""
+        """Return a parameter's total gradient. Stages may each have a term, and those are added where it is stored."""
         node = value.node
         if self._proof.states[value] not in (State.SUM, State.OWN):
             return self._whole(value)
@@ -111,7 +111,7 @@ class _Builder:
         return copy.result
 
     def _total(self, value: Value) -> Value:
-        """Over the microbatches, in at least float32."""
+        """Return the value's sum over the microbatches, which for floats is kept in at least float32."""
         if value not in self._totals:
             term = self._parts[value, None]
             if self._proof.states[value] is State.OWN and self._is_split and value.numel:
@@ -173,7 +173,7 @@ class _Builder:
             copy.set_args(copy.args | {name: list(copy.result.shape) for name in lists})
 
     def _counted(self, reader: Node, index: Value, stretch: Stretch) -> Value:
-        """The numbers of a microbatch's rows, in the shape of the index that has those of the batch's."""
+        """Return the indices of a microbatch's rows, shaped to replace `index`, which has those of the whole batch."""
         count = index.numel // self._rows * self._size
         shape = [count if dim == stretch.dim else 1 for dim in range(index.ndim)]
         numbers = reader.sibling("numbers", "aten::arange", aten.arange.default, {"end": count, "dtype": index.dtype})
@@ -188,7 +188,7 @@ class _Builder:
         value.shape, value.stride = tuple(shape), value.stride and _restrided(value.shape, value.stride, tuple(shape))
 
     def _part(self, value: Value, stretch: Stretch | None) -> Value:
-        """The value as one microbatch sees it: its rows along `stretch`, or all of it."""
+        """Return the value as one microbatch sees it: its rows along `stretch`, or all of it."""
         if (value, stretch) in self._parts:
             return self._parts[value, stretch]
         node, rule, is_early = value.node, self._rules[value.node], self._proof.states[value] is State.EARLY
@@ -209,7 +209,7 @@ class _Builder:
         return self._parts[value, stretch]
 
     def _may_repeat(self, node: Node, slot: Slot | None) -> bool:
-        """Whether the loop can make its rows of a value that does not depend on the microbatch, and spare the whole."""
+        """Return whether each microbatch can compute its own rows of the node's result, so the whole is never made."""
         is_plain = node.kind == SHARE or (node.kind.startswith("aten::") and not is_heavy(node))
         is_steady = is_plain and len(node.values) == 1 and not ops.has_tag(node.op, "nondeterministic_seeded")
         return is_steady and not node.leader and slot is not None and may_split(node, self._rules[node], slot)
@@ -217,7 +217,7 @@ class _Builder:
 
 @functools.lru_cache(maxsize=1 << 10)
 def _restrided(shape: Shape, stride: Shape, smaller: Shape) -> Shape:
-    """In the same order. One with gaps keeps them."""
+    """Return strides for the `smaller` shape in the same dimension order. Strides with gaps stay as they are."""
     order = dense_order(shape, stride)
     if order is None:
         return stride

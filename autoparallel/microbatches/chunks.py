@@ -1,4 +1,4 @@
-"""Which chunk of a pipeline runs each node of the loop. Forward goes up the chunks, and backward down."""
+"""Decide which chunk of a pipeline runs each node of the loop. Forward goes up the chunks, and backward down."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def is_sendable(value: Value) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def floating_nodes(graph: Graph) -> set[Node]:
-    """Those that each chunk runs for itself: masks, views and gathers of weights, and what prepares a gradient."""
+    """Return the nodes that each chunk runs for itself, so that their results are never sent.
+
+    They are masks, views and gathers of weights, and backward nodes that do not depend on the incoming gradient.
+    """
     weighted = graph.downstream(graph.of_kind("parameter"))
     scaled = graph.downstream([node for node in graph.nodes if node.kind == "tangent" or node.hoisted])
     floating: set[Node] = set()
@@ -39,7 +42,10 @@ def floating_nodes(graph: Graph) -> set[Node]:
 
 
 class Chunks:
-    """`cuts` are the positions in the graph at which the forward of each chunk but the first begins."""
+    """The assignment of the loop's nodes to the chunks of a pipeline.
+
+    `cuts` are the positions in the graph at which the forward of each chunk but the first begins.
+    """
 
     def __init__(self, graph: Graph, cuts: Sequence[int]) -> None:
         self.count, self._graph = len(cuts) + 1, graph
@@ -54,7 +60,7 @@ class Chunks:
             self.of = dict.fromkeys(anchored, 0)
 
     def _last_reads(self) -> dict[Value, float]:
-        """For each value of forward, the last chunk whose forward has it. No later chunk's backward can need it."""
+        """Return, for each forward value, the last chunk whose forward has it. No later chunk's backward needs it."""
         last: dict[Value, float] = {}
         for node in reversed(self._graph.nodes):
             for value in () if node.backward else node.values:
@@ -65,7 +71,11 @@ class Chunks:
         return last
 
     def _floors(self) -> dict[Node, int]:
-        """What cannot be sent is read in its own chunk, so all of backward until then is there or in a later one."""
+        """Return the earliest chunk that each backward node may run in.
+
+        A value that cannot be sent is read in its own chunk, so all that its reader needs of backward must run there or
+        in a later chunk.
+        """
         floors: dict[Node, int] = defaultdict(int)
         for node in (node for node in reversed(self._graph.nodes) if node.backward):
             held = [self.of.get(value.node, 0) for value in node.inputs if not is_sendable(value)]
@@ -75,7 +85,7 @@ class Chunks:
         return floors
 
     def _place_backward(self) -> None:
-        """Each in the last chunk that it can belong to, by what it reads and by where in the model it comes from."""
+        """Put each backward node in the last chunk that its inputs and its origin in the model allow."""
         origins: dict[tuple[str, str], set[int]] = defaultdict(set)
         for node, chunk in self.of.items():
             origins[node.module, node.source].add(chunk)
@@ -90,7 +100,7 @@ class Chunks:
             bounds.update(dict.fromkeys(node.values, bound))
 
     def urgent(self) -> set[Node]:
-        """The nodes of backward that another chunk waits for. The others only make gradients of weights."""
+        """Return the backward nodes that another chunk waits for. The others only make gradients of weights."""
         found: set[Node] = set()
         for node in reversed(self._graph.nodes):
             if node.backward and node in self.of:

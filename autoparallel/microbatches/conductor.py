@@ -26,7 +26,7 @@ _SEEDS_APART = 1 << 32  # more than any graph has nodes
 
 
 def _key(buffer: Buffer, placed: Placed) -> Hashable:
-    """The same for a buffer of the prologue's in the graph of any size of microbatch."""
+    """Return a key for a buffer of the prologue that is the same in the graphs of all microbatch sizes."""
     return placed.graph.position[buffer.value.node], buffer.value.index, buffer.layout
 
 
@@ -48,7 +48,7 @@ class _Turn:
             else (placed.graph.position[node], None)
             for node in phase.sources
         ]
-        self.spent = [buffer for buffer in self._kept if buffer not in later]  # once they are sent
+        self.spent = [buffer for buffer in self._kept if buffer not in later]  # freed once they are sent
         later.update(borrowed)
 
     def run(self, lasting: dict[Any, Any], own: dict[Buffer, Any], rows: range, *how: Any) -> None:
@@ -62,6 +62,8 @@ class _Turn:
 
 
 class Conductor:
+    """One rank's executor for a step with microbatches. It runs the prologue, its stage's turns and the epilogue."""
+
     def __init__(self, placed: Placed, rank: MeshRank) -> None:
         self.schedule = schedule = LoopSchedule(placed)
         self._placed, self._rank, self._parts = placed, rank, schedule.microbatching.parts
@@ -100,7 +102,7 @@ class Conductor:
         self._accumulators = {placed.graph.position[node]: (node, _here(node, placed, rank)) for node in totals}
 
     def run(self, seed: torch.Tensor | None, sources: list[Any], compiled: Sequence[Compiled | None]) -> list[Any]:
-        """A tensor for each sink. `compiled` has the ways to run forward and backward."""
+        """Run one step, and return a tensor for each sink. `compiled` has the compilers of forward and of backward."""
         placed, schedule = self._placed, self.schedule
         if self._unconnected:
             self._post.connect(self._unconnected)

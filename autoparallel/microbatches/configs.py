@@ -1,4 +1,4 @@
-"""The ways to split a step over time that the user allows, and the few of them that are worth solving for."""
+"""List the microbatch and pipeline configurations that the user allows, and rank them by a guess at their time."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _MOST_COUNTS = 48
 
 
 class MicrobatchConfig(NamedTuple):
+    """One microbatch and pipeline configuration on a mesh, with the guess at its step time."""
+
     mesh: MeshShape
     loop: Loop
     order: Order = Order()
@@ -38,7 +40,7 @@ class MicrobatchConfig(NamedTuple):
 
 
 class MicrobatchConfigs:
-    """Of one workload. Raises NoMicrobatchesError if what the user asks for cannot be had."""
+    """The configurations that one workload allows. It raises NoMicrobatchesError if the request cannot be met."""
 
     def __init__(
         self,
@@ -90,16 +92,17 @@ class MicrobatchConfigs:
         return self._constraints.budget_nbytes or default_budget(cluster, mesh, True, 1, held)
 
     def in_one_piece(self, mesh: MeshShape) -> float:
-        """The guess is rough, so it gets twice the budget."""
+        """Return the guessed time of a step without microbatches. The guess is rough, so it gets twice the budget."""
         budget = 2 * self._budget(mesh)
         return min(self._guess.seconds(mesh, None, wide, 1, Order(), budget) for wide in self._tensor_axes(mesh, None))
 
     def ranked(
         self, meshes: Sequence[MeshShape], searches_meshes: bool = False, deadline: float = math.inf
     ) -> list[MicrobatchConfig]:
-        """The best guess for each mesh, axis of the stages and count, the fastest first, and then other orders.
+        """Return the configurations, the most promising first.
 
-        Once `time.monotonic()` has passed the deadline, the remaining meshes are left out.
+        The best for each mesh, stage axis and count of microbatches come first, and then their runners-up. Once
+        `time.monotonic()` has passed the deadline, the remaining meshes are left out.
         """
         if not self._counts:
             return []
@@ -136,7 +139,7 @@ class MicrobatchConfigs:
         return [None, *[last] * (roles[last] is None and last != stage_axis and mesh[last] > 1)]
 
     def drawn(self, mesh: MeshShape, rng: np.random.Generator) -> MicrobatchConfig | None:
-        """None for a step in one piece. Counts need not divide the rows."""
+        """Return a random configuration, or None for a step without microbatches. Counts need not divide the rows."""
         if not self._counts or (self.is_optional and rng.random() < 0.15):
             return None
         axes, is_free = self._stage_axes(mesh), self._settings.microbatches == AUTO and self._counts[-1] > 1
@@ -153,7 +156,10 @@ def _even_counts(rows: int) -> list[int]:
 
 
 def _promise(config: MicrobatchConfig, tied: float) -> tuple[float, int, int]:
-    """Where the guess cannot tell, or nothing is guessed to fit, more microbatches are the leanest."""
+    """Return a sort key: the guessed time, and among ties or where nothing fits, the most microbatches.
+
+    More microbatches take less memory.
+    """
     return max(config.guessed_seconds, tied), -config.loop.count, -config.mesh[-1]
 
 

@@ -1,4 +1,4 @@
-"""Where a pipeline cuts the loop's forward."""
+"""Choose where a pipeline cuts the loop's forward into chunks."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from autoparallel.search.workload import Workload
 
 _MOST_PLACES = 1024
 _UNSENDABLE = 1 << 80
-_WORTH_MOVING = 0.01  # of a stage's cost. A cut inside a block gives a compiler more distinct pieces.
-_SPARE_SHARE = 0.02  # of a chunk's time, that sending more than usual may take
+_WORTH_MOVING = 0.01  # a cut must gain this share of a stage's cost: cutting inside a block costs compile time
+_SPARE_SHARE = 0.02  # the share of a chunk's time that sending more than usual may take
 _CHUNK_WEIGHT = 0.1  # an uneven chunk delays a few turns, and an uneven stage every microbatch
 
 
 def balanced(costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequence[int] | None = None) -> list[int]:
-    """How many units lie before each cut.
+    """Return how many units lie before each cut, for units with these `costs`.
 
     The chunks are made even among the `usual` cuts, and then the stages, if that relieves the busiest.
     """
@@ -49,7 +49,7 @@ def _loads(edges: list[int], sums: np.ndarray, stages: int) -> np.ndarray:
 
 
 def _levelled(edges: list[int], sums: np.ndarray, stages: int) -> list[int]:
-    """Moves one cut after another, for as long as that clearly lowers the squares of the stages' costs."""
+    """Move one cut after another while that clearly lowers the stages' squared costs, and return the edges."""
     loads, has_moved = _loads(edges, sums, stages), True
     while has_moved:
         has_moved = False
@@ -66,7 +66,10 @@ def _levelled(edges: list[int], sums: np.ndarray, stages: int) -> list[int]:
 
 
 class Cutter:
-    """`places` has the positions at which a chunk may begin, and the bytes that forward would send there."""
+    """A chooser of the positions at which a pipeline cuts one workload.
+
+    `places` has the positions at which a chunk may begin, and the bytes that forward would send there.
+    """
 
     def __init__(self, workload: Workload) -> None:
         self._workload, graph = workload, workload.graph
@@ -84,7 +87,10 @@ class Cutter:
             crossing -= ending.pop(at, 0)
 
     def _candidates(self, chunks: int, spare_nbytes: float) -> tuple[list[int], list[int]]:
-        """Places, and which of them are usual: those that send no more than is sent between two segments."""
+        """Return the positions worth cutting at, and the indices of the usual ones among them.
+
+        A usual cut sends no more than is sent between two segments.
+        """
         nodes, index, between = self._workload.graph.nodes, self._workload.segments.index, dict[int, int]()
         for at in self.places:
             between.setdefault(index[nodes[at]], at)
@@ -96,7 +102,10 @@ class Cutter:
         return found, units[:: -(-len(units) // _MOST_PLACES)]
 
     def cuts(self, stages: int, rounds: int, seconds: Callable[[Node], float], per_byte: float) -> tuple[int, ...]:
-        """A segment's backward is taken to be spread as its forward is. `per_byte` is the time of sending a value."""
+        """Return the graph position at which each chunk but the first begins.
+
+        A segment's backward time is assumed to be spread as its forward time is. `per_byte` is the time to send a byte.
+        """
         nodes, index = self._workload.graph.nodes, self._workload.segments.index
         if not self.places:
             return (0,) * (stages * rounds - 1)

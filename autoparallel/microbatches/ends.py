@@ -1,4 +1,4 @@
-"""Deal the prologue and the epilogue out to the stages. Weights travel to their stage, and gradients back."""
+"""Divide the prologue and the epilogue among the stages. Weights travel to their stage, and gradients back."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def _crosses(instr: Instruction, placed: Placed) -> bool:
 
 
 def prologues(whole: Phase, needs: Sequence[Collection[Buffer]], placed: Placed) -> list[Phase]:
-    """By stage, given what each needs. All run what leads to a move between stages, and then each its own."""
+    """Return each stage's prologue, given the buffers that each stage `needs`.
+
+    All stages run what leads to a move between stages, and then each runs its own instructions.
+    """
     takers: dict[Buffer, set[int]] = defaultdict(set)
     for stage, buffers in enumerate(needs):
         for buffer in buffers:
@@ -47,7 +50,10 @@ def prologues(whole: Phase, needs: Sequence[Collection[Buffer]], placed: Placed)
 
 
 def epilogues(whole: Phase, homes: Mapping[Buffer, int], placed: Placed) -> list[Phase]:
-    """By stage, given where each total is. Each does what it can alone, and all do what follows the handover."""
+    """Return each stage's epilogue, given the stage that holds each total.
+
+    Each stage first does what it can alone, and all stages do what follows the handover.
+    """
     homes, everyone = dict(homes), frozenset(range(placed.stages))
     first, parcels, rest = [list[Instruction]() for _ in everyone], list[Parcel](), list[Instruction]()
     shared: set[Buffer] = set()

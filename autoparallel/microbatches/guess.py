@@ -1,4 +1,4 @@
-"""A guess, in closed form, at a step's time under a standard layout. It only says which few ways to solve for."""
+"""Guess a step's time in closed form under a standard layout, only to pick the configurations that are solved."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from autoparallel.search.workload import Workload
 _FORWARD_SHARE = 1 / 3
 _LIVE_LOGITS = 3  # tensors of the largest size that exist at once
 _LIVE_BLOCKS = 2  # backward holds one block's activations, and as much in their gradients
-_STALLING = 0.3  # of the time that the stages would lose if each round waited for its longest chunk
-_DEFERRED_BUBBLE = 0.45  # of the usual one
+_STALLING = 0.3  # the share that is lost, of the time that waiting for each round's longest chunk would take
+_DEFERRED_BUBBLE = 0.45  # the share of the usual bubble that remains if the weights' gradients are deferred
 
 
 class Guess:
-    """The sums are of the whole batch on one device."""
+    """A closed-form model of a step's time. Its totals are for the whole batch on one device."""
 
     def __init__(self, workload: Workload, settings: Settings) -> None:
         graph, cluster, segments = workload.graph, settings.cluster, workload.segments
@@ -80,7 +80,11 @@ class Guess:
     def seconds(
         self, mesh: MeshShape, stage_axis: int | None, tensor_axis: int | None, count: int, order: Order, budget: int
     ) -> float:
-        """With the other axes on the batch, and weights gathered once a step or for each use. Infinite if too large."""
+        """Return the guessed time of a step, or infinity if it does not fit the budget.
+
+        All axes but the stage and tensor axes split the batch. Weights are gathered once a step or for each use,
+        whichever is faster.
+        """
         data_axes = tuple(axis for axis in range(len(mesh)) if axis not in (stage_axis, tensor_axis) and mesh[axis] > 1)
         ways = {(), data_axes[:1], data_axes[-1:], data_axes} if self._routed else {()}
         sensible = [axes for axes in ways if math.prod(mesh[axis] for axis in axes) <= self._experts]

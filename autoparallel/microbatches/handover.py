@@ -91,7 +91,7 @@ class HandOver(Instruction):
 
 
 class _HandingOver:
-    """One all-to-all, in which each stage has its own amount for each other."""
+    """One rank's code for a `HandOver`: an all-to-all in which each pair of stages has its own size."""
 
     def __init__(self, handover: HandOver, placed: Placed, rank: MeshRank) -> None:
         assert placed.stage_axis is not None
@@ -105,7 +105,7 @@ class _HandingOver:
             )
 
     def _slots(self, pairs: Sequence[tuple[int, int]], parcels: Sequence[Parcel]) -> tuple[Any, list[int]]:
-        """Where each parcel lies in the flat bytes of each (sender, receiver), and how many each has in all."""
+        """Return each parcel's slice of the flat bytes for each (sender, receiver), and each pair's total bytes."""
         slots, sizes, end = {}, [], 0
         for at, pair in enumerate(pairs):
             start = end
@@ -139,7 +139,7 @@ class _HandingOver:
 
 
 class Post:
-    """Sends and receives between this rank and those in its place on the other stages.
+    """Point-to-point sends and receives between this rank and its counterparts on the other stages.
 
     NCCL makes a communicator for each pair of ranks that exchange a tensor, unless the call is batched. Neighbours get
     one, which the budget counts, so that their sends do not queue behind each other. The others use the axis's.
@@ -160,7 +160,7 @@ class Post:
                 settle(self._start(dist.irecv, [byte], source))
 
     def send(self, tensors: Sequence[Tensor], stage: int) -> list[Any]:
-        """Returns what to wait for. It holds the tensors until then."""
+        """Start sending the tensors to a stage, and return what to wait for, which keeps them alive until then."""
         return self._start(dist.isend, tensors, stage)
 
     def receive(self, buffers: Sequence[Buffer], stage: int) -> tuple[list[Tensor], list[Any]]:

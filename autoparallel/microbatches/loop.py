@@ -1,4 +1,4 @@
-"""How a batch is dealt into microbatches."""
+"""Divide a batch's rows into microbatches."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from autoparallel.ir.nodes import Graph
 
 
 class Parts(NamedTuple):
-    """The rows, seen as `ways` equal groups. Each microbatch takes one range of every group, the longest first."""
+    """A batch's rows, seen as `ways` equal groups. Each microbatch takes one range of each, the longest first."""
 
     ways: int
     ranges: tuple[range, ...]
@@ -26,11 +26,11 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Loop:
-    """What a plan asks for, at any size of the batch."""
+    """The count of microbatches and the pipeline axis that a plan asks for, at any batch size."""
 
     count: int
     stage_axis: int | None = None
-    row_ranks: int = 1  # that the inputs' rows are split over. Where it can, each takes a microbatch from its own.
+    row_ranks: int = 1  # how many ranks split the inputs' rows. If it can, each takes a microbatch from its own.
     estimates: bool = False  # whether a statistic of the batch may be that of the microbatch
 
     def parts(self, rows: int) -> Parts:
@@ -42,9 +42,9 @@ class Loop:
 
 
 def batch_rows(graph: Graph) -> int:
-    """The first dimension of the first input that has one."""
+    """Return the batch size, which is the first dimension of the first input that has one."""
     return next((node.result.shape[0] for node in graph.of_kind("input") if node.result.ndim), 1)
 
 
 class NoMicrobatchesError(ValueError):
-    """The step cannot be split over time."""
+    """The step cannot be split into microbatches or pipeline stages."""

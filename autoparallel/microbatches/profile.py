@@ -22,7 +22,10 @@ _LETTERS = {FORWARD: "f", BACKWARD: "b", WEIGHTS: "d"}
 
 
 def _as_one_step(simulation: LoopSimulation, workload: Workload) -> tuple[Simulation, list[float]]:
-    """Each phase once, as long as it keeps the average stage busy, and how often that stage runs each of its steps."""
+    """Return the average stage's work as one flat simulation, and how often that stage runs each instruction.
+
+    Each phase appears once, and lasts as long as it keeps the average stage busy.
+    """
     stages, count = len(simulation.ends), len(simulation.schedule.microbatching.parts.ranges)
     turns = sorted(simulation.turns.items(), key=lambda item: item[0].kind != FORWARD)
     phases: list[tuple[PlayedPhase, float]] = [(prologue, 1 / stages) for prologue, _ in simulation.ends]

@@ -26,9 +26,11 @@ class State(enum.Enum):
 
 
 class Proof:
-    """`looped` has the nodes that run in the loop, and `passes` those of them that take terms of sums as they are.
+    """The proof that a step can run in microbatches, with the `State` of each value.
 
-    With one microbatch nothing is split. With `estimates`, a sum that the loop needs is estimated from its own term.
+    `looped` has the nodes that run in the loop, and `passes` those of them that take terms of sums as they are. With
+    one microbatch nothing is split. With `estimates`, a sum that the loop needs is estimated from the microbatch's own
+    term.
     """
 
     def __init__(self, nodes: Sequence[Node], rules: Mapping[Node, Rule], rows: int | None, estimates: bool) -> None:
@@ -81,7 +83,10 @@ class Proof:
         return [(at, self.stretches[x]) for at, x in operands if x in self.stretches and self.states[x] is state]
 
     def _enter(self, node: Node) -> None:
-        """The loop begins where rows of the inputs meet a weight."""
+        """Visit a node whose inputs are all known before the loop.
+
+        The loop begins where the rows of the model's inputs meet a weight or a heavy op.
+        """
         rule, hints = self._rules[node], self._given(node, State.EARLY)
         if not node.leader and (node in self._weighted or is_heavy(node)):
             for at, stretch in hints:
@@ -127,7 +132,10 @@ class Proof:
                 self.states[value], self._causes[value] = State.SUM, node
 
     def _passes_sums(self, node: Node) -> bool:
-        """Only what saves an accumulator or shapes it, since the epilogue does the rest once."""
+        """Return whether a node that reads only sums runs in the loop, on each microbatch's terms.
+
+        Only ops that save an accumulator or shape it do, since the epilogue does the rest once.
+        """
         is_light = node.is_view or node.kind in (SHARE, "aten::_to_copy") or is_plain_sum(node)
         is_linear = node.kind == OWN_TERM or tuple(range(len(node.inputs))) in self._rules[node].linear
         return is_light and is_linear and all(self.states[x] is State.SUM for x in node.inputs)
@@ -159,7 +167,10 @@ def mixes_samples(node: Node) -> NoMicrobatchesError:
 
 
 def prove(nodes: Sequence[Node], rules: Mapping[Node, Rule], rows: int | None, estimates: bool) -> Proof:
-    """For a batch of `rows`, or for a single microbatch. Statistics are estimated only if they must be."""
+    """Return the proof for a batch of `rows`, or for one microbatch if that is None, or raise NoMicrobatchesError.
+
+    Statistics are estimated only if they must be, and only if `estimates` allows it.
+    """
     try:
         return Proof(nodes, rules, rows, False)
     except NoMicrobatchesError as inexact:

@@ -12,7 +12,7 @@ from compat import kernels
 
 
 class Rows:
-    """Of the shard of a whole value that a microbatch is taken from or put into."""
+    """Access to a microbatch's rows in this rank's shard of a whole value."""
 
     def __init__(self, node: Node, here: LocalOp) -> None:
         self._dim = node["dim"]
@@ -26,7 +26,7 @@ class Rows:
 
 
 class Accumulator:
-    """For one step. `rows` are those of the microbatch that it is given next."""
+    """One result, summed or assembled over the microbatches of a step. `rows` are those of the next microbatch."""
 
     def __init__(self, node: Node, here: LocalOp) -> None:
         self._node, self._here, self.rows = node, here, range(0)

@@ -16,7 +16,7 @@ from autoparallel.ops.rule import LINEAR, Pattern, Rule, letters, make
 
 
 def _cost(op: ShardedOp, cluster: Cluster) -> Cost:
-    """Only the microbatch's own rows are read and written."""
+    """Return the cost of taking, storing or adding a microbatch, which reads and writes only its own rows."""
     if not (shapes := shard_shapes(op)):
         return Cost(cluster.launch_seconds)
     value, shape = min(shapes, key=lambda pair: math.prod(pair[1]))
@@ -26,7 +26,10 @@ def _cost(op: ShardedOp, cluster: Cluster) -> Cost:
 
 @rule(f"{TAKE_PART} {PUT_PART}", cost=_cost, may_recompute=False)
 def rows(node: Node) -> Rule:
-    """A microbatch has the same few rows of each of the batch's `ways` groups, so those may be split."""
+    """Return the rule for taking a microbatch's rows from a whole value, or putting them into one.
+
+    A microbatch has the same few rows of each of the batch's `ways` groups, so those may be split.
+    """
     is_taken, dim = node.kind == TAKE_PART, node["dim"]
     whole, part = (node["self"], node.result) if is_taken else (node.result, node["self"])
     inner = whole.shape[dim] // (node["outer"] * node["rows"])

@@ -1,4 +1,4 @@
-"""A step over time: a prologue, each microbatch's turns in the timetable's order, and an epilogue."""
+"""The schedule of a step with microbatches: a prologue, each microbatch's turns in order, and an epilogue."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ class _OnceWriter(Writer):
 
 
 class Microbatch:
-    """The body for one size of microbatch. `taken` has the whole value that each takes its rows from."""
+    """The prologue and the body for one microbatch size.
+
+    `taken` has, for each node that takes a microbatch's rows, the whole buffer that it takes them from.
+    """
 
     def __init__(self, placed: Placed) -> None:
         assert placed.microbatching is not None
@@ -41,7 +44,7 @@ class Microbatch:
         self.body = Body(placed, Chunks(placed.graph, placed.microbatching.cuts), self.before.made)
 
     def needs(self, stage: int) -> list[Buffer]:
-        """What one stage's loop reads of the prologue's."""
+        """Return the prologue's buffers that one stage's loop reads."""
         found: dict[Buffer, None] = {}
         for turn, phase in self.body.phases.items():
             if turn.chunk % self.body.placed.stages == stage:
@@ -55,7 +58,10 @@ class Microbatch:
 
 
 class LoopSchedule:
-    """`prologues`, `epilogues` and `lasting`, which is what a prologue leaves, are by stage."""
+    """The phases of a step with microbatches, on all stages.
+
+    `prologues`, `epilogues` and `lasting` are lists by stage. `lasting` has the buffers that a prologue leaves.
+    """
 
     def __init__(self, placed: Placed) -> None:
         assert placed.microbatching is not None

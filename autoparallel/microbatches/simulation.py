@@ -21,12 +21,12 @@ from autoparallel.schedule.simulator import Flight, Simulator
 
 PROLOGUE, EPILOGUE = "prologue", "epilogue"
 # A step with more turns than about this many is played with fewer microbatches, though with enough groups of them to
-# reach its steady state. The rest is drawn in so many parts.
+# reach its steady state. The rest is inserted into the timeline in `_INSERTED_PARTS` parts.
 _MOST_TURNS, _LEAST_GROUPS, _INSERTED_PARTS = 2048, 4, 256
 
 
 class PlayedPhase(NamedTuple):
-    """One phase by itself. Its memory is by kind, over what was held when it began."""
+    """The simulation of one phase by itself. Its memory is by kind, on top of what was held when it began."""
 
     phase: Phase
     seconds: np.ndarray
@@ -43,7 +43,10 @@ class Busy(NamedTuple):
 
 @dataclass(frozen=True)
 class LoopSimulation:
-    """Lists are by stage. A stage's memory is by (moment, kind), and its last two moments follow the loop."""
+    """The predicted time and memory of a step with microbatches.
+
+    Lists are by stage. A stage's memory is by (moment, kind), and its last two moments follow the loop.
+    """
 
     schedule: LoopSchedule
     turns: dict[Turn, PlayedPhase]
@@ -81,13 +84,13 @@ class LoopSimulation:
 
     @property
     def peaks(self) -> np.ndarray:
-        """Until the loop ends, and after."""
+        """The peak bytes of any stage until the loop ends, and after it."""
         totals = [own.sum(1) for own in self.memory]
         return np.array([max(own[:-2].max() for own in totals), max(own[-2:].max() for own in totals)])
 
 
 def simulate_loop(placed: Placed, simulator: Simulator) -> LoopSimulation:
-    """Every microbatch is priced as the largest."""
+    """Simulate a step with microbatches, pricing every microbatch as the largest."""
     return _Player(LoopSchedule(placed), simulator).run()
 
 
@@ -149,7 +152,10 @@ class _Player:
     def _play(
         self, phase: Phase, stays: Callable[[Buffer], bool], sent: Collection[Buffer] | None = None
     ) -> PlayedPhase:
-        """What does not stay is freed after its last use, whoever made it. Only turns send, or are compiled."""
+        """Simulate one phase, freeing each buffer after its last use, whoever made it, unless it `stays`.
+
+        `sent` is None for a prologue or an epilogue, since only turns send or are compiled.
+        """
         is_read_later = None if sent is None else lambda each: stays(each) or each in sent
         seconds, flights, lives = self.simulator.play(
             phase.instructions, self.placed, phase.sources.values(), is_read_later
@@ -215,7 +221,10 @@ class _Player:
         ends: list[tuple[PlayedPhase, PlayedPhase]],
         sends: dict[Link, tuple[int, float]],
     ) -> tuple[list[list[Busy]], list[list[float]]]:
-        """Two stages have one stream for both directions."""
+        """Return, for each stage, its busy intervals and its clock after each action.
+
+        A pair of stages has one stream for the sends in both directions.
+        """
         stages, overlaps = len(ends), self.simulator.cluster.overlaps
         lengths = {turn: float(played.seconds.sum()) for turn, played in turns.items()}
         clocks = [float(prologue.seconds.sum()) for prologue, _ in ends]
@@ -267,7 +276,7 @@ class _Player:
         trained = [ends.sources[n.leader] for n in ends.sinks if n.kind == "parameter_gradient" and n.leader]
         states, scratch = optimizer_nbytes([buffer.nbytes for buffer in trained], loop, self.simulator.cluster)
         outputs = {sink.root for node, sink in ends.sinks.items() if sink and node.kind == "output"} - self.given
-        start = self._nbytes(self.given) + self._nbytes(outputs) * loop.keeps_outputs  # the last step's
+        start = self._nbytes(self.given) + self._nbytes(outputs) * loop.keeps_outputs  # the last step's outputs
         start[KINDS.index("optimizer")] = states
         start[KINDS.index("gradients")] += sum(buffer.nbytes for buffer in trained) * loop.keeps_gradients
         totals = [total for total, home in schedule.homes.items() if home == stage]

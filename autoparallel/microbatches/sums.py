@@ -54,7 +54,7 @@ class AccumulateProduct(Accumulate):
         return Cost(math.hypot(self.product.cost(placed, costs).seconds, copy_seconds(nbytes, costs.cluster)))
 
     def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:
-        """An older torch cannot widen a product as it adds it, and makes it first."""
+        """Return the bytes of the product if it must be widened: an older torch makes it first, and then adds it."""
         (term,) = self.product.outputs
         return term.nbytes * (term.dtype != self.node.result.dtype)
 
@@ -75,7 +75,10 @@ def product_of(node: Node, for_gpu: bool) -> Node | None:
 
 
 def with_products_adding(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> Phase:
-    """Of an arranged phase. `wanted` is what later phases read."""
+    """Return an arranged phase in which products add straight into their accumulators, where they can.
+
+    `wanted` holds the buffers that later phases read.
+    """
     reads = Counter(buffer for instr in phase.instructions for buffer in instr.inputs)
     makers = {
         buffer: instr
@@ -104,7 +107,7 @@ def with_products_adding(phase: Phase, wanted: Collection[Buffer], placed: Place
 
 
 def _after_compiled(instructions: list[Instruction], placed: Placed) -> list[Instruction]:
-    """No compiler takes such a product, so it waits until what is compiled together has run."""
+    """Delay each `AccumulateProduct`, which no compiler takes, until the instructions compiled together have run."""
     ordered, waiting = list[Instruction](), list[Instruction]()
     for instr in instructions:
         if waiting and (

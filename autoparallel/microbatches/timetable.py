@@ -29,7 +29,7 @@ class Link(NamedTuple):
 
 
 class Action(NamedTuple):
-    """A turn is run. A link's receive is posted, its tensors are sent, or that send is waited for."""
+    """One thing that a stage does: run a turn, or post a link's receive, send its tensors or wait for that send."""
 
     verb: str
     what: Turn | Link
@@ -42,7 +42,10 @@ class Timetable(NamedTuple):
 
 
 def _turns_of(stage: int, stages: int, count: int, order: Order, turns: Set[Turn]) -> Iterator[tuple[Turn, int]]:
-    """Some forwards, then one forward and one backward in turn. Several chunks take groups of microbatches in turn."""
+    """Yield a stage's turns, each with its microbatch: some forwards, then one forward and one backward in turn.
+
+    A stage with several chunks runs a group of microbatches through each chunk in turn.
+    """
     groups = max(1, count // stages)
     edges = [-(-count * at // groups) for at in range(groups + 1)]
     chunks = range(stage, stages * order.rounds, stages)
@@ -60,7 +63,7 @@ def _turns_of(stage: int, stages: int, count: int, order: Order, turns: Set[Turn
 
 
 def _ends(runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn]) -> dict[tuple[Turn, int], int]:
-    """When each ends, if forward and either half of backward take one unit of time."""
+    """Return when each turn of each microbatch ends, if forward and either half of backward take one unit of time."""
     chain = [turn for turn in turns if turn.kind != WEIGHTS]
     before = dict(zip(chain[1:], chain, strict=False))
     length = {turn: 1 + (turn.kind == BACKWARD and turn._replace(kind=WEIGHTS) not in turns) for turn in turns}
@@ -83,7 +86,10 @@ def _ends(runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn]) -> dict[tup
 
 @functools.lru_cache(maxsize=8)
 def timetable(stages: int, count: int, order: Order, turns: tuple[Turn, ...], links: tuple[Link, ...]) -> Timetable:
-    """All ranks issue their sends and receives in one order, that of the times at which they are sent."""
+    """Return each stage's actions for `count` microbatches, checked not to deadlock.
+
+    All ranks issue their sends and receives in one order, that of the times at which they are sent.
+    """
     known = frozenset(turns)
     runs = [list(_turns_of(stage, stages, count, order, known)) for stage in range(stages)]
     ends = _ends(runs, turns)
@@ -110,7 +116,7 @@ def timetable(stages: int, count: int, order: Order, turns: tuple[Turn, ...], li
 
 
 def played_in_lockstep(by_stage: Sequence[Sequence[Action]], links: Sequence[Link]) -> list[tuple[int, Action]]:
-    """Raises unless all can finish though a send and its receive each block their rank until the other is issued.
+    """Return all actions in an order that works even if sends and receives block until matched, or raise.
 
     NCCL may be that strict: it runs a communicator's calls in order, and connects two ranks at their first.
     """

@@ -1,4 +1,4 @@
-"""Put torch's kernel in the place of a GELU or SiLU that is written out by hand, and its backward's likewise.
+"""Replace a hand-written GELU or SiLU, and its backward, with torch's kernels.
 
 Each value that follows from one tensor `x` is expanded into a polynomial in `x`, the gradient and a few known functions
 of `x`. A value is replaced only if its polynomial is the activation's, so any spelling matches and nothing else does.
@@ -27,7 +27,7 @@ _ARGUMENTS = {
     "erf": {"erf": _X * math.sqrt(0.5)},
     "exp": {"bell": _X**2 * -0.5},
 }
-# Larger ones could overflow or absorb digits, as in `x + 2**23 - 2**23`, which the expansion would not show.
+# Larger coefficients could overflow or absorb digits, as in `x + 2**23 - 2**23`, which the expansion would not show.
 _LARGEST_COEFFICIENT, _HIGHEST_DEGREE = 100, 8
 
 
@@ -70,7 +70,7 @@ _FOLLOWED = _SQUASHING | {"aten::exp", *_ARITHMETIC}
 
 
 def _tolerance(x: Value) -> float:
-    """A constant may be written with only the digits that its dtype holds."""
+    """Return the relative tolerance for constants, which may be written with only the digits that the dtype holds."""
     return 1e-13 if x.dtype == torch.float64 else 1e-7
 
 
@@ -79,7 +79,7 @@ def _applied(function: str, argument: Polynomial, tolerance: float) -> Polynomia
         tanh = _applied("tanh", argument * 0.5, tolerance)
         return tanh and (tanh + 1) * 0.5
     for name, known in _ARGUMENTS[function].items():
-        for sign in (1,) if function == "exp" else (1, -1):  # the others are odd
+        for sign in (1,) if function == "exp" else (1, -1):  # tanh and erf are odd functions
             if argument.equals(known * sign, tolerance):
                 return Polynomial.of(name) * sign
     return None
@@ -101,7 +101,7 @@ def _formula(node: Node, formulas: Formulas, x: Value) -> Polynomial | None:
 
 
 def _followed(given: Formulas, x: Value, users: Users, backward: bool) -> Formulas:
-    """Return those formulas, and those of all values that follow from them alone."""
+    """Return the `given` formulas, and those of all values that are computed from them alone."""
     formulas, waiting = dict(given), list(given)
     for value in waiting:
         for node in users[value]:
@@ -140,6 +140,7 @@ def _kernel(value: Value, name: str, args: dict[str, Any]) -> Node:
 
 
 def restore_activations(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
+    """Replace each hand-written GELU or SiLU, and its backward, with torch's op."""
     if not any(node.kind in _SQUASHING for node in nodes):
         return nodes
     users, kernels = users_of(nodes), dict[Value, Node]()

@@ -42,7 +42,10 @@ class AsyncProduct(Instruction):
         return self.transfer.axes
 
     def cost(self, placed: Placed, costs: CostCache) -> Cost:
-        """Nothing hides the last chunk's reduction, and each chunk reads the left operand again."""
+        """Return the cost of all chunks.
+
+        Nothing hides the last chunk's reduction, and each chunk reads the left operand again.
+        """
         cluster, transfer, count = costs.cluster, self.transfer, self.count
         staging, launch = staging_of(transfer, placed.mesh, cluster), cluster.launch_seconds
         whole = costs.of(placed.op(self.node)).seconds
@@ -55,7 +58,7 @@ class AsyncProduct(Instruction):
         )
 
     def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:
-        """Every chunk may be on its way at once, and they are joined when all have arrived."""
+        """Return the bytes of all chunks, which may be in flight at once and are joined when all have arrived."""
         (move,), scratch = self.transfer.moves, staging_of(self.transfer, placed.mesh, cluster).scratch
         return self.count * (move.inputs[0].nbytes + move.outputs[0].nbytes + scratch)
 
@@ -86,7 +89,10 @@ def multiply_in_chunks(exchange: Exchange, shape: Shape, *operands: Tensor) -> T
 
 
 def overlap_reductions(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> None:
-    """Replace each large product whose sum goes straight to a reduction. `wanted` is what later phases read."""
+    """Replace each large product whose sum goes straight to a reduction with an `AsyncProduct`.
+
+    `wanted` holds the buffers that later phases read.
+    """
     if not placed.overlaps_products:
         return
     readers: dict[Buffer, list[Instruction]] = defaultdict(list)

@@ -31,7 +31,10 @@ def drop_identity(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 
 def drop_empty_parts(node: Node, replaced: dict[Value, Value]) -> list[Node]:
-    """A key-value cache starts by joining the keys to an empty tensor, which only copies them."""
+    """Drop the empty operands of a `cat`.
+
+    A key-value cache starts by joining the keys to an empty tensor, which only copies them.
+    """
     if node.kind != "aten::cat" or node.result.ragged:
         return [node]
     parts = [value for value in node.operands if value.numel]
@@ -44,14 +47,14 @@ def drop_empty_parts(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 
 def _copied(value: Value) -> Value:
-    """What it is a copy of, with no cast and no broadcast, or else itself."""
+    """Return the value that `value` is a copy of, with no cast and no broadcast, or else `value` itself."""
     source = value.node["src"] if value.node.kind == "aten::copy" else value
     is_alike = value.is_static and source.is_static and (source.shape, source.dtype) == (value.shape, value.dtype)
     return source if is_alike else value
 
 
 def drop_copies_for_slices(node: Node, replaced: dict[Value, Value]) -> list[Node]:
-    """A write into a slice is traced with a copy of what is written, and its backward with one of the gradient."""
+    """Drop the copies that tracing adds to a write into a slice: of what is written, and of the gradient."""
     if node.kind == "aten::slice_scatter":
         node.set_args(node.args | {"src": _copied(node["src"])})
     elif node.kind == "aten::copy" and node.backward:
@@ -63,7 +66,7 @@ def drop_copies_for_slices(node: Node, replaced: dict[Value, Value]) -> list[Nod
 
 
 def join_filled_slices(node: Node, replaced: dict[Value, Value]) -> list[Node]:
-    """A tensor that is written slice by slice is copied whole for each. If they cover it, it is their concatenation."""
+    """Replace writes into slices that together cover a tensor with one `cat`, since each write copies all of it."""
     if node.kind != "aten::slice_scatter":
         return [node]
     dim, parts, write = node["dim"] % node.result.ndim, dict[range, Value](), node
@@ -82,7 +85,7 @@ def join_filled_slices(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 
 def forget_template(node: Node, replaced: dict[Value, Value]) -> list[Node]:
-    """`zeros_like(x)` needs only the shape of `x`, which then need not be moved or kept for it."""
+    """Replace `zeros_like(x)` and the like with a call that takes a shape, so that `x` need not be moved or kept."""
     factory = FACTORIES.get(node.kind)
     if factory and not node.result.ragged:
         fill = {"fill_value": node["fill_value"]} if factory == "full" else {}
@@ -93,7 +96,7 @@ def forget_template(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 
 def divide_mean_loss(node: Node, replaced: dict[Value, Value]) -> list[Node]:
-    """A mean loss is a sum over a total weight. Written so, each of the two may be a pending sum."""
+    """Rewrite a mean NLL loss as a sum divided by a total weight, so that each of the two may be a pending sum."""
     if node.kind not in NLL_LOSSES or node["reduction"] != MEAN:
         return [node]
     node.args["reduction"] = SUM
@@ -104,7 +107,7 @@ def divide_mean_loss(node: Node, replaced: dict[Value, Value]) -> list[Node]:
 
 
 def widen_statistics(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
-    """A norm's mean and deviation are kept in float32, as on a GPU, though the CPU's kernels traced them narrower."""
+    """Keep a norm's mean and deviation in float32, as a GPU does, though the CPU's kernels traced them narrower."""
     narrow = [
         value
         for node in nodes
@@ -121,7 +124,7 @@ def widen_statistics(nodes: list[Node], replaced: dict[Value, Value]) -> list[No
 
 
 def cast_parameters(stored_dtypes: Mapping[str, torch.dtype]) -> Rewrite:
-    """Parameters were captured in the dtype they compute in. Start them from the one they are stored in."""
+    """Return a rewrite that gives each parameter its stored dtype, and casts it to the dtype it was captured in."""
 
     def rewrite(node: Node, replaced: dict[Value, Value]) -> list[Node]:
         if node.kind != "parameter" or node.result.dtype == stored_dtypes[str(node.key)]:

@@ -1,4 +1,4 @@
-"""Put one op in the place of an RMSNorm that is written out by hand, and one in the place of its backward.
+"""Replace a hand-written RMSNorm with one op, and its backward with another.
 
 Both are matched op for op. Whatever reads a value in between, such as a hook, keeps that part as it was written.
 """
@@ -48,7 +48,7 @@ def _reduces(node: Node, kind: str, dims: Sequence[int]) -> Node:
 @dataclass
 class _Gradient:
     incoming: Value
-    terms: list[Value]  # whose sum is that of the norm's input
+    terms: list[Value]  # their sum is the gradient of the norm's input
     of_weight: Value | None = None
 
 
@@ -59,7 +59,7 @@ class _Norm:
     out: Value
     eps: float
     rstd: Value
-    readers: set[Node] = field(default_factory=set)  # its own, of `x`
+    readers: set[Node] = field(default_factory=set)  # the norm's own nodes that read `x`
     weight: Value | None = None
     gradient: _Gradient | None = None
 
@@ -68,7 +68,7 @@ class _Norm:
         return self.users[value][0]
 
     def sum_with(self, value: Value) -> Value:
-        """The last of the sums that alone read a value."""
+        """Follow the chain of sums that are each the only reader of the value before, and return its last result."""
         while len(self.users[value]) == 1 and is_plain_sum(user := self.users[value][0]):
             _require(len(set(user.operands)) == 2)
             value = user.result
@@ -88,7 +88,10 @@ def _forward(rsqrt: Node, users: Mapping[Value, list[Node]]) -> _Norm:
 
 
 def _match_backward(norm: _Norm) -> None:
-    """grad * rstd, and x * 2 * sum(grad * x) * -0.5 * rstd ** 3 / width."""
+    """Match the norm's backward, if it has one, and record it in `norm`.
+
+    Its two terms are `grad * rstd` and `x * 2 * sum(grad * x) * -0.5 * rstd ** 3 / width`.
+    """
     x, readers = norm.x, sorted((user for user in norm.users[norm.rstd] if user.backward), key=lambda node: node.kind)
     if not readers:
         return
@@ -113,7 +116,7 @@ def _match_backward(norm: _Norm) -> None:
 
 
 def _take_in_casts(norm: _Norm) -> None:
-    """The op works in float32 whatever it is given."""
+    """Extend the match over the casts to and from float32, since the fused op works in float32 for half inputs too."""
     _require(norm.x.node.kind == _CAST and norm.x.dtype == torch.float32 and norm.readers >= {*norm.users[norm.x]})
     narrow, out, gradient = norm.x.node["self"], _is(norm.only_user(norm.out), "_to_copy").result, norm.gradient
     _require(narrow.dtype in _HALF and out.dtype == narrow.dtype)
@@ -172,6 +175,7 @@ def _replace(norm: _Norm, replaced: dict[Value, Value], added: dict[Node, Node])
 
 
 def restore_norms(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
+    """Replace each hand-written RMSNorm, and its backward, with the fused ops."""
     roots = [node for node in nodes if node.kind == "aten::rsqrt" and not node.backward]
     users, added = users_of(nodes) if roots else {}, dict[Node, Node]()
     for root in roots:

@@ -38,7 +38,10 @@ _LEADERS = {
 
 
 class Pass(NamedTuple):
-    """`run` takes the nodes in order and returns the new ones. It records each value that it replaces in the dict."""
+    """A named pass over the graph.
+
+    `run` takes the nodes in order and returns the new ones. It records each value that it replaces in the dict.
+    """
 
     name: str
     run: Callable[[list[Node], dict[Value, Value]], list[Node]]
@@ -98,7 +101,7 @@ def build_graph(
 
 
 def run_schedule_passes(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> Phase:
-    """Edit a phase and return it. `wanted` is what later phases read."""
+    """Run the schedule passes on a phase, in place, and return it. `wanted` holds what later phases read."""
     for each in SCHEDULE_PASSES:
         each(phase, wanted, placed)
     return phase

@@ -20,9 +20,11 @@ _ORDER = {REDUCE_SCATTER: 0, ALL_TO_ALL: 1, ALL_REDUCE: 2, ALL_GATHER: 3}
 
 
 def arrange(phase: Phase, placed: Placed) -> Phase:
-    """While one window computes, the next one's weights are gathered and the last one's gradients reduced.
+    """Return the phase with its collectives bucketed, and ordered so that they overlap with compute.
 
-    A window waits for every collective that it starts.
+    A window holds the instructions of one segment, or of a few light ones. With prefetching, while one window computes,
+    the next one's weights are gathered and the previous one's gradients are reduced. A window waits for every
+    collective that it starts.
     """
     hoisted = _on_weights(phase.instructions)
     windows = _windows(phase.instructions, placed, hoisted)
@@ -43,7 +45,7 @@ def arrange(phase: Phase, placed: Placed) -> Phase:
 
 
 def _on_weights(instructions: Sequence[Instruction]) -> set[Instruction]:
-    """The collectives on weights, and the casts and views that they start from."""
+    """Return the collectives on weights, and the casts and views that they start from."""
     hoisted: set[Instruction] = set()
     wanted: set[Buffer] = set()
     for instr in reversed(instructions):
@@ -56,7 +58,10 @@ def _on_weights(instructions: Sequence[Instruction]) -> set[Instruction]:
 def _windows(
     instructions: Sequence[Instruction], placed: Placed, hoisted: set[Instruction]
 ) -> dict[int, list[Instruction]]:
-    """A window opens with the first work on a segment not met before. Light ones are joined."""
+    """Group the instructions into windows, keyed by the segment that opens each.
+
+    A window opens with the first work on a new segment. Neighbours are joined while their collectives fit one bucket.
+    """
     windows: dict[int, list[Instruction]] = {-1: []}
     current = windows[-1]
     for instr in instructions:
@@ -90,7 +95,7 @@ def _transfer(moves: list[Redistribute]) -> tuple[Start, Wait]:
 
 
 def _bucket(instr: Redistribute) -> tuple[int, tuple[int, ...], str]:
-    """Collectives with equal keys share a call. Lower keys go first, in the order that routes take."""
+    """Return a key that is equal for collectives that can share a call. Lower keys go first, as in a route."""
     kind, axes = instr.move.kind, instr.move.axes
     return (
         _ORDER[kind],
@@ -100,7 +105,7 @@ def _bucket(instr: Redistribute) -> tuple[int, tuple[int, ...], str]:
 
 
 def _stages(instructions: list[Instruction]) -> list[list[Instruction]]:
-    """Runs of steps, each but the last ending with the start of a bucket that the next begins by waiting for."""
+    """Bucket the collectives, and split the instructions into runs between each bucket's start and its wait."""
     stages: list[list[Instruction]] = [[]]
     unmade = {buffer for instr in instructions for buffer in instr.outputs}
     while instructions:
@@ -129,7 +134,7 @@ def _joined(stages: list[list[Instruction]]) -> list[Instruction]:
 
 
 def _interleaved(body: list[Instruction], backgrounds: list[list[list[Instruction]]]) -> list[Instruction]:
-    """Each background's first stage goes before the body, its last after, and the others evenly between."""
+    """Interleave each background's stages with `body`: the first before, the last after, and the rest evenly."""
     inserts: dict[int, list[Instruction]] = defaultdict(list)
     for stages in backgrounds:
         for at, stage in enumerate(stages):
@@ -142,7 +147,10 @@ def _interleaved(body: list[Instruction], backgrounds: list[list[list[Instructio
 
 
 def _with_early_starts(instructions: list[Instruction]) -> list[Instruction]:
-    """A reduction of an activation starts as soon as its input exists; any collective is waited for when it is read."""
+    """Split each collective into a start and a wait, and wait only when its result is read.
+
+    A reduction of an activation starts as soon as its input exists.
+    """
     followers: dict[Buffer, list[Instruction]] = defaultdict(list)
     made = {buffer for instr in instructions if not instr.is_collective for buffer in instr.outputs}
     early = [
@@ -174,7 +182,7 @@ def _with_early_starts(instructions: list[Instruction]) -> list[Instruction]:
 
 
 def _for_gradients_alone(phase: Phase) -> set[Instruction]:
-    """The products that only a parameter's gradient waits for, and what follows them on the way."""
+    """Return the products that only a parameter's gradient waits for, and the ops between them and that gradient."""
     ends = {buffer for node, buffer in phase.sinks.items() if node.kind == "parameter_gradient"}
     ends |= {buffer for instr in phase.instructions if instr.for_gradient for buffer in instr.inputs}
     urgent, idle = set[Buffer](), set[Instruction]()
@@ -193,7 +201,7 @@ def _for_gradients_alone(phase: Phase) -> set[Instruction]:
 
 
 def _filling_waits(body: list[Instruction], leisurely: set[Instruction]) -> list[Instruction]:
-    """Weights' gradients are held back, and shared out among the waits for activations that are still to come."""
+    """Hold back the weights' gradients, and spread them over the later waits for activations."""
     ordered, held, waits = (
         list[Instruction](),
         list[list[Instruction]](),

@@ -58,7 +58,7 @@ _SIZE_ARGUMENTS = {
 
 
 class Proof:
-    """The verdict on one padded dimension. `fills` has the value that each input is padded with, by its leaf.
+    """The proof that padding one dimension is safe, or why it fails. `fills` has each input's pad value, by leaf.
 
     With `is_rows`, each rank adds entries behind its own, so they lie between the real ones and may not be counted.
 
@@ -95,7 +95,7 @@ class Proof:
         for name, argument in node.args.items():
             if node.kind not in _SIZE_ARGUMENTS.get(name, ()) and any(type(x) is Grown for x in _leaves(argument)):
                 raise unproved(node, "computes with its size")
-        if node.op is symbolic_size:  # the others were replaced by their values
+        if node.op is symbolic_size:  # sizes that do not depend on the padding were replaced by their values
             raise unproved(node, "computes with its size")
         found = [self._enter(node)] if node.kind in SOURCES else self._follow(node, operands)
         for value, facts in zip(node.values, found, strict=True):
@@ -193,7 +193,7 @@ def _reads_the_end(node: Node) -> bool:
     if node.backward or node.kind not in ("aten::select", "aten::slice", "aten::flip"):
         return False
     source = node["self"]
-    if not source.is_static:  # its size is no polynomial in the length, as that of a chunk
+    if not source.is_static:  # its size is no polynomial in the length, like the size of a chunk
         return False
     if node.kind == "aten::flip":
         return any(is_padded(source.shape[dim]) for dim in node["dims"])

@@ -26,7 +26,7 @@ _SHOWN = HIDDEN / 10
 
 
 class Premises:
-    """The layers of a model usually share one mask, so equal computations are done once."""
+    """The masks that each call must check. A model's layers usually share one, so equal ones are computed once."""
 
     def __init__(self, premises: Sequence[Premise]) -> None:
         self._is_known: dict[Node, bool] = {}
@@ -66,7 +66,10 @@ class Premises:
         return self._numbers[value]
 
     def hold(self, sources: Callable[[Node], Tensor], sized: Callable[[Any], Any], device: torch.device) -> bool:
-        """`sources` gives the inputs, buffers and constants, and `sized` puts the call's sizes into an argument."""
+        """Return whether every mask leaves each query a key to see.
+
+        `sources` gives the inputs, buffers and constants, and `sized` puts the call's sizes into an argument.
+        """
         known: dict[int, Tensor] = {}
 
         def evaluate(value: Value) -> Tensor:

@@ -12,7 +12,10 @@ from autoparallel.schedule.writer import NOTHING_CARRIED, Carrying, Writer, drop
 
 
 class Schedule:
-    """Forward saves what the backward of all outputs reads, so that a backward of any of them can follow."""
+    """The forward phase of a placed graph, from which its backward phases are written on demand.
+
+    Forward saves what the backward of all outputs reads, so that a backward of any of them can follow.
+    """
 
     def __init__(self, placed: Placed) -> None:
         self.placed, self._forward = placed, Writer(placed)

@@ -7,7 +7,7 @@ from autoparallel.ops.registry import is_heavy, is_kernel_state
 
 
 def redo_views_in_backward(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
-    """Backward takes its own views of forward tensors, so that what is kept for it is always a whole allocation."""
+    """Give backward its own views of forward tensors, so that what is saved for it is always a whole allocation."""
     rewritten: list[Node] = []
     twins: dict[Value, Value] = {}
 
@@ -32,7 +32,10 @@ def redo_views_in_backward(nodes: list[Node], replaced: dict[Value, Value]) -> l
 
 
 def add_shares(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
-    """Heavy forward ops get a share too, so that their result can be kept after its pending sum is reduced."""
+    """Add a `share` node, an identity whose layout all readers start from, after each value with several readers.
+
+    Heavy forward ops get a share too, so that their result can be kept after its pending sum is reduced.
+    """
     nodes = without_dead(nodes)
     users = users_of(nodes)
     shares: dict[Value, Value] = {}
@@ -51,7 +54,7 @@ def add_shares(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
 
 
 def sink_weights(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
-    """Move the sources, with their casts and shares, down to their first use."""
+    """Move the parameters, with their casts and shares, down to their first use."""
     floating: set[Node] = set()
     for node in nodes:
         follows_source = node.kind == SHARE or node.is_parameter_cast

@@ -1,4 +1,4 @@
-"""The instructions that start a collective and wait for it, and the copies that it takes besides the wire."""
+"""The instructions that start a collective and wait for it, and the copies that pack and unpack its tensors."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Transfer:
 
     @property
     def form(self) -> Hashable:
-        """All that emitted code depends on of this transfer."""
+        """A key of everything about this transfer that emitted code depends on."""
         return tuple(tuple((x.move, x.inputs[0].form, x.outputs[0].form) for x in packet) for packet in self.packets)
 
     def exchange(self, code: Code) -> Exchange:
@@ -48,7 +48,7 @@ class Transfer:
 
 @dataclass(eq=False, slots=True)
 class Collective(Instruction):
-    """One end of a transfer. The simulator times it, since its length depends on what else is on the wire."""
+    """The start of a transfer or its wait. The simulator times it, since that depends on what else is in flight."""
 
     transfer: Transfer
 
@@ -90,7 +90,7 @@ class Wait(Collective):
 
 @dataclass
 class Staging:
-    """What a transfer does besides sending."""
+    """The bytes that a transfer sends, and the time and memory that it takes to pack and unpack them."""
 
     wire: int = 0
     packing_seconds: float = 0.0
@@ -127,7 +127,7 @@ def staging_of(transfer: Transfer, mesh: MeshShape, cluster: Cluster) -> Staging
 
 
 def _is_permuted(buffer: Buffer) -> bool:
-    """Whether it views another buffer in an order that a collective cannot send."""
+    """Return whether the buffer views another one in a dimension order that a collective cannot send."""
     value = buffer.value
     if buffer.base is None or value.stride is None:
         return False

@@ -23,7 +23,7 @@ Compiled = Callable[[Stage, torch.Tensor | None, list[Any]], Any]
 
 
 class Looped(Protocol):
-    """What runs an instruction that loops over other instructions."""
+    """The interface of an object that runs a loop instruction, such as a chunked loss."""
 
     stages: list[Stages]
 
@@ -31,7 +31,7 @@ class Looped(Protocol):
 
 
 class Stages:
-    """One for each distinct piece of a program."""
+    """A cache of the emitted code of a program, with one stage for each distinct piece."""
 
     def __init__(self, placed: Placed, rank: MeshRank) -> None:
         self.placed, self._rank = placed, rank
@@ -58,6 +58,8 @@ class Stages:
 
 
 class Routine:
+    """The code of one phase on one rank. It runs the pieces in order, and frees each tensor after its last use."""
+
     def __init__(
         self, phase: Phase, received: Sequence[Buffer], saved: Sequence[Buffer], stages: Stages, is_backward: bool
     ) -> None:
@@ -84,7 +86,10 @@ class Routine:
         compiled: Compiled | None,
         surveys: StepCache | None = None,
     ) -> tuple[list[Any], ...]:
-        """The sinks' tensors and the saved ones. `values` holds the received ones and the sources, and is emptied."""
+        """Run the phase, and return the sinks' tensors and the saved tensors.
+
+        `values` holds the received tensors and then the sources' tensors. It is emptied, so that they can be freed.
+        """
         held = {buffer: value for buffer, value in zip(self._given, values, strict=True) if buffer in self._needed}
         values.clear()
         for piece, stage, computes, last_read in self._runs:

@@ -1,4 +1,4 @@
-"""The runs of steps that a compiler fuses. Each reads its inputs once, and writes only what is read after it."""
+"""Model a compiler's fusion: a fused run of instructions reads its inputs once, and writes only what outlives it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ class Group(NamedTuple):
 def fusion_groups(
     instructions: Sequence[Instruction], is_read_later: Callable[[Buffer], bool], placed: Placed, turn: int = 0
 ) -> list[Group]:
-    """Segments are compiled apart, and so are the steps before and after `turn`."""
+    """Return the runs of instructions that a compiler fuses, or none if the plan is not compiled.
+
+    Segments are compiled separately, and so are the instructions before and after the position `turn`.
+    """
 
     def run_of(at: int) -> Hashable:
         return instructions[at].fuses(placed) and (placed.segments.index[instructions[at].node], at < turn)

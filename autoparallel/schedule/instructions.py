@@ -52,7 +52,7 @@ class Buffer:
 
     @property
     def form(self) -> Hashable:
-        """All that emitted code depends on of this buffer."""
+        """A key of everything about this buffer that emitted code depends on."""
         return self.value.shape, self.dtype, self.layout
 
 
@@ -80,14 +80,14 @@ class Instruction:
 
     @property
     def moved_nbytes(self) -> int:
-        """The larger of its first input and its first output, which is what a change of layout moves."""
+        """The bytes that a change of layout moves: the larger of the first input and the first output."""
         return max(self.inputs[0].nbytes, self.outputs[0].nbytes)
 
     def group_axes(self, placed: Placed) -> tuple[int, ...]:
         """Return the mesh axes of the process group that it needs, if it communicates."""
         return ()
 
-    # What the simulator asks.
+    # The simulator calls these.
 
     def cost(self, placed: Placed, costs: CostCache) -> Cost:
         """Return its time and its collectives. By default it is one kernel that copies its first output."""
@@ -106,7 +106,7 @@ class Instruction:
         """Return whether a compiler fuses it with its neighbours."""
         return False
 
-    # What the executor asks.
+    # The executor calls these.
 
     def sends(self, placed: Placed) -> bool:
         """Return whether it communicates between its own kernels. A compiler could reorder those on one rank alone."""
@@ -117,7 +117,7 @@ class Instruction:
         return not self.is_view
 
     def piece_key(self, placed: Placed) -> Hashable:
-        """Return a key that the neighbours share with which it may be emitted as one graph."""
+        """Return a key such that neighbouring instructions with equal keys may be emitted as one graph."""
         is_alone = self.only_communicates or self.is_loop or self.sends(placed)
         return self if is_alone else placed.segments.index[self.node]
 
@@ -197,7 +197,7 @@ class Phase:
     sources: dict[Node, Buffer] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
     sinks: dict[Node, Buffer | None] = field(default_factory=dict)
-    windows: dict[int, range] = field(default_factory=dict)  # the instructions of each, by the segment that opens it
+    windows: dict[int, range] = field(default_factory=dict)  # instruction ranges, by the segment that opens each
 
     def made(self) -> list[Buffer]:
         return [*self.sources.values(), *(buffer for instr in self.instructions for buffer in instr.outputs)]

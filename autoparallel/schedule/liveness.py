@@ -1,4 +1,4 @@
-"""The bytes that are alive on one rank at each step of a schedule."""
+"""Track the bytes that are alive on one rank at each instruction of a schedule."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Span = tuple[str, int, int, int]  # one of the kinds, its bytes, and the first a
 
 
 class Training(NamedTuple):
-    """What the training loop around forward and backward holds."""
+    """The memory that the training loop holds around forward and backward."""
 
     optimizer_states: int
     steps_optimizer: bool
@@ -29,7 +29,10 @@ class Training(NamedTuple):
 
 
 class Lifetimes:
-    """The first and the last step at which each allocation is in use, and the spans of those that no buffer names."""
+    """The first and the last instruction at which each allocation is in use.
+
+    `spans` has the memory that belongs to no buffer, such as workspaces and the scratch of collectives.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class Lifetimes:
 
 
 def optimizer_nbytes(shards: Sequence[int], loop: Training, cluster: Cluster) -> tuple[int, int]:
-    """Its state, and what its step takes besides."""
+    """Return the bytes of the optimizer's state, and the temporary bytes that its step takes."""
     return loop.optimizer_states * sum(shards), optimizer_scratch_nbytes(shards, cluster) * loop.steps_optimizer
 
 

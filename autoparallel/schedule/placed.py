@@ -29,19 +29,22 @@ class Order(NamedTuple):
 
 @dataclass(frozen=True)
 class Microbatching:
-    """How a step is split over time."""
+    """The microbatch and pipeline configuration of a placed graph."""
 
     parts: Parts
-    loss: int | None  # the place among the outputs of the one that is differentiated
+    loss: int | None  # the index of the output that is differentiated
     stage_axis: int | None = None
     order: Order = Order()  # noqa: RUF009
     cuts: tuple[int, ...] = ()  # the position in the graph at which each chunk but the first begins
-    smaller: Mapping[int, Placed] = field(default_factory=dict)  # by their rows, for the smaller microbatches
+    smaller: Mapping[int, Placed] = field(default_factory=dict)  # for smaller microbatches, by their number of rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placed:
-    """No field has a default, so that the planner cannot price one that reading a plan leaves out."""
+    """A graph with a strategy for every node, and every other decision of a plan.
+
+    No field has a default, so that the planner cannot price an option that reading a plan leaves out.
+    """
 
     graph: Graph
     segments: Segments
@@ -55,7 +58,7 @@ class Placed:
     # A plan stores each field from here on under the same name.
     prefetch: bool
     bucket_nbytes: int  # neighbouring segments share their collectives up to this size
-    joined_axes: tuple[int, ...]  # that the menus were made with
+    joined_axes: tuple[int, ...]  # the joined axes that the strategies were listed with
     flattens: bool  # whether a move over several axes is one collective
     overlaps_products: bool  # whether products run beside the collectives of activations
     compiles: bool  # whether kernels are fused
@@ -76,7 +79,7 @@ class Placed:
 
     @property
     def mesh(self) -> MeshShape:
-        """As ops see it."""
+        """The mesh's shape as ops see it, with any divided axis as its sub-axes."""
         return self.sub_axes.shape
 
     def shortened(self, short: Shortened) -> Placed:
@@ -116,7 +119,7 @@ class Placed:
         return self.strategy_sets[value.node].result_layouts[value.index][self.choices[value.node]]
 
     def codes(self, node: Node) -> Codes:
-        """The placements of a source or a sink."""
+        """Return the placements of a source or a sink on the user's mesh."""
         strategies = self.strategy_sets[node]
         return self.sub_axes.gathered(choice_codes(strategies.choices[self.choices[node]], strategies.rule))
 

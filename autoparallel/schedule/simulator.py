@@ -1,4 +1,4 @@
-"""The simulator: it predicts the time and the memory of a list of instructions, from what each says of itself.
+"""The simulator: it predicts the time and the memory of a list of instructions from each one's own cost.
 
 One stream computes, and each mesh axis has one for its collectives.
 """
@@ -33,12 +33,12 @@ class Flight(NamedTuple):
 
 class Played(NamedTuple):
     seconds: np.ndarray  # of each instruction on the compute stream; a wait lasts as long as it blocks
-    flights: dict[int, list[Flight]]  # of each that starts any, timed from its own start
+    flights: dict[int, list[Flight]]  # by the instruction that starts them, timed from its start
     lifetimes: Lifetimes
 
 
 class Simulator:
-    """It remembers what ops cost, so that the schedules of one graph on one mesh are priced quickly."""
+    """A simulator of instruction lists. It caches the ops' costs, so further schedules of a graph are cheap."""
 
     def __init__(self, cluster: Cluster, training: Training) -> None:
         self.cluster, self.training, self.costs = cluster, training, CostCache(cluster)
@@ -51,7 +51,7 @@ class Simulator:
         is_read_later: Callable[[Buffer], bool] | None,
         turn: int = 0,
     ) -> Played:
-        """Play instructions that start from the `given` buffers.
+        """Simulate instructions that start from the `given` buffers.
 
         A compiler must write the buffers that are read later, and fuses nothing across the position `turn`. If
         `is_read_later` is None, these instructions are never compiled.

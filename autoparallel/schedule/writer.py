@@ -1,4 +1,4 @@
-"""Spell out each node as the moves that its operands need and its own computation, in plain order."""
+"""Turn each node into the instructions that redistribute its operands and compute it, in the graph's order."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ NOTHING_CARRIED = Carrying()
 
 
 class Writer:
-    """Writes one phase."""
+    """A writer of one phase's instructions: of backward if it is given the `forward` writer, and else of forward."""
 
     def __init__(
         self,
@@ -84,12 +84,12 @@ class Writer:
         self.phase.instructions.append(Compute(node, inputs, outputs))
 
     def kept(self, value: Value) -> Buffer | None:
-        """A value that an earlier phase has made, or None if this one must make it again."""
+        """Return the buffer that an earlier phase has made for the value, or None if this phase must recompute it."""
         assert self.forward is not None
         return None if value.node in self.placed.recomputed else self.forward.made[value]
 
     def source(self, value: Value) -> Buffer:
-        """The value as its own node lays it out: made here, made again now, or kept."""
+        """Return the value's buffer in its own node's layout, recomputing it if it is neither made here nor kept."""
         if found := self.made.get(value) or self.kept(value):
             return found
         missing, waiting = set(), [value]
@@ -109,7 +109,7 @@ class Writer:
             return zeros
         start = self.source(value)
         if user.kind == "input_gradient" and self.placed.replicas_drift and value.is_static:
-            # Replicas that differ by a rounding would part those of whatever made the input.
+            # Replicas of this gradient that differ by a rounding would make the upstream replicas drift apart.
             start = self._move(start, value, before_agreeing(start.layout, layout, self.placed.mesh), user)
         return self._move(start, value, layout, user)
 
@@ -165,6 +165,7 @@ class Writer:
 
 
 def drop_unread(phase: Phase, saved: Collection[Buffer]) -> None:
+    """Remove the instructions whose results reach neither a sink nor a `saved` buffer."""
     read = {*saved, *phase.sinks.values()}
     kept = []
     for instr in reversed(phase.instructions):

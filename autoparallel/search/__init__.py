@@ -1,1 +1,1 @@
-"""From a model and a mesh to a Plan: price every choice, solve, simulate, and keep the fastest that fits."""
+"""Search for a model's plan on a mesh: price every choice, solve, simulate, and keep the fastest that fits."""

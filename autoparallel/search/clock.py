@@ -12,7 +12,7 @@ _LEAST_CPU_SECONDS = 10.0
 
 
 class Clock:
-    """Runs from when it is made."""
+    """The time limit of one search, which starts to run when the clock is made."""
 
     def __init__(self, time_limit: float) -> None:
         self.deadline, self._cpu_deadline = time.monotonic() + time_limit, time.process_time() + _LEAST_CPU_SECONDS

@@ -1,4 +1,4 @@
-"""Choose among several views of the devices, within one time limit."""
+"""Choose the fastest plan among several meshes and microbatch configurations, within one time limit."""
 
 from __future__ import annotations
 
@@ -16,16 +16,18 @@ from autoparallel.search.settings import Constraints, InfeasibleError, Settings
 from autoparallel.search.workload import Workload
 
 _CLEARLY_FASTER = 0.995  # sub-axes take groups of their own, so they must gain more than the solver's tolerance
-# Of the ways to split over time, this many are tried, or fewer once the graphs with a plan have this many nodes.
+# This many microbatch configurations are tried, or fewer once the graphs with a plan have this many nodes.
 _MOST_CONFIGS, _SOLVED_NODES = 3, 15_000
 _UNGUESSED = 1.05  # a simulated step is at least this much longer than its guess
-_LEANER = (4, 32)  # times the microbatches
-_HOPELESS = 1.5  # a step in one piece that is guessed this much slower is solved for only if nothing else fits
-_RANKING_SHARE = 0.4  # of the time limit, that guessing at the ways may take
-_MOST_SHARES = 4  # of the time that is left
+_LEANER = (4, 32)  # the reserve configurations have this many times the microbatches
+_HOPELESS = 1.5  # a step without microbatches that is guessed this much slower is solved only if nothing else fits
+_RANKING_SHARE = 0.4  # the share of the time limit that ranking the configurations may take
+_MOST_SHARES = 4  # the remaining time is divided into at most this many shares, of which a view gets one
 
 
 class View(NamedTuple):
+    """One problem to solve: a workload on a mesh, with optional sub-axes and a microbatch configuration."""
+
     workload: Workload
     mesh: MeshShape
     sub_axes: tuple[tuple[int, ...], ...] = ()
@@ -37,7 +39,11 @@ class View(NamedTuple):
 
 
 def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[View]:
-    """The mesh as it is, and divided. Other sizes may shard unevenly, and the model's own collectives name axes."""
+    """Return a view of the mesh as it is and, where that is allowed, one with its axis divided into sub-axes.
+
+    It is not allowed with dynamic sizes, which may shard unevenly, nor where roles or the model's own collectives name
+    the axes.
+    """
     sub_axes = sub_axes_to_try(mesh, settings.cluster)
     is_fixed = settings.dynamic or workload.has_regions or any(settings.roles)
     whole = View(workload, mesh)
@@ -47,7 +53,10 @@ def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[Vi
 def fastest_plan(
     views: Sequence[View], settings: Settings, constraints: Constraints, deeper: Sequence[MeshShape] | None = None
 ) -> tuple[Planner, PricedPlan]:
-    """Return the best of the views and of the ways to split them over time. `deeper` are more meshes for pipelines."""
+    """Return the planner and the fastest plan over the views and their microbatch and pipeline configurations.
+
+    `deeper` has further mesh shapes to try for pipelines.
+    """
     clock = Clock(settings.time_limit)
     nbytes = sum(value.nbytes for value in views[0].workload.graph.users if not value.node.is_view)
     require_within(nbytes, MAX_NBYTES, "The step", "bytes in its tensors")
@@ -61,7 +70,10 @@ def _with_microbatches(
     deeper: Sequence[MeshShape] | None,
     clock: Clock,
 ) -> list[View]:
-    """Those in one piece, if that is allowed, and then the most promising ways over time."""
+    """Return the views to try, in order: those without microbatches, if allowed, and the best configurations.
+
+    The views without microbatches go last if they are guessed to be far slower.
+    """
     workload = views[0].workload
     allowed = MicrobatchConfigs(workload, settings, constraints, clock.check)
     meshes = [*dict.fromkeys(view.mesh for view in views if view.workload is workload), *(deeper or ())]
@@ -77,7 +89,7 @@ def _with_microbatches(
 
 
 def _reserves(tried: Sequence[MicrobatchConfig], others: Sequence[MicrobatchConfig]) -> list[MicrobatchConfig]:
-    """The best with no pipeline, and the best with many more microbatches."""
+    """Return the fallback configurations: the best with no pipeline, and the best with many more microbatches."""
     most, limit = (max((config.loop.count for config in configs), default=1) for configs in (tried, others))
     counts = [min(factor * most, limit) for factor in _LEANER if limit > most]
     flat = [config for config in (*tried, *others) if config.loop.stage_axis is None][:1]
@@ -118,5 +130,5 @@ def fastest(
         if best is None or found.simulation.step_time < margin * best[1].simulation.step_time:
             best = planner, found
     if best is None:
-        raise min(failures, key=lambda error: getattr(error, "smallest_nbytes", 0))  # a timeout first: it may fit
+        raise min(failures, key=lambda error: getattr(error, "smallest_nbytes", 0))  # a timeout first: a plan may fit
     return best

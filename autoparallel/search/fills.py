@@ -1,4 +1,4 @@
-"""Read the user's `pad`."""
+"""Read the user's `pad` argument."""
 
 from __future__ import annotations
 
@@ -46,6 +46,6 @@ class Fills:
 
 
 def _keys(name: str) -> list[str]:
-    """A leaf's own name, its last key, and its argument."""
+    """Return the keys of `pad` that can name an input leaf: its full name, its last key, and its argument's name."""
     root = name[: name.index("]") + 1] if name.startswith("args[") else name.replace(".", "[").partition("[")[0]
     return [name, name.rpartition("['")[2].removesuffix("']").rpartition(".")[2], root]

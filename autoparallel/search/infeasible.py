@@ -74,7 +74,7 @@ def no_fit(
 
 
 def _remedies(workload: Workload, settings: Settings, budget: int, leanest: Placed, peak: dict[str, int]) -> str:
-    """Those that apply to the model, and to what takes the memory."""
+    """Return the advice that applies to this model and to what takes its memory, as text for the error."""
     state = sum(peak[kind] for kind in ("parameters", "optimizer", "gradients"))
     if state > budget:
         return f"add devices: the parameters, their gradients and the optimizer alone take {format_nbytes(state)}."

@@ -43,7 +43,7 @@ def config_of(plan: Plan) -> MicrobatchConfig | None:
 
 
 def as_planned(plan: Plan, workload: Workload) -> Workload:
-    """Split over time as the plan is."""
+    """Return the workload under the plan's microbatch and pipeline configuration."""
     return workload.looped(config.loop) if (config := config_of(plan)) else workload.whole
 
 
@@ -59,7 +59,7 @@ def delivered(workload: Workload, mesh: MeshShape, constraints: Constraints) -> 
 
 
 def stored_layouts(plan: Plan, workload: Workload) -> Constraints:
-    """What holds another graph of the same model to the plan's parameters, inputs, outputs and budget."""
+    """Return constraints that hold another graph of the model to the plan's parameters, inputs, outputs and budget."""
 
     def by_key(kind: str, planned: Mapping[str, TensorPlan]) -> dict[Any, Codes]:
         nodes = {name: node for name, node in boundary(workload, kind).items() if name in planned}
@@ -90,7 +90,11 @@ def _planned_ops(plan: Plan, workload: Workload) -> Sequence[str]:
 
 
 def kept_choices(plan: Plan, workload: Workload) -> dict[str, str]:
-    """Where a module now runs more or fewer light ops of one kind, their ordinals no longer tell them apart."""
+    """Return the plan's choices, by op name, for the ops that the workload still has.
+
+    Light ops are left out where a module now runs more or fewer of their kind, since their ordinals no longer tell them
+    apart.
+    """
     workload = as_planned(plan, workload)
     ops = _planned_ops(plan, workload)
     before, now = (Counter(map(family_of, names)) for names in (ops, workload.names.values()))
@@ -136,7 +140,7 @@ def settings_under(plan: Plan, settings: Settings) -> Settings:
 
 
 def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings) -> str:
-    """Why the plan does not apply as it stands, or "" if it does. Raises if it is for another model or mesh."""
+    """Return why the plan does not apply as it stands, or "" if it does. Raise if it is for another model or mesh."""
     if plan.mesh_shape != mesh:
         raise ValueError(f"The plan is for a mesh of shape {plan.mesh_shape}, but this mesh has shape {mesh}.")
     shapes = {name: shape_and_dtype(node)[0] for name, node in boundary(workload, "parameter").items()}
@@ -194,7 +198,7 @@ def adapted(plan: Plan, workload: Workload) -> Plan:
 
 
 def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
-    """Of a plan with no `mismatch`. Raises ValueError if it is damaged."""
+    """Return the placed graph for a plan that has no `mismatch`. Raise ValueError if the plan is damaged."""
     workload = as_planned(plan, workload)
     graph, strategy_sets = workload.graph, _strategy_sets(plan, workload)
     by_name = {name: node for node, name in workload.names.items()}
@@ -244,7 +248,10 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
 
 
 def _timed(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
-    """With its timing. Smaller microbatches make the same choices where they can, and share its two ends."""
+    """Return `placed` with its microbatch and pipeline configuration filled in.
+
+    Smaller microbatches make the same choices where they can, and share the prologue and the epilogue.
+    """
     assert workload.loop is not None
     microbatching = Microbatching(
         workload.parts, workload.whole.one_loss.loss, workload.loop.stage_axis, order, tuple(cuts)
@@ -279,7 +286,7 @@ def _timed(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]
 
 
 def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settings, constraints: Constraints) -> None:
-    """A plan that is given is not solved, so it must already be what the same call asks for."""
+    """Raise ValueError unless a given plan already meets the call's constraints, since it is not solved again."""
 
     def refuse(what: str) -> NoReturn:
         raise ValueError(f"The plan {what}. Leave out either the plan or that constraint.")
@@ -306,7 +313,7 @@ def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settin
 
 
 def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Placed | None:
-    """The same decisions for another capture, if that has the same ops and they meet its constraints."""
+    """Return the same decisions for another capture, or None if its ops differ or its constraints rule them out."""
     old, graph = placed.graph, workload.graph
     if old.digest != graph.digest:
         return None
@@ -336,7 +343,10 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
 
 
 def resize(placed: Placed, workload: Workload) -> Placed:
-    """The same decisions for the same capture at other sizes. A split that those rule out is dropped on its axis."""
+    """Return the same decisions for the same capture at other sizes.
+
+    A split that the new sizes rule out is dropped on its axis.
+    """
     strategy_sets = workload.analysis.strategy_sets(placed.mesh, placed.joined_axes)
     texts = {node.name: placed.strategy_sets[node].texts[at].split() for node, at in placed.choices.items()}
     redone = {node.name for node in placed.recomputed}

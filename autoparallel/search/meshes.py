@@ -17,19 +17,22 @@ _MOST_STAGES = 64
 
 
 def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
-    """One axis, and two axes of which the second lies inside a node. Widest second axis first."""
+    """Return the one-axis shape, and then the two-axis shapes whose second axis lies inside a node, widest first."""
     inner = [size for size in range(cluster.devices_per_node, 1, -1) if cluster.devices_per_node % size == 0]
     return [(devices,), *((devices // size, size) for size in inner if devices % size == 0 and size < devices)]
 
 
 def wider_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
-    """With a second axis of several nodes. Tokens then go to fewer ranks, which hold more experts each."""
+    """Return the two-axis shapes whose second axis spans several nodes.
+
+    Tokens then go to fewer ranks, which hold more experts each.
+    """
     sizes = [nodes * cluster.devices_per_node for nodes in (2, 4)]
     return [(devices // size, size) for size in sizes if devices % size == 0 and size < devices]
 
 
 def deeper_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
-    """With a first axis for the stages of a pipeline."""
+    """Return the further shapes that have a first axis for the stages of a pipeline."""
     depths = [depth for depth in range(2, min(devices, _MOST_STAGES + 1)) if devices % depth == 0]
     found = [(depth, *mesh) for depth in depths for mesh in mesh_shapes(devices // depth, cluster)]
     return [mesh for mesh in found if mesh not in mesh_shapes(devices, cluster)]
@@ -43,9 +46,10 @@ def default_axis_names(mesh: MeshShape, stage_axis: int | None = None) -> tuple[
 
 
 def join_axes(mesh: MeshShape, cluster: Cluster, asked: Collection[Codes], most_free: int) -> tuple[int, ...]:
-    """Each free axis multiplies every menu's length. Neighbours with the most alike links are joined first.
+    """Return the axes that must repeat the previous axis's choice, so that only `most_free` axes choose freely.
 
-    Two axes on which the user has `asked` for different placements stay apart.
+    Each free axis multiplies the number of every op's strategies. Neighbours with the most alike links are joined
+    first. Two axes on which the user has `asked` for different placements stay apart.
     """
 
     def byte_seconds(axis: int) -> float:
@@ -60,7 +64,10 @@ def join_axes(mesh: MeshShape, cluster: Cluster, asked: Collection[Codes], most_
 
 
 def sub_axes_to_try(mesh: MeshShape, cluster: Cluster) -> tuple[tuple[int, ...], ...]:
-    """A mesh's only axis is divided where it leaves a node, or else near its square root. Empty if it is not."""
+    """Return the sizes of the sub-axes to try for a mesh with one real axis, or () if there are none.
+
+    The axis is divided where it leaves a node, or else near its square root.
+    """
     ranks = math.prod(mesh)
     inner = math.gcd(ranks, cluster.devices_per_node)
     if inner in (1, ranks):
@@ -71,7 +78,7 @@ def sub_axes_to_try(mesh: MeshShape, cluster: Cluster) -> tuple[tuple[int, ...],
 
 
 def seen_by(sub_axes: SubAxes, cluster: Cluster) -> Cluster:
-    """At the pace of the mesh's slowest device, and with the ranks that share a node counted by sub-axis."""
+    """Return the cluster at the pace of the mesh's slowest device, with the ranks of a node counted by sub-axis."""
     pace = cluster.pace(math.prod(sub_axes.mesh))
     matmul, attention = pace * cluster.matmul_efficiency, pace * cluster.attention_efficiency
     cluster = replace(cluster, matmul_efficiency=matmul, attention_efficiency=attention)

@@ -47,19 +47,21 @@ _MAX_FITS = 5
 _CLOSE_FIT = 0.99
 _BUCKET_NBYTES = 16 << 20
 _MOST_FREE_AXES = 3
-# Of the time limit. The rest is for the last simulation, and for writing the plan down.
+# Shares of the time limit. The rest is for the last simulation, and for writing the plan down.
 _POSING_SHARE, _SOLVING_SHARE = 0.4, 0.8
 
 
 @dataclass(frozen=True)
 class PricedPlan:
+    """A placed graph with its simulation, and the solver's solution that it came from."""
+
     placed: Placed
     simulation: Simulation | LoopSimulation
-    solution: Solution  # with labels of the whole problem, and the bound over all of it
+    solution: Solution  # with candidates of the whole problem, and the bound over all of it
 
 
 class Planner:
-    """The problem of one workload on one mesh under one set of constraints. Its time runs from when it is made."""
+    """The search for one workload's plan on one mesh, under one set of constraints. Its time starts when it is made."""
 
     @without_collecting()
     def __init__(
@@ -197,7 +199,10 @@ class Planner:
         return priced.simulation.peak_memory <= self.budget
 
     def fit(self, search: Search, kept: Sequence[np.ndarray], rival: PricedPlan | None = None) -> PricedPlan | None:
-        """The fastest simulated candidate that fits. It is the `rival`, with this bound, once one is slower."""
+        """Return the fastest priced plan that fits the budget, or None, correcting the limits after each simulation.
+
+        As soon as a plan is no faster than `rival`, or time is up, return `rival` with this search's bound.
+        """
         best, unmodelled, margin = None, self.unmodelled, 0.0
         for attempt in range(_MAX_FITS):
             solution = search.solve(self.limits(self.budget - unmodelled - margin))
@@ -225,7 +230,7 @@ class Planner:
         return best
 
     def in_style(self, name: str) -> PricedPlan | None:
-        """The best plan in one of the standard styles, if any fits."""
+        """Return the best plan in one of the standard styles, or None if none fits."""
         kept = candidates_in_style(self.variables, self.styles[name])
         return self.fit(Search(self.problem.restricted(kept), self.settings.tolerance, self.deadline), kept)
 
@@ -251,7 +256,7 @@ class Planner:
         return replace(best, solution=replace(best.solution, bound=bound))
 
     def _or_else(self, best: PricedPlan, **changes: Any) -> PricedPlan:
-        """The same choices, lowered otherwise, if that is faster."""
+        """Return the plan with `changes` to how it is lowered if that fits and is faster, and otherwise `best`."""
         if self.is_late:
             return best
         placed = replace(best.placed, **changes)
@@ -259,7 +264,10 @@ class Planner:
         return min(filter(self.fits, [best, other]), key=_step_time)
 
     def _fit_from_leanest(self, search: Search) -> PricedPlan:
-        """Where the rows' guess at temporaries leaves nothing, the simulator judges the leanest plans."""
+        """Return the best plan that fits, starting from the solutions with the least memory, or raise if none does.
+
+        This is for when the solver's estimate of temporaries rules out every plan, so that the simulator must judge.
+        """
         if search.solve(self.limits(np.inf)) is None:
             raise out_of_time() if self.is_late else share_out_of_reach(self.workload, self.problem, self.constraints)
         solutions = search.lean(np.array([1.0, 0.5, 0.0, 0.0]), self.limits(np.inf))

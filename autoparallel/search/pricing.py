@@ -23,7 +23,7 @@ from autoparallel.search.usage import usage_rows
 from autoparallel.search.variables import Binding, Variables
 from autoparallel.search.workload import Workload
 
-_LEAST_HIDDEN_SHARE = 0.02  # of a hidden collective's time, which keeps needless ones out of a plan
+_LEAST_HIDDEN_SHARE = 0.02  # a hidden collective still costs this share of its time, which keeps needless ones out
 _IDLE_WEIGHT = 1e-3
 
 
@@ -76,7 +76,7 @@ class Pricing:
         return self.seconds[strategies]
 
     def _cover(self, bucket_nbytes: int) -> dict[Node, tuple[int, float]]:
-        """For each parameter, how many share its bucket, and its share of the compute that the bucket runs beside."""
+        """Return, for each parameter, how many share its bucket, and its share of the compute that hides the bucket."""
         graph, index = self.workload.graph, self.workload.segments.index
         seconds: dict[int, float] = defaultdict(float)
         members: dict[int, list[Node]] = defaultdict(list)
@@ -98,7 +98,7 @@ class Pricing:
         return cover
 
     def _gradient_sink(self, node: Node) -> Node | None:
-        """If the node is the sink of a parameter's gradient, or accumulates for one."""
+        """Return the sink of a parameter's gradient that the node is or accumulates for, or None."""
         readers = self.workload.graph.users[node.result] if node.kind == ADD_PART else [node]
         return readers[0] if readers[0].kind == "parameter_gradient" else None
 
@@ -127,7 +127,10 @@ class Pricing:
         return edge
 
     def edge_seconds(self, edge: _Edge) -> np.ndarray:
-        """By the producer's label, then the consumer's."""
+        """Return the seconds of the edge's move, indexed by the producer's candidate and then the consumer's.
+
+        If both have the same variable, there is only one index.
+        """
         sources = edge.producer.strategies.result_layouts[edge.result]
         targets = edge.consumer.strategies.operand_layouts[edge.operand]
         sources = tuple(sources[choice] for choice in edge.producer.choices)
@@ -148,14 +151,14 @@ class Pricing:
         return seconds if edge.may_reduce else np.where(reductions > 0, FORBIDDEN / _IDLE_WEIGHT, seconds)
 
     def times_run(self, node: Node) -> tuple[float, ...]:
-        """At each level."""
+        """Return how often the node runs in a step, at each recomputation tier."""
         if node in self.workload.idle:
             return (_IDLE_WEIGHT,) * len(self.runs)
         often = self.often[node.time == LOOP and node.kind != TAKE_PART]
         return tuple([often * (1.0 + (node in run)) for run in self.runs])
 
     def problem(self, deadline: float) -> Problem:
-        """Raises TimeoutError once `time.monotonic()` has passed the deadline."""
+        """Return the solver's problem. Raise TimeoutError once `time.monotonic()` has passed the deadline."""
         tiers, bindings, idle = len(self.runs), self.variables.bindings, self.workload.idle
         nodes: Counter[tuple[Binding, tuple[float, ...]]] = Counter()
         edges: Counter[tuple[_Edge, tuple[float, ...]]] = Counter()

@@ -23,7 +23,10 @@ _TOLERANCE = 0.99
 
 
 def _scrambled(problem: Problem, rng: np.random.Generator) -> Problem:
-    """Random preferences. How much neighbours like to agree is random too, from not at all to long shared layouts."""
+    """Return the problem with random costs.
+
+    How much neighbours prefer to agree is random too, from not at all to long runs of one layout.
+    """
     agreement = rng.choice([0.0, 0.15, 0.4])
     unary = [np.where(costs >= FORBIDDEN, FORBIDDEN, rng.random(costs.shape[1])) for costs in problem.unary]
     pairs = {
@@ -36,14 +39,14 @@ def _scrambled(problem: Problem, rng: np.random.Generator) -> Problem:
 def random_of(
     views: Sequence[View], settings: Settings, constraints: Constraints, seed: int
 ) -> tuple[Planner, PricedPlan]:
-    """Odd seeds divide the mesh's axis, if the constraints let them."""
+    """Return a planner and a random feasible plan. Odd seeds divide the mesh's axis, if the constraints allow."""
     workload, mesh, *_ = views[0]
     allowed = MicrobatchConfigs(workload, settings, constraints)
     if config := allowed.drawn(mesh, np.random.default_rng([seed, 1])):
         with contextlib.suppress(*[InfeasibleError] * (settings.microbatches == AUTO)):
             planner = View(workload, mesh, (), config).planner(settings, constraints)
             return planner, random_candidate(planner, seed)
-    if settings.microbatches == AUTO and (config or constraints.budget_nbytes):  # a draw need not fit
+    if settings.microbatches == AUTO and (config or constraints.budget_nbytes):  # a random configuration may not fit
         planner, _ = fastest_plan(views, settings, constraints)
         return planner, random_candidate(planner, seed)
     for view in views[1:] if seed % 2 else ():

@@ -17,7 +17,7 @@ class Mark(NamedTuple):
     leaf: int
     dim: int
     stretch: Stretch
-    is_lost: bool = False  # the padding is somewhere in it
+    is_lost: bool = False  # the padding is somewhere in the stretch, and may not be at its end
 
 
 def marks_of_outputs(workload: Workload) -> dict[int, list[Mark]]:
@@ -50,7 +50,7 @@ def _along(node: Node, at: int, stretch: Stretch) -> bool:
 
 
 def _keeps_end(node: Node, at: int, stretch: Stretch) -> bool:
-    """Of an op that changes a dimension's size: whether the result has as much padding at its end as the operand."""
+    """Return whether an op that resizes a dimension leaves as much padding at its end as the operand has."""
     if (stretch.outer, stretch.size) != (1, node.operands[at].shape[stretch.dim]):
         return False
     if node.kind in ("aten::slice", "aten::slice_scatter") and node["step"] == 1:

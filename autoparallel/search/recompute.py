@@ -1,4 +1,4 @@
-"""The ladder of recomputation, from keeping everything to keeping only what passes between segments."""
+"""The recomputation levels, from keeping everything to keeping only what passes between segments."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def may_run_again(node: Node) -> bool:
 
 
 def recomputable(workload: Workload) -> dict[Node, int]:
-    """The forward nodes that backward may run again, and the depth from which it does. Weights are not among them."""
+    """Return the forward nodes that backward may recompute, each with the depth from which it does.
+
+    Weights are not among them.
+    """
     graph, segments = workload.graph, workload.segments
     last = len(segments.names) - 1
     matmuls: Counter[int] = Counter()
@@ -57,7 +60,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
             continue
         if node.checkpointed and all(user.checkpointed for user in readers):
             depths[node] = NOTHING
-        elif segment < last or segments.names[last]:  # backward starts with the head, so redoing it frees nothing
+        elif segment < last or segments.names[last]:  # backward starts here, so recomputing it frees nothing
             depths[node] = depth
     return depths
 
@@ -68,7 +71,7 @@ def _is_repeatable(node: Node, workload: Workload) -> bool:
 
 
 def needed_again(graph: Graph, redone: Set[Node]) -> tuple[set[Node], set[Node]]:
-    """Those of `redone` that backward does run, and the forward nodes whose results it keeps."""
+    """Return the nodes of `redone` that backward does recompute, and the forward nodes whose results it keeps."""
     run: set[Node] = set()
     kept: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -81,12 +84,16 @@ def needed_again(graph: Graph, redone: Set[Node]) -> tuple[set[Node], set[Node]]
 
 @dataclass(frozen=True)
 class RecomputeLevels:
-    """Between two levels the segments climb one by one, the earliest first, since their values wait longest."""
+    """The amounts of recomputation that the solver chooses among.
+
+    A tier is a set of recomputed nodes for all segments. The levels between two tiers move the segments to the next
+    tier one by one, the earliest first, since their values wait longest.
+    """
 
     tiers: list[set[Node]]
-    needs: list[tuple[set[Node], set[Node]]]  # at each level, what `needed_again` gives
+    needs: list[tuple[set[Node], set[Node]]]  # at each tier, what `needed_again` gives
     levels: list[float]
-    steps: list[tuple[int, int]]  # per rung: the level, and how many segments are already on the next
+    steps: list[tuple[int, int]]  # per level: the tier, and how many segments are already on the next
 
     def recomputed(self, level: int, workload: Workload) -> set[Node]:
         tier, climbed = self.steps[level]
@@ -124,7 +131,7 @@ def recomputation_levels(workload: Workload, settings: Settings) -> RecomputeLev
 
 
 def kept_nbytes_range(workload: Workload) -> tuple[float, float]:
-    """Of all activations, when everything is recomputed and when nothing is."""
+    """Return the bytes of all kept activations when everything is recomputed, and when nothing is."""
     weights = set(workload.graph.weights)
     least, most = (needed_again(workload.graph, redone)[1] - weights for redone in (set(recomputable(workload)), set()))
     return float(_kept_nbytes(workload, least).sum()), float(_kept_nbytes(workload, most).sum())

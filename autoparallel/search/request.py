@@ -28,21 +28,35 @@ MAX_DEVICES = 1 << 20
 
 @dataclass(frozen=True)
 class ForwardInputs:
-    """Sample inputs for a model that takes keyword arguments."""
+    """Sample inputs for a model whose `forward` takes keyword arguments.
+
+    Pass it wherever sample inputs are expected. The model is called as `model(*args, **kwargs)`.
+
+    Args:
+        args: The positional arguments, as a tuple or a list. Anything else is taken as the only one.
+        kwargs: The keyword arguments, by name.
+
+    Example:
+        >>> sample = autoparallel.ForwardInputs(kwargs={"input_ids": ids, "labels": ids})
+        >>> module = autoparallel.auto_parallel(model, mesh, sample)
+    """
 
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple or list holds positional arguments; anything else but `ForwardInputs` is the only argument."""
+    """Return the positional and the keyword arguments that sample inputs stand for.
+
+    A tuple or list holds positional arguments; anything else but `ForwardInputs` is the only argument.
+    """
     if isinstance(inputs, ForwardInputs):
         return split_inputs(inputs.args)[0], dict(inputs.kwargs or {})
     return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}
 
 
 def precision(mp_policy: Any) -> dict[str, Any]:
-    """The settings that a `MixedPrecisionPolicy` stands for."""
+    """Return the settings that a `MixedPrecisionPolicy` stands for."""
     if mp_policy is None:
         return {}
     if not hasattr(mp_policy, "param_dtype"):
@@ -111,7 +125,11 @@ def check_mesh_shape(shape: Sequence[int]) -> MeshShape:
 
 
 def leaf_constraints(constraints: Sequence[Any], joint: JointGraph, mesh_ndim: int, kind: str) -> dict[int, Codes]:
-    """One entry per leaf. Non-tensors may be left out, as may the tensors inside a plain object such as a cache."""
+    """Return the placements that the user gave for the inputs or the outputs, by leaf index.
+
+    `constraints` has one entry per leaf. Non-tensors may be left out, as may the tensors inside a plain object such as
+    a cache.
+    """
     if kind == "input":
         leaves, tree, names = joint.input_leaves, joint.input_tree, input_names(joint)
     else:
@@ -144,7 +162,7 @@ def check_share(low: float | None, high: float | None) -> tuple[float | None, fl
 
 
 def flatten_placements(shardings: Any, tree: Tree) -> list[Any]:
-    """A structure that mirrors an output, with placements at its tensors, as one entry per leaf."""
+    """Flatten a structure that mirrors an output, with placements at its tensors, into one entry per leaf."""
     if shardings is None:
         return [None] * len(tree.paths)
     if isinstance(shardings, list | tuple) and shardings and all(isinstance(item, Placement) for item in shardings):

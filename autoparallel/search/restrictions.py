@@ -23,7 +23,7 @@ _UNEVEN_SLACK = 1.01
 
 
 def match_pin(workload: Workload, pattern: str) -> tuple[list[Node], list[Value]]:
-    """The parameters and module outputs that `pattern` names. It may leave out leading parts of a name."""
+    """Return the parameters, or else the module outputs, that `pattern` names. It may omit a name's leading parts."""
     model, graph = workload.model, workload.graph
     nodes = {node.key: node for node in graph.of_kind("parameter")}
     first_names = {parameter: name for name, parameter in model.named_parameters()}
@@ -42,7 +42,7 @@ def match_pin(workload: Workload, pattern: str) -> tuple[list[Node], list[Value]
 
 
 def pinned(workload: Workload, constraints: Constraints) -> dict[Node | Value, Codes]:
-    """The placements asked for: of sources and sinks by node, and of module outputs by value."""
+    """Return the placements that the user asks for: of sources and sinks by node, and of module outputs by value."""
     graph = workload.graph
     asked: dict[Node | Value, Codes] = {}
     for pattern, codes in constraints.pins.items():
@@ -68,7 +68,7 @@ def restrict(
     constraints: Constraints,
     joined_axes: Sequence[int] = (),
 ) -> dict[Node, np.ndarray]:
-    """A mask over the menu of each node that may not choose freely."""
+    """Return a mask over the strategies of each node that may not choose freely."""
     asked = pinned(workload, constraints)
     asked.update(handed_layouts(workload, sub_axes.mesh, constraints).fixed.items())
     masks: dict[Node, np.ndarray] = {}
@@ -118,7 +118,10 @@ def _sensible(
     sub_axes: SubAxes,
     joined_axes: Sequence[int],
 ) -> np.ndarray:
-    """Left to itself, a tensor is never a pending sum, and is sharded only where that makes it smaller."""
+    """Return a mask over the strategies of a parameter or an output that has no placement asked of it.
+
+    Such a tensor is never a pending sum, and is sharded only where that makes it smaller.
+    """
     value = _tensor_of(node)
     useful = [
         all(code == "R" or (code != "P" and ranks > 1 and value.shape[int(code[1:])] > 1) for code, ranks in pairs)
@@ -135,7 +138,7 @@ def _sensible(
 
 
 def holder_of(workload: Workload, value: Value) -> Value:
-    """What a pin on a module's output binds: the value's share, if it has one."""
+    """Return the value that a pin on a module's output applies to: its share if it has one, or else itself."""
     users = workload.graph.users[value]
     return users[0].result if len(users) == 1 and users[0].kind == SHARE else value
 

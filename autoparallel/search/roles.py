@@ -1,4 +1,4 @@
-"""What experts mean by the words for a mesh's axes."""
+"""The roles of mesh axes, such as "data" and "tensor": which strategies each allows, and which a plan's axes play."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ Roles = tuple[str | None, ...]
 
 
 def _splits(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
-    """The role of an axis that does `work` in a heavy op, where the op alone tells."""
+    """Return the role of an axis that does `work` in a heavy op.
+
+    Return None if the axis splits nothing, and "" if the op alone does not tell.
+    """
     if not isinstance(work, Part):
         return None
     if work.goes_home:
@@ -35,7 +38,10 @@ def _splits(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
 
 
 def _fits(role: str, node: Node, strategies: StrategySet, axis: int, graph: Graph, is_stack: bool) -> np.ndarray:
-    """A stack of experts gives its first dimension to the experts' axes, and may be sharded along any other."""
+    """Return a mask over the node's strategies in which `axis` plays `role`.
+
+    A stack of experts gives its first dimension to the experts' axes, and may be sharded along any other.
+    """
     works = [choice[axis] for choice in strategies.choices]
     if node.kind == "parameter":
         is_split = np.array([work is not None for work in works])
@@ -51,7 +57,7 @@ def _fits(role: str, node: Node, strategies: StrategySet, axis: int, graph: Grap
 def hold_to_roles(
     graph: Graph, strategy_sets: Mapping[Node, StrategySet], roles: Roles, masks: dict[Node, np.ndarray]
 ) -> None:
-    """Roles bind parameters and heavy ops, as far as their shapes and the other constraints allow."""
+    """Narrow the `masks` of parameters and heavy ops to the roles, as far as shapes and other constraints allow."""
     known: dict[tuple[object, ...], np.ndarray] = {}
     stacks = expert_stacks(graph) if EXPERT in roles else set()
     for node in graph.nodes if any(roles) else ():
@@ -69,7 +75,7 @@ def hold_to_roles(
 
 
 def roles_of(placed: Placed, asked: Sequence[str | None]) -> tuple[str, ...]:
-    """For each axis of the mesh, the role that it was given, or else the one that it has in most of the arithmetic."""
+    """Return each mesh axis's role: the one it was given, or else the one it has in most of the arithmetic."""
     graph, votes = placed.graph, [Counter[str]() for _ in placed.sub_axes.mesh]
     for node in graph.nodes:
         weights = [graph.weights[value.node] for value in node.operands if value.node in graph.weights]

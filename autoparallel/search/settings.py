@@ -1,4 +1,4 @@
-"""What the user asks of a plan."""
+"""The settings and the constraints that the user gives for a plan, and the error for those that no plan meets."""
 
 from __future__ import annotations
 
@@ -75,7 +75,20 @@ class Constraints:
 
 
 class InfeasibleError(ValueError):
-    """No plan satisfies the constraints. If memory is the cause, `smallest_nbytes` is the least budget that fits."""
+    """Raised when no plan satisfies the constraints, such as the memory budget or the pins.
+
+    It is a `ValueError`. Its message says which constraint cannot be met.
+
+    Attributes:
+        smallest_nbytes: If memory is the cause, the smallest budget per device, in bytes, for which the search found a
+            plan. It is `math.inf` where no such budget is known.
+
+    Example:
+        >>> try:
+        ...     plan = autoparallel.plan(model, global_batch, (8,), "h100", memory_budget="1GiB")
+        ... except autoparallel.InfeasibleError as error:
+        ...     print(f"The model needs {error.smallest_nbytes} bytes per device.")
+    """
 
     def __init__(self, message: str, smallest_nbytes: float = math.inf) -> None:
         super().__init__(message)

@@ -30,15 +30,18 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
-    """`instructions` are those that were scheduled. `order` has a position in them for each of the whole model's."""
+    """The predicted time and memory of a step without microbatches.
+
+    `instructions` are those of the shortened graph. `order` lists the whole model's instructions as positions in them.
+    """
 
     short: Shortened
     instructions: list[Instruction]
     scheduled_forward: int  # how many of them are forward's
     seconds: np.ndarray  # of each on the compute stream; a wait lasts as long as it blocks
-    flights: dict[int, list[Flight]]  # of each that starts any, timed from its own start
+    flights: dict[int, list[Flight]]  # by the instruction that starts them, timed from its start
     order: np.ndarray
-    memory: np.ndarray  # bytes by (kind, step in order); one more column is the optimizer's step
+    memory: np.ndarray  # bytes by (kind, instruction in order); one more column is the optimizer's step
 
     @cached_property
     def _clock(self) -> list[float]:
@@ -74,7 +77,7 @@ class Simulation:
 
     @property
     def peaks(self) -> np.ndarray:
-        """Before and after the middle of backward: activations make the first, and gradients the second."""
+        """The peak bytes before and after the middle of backward. Activations make the first, gradients the second."""
         total, middle = self.memory.sum(0), (self.forward_instructions + len(self.order)) // 2
         return np.array([total[: middle + 1].max(), total[middle:].max()])
 
@@ -90,7 +93,10 @@ def simulate_step(placed: Placed, bodies: Bodies, simulator: Simulator) -> Simul
 
 
 def simulate_schedule(schedule: Schedule, short: Shortened, simulator: Simulator) -> Simulation | None:
-    """Return None if the blocks are so light that their windows are joined, and so cannot be repeated."""
+    """Simulate the schedule of a shortened graph as the whole model's.
+
+    Return None if the blocks are so light that their windows are joined, and so cannot be repeated.
+    """
     forward, backward = schedule.forward, schedule.backward(expected_tangents(short.graph))
     orders = [_order(forward, short.repeats, is_backward=False), _order(backward, short.repeats, is_backward=True)]
     if orders[0] is None or orders[1] is None:
@@ -109,9 +115,9 @@ def simulate_schedule(schedule: Schedule, short: Shortened, simulator: Simulator
 def _memory_changes(
     schedule: Schedule, backward: Phase, lives: Lifetimes, simulator: Simulator, counts: Mapping[Node, int]
 ) -> np.ndarray:
-    """The bytes taken before, and freed after, each step: (2, kinds, steps). One more step is the optimizer's.
+    """Return the bytes taken before, and freed after, each instruction, with shape (2, kinds, instructions + 1).
 
-    State that is there from the start is taken as many times as `counts` says.
+    The last column is the optimizer's step. State that is there from the start is taken as many times as `counts` says.
     """
     forward, loop = schedule.forward, simulator.training
     turn = len(forward.instructions)
@@ -146,7 +152,10 @@ def _memory_changes(
 
 
 def _order(phase: Phase, repeats: Sequence[Repeat], is_backward: bool) -> list[int] | None:
-    """The positions of the steps, with each repeat's windows as often as the whole model has them."""
+    """Return the instructions' positions, with each repeat's windows as often as the whole model has them.
+
+    Return None if the windows do not line up with the repeats.
+    """
     order = list(range(len(phase.instructions)))
     for repeat in (repeats if is_backward else reversed(repeats)) if order else ():
         openers = [repeat.start - repeat.period, repeat.start, repeat.left_out.stop]

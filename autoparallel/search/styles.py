@@ -49,7 +49,7 @@ def _factor(work: Part | int | None) -> str | None:
 
 
 def standard_styles(workload: Workload, mesh: MeshShape) -> Iterator[tuple[str, Style]]:
-    """Those for whose ranks the batch has rows."""
+    """Yield the name and the style of each standard layout for whose ranks the batch has enough rows."""
     axes, rows = [axis for axis, ranks in enumerate(mesh) if ranks > 1], batch_rows(workload.graph)
     if axes and 2 * rows > math.prod(mesh):
         yield "FSDP", _sharded_data_parallel(workload, mesh, None, None)
@@ -60,13 +60,16 @@ def standard_styles(workload: Workload, mesh: MeshShape) -> Iterator[tuple[str, 
 
 
 def looped_style(workload: Workload, mesh: MeshShape, tensor_axis: int | None) -> tuple[str, Style]:
-    """Within each stage."""
+    """Return the name and the style of the standard layout within each stage of a step with microbatches."""
     name = "FSDP" if tensor_axis is None else "FSDP with tensor parallelism"
     return f"{name}, split alike over time", _sharded_data_parallel(workload, mesh, None, tensor_axis)
 
 
 def candidates_in_style(variables: Variables, style: Style) -> list[np.ndarray]:
-    """A style binds parameters and heavy ops, as far as their shapes and the user's constraints allow."""
+    """Return, for each variable, the indices of the candidates that the style allows.
+
+    A style binds parameters and heavy ops, as far as their shapes and the user's constraints allow.
+    """
     kept = [np.arange(size) for size in variables.sizes]
     examples = {
         binding: node for node, binding in variables.bindings.items() if node.kind == "parameter" or is_heavy(node)

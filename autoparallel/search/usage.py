@@ -1,4 +1,4 @@
-"""The problem's rows: bytes that each choice holds on one rank."""
+"""The rows of the solver's problem, which count the bytes that each choice holds on one rank."""
 
 from __future__ import annotations
 
@@ -22,9 +22,11 @@ _LIVE_TEMPORARIES = 2
 def usage_rows(
     workload: Workload, variables: Variables, kept: Sequence[Set[Node]], settings: Settings, stages: int, flying: float
 ) -> list[np.ndarray]:
-    """Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects.
+    """Return each variable's bytes on one rank, as an array of shape (tiers, rows, candidates).
 
-    A stage has its share of what lasts through the loop, and the activations of `flying` microbatches in a whole model.
+    Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects. A pipeline
+    stage holds its share of what lasts through the loop, and `flying` times the whole model's activations for one
+    microbatch.
     """
     graph, tiers = workload.graph, len(kept)
     copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((tiers, 4)))
@@ -74,13 +76,13 @@ def _enters_loop(node: Node, graph: Graph) -> bool:
 
 
 def _returned(workload: Workload) -> set[Value]:
-    """The values whose memory the outputs hold."""
+    """Return the values whose memory the outputs hold."""
     values = (viewed(sink.operands[0]) for sink in workload.graph.of_kind("output"))
     return {value for value in values if not value.node.is_boundary}
 
 
 def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
-    """The largest values around the turn from forward to backward, such as the logits."""
+    """Return the largest values around the turn from forward to backward, such as the logits."""
     last = len(workload.segments.names) - 1
     values = [
         value
@@ -95,7 +97,7 @@ def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
 
 
 def _in_flight(workload: Workload) -> list[Value]:
-    """The gathered weights and unreduced gradients of the heaviest segment."""
+    """Return the gathered weights and the unreduced gradients of the segment with the most parameter bytes."""
     graph, index = workload.graph, workload.segments.index
     nbytes: Counter[int] = Counter()
     for node in graph.of_kind("parameter"):

@@ -1,4 +1,4 @@
-"""Which nodes share one variable of the problem."""
+"""Decide which nodes share one variable of the solver's problem."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autoparallel.search.workload import Workload
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """How a node reads its choice off a variable: `choices[label]` is an index into `strategies`."""
+    """The link from a variable to a node's choice: `choices[candidate]` is an index into `strategies`."""
 
     variable: int
     strategies: StrategySet
@@ -23,7 +23,11 @@ class Binding:
 
 
 class Variables:
-    """Copies of a block share variables. A node that must repeat another's choice, or only views a tensor, has none."""
+    """The solver's variables, and each node's binding to one.
+
+    Copies of a block share variables. A node that must repeat another's choice, or only views a tensor, has no variable
+    of its own.
+    """
 
     def __init__(
         self,
@@ -64,7 +68,11 @@ class Variables:
         return self._known.setdefault((leader, strategies), Binding(leader.variable, strategies, leader.choices))
 
     def _viewed(self, node: Node) -> Binding | None:
-        """A move costs the same on either side of a view: make it before, or on the way to a gradient after."""
+        """Return a binding that makes a view follow its neighbour's variable, or None if it needs its own.
+
+        A move costs the same on either side of a view. So it is made before the view, or after it on the way to a
+        parameter's gradient.
+        """
         if not node.is_view or node.packed or node in self.masks or node.result.numel != node.operands[0].numel:
             return None
         strategies, (operand,), users = self.strategy_sets[node], node.operands, self.workload.graph.users[node.result]

@@ -35,9 +35,10 @@ _BESIDE_A_PRODUCT = 0.2
 
 
 class Workload:
-    """`evaluate` fixes the sizes of a dynamic capture; by default they are the sample's.
+    """A captured model's graph, with its segments and the analysis that holds for any mesh.
 
-    One that `looped` returns has the graph of a microbatch, and `whole` is the one that it was made from.
+    `evaluate` fixes the sizes of a dynamic capture; by default they are the sample's. A workload that `looped` returns
+    has the graph of a microbatch, and its `whole` is the workload that it was made from.
     """
 
     loop: Loop | None = None
@@ -102,7 +103,7 @@ class Workload:
         return whole._last_looped
 
     def smaller(self) -> dict[int, Workload]:
-        """By their rows, for the microbatches that have fewer than this one's."""
+        """Return the workloads of the microbatches that are smaller than this one's, by their number of rows."""
         sizes = self.parts.sizes
         return {sizes[-1]: self.whole._for_microbatch(self.loop, -1)} if self.loop and sizes[-1] < sizes[0] else {}
 
@@ -116,13 +117,13 @@ class Workload:
         return other
 
     def share(self, node: Node, settings: Settings) -> float:
-        """Of a node's time, that a compiler leaves, or a product that adds to its sum."""
+        """Return the fraction of the node's time that remains after fusion, by a compiler or into a matrix product."""
         if product_of(node, settings.for_gpu):
             return _BESIDE_A_PRODUCT
         return fused_share(node, self.graph, self.analysis.rules) if settings.compile else 1.0
 
     def seconds(self, node: Node, settings: Settings) -> float:
-        """Roughly, for whole tensors on one device."""
+        """Return a rough time for the node, on whole tensors on one device."""
         if node.is_view or node.is_boundary or node.kind == SHARE:
             return 0.0
         cluster, flops = settings.cluster, self.analysis.rules[node].flops
@@ -146,7 +147,7 @@ class Workload:
 
     @cached_property
     def gradients(self) -> dict[Value, int]:
-        """The values from which only sums, casts and views lead to parameters' gradients, and the itemsize of those."""
+        """The values that reach parameters' gradients only by sums, casts and views, with those gradients' itemsize."""
         found: dict[Value, int] = {}
         tail = {node: node.operands[0].itemsize for node in self.graph.of_kind("parameter_gradient")}
         for node in reversed(self.graph.nodes):

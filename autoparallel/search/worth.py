@@ -1,4 +1,4 @@
-"""Which values are worth recomputing, by the bytes that they free against the seconds that they take.
+"""Decide which values are worth recomputing, by the bytes that they free against the seconds that they take.
 
 At any price of a second in bytes, the best set of a segment is a minimum cut. The sets grow as the price falls.
 """
@@ -16,7 +16,7 @@ from autoparallel.ir.nodes import LOOP, SHARE, Node
 from autoparallel.ops.registry import is_heavy
 from autoparallel.search.workload import Workload
 
-_TRIES = 3  # each may add a level between the least and the most, and every level is one more for the solver
+_TRIES = 3  # each may add a tier between the least and the most, and every tier is one more for the solver
 
 
 class _Item(NamedTuple):
@@ -36,7 +36,10 @@ class _Level(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _cut(items: tuple[_Item, ...], price: float) -> tuple[int, float, frozenset[int]]:
-    """The bytes that are kept, the seconds that are spent, and the items that run again. An edge says "so also"."""
+    """Return the bytes kept, the seconds spent and the items recomputed in the best trade at `price`.
+
+    This is a minimum cut, in which an edge without a capacity means that taking its start implies taking its end.
+    """
     flows: nx.DiGraph = nx.DiGraph([("taken", "left", {"capacity": 0})])
     for at, item in enumerate(items):
         needed, run = ("needed", at), ("run", at)
@@ -56,7 +59,7 @@ def _cut(items: tuple[_Item, ...], price: float) -> tuple[int, float, frozenset[
 def _items(
     members: list[Node], allowed: Set[Node], forced: Set[Node], seconds: Callable[[Node], float], workload: Workload
 ) -> tuple[_Item, ...]:
-    """The segment's own nodes, and then those of others that it may read again."""
+    """Return an item for each of the segment's nodes, and then for each outside node that recomputing may read."""
     graph = workload.graph
     sources = (value.node for node in members if node in allowed for value in node.inputs)
     places = {node: at for at, node in enumerate(dict.fromkeys([*members, *sources]))}
@@ -82,7 +85,7 @@ def _items(
 def tiers_by_worth(
     workload: Workload, allowed: Set[Node], forced: Set[Node], seconds: Callable[[Node], float]
 ) -> list[set[Node]]:
-    """Ever larger sets, from `forced` to the one that keeps the least."""
+    """Return growing sets of nodes to recompute, from `forced` to the set that keeps the fewest bytes."""
     bodies, copies = workload.bodies, Counter(workload.bodies.of_segment)
     members = [[node for node in nodes if not node.backward] for nodes in bodies.members]
     examples = dict(zip(bodies.of_segment, members, strict=True))

@@ -1,4 +1,7 @@
-"""Run a head in chunks of its tokens. The chunks are one more axis of the mesh, so the rules say how each op runs."""
+"""Rewrite a schedule so that a vocabulary projection and its loss run in chunks of tokens.
+
+The chunks are treated as one more axis of the mesh, so the sharding rules say how each op runs.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,11 @@ LEAST_NUMEL = (8_000_000, 64_000_000)
 
 
 def run_in_chunks(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> None:
-    """`wanted` is what later phases read. A head whose logits leave it, or are moved, stays as it is."""
+    """Replace the instructions of each loss region with one `ChunkedLoss` loop.
+
+    `wanted` holds the buffers that later phases read. A region whose logits are read outside it, or are redistributed,
+    stays as it is.
+    """
     own = [instr for instr in phase.instructions if isinstance(instr, Compute) and instr.node.in_chunked_loss]
     links: nx.Graph = nx.Graph([(instr, buffer) for instr in own for buffer in instr.outputs])
     links.add_edges_from([(instr, buffer) for instr in own for buffer in instr.inputs if buffer in links])
@@ -41,7 +48,10 @@ def run_in_chunks(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> N
 
 
 def _splits(instructions: Sequence[Instruction], placed: Placed) -> Iterator[tuple[dict[Instruction, Part], int]]:
-    """The part that each step would split, and the number of chunks. Those that give enough chunks come first."""
+    """Yield each possible chunking, as the part that each instruction splits and the number of chunks.
+
+    Those that give enough chunks come first.
+    """
     products = [instr for instr in instructions if placed.strategy_sets[instr.node].rule.flops]
     if not products:
         return
@@ -65,7 +75,10 @@ def _splits(instructions: Sequence[Instruction], placed: Placed) -> Iterator[tup
 def _spread(
     first: Instruction, start: Part, instructions: Sequence[Instruction], placed: Placed
 ) -> dict[Instruction, Part]:
-    """From one step to its neighbours, as far as their rules let them split the same elements."""
+    """Return the part that each instruction splits, given that `first` splits `start`.
+
+    The split spreads from neighbour to neighbour, as far as their rules let them split the same elements.
+    """
     touching: dict[Buffer, list[tuple[Instruction, int]]] = defaultdict(list)
     for instr in instructions:
         for at, buffer in enumerate(instr.inputs + instr.outputs):
@@ -84,7 +97,10 @@ def _spread(
 
 
 def _part_of(node: Node, slot: Slot, size: int, placed: Placed) -> Part | None:
-    """An axis may already split the same part, but no other that overlaps it."""
+    """Return the part of the node that chunks would split at `slot`, or None if they cannot.
+
+    A mesh axis may already split the same part, but not another part that overlaps it.
+    """
     strategies = placed.strategy_sets[node]
     if not may_split(node, strategies.rule, slot):
         return None
@@ -104,7 +120,10 @@ def _rearranged(
     read_later: Collection[Buffer],
     placed: Placed,
 ) -> list[Instruction] | None:
-    """With one step in the place of those of `parts`. None if it would need its own results, or would save little."""
+    """Return the instructions with one `ChunkedLoss` in the place of those in `parts`.
+
+    Return None if the loop would need its own results, cannot be built, or would save little memory.
+    """
     if not parts:
         return None
     end = 1 + max(map(instructions.index, parts))
@@ -128,7 +147,7 @@ def _rearranged(
             late.update(instr.outputs)
     after += instructions[end:]
     read = {*read_later, *(buffer for instr in after for buffer in instr.inputs)}
-    for instr in reversed(members):  # a view is taken again, of the whole
+    for instr in reversed(members):  # a view that is read after the loop is taken again, of the whole
         if instr.node.is_view and not read.isdisjoint(instr.outputs):
             after.insert(0, instr)
             read = {*instr.inputs, *read} - {*instr.outputs}
@@ -148,7 +167,10 @@ def _rearranged(
 def _chunking(
     members: list[Instruction], parts: dict[Instruction, Part], count: int, outputs: list[Buffer], placed: Placed
 ) -> tuple[Chunking, list[Buffer]] | None:
-    """With the whole buffers that it reads. None if one op's chunks are not what the next one takes."""
+    """Return the loop's body and the whole buffers that it reads.
+
+    Return None if the chunks that one op produces are not those that the next op takes.
+    """
     mesh, strategy_sets = (*placed.mesh, count), dict[Node, StrategySet]()
     for instr in members:
         strategies = placed.strategy_sets[instr.node]

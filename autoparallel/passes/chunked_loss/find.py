@@ -1,4 +1,4 @@
-"""Mark each head of a graph, and move its backward into forward where that is exact."""
+"""Mark each loss region of a graph for chunking, and move its backward into forward where that is exact."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from autoparallel.passes.chunked_loss.region import LossRegion, NotChunkableErro
 
 
 def _counting_first(region: LossRegion, nodes: list[Node]) -> list[Node]:
-    """What a mean divides by must be known before the first chunk."""
+    """Compute each NLL loss's total weight from its targets, since a mean's divisor is needed by the first chunk."""
 
     def rewrite(node: Node, replaced: dict[Value, Value]) -> list[Node]:
         if node not in region.forward or node.kind not in NLL_LOSSES:
@@ -26,7 +26,10 @@ def _counting_first(region: LossRegion, nodes: list[Node]) -> list[Node]:
 
 
 def _mark_backward(region: LossRegion) -> None:
-    """With the light ops that lead to it, some of which make tensors of the logits' size from nothing."""
+    """Mark the region's backward nodes as part of the chunked loss, with the light ops that lead to them.
+
+    Some of those light ops make tensors of the logits' size from nothing.
+    """
     waiting = list(region.backward)
     while waiting:
         node = waiting.pop()
@@ -36,7 +39,10 @@ def _mark_backward(region: LossRegion) -> None:
 
 
 def find_chunked_losses(nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
-    """Only gradients are replaced, which nothing names."""
+    """Mark the nodes of each chunked loss, and hoist their backward into forward where that is exact.
+
+    `replaced` is left as it is: only gradients are replaced, and nothing refers to those by name.
+    """
     projections = [node for node in nodes if is_vocabulary_projection(node)]
     users = users_of(nodes) if projections else {}
     for projection in projections:

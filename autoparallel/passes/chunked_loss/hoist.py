@@ -1,7 +1,7 @@
-"""Run a head's backward in forward, for a gradient of 1, and scale its results once the real one is known.
+"""Run a chunked loss's backward in forward, for a gradient of 1, and scale its results once the real one is known.
 
 Nothing of the logits' size is then kept or computed again. It is exact where one number carries all of the gradient
-that reaches the head, and every op from there on is proportional to it.
+that reaches the loss region, and every op from there on is proportional to it.
 """
 
 from __future__ import annotations
@@ -25,7 +25,10 @@ def _is_proportional(node: Node, scaled: Container[Value], zeros: Container[Valu
 
 
 def _from_one_number(region: LossRegion, nodes: Sequence[Node]) -> tuple[Value, list[Node], set[Node]] | None:
-    """The earliest such number, the nodes from there through the head, and which of all nodes a tangent reaches."""
+    """Find the earliest scalar that carries all of the gradient into the region, or return None.
+
+    Return that scalar, the nodes from there through the region's backward, and all nodes that a tangent reaches.
+    """
     dependent, zeros, late = set[Node](), set[Value](), region.late_values(nodes)
     for node in nodes:
         if node.kind == "tangent" or any(value.node in dependent for value in node.inputs):
@@ -47,7 +50,10 @@ def _from_one_number(region: LossRegion, nodes: Sequence[Node]) -> tuple[Value, 
 
 
 def hoist(region: LossRegion, nodes: list[Node], replaced: dict[Value, Value]) -> list[Node] | None:
-    """None where it would not be exact. The nodes that it replaces are left for dead."""
+    """Return the nodes with the region's backward moved into forward, or None where that would not be exact.
+
+    The replaced nodes stay in the list, for the caller to remove as dead code.
+    """
     if not (found := _from_one_number(region, nodes)):
         return None
     number, taken, dependent = found

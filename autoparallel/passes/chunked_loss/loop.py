@@ -27,7 +27,7 @@ from compat import kernels
 
 @dataclass(frozen=True, eq=False)
 class Chunking:
-    """Instructions that run once for each place on the last axis of `placed`, which is laid out in time.
+    """The body of a chunked loop. It runs once for each index of the last mesh axis of `placed`, which is time.
 
     `inputs` and `outputs` are one chunk's, in the order of the whole loop's. An output that is a pending sum on that
     axis is accumulated: by the product itself if it is among `products`, which are not among the instructions.
@@ -50,6 +50,8 @@ class Chunking:
 
 @dataclass(eq=False, slots=True)
 class ChunkedLoss(Instruction):
+    """Run a vocabulary projection and its loss as one loop over chunks of tokens."""
+
     chunks: Chunking
 
     does_arithmetic = is_loop = True
@@ -68,7 +70,7 @@ class ChunkedLoss(Instruction):
         return Cost(chunks.count * seconds, chunks.count * [call for each in inner for call in each.collectives])
 
     def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:
-        """Return the most that one chunk holds, and the sums that are kept in float32 until the last."""
+        """Return the peak bytes of one chunk, plus those of the sums that stay in float32 until the last chunk."""
         chunks = self.chunks
         instructions, taken = chunks.all_instructions, [buffer for buffer in chunks.inputs if buffer.layout[-1]]
         groups = fusion_groups(instructions, chunks.outputs.__contains__, chunks.placed)
@@ -98,7 +100,10 @@ def _results_of(chunks: Chunking) -> list[Buffer]:
 
 
 class ChunkLoop:
-    """Take each chunk's rows of the inputs, run the chunk, and put the results together. Equal chunks share code."""
+    """A chunked loss on one rank.
+
+    It takes each chunk's rows of the inputs, runs the chunk, and puts the results together. Equal chunks share code.
+    """
 
     def __init__(self, chunks: Chunking, rank: MeshRank, is_backward: bool) -> None:
         self._chunks, mesh, coords = chunks, chunks.placed.mesh, rank.coords

@@ -1,4 +1,4 @@
-"""The nodes of one head, found by following its tokens through the rules."""
+"""Find the nodes of one chunked loss, by following the projection's tokens through the sharding rules."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ _LEAST_WIDTH, _LEAST_WIDENING = 1024, 3
 
 
 class NotChunkableError(Exception):
-    """The projection's results are needed whole."""
+    """Raised when a projection's results are needed whole, so that its loss cannot run in chunks."""
 
 
 def is_vocabulary_projection(node: Node) -> bool:
-    """By the sizes of a weight alone, so that every size of the batch gets the same graph."""
+    """Return whether the node is a matmul with a weight that is wide enough to project to a vocabulary.
+
+    Only the weight's sizes count, so that every batch size gets the same graph.
+    """
     if node.kind not in ("aten::mm", "aten::addmm") or node.differentiates or node.in_chunked_loss:
         return False
     depth, width = node.operands[-1].shape
@@ -28,13 +31,17 @@ def is_vocabulary_projection(node: Node) -> bool:
 
 
 def is_plain(node: Node) -> bool:
-    """Whether it may run at another time and on fewer rows."""
+    """Return whether the node can safely run at another time and on fewer rows."""
     is_known = node.kind.startswith("aten::") and not ops.has_tag(node.op, "nondeterministic_seeded")
     return is_known and not node.manual and all(value.is_static for value in (*node.inputs, *node.values))
 
 
 class LossRegion:
-    """`forward` has the nodes that work on its tokens, and `backward` those that read as much as the logits."""
+    """The nodes of a vocabulary projection and its loss.
+
+    `forward` has the forward nodes that work on the projection's tokens, and `backward` has the backward nodes that
+    read a tensor about as large as the logits.
+    """
 
     def __init__(self, projection: Node, users: Mapping[Value, list[Node]]) -> None:
         self._logits = projection.result
@@ -59,11 +66,14 @@ class LossRegion:
         return list(new)
 
     def is_wide(self, value: Value) -> bool:
-        """A shift of the labels may leave half of the logits, and a token's features are at most a third."""
+        """Return whether the value has the tokens and is about as large as the logits.
+
+        The threshold is 2/5: shifting the labels may leave half of the logits, and the features are at most a third.
+        """
         return value in self._tokens and 5 * value.numel > 2 * self._logits.numel
 
     def late_values(self, nodes: Sequence[Node]) -> set[Value]:
-        """Those of forward that need all of its tokens."""
+        """Return the forward values that are known only after all of the region's tokens have been processed."""
         late: set[Value] = set()
         for node in (node for node in nodes if not node.backward):
             if any(value in late for value in node.inputs):

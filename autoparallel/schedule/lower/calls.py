@@ -20,7 +20,10 @@ from compat.compile.opaque import Opaque
 def wrapped(
     kernel: Callable[..., Any], node: Node, here: LocalOp, placed: Placed, first_draw: int
 ) -> Callable[..., Any]:
-    """A random node's function takes the call's seed first. Compiled and eager steps draw the same numbers."""
+    """Return the kernel, wrapped where it must be seeded, add in a fixed order, or be opaque to a compiler.
+
+    A random node's function takes the call's seed first. Compiled and eager runs draw the same numbers.
+    """
     function, on_blanks = kernel, _on_blanks(kernel, here)
     if placed.must_round_alike(node) and _may_be_unordered(node, here):
         function = kernels.in_fixed_order(function)
@@ -42,13 +45,16 @@ def _on_blanks(kernel: Callable[..., Any], here: LocalOp) -> Callable[..., Any]:
 
 
 def _may_be_unordered(node: Node, here: LocalOp) -> bool:
-    """Nothing is known of the order in which one of torch's ops adds, if it has no rule."""
+    """Return whether the op may add in a varying order. That is assumed of any ATen op with no rule."""
     is_unknown = here.rule.fallback and node.kind.startswith("aten::")
     return is_unknown or (node.kind in UNORDERED and node.args.get("transposed", True))
 
 
 def _on_packed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Numbers are drawn in the order of memory, and on CUDA in vectors whose length depends on the address."""
+    """Wrap a random op so that its tensor arguments are packed in memory first.
+
+    Numbers are drawn in the order of memory, and on CUDA in vectors whose length depends on the address.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*(kernels.packed(arg) if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)

@@ -33,7 +33,7 @@ def emit(piece: Piece, placed: Placed, rank: MeshRank, overwritten: Mapping[Inst
 
 
 class Code:
-    """The graph that instructions append their calls to. `position` is that of the one that is being written."""
+    """The FX graph that instructions append their calls to. `position` is the index of the current instruction."""
 
     def __init__(self, placed: Placed, rank: MeshRank, first_draw: int, overwritten: Mapping[Instruction, int]) -> None:
         self.placed, self.rank, self.first_draw, self.overwritten = placed, rank, first_draw, overwritten

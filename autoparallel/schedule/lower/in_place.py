@@ -21,7 +21,10 @@ _RELABELLING = aten_names("view _unsafe_view t transpose permute squeeze unsquee
 
 
 def overwritten(piece: Piece, placed: Placed) -> dict[Instruction, int]:
-    """The operand that each such step may write over. Only memory whose every use is in plain sight counts."""
+    """Return, for each instruction that may run in place, the position of the operand that it may write over.
+
+    Memory counts only if all of its uses are in this piece, by ops that are known not to keep it.
+    """
     readers: dict[Buffer, list[Instruction]] = defaultdict(list)
     fresh, whole = set[Buffer](), set[Buffer]()
     for instr in piece.instructions:

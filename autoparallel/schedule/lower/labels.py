@@ -15,12 +15,18 @@ from compat.eager.autograd import is_profiling
 
 
 class AnnotatedStage(Stage):
-    """It serves every copy of a piece, so each call says whose steps it runs."""
+    """A stage that names the user's modules in profiler traces and errors.
+
+    It serves every copy of a piece, so each call says which instructions it runs.
+    """
 
     def __init__(
         self, emitted: fx.GraphModule, functional: Callable[[], fx.GraphModule] | None, is_deterministic: bool
     ) -> None:
-        """`functional` emits a graph that writes over nothing, if this one does: torch 2.6 cannot compile that."""
+        """Wrap the `emitted` graph.
+
+        If that has in-place ops, `functional` emits a graph without them, since torch 2.6 cannot compile them.
+        """
         super().__init__(emitted.forward, is_deterministic)
         self._emitted, self._functional = emitted, functional
 
@@ -48,7 +54,7 @@ class AnnotatedStage(Stage):
                 profiled.enter(None)
 
     def _failed_node(self, error: Exception) -> fx.Node | None:
-        """Each line of the generated code assigns to one node's name."""
+        """Return the node that raised the error. Each line of the generated code assigns to one node's name."""
         lines = self._emitted.code.splitlines()
         for frame, number in traceback.walk_tb(error.__traceback__):
             if frame.f_code is self._emitted.forward.__code__:
@@ -58,7 +64,7 @@ class AnnotatedStage(Stage):
 
 
 class _Profiled(fx.Interpreter):
-    """Each run of ops from one module is a range with that module's path."""
+    """An interpreter that records each run of ops from one module as a profiler range with that module's path."""
 
     def __init__(self, emitted: fx.GraphModule, instructions: list[Instruction], suffix: str) -> None:
         super().__init__(emitted)

@@ -22,14 +22,16 @@ class Piece(NamedTuple):
 
     @property
     def computes(self) -> bool:
-        """Whether a compiler could gain anything on it."""
+        """Whether compiling the piece is safe and could make it faster."""
         return not self.sends and any(instr.gains_from_compiling for instr in self.instructions)
 
 
 def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
-    """One piece, unless a block has several copies, the step has microbatches, or an op sends or runs in chunks.
+    """Cut a phase into the pieces that are each emitted as one FX graph.
 
-    Then each run of one segment's steps is a piece. So is each start and each wait, since a collective may span many.
+    The phase is one piece, unless a block has several copies, the step has microbatches, or an op communicates or runs
+    in chunks. Then each run of one segment's instructions is a piece. So is each start and each wait, since a
+    collective may span many pieces.
     """
     runs = [phase.instructions] if phase.instructions else []
     is_any_alone = any(instr.is_loop or instr.sends(placed) for instr in phase.instructions)
@@ -41,7 +43,7 @@ def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
         inputs = list(dict.fromkeys(buffer for instr in instructions for buffer in instr.inputs if buffer not in made))
         first_draw = next((placed.graph.position[instr.node] for instr in instructions if _draws(instr, placed)), 0)
         outputs = [buffer for buffer in made if buffer in read_later]
-        if instructions[0].is_loop:  # its loop takes and gives them in the step's own order
+        if instructions[0].is_loop:  # the loop takes and returns buffers in the instruction's own order
             inputs, outputs = instructions[0].inputs, instructions[0].outputs
         pieces.append(Piece(instructions, inputs, outputs, first_draw, instructions[0].sends(placed)))
         read_later.update(inputs)
@@ -58,7 +60,7 @@ def has_replicas_to_keep_equal(piece: Piece, placed: Placed) -> bool:
 
 
 def likeness(piece: Piece, placed: Placed) -> Hashable:
-    """All that `emit` reads. Pieces for which it is equal run the same code."""
+    """Return a key of everything that `emit` reads, so that pieces with equal keys can run the same code."""
     numbers = {buffer: at for at, buffer in enumerate(piece.inputs)}
     rows: list[Hashable] = [buffer.form for buffer in piece.inputs]
     for instr in piece.instructions:

@@ -46,7 +46,10 @@ class ProcessRankGroup:
 
 
 class MeshRank:
-    """`meet` returns once every rank of the mesh has called it, and raises if one has failed."""
+    """This rank's coordinates, device and process groups in a mesh.
+
+    `meet` is a consistency check: it returns once every rank of the mesh has called it, and raises if one has failed.
+    """
 
     def __init__(self, mesh: DeviceMesh, meet: Callable[[], object]) -> None:
         coords = mesh.get_coordinate()
@@ -64,7 +67,7 @@ class MeshRank:
         self.can_flatten = bool((np.diff(self._grid.ravel()) > 0).all())
 
     def divided(self, sub_axes: SubAxes) -> MeshRank:
-        """The same place among the sub-axes. Every rank calls this."""
+        """Return this rank in the mesh whose axes are divided into `sub_axes`. Every rank must call this."""
         if not sub_axes.divides:
             return self
         other = copy.copy(self)
@@ -78,13 +81,13 @@ class MeshRank:
         return other
 
     def in_chunk(self, chunk: int) -> MeshRank:
-        """With one more axis, which is laid out in time and has no group."""
+        """Return this rank with the chunk's index as one more coordinate. That axis has no process group."""
         other = copy.copy(self)
         other.coords = (*self.coords, chunk)
         return other
 
     def group(self, axes: tuple[int, ...]) -> ProcessGroup:
-        """Every rank asks for the same ones in the same order."""
+        """Return the process group over `axes`. Every rank must ask for the same groups in the same order."""
         if axes in self._whole_axes:
             return self._whole_axes[axes]
         known, key = _MADE.setdefault(dist.group.WORLD, {}), (str(self._grid.tolist()), axes, self.device.type)
@@ -105,7 +108,7 @@ class MeshRank:
     def collective(
         self, x: torch.Tensor, kind: str, axis: int, ranks: int, received: Sequence[int], sent: Sequence[int]
     ) -> torch.Tensor:
-        """A collective that the user wrote, along the first dimension."""
+        """Run a collective that the user wrote, along the first dimension, and return its result."""
         group, dense = self.groups[axis], x.resolve_conj().contiguous()
         real = torch.view_as_real(dense) if x.is_complex() else dense
         if kind == "all_to_all":

@@ -11,7 +11,7 @@ _MASK = (1 << 64) - 1
 
 
 def mix(*numbers: int) -> int:
-    """SplitMix64 over several numbers. The CPU's generator reads only the low 32 bits of a seed."""
+    """Hash several numbers into one seed with SplitMix64, since the CPU's generator reads only the low 32 bits."""
     state = 0
     for number in numbers:
         state = (state + number + 0x9E3779B97F4A7C15) & _MASK
@@ -32,12 +32,12 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def default_generators(device: torch.device) -> list[torch.Generator]:
-    """The CPU's, and then the device's."""
+    """Return the CPU's default generator, followed by the device's if that is another."""
     return [default_generator(each) for each in dict.fromkeys([torch.device("cpu"), device])]
 
 
 def seeded(function: Callable[..., Any], position: int, shard: int, device: torch.device) -> Callable[..., Any]:
-    """A function of the seed and then `function`'s arguments.
+    """Return a function that takes a seed and then `function`'s arguments, and runs it with that seed.
 
     Fused kernels take no generator, so the default one is seeded for the call and put back.
     """

@@ -38,7 +38,7 @@ _PORTABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.
 def _cut(
     shape: Shape, layout: Layout, others: Layout, axes: Sequence[int], mesh: MeshShape, coords: Coords
 ) -> Cut | None:
-    """Where `layout` cuts on `axes`, in a tensor that `others` has already split. They count as one more axis."""
+    """Return how `layout` cuts a tensor that `others` has already split, with `axes` counted as one more axis."""
     split = joined_split(layout, axes, mesh)
     if split is None:
         return None
@@ -48,13 +48,13 @@ def _cut(
 
 
 def _flattened(axes: Sequence[int], mesh: MeshShape, coords: Coords) -> tuple[int, int]:
-    """The size of the group of `axes`, and this rank's place in it."""
+    """Return the size of the process group over `axes`, and this rank's index in it."""
     sizes = [mesh[axis] for axis in axes]
     return math.prod(sizes), int(np.ravel_multi_index([coords[axis] for axis in axes], sizes))
 
 
 def take_piece(tensor: Tensor, where: Cut) -> Tensor:
-    """A copy, so that the piece does not keep the whole alive."""
+    """Return a copy of this rank's piece of the tensor, so that the piece does not keep the whole alive."""
     piece = tensor.reshape(where.before, where.length, where.after).narrow(1, where.start, where.held)
     return piece.clone(memory_format=torch.contiguous_format).view(where.piece_shape)
 
@@ -77,12 +77,12 @@ class Item:
 
     @property
     def numel(self) -> int:
-        """Of what goes to, or comes from, each rank."""
+        """The number of elements that go to, or come from, each rank."""
         where = self.scatter or self.gather
         return where.before * where.chunk * where.after if where else math.prod(self.shape)
 
     def pack(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Rows of `numel` elements: one per rank if it scatters, otherwise one."""
+        """Return the tensor as rows of `numel` elements: one row per rank if it is scattered, and otherwise one."""
         if where := self.scatter:
             tensor = _padded(tensor.reshape(where.before, where.length, where.after), where.chunk * where.ranks)
             tensor = tensor.reshape(where.before, where.ranks, where.chunk * where.after).transpose(0, 1)
@@ -102,7 +102,7 @@ class Item:
 
 def _padded(tensor: Tensor, length: int) -> Tensor:
     before, held, after = tensor.shape
-    if not tensor.numel():  # which older torches refuse to pad
+    if not tensor.numel():  # older versions of torch refuse to pad an empty tensor
         return tensor.new_zeros(before, length, after)
     return tensor if held == length else F.pad(tensor, (0, 0, 0, length - held))
 
@@ -133,7 +133,10 @@ class Exchange:
         self.sums_locally, self.keeps_own = packings[0].sums_locally, [packing.keeps_own for packing in packings]
 
     def start(self, *tensors: Tensor) -> list[Tensor]:
-        """What will arrive for each packet, and then this rank's own part of each one that it keeps."""
+        """Pack the tensors and start the collective.
+
+        Return the pending result of each packet, followed by this rank's own part of a packet that it keeps.
+        """
         supply = iter(tensors)
         flats = []
         for packet, keeps_own in zip(self.packets, self.keeps_own, strict=True):

@@ -1,4 +1,4 @@
-"""Remove, exactly, every variable that has one label or at most two neighbours."""
+"""Eliminate, exactly, every variable that has one candidate or at most two neighbours."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SCRATCH_SIZE = 1 << 16
 
 
 def _min_plus(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """min over k of left[k, i] + right[k, j], in pieces that stay in the cache."""
+    """Return the minimum over k of `left[k, i] + right[k, j]`, computed in pieces that stay in the cache."""
     step = max(1, _SCRATCH_SIZE // (left.shape[1] * right.shape[1]))
     best = (left[:step, :, None] + right[:step, None, :]).min(0)
     for start in range(step, len(left), step):
@@ -23,11 +23,14 @@ def _min_plus(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 class Elimination:
-    """`core` has the same minimum as `field`; `expand` completes a labelling of it."""
+    """A field with its easy variables eliminated.
+
+    `core` has the same minimum as `field`, and `expand` completes an assignment of `core` to one of `field`.
+    """
 
     def __init__(self, field: Field, keep: Container[int] = ()) -> None:
         unary, constant = dict(field.unary), field.constant
-        # Each table is indexed by the outer variable's label first.
+        # Each table is indexed by the outer variable's candidate first.
         edges: dict[int, dict[int, np.ndarray]] = {variable: {} for variable in unary}
         for (u, v), table in field.pairs.items():
             edges[u][v], edges[v][u] = table, table.T

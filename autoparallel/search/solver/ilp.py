@@ -32,7 +32,10 @@ def solve_ilp(
     limits: np.ndarray | None = None,
     tolerance: float = 0.0,
 ) -> Outcome:
-    """Minimise `field`, with the labels' `usage`, (rows, labels) per variable, summing to at most `limits`."""
+    """Minimise `field` with an integer program, keeping the summed `usage` within `limits`.
+
+    `usage` has an array of shape (rows, candidates) for each variable.
+    """
     if not field.unary:
         return Outcome({}, field.constant)
     floor = field.constant + sum(costs.min() for costs in (*field.unary.values(), *field.pairs.values()))
@@ -68,7 +71,7 @@ def solve_ilp(
 
 
 def _read(highs: Any, chosen: Mapping[int, Sequence[Any]], floor: float, scale: float) -> Outcome:
-    """PuLP calls a run that hit its time limit optimal, so the bound and the status are HiGHS's own."""
+    """Read the outcome from HiGHS itself, since PuLP calls a run that hit its time limit optimal."""
     info = highs.getInfo()
     if "infeasible" in highs.modelStatusToString(highs.getModelStatus()).lower():
         return Outcome(None, math.inf, True)
@@ -81,7 +84,7 @@ def _read(highs: Any, chosen: Mapping[int, Sequence[Any]], floor: float, scale: 
 
 
 def best_prices(costs: np.ndarray, excess: np.ndarray, ceiling: float) -> tuple[np.ndarray, float]:
-    """The prices in [0, ceiling] that maximise the least of costs[i] + prices @ excess[i], and that least value."""
+    """Return the prices in [0, ceiling] that maximise the least `costs[i] + prices @ excess[i]`, and that value."""
     model = pulp.LpProblem("prices", pulp.LpMaximize)
     prices = [model.add_variable(f"p{row}", 0, ceiling) for row in range(excess.shape[1])]
     least = model.add_variable("least")

@@ -1,4 +1,4 @@
-"""Min-sum message passing: a lower bound, a good labelling, and each label's reduced cost."""
+"""Min-sum message passing, which gives a lower bound, a good assignment, and each candidate's reduced cost."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ class _Link(NamedTuple):
     """One end of a pair. `taken` and `given` are rows of this end's and the other end's beliefs."""
 
     other: int
-    table: np.ndarray  # by this end's label first
+    table: np.ndarray  # indexed by this end's candidate first
     taken: np.ndarray
     given: np.ndarray
 
 
 class Messages:
-    """Moves cost between a field's terms without changing any labelling's total, so as to raise the sum of minima.
+    """Message passing, which raises the sum of the terms' minima by moving cost without changing any total.
 
     The schedule is that of sequential tree-reweighted message passing. It goes on from `beliefs`, and updates them, so
     a field with the same variables and pairs starts where the last one stopped.
@@ -62,11 +62,11 @@ class Messages:
                 least(table - taken[:, None], out=given)
 
     def bound(self) -> float:
-        """Valid after a sweep, which leaves the minimum of every table at zero."""
+        """Return a lower bound on the field's minimum. It is valid after a sweep, which zeroes each table's minimum."""
         return float(self.field.constant + sum(self.beliefs[variable].sum(0).min() for variable in self.order))
 
     def decode(self, forward: bool) -> dict[int, int]:
-        """Label the variables in turn, then improve each one against its neighbours until none changes."""
+        """Return an assignment: choose for each variable in turn, then improve each until none changes."""
         candidates: dict[int, int] = {}
 
         def costs_of(u: int) -> np.ndarray:
@@ -88,7 +88,7 @@ class Messages:
         return candidates
 
     def reduced_costs(self) -> dict[int, np.ndarray]:
-        """How far above `bound` any labelling with each label must be."""
+        """Return, for each candidate, how far above `bound` any assignment that uses it must be."""
         reduced = {}
         for u in self.order:
             belief = self.beliefs[u].sum(0)

@@ -15,12 +15,12 @@ from autoparallel.search.solver.problem import Field
 
 _SWEEPS_PER_ROUND = 5
 _MAX_ROUNDS = 20
-_LEAST_PROGRESS = 0.08  # of the remaining gap, in one round
+_LEAST_PROGRESS = 0.08  # a round must close this share of the remaining gap
 _ROUNDING = 1e-9
 
 
 def _pass_messages(messages: Messages, tolerance: float, deadline: float) -> tuple[dict[int, int], float, float]:
-    """The best labelling seen, its value, and the bound, once they meet or the bound stalls."""
+    """Pass messages until the gap closes or stalls, and return the best assignment seen, its value and the bound."""
     best, value, bound = {}, math.inf, -math.inf
     for _ in range(_MAX_ROUNDS):
         for sweep in range(2 * _SWEEPS_PER_ROUND):
@@ -44,7 +44,7 @@ def _survivors(messages: Messages, slack: float, scale: float) -> dict[int, np.n
 def minimise(
     field: Field, tolerance: float, deadline: float, max_pairs: float, beliefs: Beliefs | None = None
 ) -> Outcome:
-    """A labelling and a lower bound, within `tolerance` of each other unless the ILP would be too large or too late."""
+    """Return an assignment and a lower bound, within `tolerance` unless the ILP would be too large or too late."""
     elimination = Elimination(field)
     core, messages = elimination.core, Messages(elimination.core, beliefs)
     candidates, value, bound = _pass_messages(messages, tolerance, deadline)
@@ -72,9 +72,9 @@ def minimise_within(
     deadline: float,
     max_pairs: float,
 ) -> Outcome:
-    """Minimise `field` with its rows enforced, among labellings that cost less than `ceiling`.
+    """Minimise `field` with its rows enforced, among assignments that cost less than `ceiling`.
 
-    Only variables that no row mentions can be eliminated. Pricing the rows still bounds each label's cost.
+    Only variables that no row mentions can be eliminated. Pricing the rows still bounds each candidate's cost.
     """
     mentioned = {u: rows for u, rows in usage.items() if np.ptp(rows, axis=1).any()}
     limits = limits - sum(rows[:, 0] for u, rows in usage.items() if u not in mentioned)

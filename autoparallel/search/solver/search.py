@@ -1,4 +1,4 @@
-"""Find the cheapest labelling and rung within the limits, with a proof of how close it is."""
+"""Find the cheapest assignment and recomputation level within the limits, with a proof of how close it is."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ _LARGE_ILP_PAIRS = 200_000
 
 
 class Search:
-    """Prices the rows (Lagrangian relaxation) and falls back on the ILP for the rungs that this leaves open.
+    """A search that prices the rows (Lagrangian relaxation), and uses the ILP for the levels that this leaves open.
 
-    At any prices the minimum is concave between two levels, so solving at the levels bounds every rung between them.
+    At any prices the minimum is concave between two tiers, so solving at the tiers bounds every level between them.
     What was learnt does not depend on the limits, so solving again with other limits is cheap.
     """
 
@@ -85,7 +85,7 @@ class Search:
         return best
 
     def _promising_prices(self, levels: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, float]:
-        """The prices at which the solutions found so far promise the highest bound over `levels`, and that bound."""
+        """Return the prices at which the known solutions promise the highest bound over `levels`, and that bound."""
         tiers = np.floor(self.levels[levels])
         ends = sorted({int(pick(levels[tiers == tier])) for tier in set(tiers) for pick in (min, max)})
         rows = np.flatnonzero(np.isfinite(limits))
@@ -116,7 +116,7 @@ class Search:
         level, rows = float(self.levels[weakest]), np.isfinite(limits)
         prices, _ = self._promising_prices(np.array([weakest]), limits)
         usage = {u: at_level(amounts, level)[rows] for u, amounts in enumerate(self.problem.usage)}
-        # Prices lead to a feasible labelling under upper limits. Between an upper and a lower one, only the ILP does.
+        # Prices lead to a feasible assignment under upper limits. Between an upper and a lower one, only the ILP does.
         max_pairs = _LARGE_ILP_PAIRS if math.isinf(ceiling) and (limits < 0).any() else _ROW_ILP_PAIRS
         field = self.problem.field(level, self.free)
         settings = (self.tolerance / 2, self.deadline, max_pairs if self.tolerance else math.inf)
@@ -127,7 +127,7 @@ class Search:
         return outcome.bound
 
     def solve(self, limits: np.ndarray) -> Solution | None:
-        """None if nothing within `limits` exists, or none was found in time."""
+        """Return the best solution within `limits`, or None if none exists or none was found in time."""
         closed: dict[int, float] = {}
         evaluations = 0
         while True:
@@ -139,7 +139,7 @@ class Search:
                 goal = cost * (1 - self.tolerance - 1e-7)
             elif closed:  # not even the ILP has found anything
                 break
-            else:  # a bound near the highest price means that even the leanest labelling is over
+            else:  # a bound near the highest price means that even the leanest assignment is over the limits
                 goal = _MAX_PRICE * self.scale
             rivals = np.array([at for at in np.flatnonzero(bounds < goal) if at not in closed], dtype=int)
             late = time.monotonic() > self.deadline
@@ -155,7 +155,10 @@ class Search:
         return Solution(candidates, level, cost, self.found[candidates][1][level], min(float(bounds.min()), cost))
 
     def lean(self, weights: np.ndarray, limits: np.ndarray) -> list[Solution]:
-        """Solutions within `limits` on the leanest rung, at prices of weighted usage from none to the highest."""
+        """Return solutions within `limits` at the level that uses least, with usage priced from zero to the highest.
+
+        `weights` says how much each row of usage counts.
+        """
         level = int((self.least_usage @ weights).argmin())
         size = max(float(self.least_usage[level] @ weights), 1.0)
         prices = [weights * price * self.scale / size for price in (0.0, 0.3, _MAX_PRICE)]
