@@ -1,4 +1,4 @@
-"""`python -m autoparallel`."""
+"""The entry point of `python -m autoparallel`."""
 
 import sys
 

@@ -54,7 +54,7 @@ ClusterLike = Cluster | str | os.PathLike[str]
 
 @takes_options
 class AutoParallel:
-    """Capture a model, collect constraints, and make plans and parallel modules. Every rank runs it alike.
+    """Capture a model, collect constraints, and make plans and parallel modules. Every rank makes the same calls.
 
     It is a context manager, and captures the model on entry. `auto_parallel` does all its steps in one call.
 
@@ -111,7 +111,7 @@ class AutoParallel:
             options,
             mp_policy,
             self._shape,
-            cluster=self._cluster or PRESETS["cpu"],  # until the ranks have met
+            cluster=self._cluster or PRESETS["cpu"],  # until the ranks have found their cluster
             reshard_after_forward=reshard_after_forward,
             tie_blocks=repeated_subgraphs,
             dynamic=dynamic,
@@ -168,32 +168,101 @@ class AutoParallel:
 
     @property
     def gm(self) -> fx.GraphModule:
-        """The captured joint graph."""
+        """The captured joint graph of forward and backward, as an `fx.GraphModule`.
+
+        Raises:
+            RuntimeError: If the `with` block has not been entered.
+
+        Example:
+            >>> autop.gm.print_readable()
+        """
         return self._workload.joint.graph_module
 
     def _constrain(self, **changes: Any) -> None:
         self._constraints = replace(self._constraints, **changes)
 
     def add_input_constraints(self, constraints: Sequence[Any]) -> None:
-        """One tuple of placements per input leaf; None for a non-tensor, or for the default."""
+        """Fix the placements in which the module takes its inputs.
+
+        Args:
+            constraints: One tuple of placements for each leaf of the inputs. None stands for a non-tensor, or leaves a
+                tensor as it is: by default it is split by batch over the first mesh axis.
+
+        Raises:
+            ValueError: If the entries do not match the inputs or the mesh.
+
+        Example:
+            >>> autop.add_input_constraints([(Shard(0), Replicate())])
+        """
         found = request.leaf_constraints(constraints, self._workload.joint, self._mesh.ndim, "input")
         self._constrain(inputs=self._constraints.inputs | found)
 
     def add_output_constraints(self, constraints: Sequence[Any]) -> None:
-        """One tuple of placements per output leaf; None for a non-tensor, or to split it as the batch is."""
+        """Fix the placements in which the module returns its outputs.
+
+        Args:
+            constraints: One tuple of placements for each leaf of the output. None stands for a non-tensor, or leaves a
+                tensor as it is: by default it is split as the batch is.
+
+        Raises:
+            ValueError: If the entries do not match the outputs or the mesh.
+
+        Example:
+            >>> autop.add_output_constraints([(Shard(0), Replicate())])
+        """
         found = request.leaf_constraints(constraints, self._workload.joint, self._mesh.ndim, "output")
         self._constrain(outputs=self._constraints.outputs | found)
 
     def add_parameter_memory_constraint(self, low: float | None = None, high: float | None = None) -> None:
-        """Bound the share of all parameter bytes that one rank holds. With no bounds: as little as the shapes allow."""
+        """Bound the fraction of all parameter bytes that one rank holds.
+
+        With no bounds, the parameters are sharded as much as their shapes allow.
+
+        Args:
+            low: The smallest fraction that a rank may hold.
+            high: The largest fraction that a rank may hold.
+
+        Raises:
+            ValueError: If the bounds are invalid.
+
+        Example:
+            >>> autop.add_parameter_memory_constraint(high=0.25)
+        """
         self._constrain(parameter_share=request.check_share(low, high))
 
     def add_memory_budget(self, budget: int | str) -> None:
-        """Bound the whole step's peak on one rank, in bytes or as text such as "70GiB"."""
+        """Bound the peak memory of a whole training step on one rank.
+
+        Without this call, the budget is what the device has room for.
+
+        Args:
+            budget: A number of bytes, or text. "70GiB" and "70g" count in powers of 1024, and "70 GB" in powers of
+                1000.
+
+        Raises:
+            ValueError: If `budget` is not a positive amount of memory.
+
+        Example:
+            >>> autop.add_memory_budget("70GiB")
+        """
         self._constrain(budget_nbytes=parse_nbytes(budget))
 
     def pin(self, pattern: str, placements: Sequence[Any]) -> None:
-        """Fix the placements of the parameters, or else the modules' outputs, whose names match a glob."""
+        """Fix the placements of the parameters, or else of the modules' outputs, whose names match a glob.
+
+        A later pin overrides an earlier one.
+
+        Args:
+            pattern: A glob, which may leave out the leading parts of a name. If it matches no parameter, it applies to
+                the first output of each module that it matches.
+            placements: One placement for each mesh axis.
+
+        Raises:
+            ValueError: If nothing matches the pattern, or the placements do not suit the mesh.
+
+        Example:
+            >>> autop.pin("mlp.up_proj.weight", (Shard(1), Shard(0)))
+        """
         match_pin(self._workload, pattern)
         earlier = {name: codes for name, codes in self._constraints.pins.items() if name != pattern}
         self._constrain(pins=earlier | {pattern: encode(placements, self._mesh.ndim, f"The pin {pattern!r}")})
@@ -206,18 +275,63 @@ class AutoParallel:
         return self._last_plan
 
     def optimize_placement(self, verbose: bool = False) -> Plan:
-        """The fastest plan found within the constraints. With `verbose`, the first rank prints it."""
+        """Search for the fastest plan that meets the constraints. The first rank solves, and all get the plan.
+
+        Args:
+            verbose: Whether the first rank prints the plan.
+
+        Returns:
+            The fastest plan that was found within `time_limit`.
+
+        Raises:
+            InfeasibleError: If no plan meets the constraints.
+            TimeoutError: If no plan that fits was found within `time_limit`, though one may exist.
+
+        Example:
+            >>> plan = autop.optimize_placement(verbose=True)
+        """
         best = self._plan(fastest_plan)
         if verbose and self._peers.is_first:
             print(best)
         return best
 
     def random_placement(self, seed: int = 0) -> Plan:
-        """A random plan within the constraints. It computes the same numbers as any other."""
+        """Draw a random plan that meets the constraints. It computes the same numbers as any other plan.
+
+        Args:
+            seed: The seed of the random choices.
+
+        Returns:
+            A plan with random sharding and recomputation, and with random microbatches and pipeline stages where the
+            options allow them.
+
+        Raises:
+            InfeasibleError: If no plan meets the constraints.
+
+        Example:
+            >>> module = autop.apply_placement(autop.random_placement(seed=1))
+        """
         return self._plan(functools.partial(random_of, seed=seed))
 
     def apply_placement(self, sharding_placement: Plan | None = None) -> nn.Module:
-        """A new parallel module under a plan: by default the last one made here, or else the best."""
+        """Build a new parallel module that runs a plan.
+
+        Args:
+            sharding_placement: The plan. The default is the last one that this object made, or else the result of
+                `optimize_placement`. A plan for another graph keeps its layouts, and the rest is solved again with a
+                warning.
+
+        Returns:
+            An independent copy of the model, whose parameters and buffers are DTensors.
+
+        Raises:
+            TypeError: If `sharding_placement` is not a `Plan`.
+            ValueError: If the ranks pass different plans.
+            InfeasibleError: If a plan has to be solved for, and none meets the constraints.
+
+        Example:
+            >>> module = autop.apply_placement(autop.optimize_placement())
+        """
         return self._module_under(sharding_placement or self._last_plan or self.optimize_placement(), None)
 
     def _adapted(self, chosen: Plan, workload: Workload, settings: Settings) -> Plan:

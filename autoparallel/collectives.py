@@ -32,7 +32,22 @@ def _codes(placements: Sequence[Any], tensor: torch.Tensor, scope: Scope, what: 
 
 
 def with_sharding_constraint(x: torch.Tensor, shardings: Sequence[Placement], device_mesh: Any = None) -> torch.Tensor:
-    """`x`, laid out as `shardings` at this point of the model. Its gradient is laid out alike."""
+    """Fix the placements of a tensor, and of its gradient, at this point of a model.
+
+    Args:
+        x: A tensor inside the model's forward.
+        shardings: One placement for each mesh axis.
+        device_mesh: Ignored. The mesh is always the one that is planned for.
+
+    Returns:
+        A tensor with the values of `x`. When the model runs on one device, it is `x` itself.
+
+    Raises:
+        ValueError: If the placements do not suit the mesh or the tensor.
+
+    Example:
+        >>> hidden = autoparallel.with_sharding_constraint(hidden, (Shard(0), Shard(1)))
+    """
     scope = current_scope()
     return x if scope is None else ops.constrain(x, ",".join(_codes(shardings, x, scope, "with_sharding_constraint")))
 
@@ -45,11 +60,32 @@ def local_map(
     device_mesh: Any = None,
     redistribute_inputs: bool = True,
 ) -> Any:
-    """Run `func` on each rank's shards, which must divide evenly. Also a decorator.
+    """Wrap a function so that it runs on each rank's shards. Without `func`, return a decorator that does so.
 
-    Arguments are moved to `in_placements`, and results are taken to have `out_placements`: one tuple of placements
-    each, or None for a non-tensor. Gradients need no annotation. Declaring a replicated argument's gradient to be
-    `Replicate()` says that `func`'s own backward already sums it on that axis.
+    Pass the function every tensor that needs a gradient. When the model runs on one device, it is called unchanged.
+
+    Args:
+        func: The function. It may call the collectives of this module.
+        out_placements: The placements that the results are taken to have: one tuple for each, or None for a non-tensor.
+        in_placements: The placements to which the positional arguments are redistributed, in the same form. Their
+            shards must divide evenly.
+        in_grad_placements: The placements of the arguments' gradients, which usually need no annotation. Declaring a
+            replicated argument's gradient as `Replicate()` says that `func`'s own backward already sums it on that
+            axis.
+        device_mesh: Ignored. The mesh is always the one that is planned for.
+        redistribute_inputs: Ignored. The arguments are always redistributed.
+
+    Returns:
+        The wrapped function, which takes and returns tensors with global shapes, or else the decorator.
+
+    Raises:
+        ValueError: When the wrapped function is captured, if the placements do not match its arguments or results, or
+            an argument does not divide evenly.
+
+    Example:
+        >>> @local_map(in_placements=((Shard(1),), (Shard(1),)), out_placements=(Replicate(),))
+        ... def row_parallel(x, weight):
+        ...     return all_reduce(x @ weight.T, "tp")
     """
     if func is None:
         placements = (out_placements, in_placements, in_grad_placements)
@@ -126,7 +162,7 @@ def _leave(x: torch.Tensor, codes: Codes, gradient: Codes, scope: Scope) -> torc
 
 
 def _axis(axis_name: str | int) -> tuple[int, int]:
-    """An axis's position and size."""
+    """Return the position and the size of a mesh axis."""
     scope = current_scope()
     if scope is None:
         return 0, 1
@@ -137,11 +173,38 @@ def _axis(axis_name: str | int) -> tuple[int, int]:
 
 
 def axis_size(axis_name: str | int) -> int:
+    """Return the number of ranks along a mesh axis.
+
+    Args:
+        axis_name: The name or the position of the axis.
+
+    Returns:
+        The size of the axis, or 1 when the model runs on one device.
+
+    Raises:
+        ValueError: If the mesh has no such axis.
+
+    Example:
+        >>> local_heads = heads // axis_size("tp")
+    """
     return _axis(axis_name)[1]
 
 
 def axis_index(axis_name: str | int) -> torch.Tensor:
-    """This rank's position on an axis, as a 0-d tensor: all ranks share one graph."""
+    """Return this rank's position along a mesh axis. Call it inside `local_map`.
+
+    Args:
+        axis_name: The name or the position of the axis.
+
+    Returns:
+        A 0-d integer tensor, and not an int, since all ranks share one graph. It is 0 on one device.
+
+    Raises:
+        ValueError: If the mesh has no such axis, or the call is captured outside `local_map`.
+
+    Example:
+        >>> first_row = axis_index("tp") * weight.shape[0]
+    """
     axis, _ = _axis(axis_name)
     scope = current_scope()
     if scope and not scope.anchors:
@@ -157,14 +220,61 @@ def _along(x: torch.Tensor, dim: int, kind: str, axis_name: str | int) -> torch.
 
 
 def all_gather(x: torch.Tensor, gather_dim: int, axis_name: str | int) -> torch.Tensor:
+    """Concatenate the tensors of all ranks along a mesh axis. Call it inside `local_map`; it is differentiable.
+
+    Args:
+        x: This rank's tensor.
+        gather_dim: The dimension along which to concatenate.
+        axis_name: The name or the position of the mesh axis.
+
+    Returns:
+        The ranks' tensors, concatenated in the order of the ranks.
+
+    Raises:
+        ValueError: If the mesh has no such axis.
+
+    Example:
+        >>> keys = all_gather(local_keys, 1, "cp")
+    """
     return _along(x, gather_dim, "all_gather", axis_name)
 
 
 def reduce_scatter(x: torch.Tensor, scatter_dim: int, axis_name: str | int) -> torch.Tensor:
+    """Sum a tensor over a mesh axis, and give each rank one part. Call it inside `local_map`; it is differentiable.
+
+    Args:
+        x: This rank's term of the sum.
+        scatter_dim: The dimension along which the sum is cut into equal parts.
+        axis_name: The name or the position of the mesh axis.
+
+    Returns:
+        This rank's part of the sum.
+
+    Raises:
+        ValueError: If the mesh has no such axis, or the dimension does not divide by the axis's size.
+
+    Example:
+        >>> hidden = reduce_scatter(x @ weight.T, 1, "tp")
+    """
     return _along(x, scatter_dim, "reduce_scatter", axis_name)
 
 
 def all_reduce(x: torch.Tensor, axis_name: str | int) -> torch.Tensor:
+    """Sum a tensor over the ranks along a mesh axis. Call it inside `local_map`; it is differentiable.
+
+    Args:
+        x: This rank's term of the sum.
+        axis_name: The name or the position of the mesh axis.
+
+    Returns:
+        The sum, on every rank.
+
+    Raises:
+        ValueError: If the mesh has no such axis.
+
+    Example:
+        >>> hidden = all_reduce(x @ weight.T, "tp")
+    """
     axis, ranks = _axis(axis_name)
     return x if ranks == 1 else ops.collective(x, "all_reduce", axis, ranks, [], [])
 
@@ -175,7 +285,24 @@ def all_to_all(
     input_split_sizes: Sequence[int] | None,
     axis_name: str | int,
 ) -> torch.Tensor:
-    """Send `input_split_sizes[i]` rows to rank i and receive `output_split_sizes[i]` from it. None is equal parts."""
+    """Exchange rows between the ranks along a mesh axis. Call it inside `local_map`; it is differentiable.
+
+    Args:
+        x: The rows to send, in the order of the ranks that they go to.
+        output_split_sizes: How many rows to receive from each rank. None means equal parts of the length of `x`.
+        input_split_sizes: How many rows to send to each rank. None means equal parts. Both lists may depend on data,
+            as the result of `tensor.tolist()` does.
+        axis_name: The name or the position of the mesh axis.
+
+    Returns:
+        The rows that this rank has received, in the order of the ranks that sent them.
+
+    Raises:
+        ValueError: If the mesh has no such axis, or equal parts are to be sent and the rows do not divide evenly.
+
+    Example:
+        >>> received = all_to_all(tokens, receive_counts.tolist(), send_counts.tolist(), "ep")
+    """
     axis, ranks = _axis(axis_name)
     if ranks == 1:
         return x

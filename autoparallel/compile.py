@@ -1,4 +1,4 @@
-"""Where programs written for meta-pytorch/autoparallel import the backend from."""
+"""The path from which programs written for meta-pytorch/autoparallel import `autoparallel_backend`."""
 
 from autoparallel import autoparallel_backend
 

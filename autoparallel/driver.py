@@ -88,7 +88,7 @@ def solve(
     axis_names: Sequence[str] | None = None,
     search: Search = fastest_plan,
 ) -> Plan:
-    """Search the views of the devices for the fastest plan that fits, and write it down by the names of its ops.
+    """Search the candidate meshes in `views` for the fastest plan that fits, and record it by the names of its ops.
 
     `search.matching.read_plan` places it on a workload again, and `passes.scheduling.Schedule` gives its instructions.
     """

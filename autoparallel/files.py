@@ -1,4 +1,4 @@
-"""Write a file so that a failure leaves the old one whole."""
+"""Write a file so that a failure leaves the old one intact."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def drafting(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Give another file to write, which takes the place of `path` if the block ends without an error."""
+    """Yield the path of a temporary file, which replaces `path` if the block ends without an error."""
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -115,7 +115,7 @@ def parallelize(
             options,
             mp_policy,
             shape,
-            cluster=PRESETS["cpu"],  # until the ranks have met
+            cluster=PRESETS["cpu"],  # until the ranks have found their cluster
             reshard_after_forward=reshard_after_forward,
             device_type=device_type,
             expandable_segments=device_type != "cuda" or expand_segments(),
@@ -133,7 +133,7 @@ def parallelize(
     _require_same(model, given | {"sample_inputs": sample_inputs is not None}, peers)
 
     found = find_cluster(known, peers, everyone)
-    settings = replace(settings, cluster=found if mesh else replace(found, neighbours=()))  # those are of one shape
+    settings = replace(settings, cluster=found if mesh else replace(found, neighbours=()))  # those suit one shape only
     held = most_allocated_nbytes(device_of(everyone), peers, apart_from=tensors_of_models(model))
     budget = asked or default_budget(settings.cluster, shape or everyone.shape, settings.expandable_segments, 1, held)
     layout = Layout(model, shape, everyone.size(), settings, budget, pins or {})
@@ -163,7 +163,7 @@ def _new_mesh(device_type: str, shape: MeshShape) -> DeviceMesh:
 
 
 def _given_shape(asked: Any, devices: int, plan: Plan | None, roles: Any, pins: Mapping[str, Any]) -> MeshShape | None:
-    """Return the mesh's shape if the options settle it."""
+    """Return the mesh's shape if the options determine it, or else None."""
     if isinstance(asked, int) and asked != devices:
         raise ValueError(f"mesh_shape is {asked}, but the job has {devices} ranks.")
     if asked is None or isinstance(asked, int):

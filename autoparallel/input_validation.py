@@ -1,4 +1,4 @@
-"""Where programs written for meta-pytorch/autoparallel import `ForwardInputs` from."""
+"""The path from which programs written for meta-pytorch/autoparallel import `ForwardInputs`."""
 
 from autoparallel import ForwardInputs
 

@@ -1,4 +1,4 @@
-"""The largest jobs that are planned. This imports no torch, so the command line refuses a larger one at once."""
+"""Limits on the size of a job. This imports no torch, so the command line refuses a larger job at once."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_TOKENS = 1 << 36  # rows times length
 MAX_LAYERS = 1 << 10
 MAX_MICROBATCHES = 1 << 16
 MAX_STAGES = 1 << 7
-MAX_NBYTES = 1 << 60  # of all the tensors of a step, so that no sum of bytes overflows
+MAX_NBYTES = 1 << 60  # for all the tensors of a step together, so that no sum of bytes overflows
 
 _COUNTS_LAYERS = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(\w+_)?layers|depth")
 
@@ -36,7 +36,7 @@ def check_microbatches(count: int) -> None:
 
 
 def check_config(fields: Mapping[str, Any], what: str) -> None:
-    """Raise if a Hugging Face config, or one inside it, asks for too many layers. Even reading it would take long."""
+    """Raise if a Hugging Face config, or one nested in it, has too many layers. Even loading it would take long."""
     for name, value in fields.items():
         if isinstance(value, Mapping):
             check_config(value, what)

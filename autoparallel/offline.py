@@ -1,4 +1,4 @@
-"""Plan with no process group, on one mesh shape or on the best for a number of devices."""
+"""Plan with no process group, for one mesh shape or for the best shape of a number of devices."""
 
 from __future__ import annotations
 

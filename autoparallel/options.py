@@ -116,7 +116,7 @@ DEFAULTS: Mapping[str, Any] = {name: option.default for name, option in OPTIONS.
 
 
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a value for every option, or raise TypeError for a keyword that is none of them."""
+    """Return a value for every option, or raise TypeError for an unknown keyword."""
     for name in given.keys() - OPTIONS.keys():
         raise TypeError(f"Got an unexpected keyword argument {name!r}.")
     return {**DEFAULTS, **given}

@@ -1,4 +1,4 @@
-"""The checks that come before anything else is imported."""
+"""Checks of the environment that run before anything else is imported."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from pathlib import Path
 
 
 def _foreign_compat() -> str | None:
-    """What Python finds in place of our `compat`. Importing that would run it."""
+    """Describe what Python finds in place of our `compat`, or return None if it finds ours.
+
+    The package is not imported, since that would run a foreign one.
+    """
     spec = importlib.util.find_spec("compat")
     origin = Path(spec.origin) if spec and spec.origin else None
     return None if origin and (origin.parent / "capture" / "joint.py").exists() else str(origin or "no such package")
 
 
 def prepare_process() -> None:
-    """What must come before a process group is made. It imports no torch, and leaves all errors to later."""
+    """Configure NCCL before any process group is made. This imports no torch, and leaves all errors for later."""
     if _foreign_compat() is None:
         with contextlib.suppress(ImportError):
             from compat.distributed.nccl import free_buffers_at_wait

@@ -13,7 +13,10 @@ import torch.distributed as dist
 
 
 def take_card(local_rank: int, local_ranks: int) -> None:
-    """Ranks share the cards if there are too few, which NCCL allows only if they seem to be on different hosts."""
+    """Select this rank's GPU.
+
+    Ranks share the GPUs if there are too few, which NCCL allows only if they seem to be on different hosts.
+    """
     cards = torch.cuda.device_count()
     if local_ranks > cards:
         os.environ.update(NCCL_HOSTID=f"rank{local_rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -36,7 +39,7 @@ def _start_group(timeout: timedelta | None, wants_gpu: bool = True) -> None:
 
 
 def join(wants_gpu: bool = True) -> torch.device:
-    """Make the process group unless there is one, for the rest of the process. Returns this rank's device."""
+    """Create the process group for the rest of the process, unless there is one, and return this rank's device."""
     if not dist.is_initialized():
         _start_group(None, wants_gpu)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
@@ -45,7 +48,7 @@ def join(wants_gpu: bool = True) -> torch.device:
 
 @contextlib.contextmanager
 def joined(timeout: timedelta | None = None) -> Iterator[torch.device]:
-    """Give this rank's device. Under torchrun it makes the process group for the block, unless there is one."""
+    """Yield this rank's device. Under torchrun, create the process group for the block unless there is one."""
     with contextlib.ExitStack() as stack:
         if dist.is_torchelastic_launched() and not dist.is_initialized():
             _start_group(timeout)

@@ -1,4 +1,4 @@
-"""Quantities as people read and write them."""
+"""Parse and format sizes, times and counts as people write them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ _AMOUNT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?\s*", re.I
 
 
 def parse_nbytes(amount: int | float | str) -> int:
-    """`70GiB` and `70g` count in powers of 1024, and `70 GB` in powers of 1000. A number is bytes."""
+    """Return an amount of memory in bytes.
+
+    `70GiB` and `70g` count in powers of 1024, and `70 GB` in powers of 1000. A plain number is bytes.
+    """
     nbytes = 0.0
     if isinstance(amount, str):
         if match := _AMOUNT.fullmatch(amount):
@@ -40,7 +43,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_count(count: float) -> str:
-    """Three digits, as in 8.03B."""
+    """Format a count with three significant digits, as in 8.03B."""
     power = min(4, int(math.log(max(float(f"{count:.3g}"), 1), 1000) + 1e-9))
     return f"{count / 1000**power:.3g}{['', 'k', 'M', 'B', 'T'][power]}"
 

@@ -1,4 +1,4 @@
-"""A folder of checkpoints. Each gets its final name only once it is whole, and loses it before it is deleted."""
+"""A folder of checkpoints. Each gets its final name only once it is complete, and loses it before it is deleted."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _DRAFT = ".partial"
 
 
 def whole_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Return the paths of a folder's complete checkpoints by step, oldest first."""
     paths = folder.iterdir() if folder.exists() else ()
     return dict(sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))))
 

@@ -88,7 +88,10 @@ def separate(value: Any, items: Sequence[Item], state: State) -> Separated:
 
 
 def _digest(item: Item) -> str:
-    """A tensor of a shard's shape belongs to that shard, even while all ranks hold the same numbers in it."""
+    """Return a digest of an item's plain values, which shows whether it differs between the ranks.
+
+    A tensor of a shard's shape belongs to that shard, even while all ranks hold the same numbers in it.
+    """
     sharding = item.parameter and item.parameter.sharding
     shapes = {tuple(x.shape) for x in tensors_within(item.value) if not isinstance(x, DTensor) and x.numel() > 1}
     piece = sharding.piece if sharding and sharding.local_shape in shapes else None
@@ -103,7 +106,7 @@ def _reduced(tensor: DTensor) -> DTensor:
 
 
 def require_plain(value: Any, what: str) -> None:
-    """Raise unless `torch.load(weights_only=True)` reads the value, which otherwise only a resumed run would find."""
+    """Raise unless `torch.load(weights_only=True)` can read the value. Otherwise only a resumed run would find out."""
     try:
         emptied = with_tensors(value, {id(each): torch.empty(0) for each in tensors_within(value) if is_dense(each)})
         torch.save(emptied, buffer := io.BytesIO())
@@ -130,7 +133,7 @@ def write_side_file(folder: Path, name: str, separated: Separated, state: State)
 
 
 def read_side_file(folder: Path, name: str, is_per_rank: bool, state: State, weights_only: bool) -> SideFile:
-    """Read this rank's file. What was on an accelerator goes to this rank's."""
+    """Read this rank's file. Tensors that were on an accelerator go to this rank's device."""
 
     def place(storage: Any, location: str) -> Any:
         return storage if location == "cpu" else storage.to(device=state.device)

@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(r"([\w][\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)")
 
 @dataclass(frozen=True)
 class Stored:
-    """`torch.stack` and `torch.cat` take these, and give another."""
+    """A tensor in a file, whose pieces are read on demand. `torch.stack` and `torch.cat` of these give another."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -75,7 +75,7 @@ def listed(names: Collection[str]) -> str:
 
 
 def open_all(source: str | os.PathLike[str], stack: ExitStack) -> dict[str, Stored]:
-    """Of a file, an index, a folder with either, or a model on the Hugging Face hub."""
+    """Return the tensors, by name, of a file, an index, a folder with either, or a model on the Hugging Face hub."""
     try:
         from safetensors import SafetensorError, safe_open
     except ImportError:

@@ -63,7 +63,7 @@ def gather_state_dict(state: State, keeps: bool) -> dict[str, Any]:
 
 
 def _in_turn(tensors: Sequence[Tensor], peers: Peers) -> Iterator[Tensor]:
-    """Yield the whole value of each tensor. Every rank goes through all."""
+    """Yield the whole value of each tensor, one at a time. Every rank must iterate to the end."""
     _require_same_dtensors(tensors, peers)
     for tensor in map(Tensor.detach, tensors):
         yield tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

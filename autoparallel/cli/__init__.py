@@ -45,7 +45,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command. Returns 0, or 1 if the answer is no (nothing fits, a check fails), or 2 for bad input."""
+    """Run a command, and return 0, or 1 if the answer is no (nothing fits, a check fails), or 2 for bad input."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     options: dict[str, bool] = {}
     try:

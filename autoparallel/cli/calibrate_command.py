@@ -1,4 +1,4 @@
-"""`autoparallel calibrate`."""
+"""The `autoparallel calibrate` command."""
 
 import os
 from pathlib import Path

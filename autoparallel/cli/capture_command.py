@@ -1,4 +1,4 @@
-"""`autoparallel capture`."""
+"""The `autoparallel capture` command."""
 
 from typing import Annotated
 

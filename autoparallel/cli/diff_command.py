@@ -1,4 +1,4 @@
-"""`autoparallel diff`."""
+"""The `autoparallel diff` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`autoparallel doctor`."""
+"""The `autoparallel doctor` command."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`autoparallel explain`."""
+"""The `autoparallel explain` command."""
 
 from typing import Annotated
 

@@ -22,7 +22,7 @@ except ModuleNotFoundError:
 
 
 def build(name: str, batch: int, seq: int, device: str) -> tuple[Any, ForwardInputs]:
-    """With fresh fp32 weights, in training mode, returning its loss."""
+    """Return a model in training mode with fresh fp32 weights, and sample inputs on which it returns its loss."""
     config = _config(name)
     text = config.get_text_config()
     config.use_cache = text.use_cache = False

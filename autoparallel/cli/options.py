@@ -38,7 +38,7 @@ _PLACEMENT = re.compile(r"(?:shard|s)\(?(?:dim=)?(-?[0-9]+)\)?|(replicate|r|part
 
 
 def _items(text: str, separators: str) -> list[str]:
-    """The parts of `a,b`, `(a, b)`, `[a, b]` or `(a,)`."""
+    """Return the lower-case items of `a,b`, `(a, b)`, `[a, b]` or `(a,)`."""
     bracketed = re.fullmatch(r"\((.*?),?\s*\)|\[(.*)\]", text.strip())
     inside = (bracketed[1] or bracketed[2] or "") if bracketed else text
     return [item.strip() for item in re.split(separators, inside.lower())]
@@ -103,7 +103,7 @@ def _flag(name: str) -> inspect.Parameter:
 
 
 def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a flag for each of these `PlanOptions`, in the place of its keyword `options`, which gets them."""
+    """Give a command a flag for each of these `PlanOptions`. Their values reach it in its keyword `options`."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)

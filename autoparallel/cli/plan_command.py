@@ -1,4 +1,4 @@
-"""`autoparallel plan`."""
+"""The `autoparallel plan` command."""
 
 import contextlib
 import functools

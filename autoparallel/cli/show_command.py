@@ -1,4 +1,4 @@
-"""`autoparallel show`."""
+"""The `autoparallel show` command."""
 
 from autoparallel.cli.options import Html, PlanFile, check_outputs
 from autoparallel.cli.terminal import answer, tell

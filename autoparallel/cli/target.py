@@ -32,7 +32,7 @@ class Target:
         return ":" in self.name and self.name.rpartition(":")[2].isidentifier()
 
     def load(self, device: str = "cpu") -> tuple[Any, ForwardInputs]:
-        """The model and its sample inputs. `device` is where a Hugging Face model is built."""
+        """Return the model and its sample inputs. `device` is where a Hugging Face model is built."""
         if not self.is_hugging_face:
             if self.batch or self.seq:
                 raise ValueError(f"--batch and --seq are for Hugging Face models; {self.name} has inputs of its own.")

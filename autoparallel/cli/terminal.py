@@ -1,4 +1,4 @@
-"""Results go to stdout, and all else to stderr. Nothing is read as markup."""
+"""Print results to stdout, and all else to stderr. No text is read as markup."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def tell(text: str) -> None:
 
 @contextlib.contextmanager
 def working(text: str) -> Iterator[None]:
-    """Spin on a terminal while the block runs. What a user's model prints meanwhile goes to stderr."""
+    """Show a spinner on a terminal while the block runs. What a user's model prints meanwhile goes to stderr."""
     from rich.console import Console
     from rich.text import Text
 

@@ -1,4 +1,4 @@
-"""`autoparallel verify`."""
+"""The `autoparallel verify` command."""
 
 import math
 from enum import StrEnum

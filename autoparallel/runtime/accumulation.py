@@ -23,11 +23,11 @@ def gradient_nbytes(placed: Placed) -> int:
 
 
 class Accumulation:
-    """For one program."""
+    """The gradients of one program that may stay unreduced under `no_sync`, and whether the budget has room."""
 
     def __init__(self, placed: Placed, shardings: Mapping[Node, Sharding], plan: Plan) -> None:
         self.pending: dict[Node, Sharding] = {}  # the gradients that a DTensor can hold as they are computed
-        nbytes = gradient_nbytes(placed)  # with the pending ones at their own size
+        nbytes = gradient_nbytes(placed)  # the loop counts the pending ones at their unreduced size
         for node in placed.graph.of_kind("parameter_gradient"):
             (value,), parameter = node.operands, (node.leader or node).result
             layout = placed.layout(value)
@@ -42,7 +42,10 @@ class Accumulation:
         self._has_room = plan.peak_memory + nbytes <= plan.memory_budget
 
     def carrying(self, leaves: Mapping[Node, Tensor], reached: Sequence[Node], waits: bool) -> Carrying:
-        """`leaves` are the parameters whose `.grad` this backward adds to, with no hook that would see the total."""
+        """Return which gradients this backward leaves unreduced, and which earlier unreduced ones it adds to.
+
+        `leaves` are the parameters whose `.grad` this backward adds to, with no hook that would see the total.
+        """
         held, resumed = set(), set()
         for node in self.pending.keys() & reached:
             leaf = leaves.get(node.leader or node)
@@ -56,7 +59,7 @@ class Accumulation:
 
 
 def reduce_pending(parameters: Sequence[Tensor]) -> None:
-    """For those that no backward has taken up. Every rank calls this."""
+    """Reduce the gradients that are still pending sums, since no backward has consumed them. Every rank calls this."""
     for parameter in parameters:
         gradient = parameter.grad
         if (

@@ -1,4 +1,4 @@
-"""What one call does in Python around its arithmetic, after forward and around backward."""
+"""The Python work that surrounds a call's graphs: after forward, and before and after backward."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _ADVICE = (
 
 @dataclass
 class Backwards:
-    """Of one module."""
+    """The state that one module keeps across its backward passes."""
 
     counts: Counter[Any] = field(default_factory=Counter)  # how often each kind has run
     wait: bool = False  # inside `no_sync`
@@ -50,13 +50,13 @@ class Backwards:
 
 
 class Effects:
-    """Repeats what the captured forward and backward did in Python. Subclasses have the ranks meet for backward."""
+    """Repeats the Python side effects of a captured call. Subclasses add a consistency check before backward."""
 
     def __init__(self, match: Match, watch: Watch, peers: Peers) -> None:
         self.match, self.watch, self.peers = match, watch, peers
 
     def keep(self, anchor: Tensor) -> None:
-        """Take the empty output from which a backward reaches the call, though none of its results gets a gradient."""
+        """Receive the empty output through which a backward can reach the call even if no result gets a gradient."""
 
     def for_hooks(self) -> contextlib.AbstractContextManager[None]:
         """Return the context in which hooks that need real values are called."""
@@ -89,7 +89,7 @@ class Effects:
         self._replay(self.match.capture.joint.python.backward, observed)
 
     def _replay(self, phase: Aftermath, tensors: Mapping[int, Tensor | None]) -> bool:
-        """Returns whether it has called a hook."""
+        """Repeat the side effects of forward or backward, and return whether any of them called a hook."""
         has_hooks = any(effect.hook for effect in phase.effects)
         with self.around_hooks() if has_hooks else contextlib.nullcontext():
             replay(phase.effects, self.match.live, tensors, self.for_hooks)
@@ -100,7 +100,10 @@ class Effects:
 
 
 class WholeEffects(Effects):
-    """For a module from `auto_parallel`, whose ranks all run one graph. `number` counts its capture's calls."""
+    """The side effects of a module from `auto_parallel`, whose ranks all run one graph.
+
+    `number` counts the calls of its capture.
+    """
 
     def __init__(self, match: Match, watch: Watch, number: int, backwards: Backwards, eager: Eager, job: Job) -> None:
         super().__init__(match, watch, job.peers)
@@ -119,7 +122,10 @@ class WholeEffects(Effects):
     def before_backward(
         self, tangents: dict[Node, Tensor], program: BaseProgram, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, Tensor]]:
-        """Also the earlier gradients that this backward takes up. They are no longer in `.grad`."""
+        """Check that the ranks run the same backward, and return how it carries unreduced gradients.
+
+        The second result has the earlier gradients that this backward adds to. They are removed from `.grad`.
+        """
         backwards = self.backwards
         with self.job.peers.propagate_errors():
             require_room(self.match)

@@ -1,4 +1,4 @@
-"""What every program has: the tensors that it takes and gives, and how they are laid out."""
+"""The base class of programs, which knows the tensors that a program takes and returns, and their layouts."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ Leaves = Callable[[], Mapping[Node, torch.Tensor]]
 
 
 class Around(Protocol):
-    """What a backward does besides its arithmetic."""
+    """The callbacks that a program's autograd function makes around its backward graph."""
 
     def before_backward(
         self, tangents: dict[Node, torch.Tensor], program: BaseProgram, leaves: Leaves
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     seed: torch.Tensor | None
     compiler: Compiler | None
     wrapped: Container[Node]  # the sinks that become DTensors
-    copied: Container[Node]  # those that must not share their memory
+    copied: Container[Node]  # the sinks that are cloned, since they must not share memory
     peers: Peers
     averaging: Averaging
     surveys: StepCache | None = None
@@ -65,13 +65,16 @@ class BackwardCall(NamedTuple):
     around: Around
     tangents: dict[Node, torch.Tensor]  # the gradients that have arrived for the outputs
     saved: list[Any]
-    shapes: Mapping[Node, torch.Size]  # of the outputs whose sizes depend on data
+    shapes: Mapping[Node, torch.Size]  # the shapes of the outputs whose sizes depend on data
     leaves: Leaves
     release: Callable[[], bool]  # has autograd drop what was saved, and returns False if the graph is retained
 
 
 class BaseProgram(ABC):
-    """A subclass schedules `placed`, and then calls `_connect`."""
+    """One rank's executable form of a placed graph. A subclass schedules `placed`, and then calls `_connect`.
+
+    Its sources are the tensors that it takes, and its sinks are its outputs and its updates of sources.
+    """
 
     # The positions of the sources and of the sinks that must not change in place before backward.
     watched: Sequence[int] = ()
@@ -101,7 +104,7 @@ class BaseProgram(ABC):
         self.updated = [self.positions[node.leader] for node in self.sinks if node.leader]
 
     def prepare(self, call: Call) -> Call:
-        """Return the call as this program runs it."""
+        """Return the call with a fresh step cache, and with no compiler if the graph takes sizes from its data."""
         if call.compiler and self._reads_data:
             warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
             call = call._replace(compiler=None)

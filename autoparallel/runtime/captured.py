@@ -1,4 +1,4 @@
-"""One graph of the model, when it holds, and its programs."""
+"""One captured graph of the model, the conditions under which it is valid, and its programs."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ Shapes = tuple[Shape | None, ...]
 
 
 class Wiring(NamedTuple):
-    """A program, and where it finds its sources among the state, the call's leaves and the constants, in that order."""
+    """A program, and the position of each of its sources in the list of state, input leaves and constants."""
 
     program: BaseProgram
     delivery: Delivery
@@ -49,7 +49,7 @@ class Wiring(NamedTuple):
 
 
 class Headroom(NamedTuple):
-    """Whether a capture's plan is final for calls that start while gradients are held, and why it fails them if so."""
+    """Whether a capture's plan is final for calls that start while `.grad` is held, and the error if none fits them."""
 
     is_settled: bool
     refusal: str = ""
@@ -66,7 +66,11 @@ def shapes_of(leaves: Sequence[Any]) -> Shapes:
 
 
 class Capture:
-    """A dynamic one serves all the sizes that its graph holds for. It has no state, so copies of a module share it."""
+    """One captured graph with its guards and its plan.
+
+    A dynamic capture serves all the sizes that its graph is valid for. It holds no state of the model, so copies of a
+    module share it.
+    """
 
     def __init__(
         self,
@@ -84,7 +88,7 @@ class Capture:
         self.guards, self._settings = workload.guards, job.settings
         nbytes = gradient_nbytes(placed)
         self.headroom = Headroom(not nbytes or plan.peak_memory + nbytes <= plan.memory_budget)
-        self.also: Callable[[], Any] | None = None  # one more check, which fails with None
+        self.also: Callable[[], Any] | None = None  # an extra guard, which returns None if it fails
         self.state = [(slot.role, slot.name) for slot in joint.inputs if slot.role in ("parameter", "buffer")]
         self.storage = {str(node.key): placed.codes(node) for node in graph.of_kind("parameter")}
         self.stored = self.state, self.storage
@@ -104,17 +108,17 @@ class Capture:
         self._numbers = {name for name in held if joint.constants[name].is_meta and not joint.constants[name].ndim}
         self._output_names, self._input_names = output_names(joint), names
         self.wirings: OrderedDict[Hashable, Wiring] = OrderedDict()
-        self.seen: set[Shapes] = set()  # as this rank has passed them
+        self.seen: set[Shapes] = set()  # the input shapes that this rank has passed
 
     def adopt(self, plan: Plan, placed: Placed) -> None:
-        """Use, from the next wiring on, a plan that has room for held gradients."""
+        """Switch to a plan that has room for held gradients. Programs that are bound from now on use it."""
         if plan.digest() != self.plan.digest():
             self.wirings.clear()
         self.plan, self.placed, self.headroom = plan, placed, Headroom(True)
         self._delivered = {**self._delivered, **plan.delivered}
 
     def samples(self) -> list[Any]:
-        """Its leaves, with the tensors whole and on `meta`."""
+        """Return the capture's input leaves, with each tensor at its global shape and on `meta`."""
         shapes = {at: each.sharding.shape for at, each in self.inputs.items()}
         return [sample_of(leaf, shapes.get(at)) for at, leaf in enumerate(self.joint.input_leaves)]
 
@@ -131,7 +135,10 @@ class Capture:
         return None if live is None or (self.also and self.also() is None) else Match(self, leaves, live)
 
     def changeable(self, match: Match) -> dict[str, torch.Tensor]:
-        """The constants that the model holds or that the call gives, as they are now. A number stays on the CPU."""
+        """Return the current values of the constants that the model holds or the call passes.
+
+        Numbers stay on the CPU.
+        """
         joint = self.joint
         values = {name: match.live[at] for name, at in joint.python.constants.items()}
         values |= {name: match.leaves[at] for name, at in joint.number_inputs.items()}
@@ -146,14 +153,14 @@ class Capture:
         return name in self._numbers
 
     def describe(self, name: str) -> str:
-        """A changeable constant, by the name that the user knows."""
+        """Describe a constant from `changeable` by the name that the user knows."""
         joint, python = self.joint, self.joint.python
         if name in joint.number_inputs:
             return f"The argument {self._input_names[joint.number_inputs[name]]}"
         return f"The value of {python.wanted[python.constants[name]].name}"
 
     def output_name(self, node: Node) -> str:
-        """Of an output or its tangent."""
+        """Return the name that messages use for an output, given its node or that of its tangent."""
         if not node.stored:
             return self._output_names[int(node.key or 0)]
         return f"a tensor kept from {(node.leader or node).operands[0].node.module or 'the model'}"
@@ -191,7 +198,7 @@ class Capture:
 
 
 class Programs:
-    """Captures that compute the same under the same plan share one program, and what was compiled for it."""
+    """A cache in which captures that compute the same under the same plan share a program and its compiled code."""
 
     def __init__(self, job: Job) -> None:
         self.job = job

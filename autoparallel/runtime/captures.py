@@ -1,4 +1,4 @@
-"""A module's captures. When none holds for a call, the model is captured again, with the stored layouts kept."""
+"""A module's captures. When none is valid for a call, the model is captured again, with the stored layouts kept."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _MAX_CAPTURES = 32
 
 
 class Captures:
-    """Every rank holds the same ones in the same order, the last used first."""
+    """The captures of one module. Every rank holds the same ones in the same order, the most recently used first."""
 
     def __init__(self, state: State, job: Job, mode: Mode, workload: Workload, placed: Placed) -> None:
         self._state, self._job, self._count = state, job, 0
@@ -71,7 +71,7 @@ class Captures:
         return self._watches[capture]
 
     def find(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match | None:
-        """Of those that hold, one that has served these sizes is best."""
+        """Return a capture that is valid for a call, or None. One that has already served these sizes is preferred."""
         found = None
         for capture in self._recent:
             if match := capture.match(self.watch(capture), mode, args, kwargs):
@@ -88,7 +88,7 @@ class Captures:
             self._recent.insert(0, match.capture)
 
     def settle(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match:
-        """A capture that holds on every rank. Every rank calls this."""
+        """Return a capture that is valid on every rank, and capture again if there is none. Every rank calls this."""
         state, job, model = self._state, self._job, self._state.model
         state.refresh()
         self._watches.clear()  # they may hold what the model no longer does
@@ -189,7 +189,7 @@ def _refuse_foreign_state(original: nn.Module, later: Workload) -> None:
 
 
 def _refuse_baked_mode(model: nn.Module, first: Capture) -> None:
-    """Dropout and BatchNorm show that an exported graph is of one mode, which it can no longer leave."""
+    """Raise if an exported program is in eval mode, but dropout or BatchNorm shows that its mode is baked in."""
     is_in_eval = isinstance(model, ProgramModule) and not all(module.training for module in model.modules())
     if is_in_eval and (first.is_random or first.placed.graph.of_kind("buffer_update")):
         raise ValueError(

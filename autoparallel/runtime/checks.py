@@ -16,7 +16,7 @@ from compat.python.effects import raise_first_failure
 def require_checks_passed(
     joint: JointGraph, sinks: Sequence[Node], results: Sequence[torch.Tensor], peers: Peers
 ) -> None:
-    """Read the flags among a program's results. Call this before any of the others is used."""
+    """Raise if a flag among a program's results reports a failed check. Call this before any other result is used."""
     checks = joint.python.forward.checks
     if checks and not peers.is_fake:  # a fake process group's sums are not real
         outputs = {node.key: result for node, result in zip(sinks, results, strict=True) if node.kind == "output"}

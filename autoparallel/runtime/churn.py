@@ -15,7 +15,10 @@ _KEEPS_CHANGING, _CONSTANTLY = 2, 4
 
 
 class Churn:
-    """`varying` names what graphs take anew in each step, so that a change of it needs no capture."""
+    """Counts the causes of new captures.
+
+    `varying` names the values that graphs take as inputs in each step, so that a change of one needs no capture.
+    """
 
     def __init__(self) -> None:
         self.varying: frozenset[str] = frozenset()
@@ -25,14 +28,20 @@ class Churn:
         self._has_warned = False
 
     def note(self, facts: Facts) -> None:
-        """Its causes are what sets a capture apart from the nearest earlier one. A switch has only two positions."""
+        """Record the causes of a new capture: the facts in which it differs from the most similar earlier one.
+
+        Guards whose value is a boolean or None are ignored, since such a switch causes at most one more capture.
+        """
         changes = [(differences(old, facts), old.keys() ^ facts.keys()) for old in reversed(self._earlier)]
         causes, _ = min(changes, key=lambda pair: sum(map(len, pair)), default=([], set()))
         self._changes.update(name for name in causes if not isinstance(facts[name][-1], bool | None))
         self._earlier.append(facts)
 
     def candidates(self, facts: Facts) -> Iterator[frozenset[str]]:
-        """Those that might vary. One attribute of many layers is tried as one."""
+        """Yield groups of values that change often and might become inputs.
+
+        One attribute of many layers is one group.
+        """
         often = {name for name, count in self._changes.items() if count >= _KEEPS_CHANGING}
         names = sorted((often - self._fixed) & facts.keys(), key=lambda name: (_attribute(name), name))
         return (frozenset(group) for _, group in itertools.groupby(names, _attribute))
@@ -43,7 +52,7 @@ class Churn:
 
     @property
     def cause(self) -> str:
-        """Say what has caused the most captures."""
+        """A sentence that names what has caused the most captures."""
         names = (name for name, _ in self._changes.most_common() if name not in self.varying)
         return f"Its graph keeps changing, with {next(names, 'its arguments')}."
 

@@ -44,7 +44,10 @@ class Eager(Calls):
 
     @contextlib.contextmanager
     def block(self, part: nn.Module | None = None, is_ready: bool = False) -> Iterator[None]:
-        """Every rank enters, and leaves once all have. `part` may have been taken out of the model."""
+        """Run the block with the model's Python enabled. Every rank enters it, and leaves once all have finished.
+
+        `part` is the submodule that is called, which may have been taken out of the model.
+        """
         if self.is_open or self.lender.server.is_backward:
             yield
             return
@@ -73,7 +76,7 @@ class Eager(Calls):
 
     @contextlib.contextmanager
     def for_hooks(self) -> Iterator[None]:
-        """Hooks that need real values get whole tensors, which are the same on every rank."""
+        """Run hooks that need real values in this block. They get whole tensors, which are the same on every rank."""
         with self.outermost(1.0), setting(self, "depth", 1):
             yield
 
@@ -85,7 +88,9 @@ class Eager(Calls):
         kwargs: Mapping[str, Any],
         keeps_weights: bool = False,
     ) -> Any:
-        """Local tensors are this rank's own rows. DTensors are gathered, and every rank computes all.
+        """Call `function`, which belongs to the module `part`, as Python on gathered weights.
+
+        Local tensors are this rank's own rows. DTensors are gathered, and every rank then computes the whole batch.
 
         With `keeps_weights`, each weight is gathered once for the whole call, as far as the budget allows.
         """
@@ -112,7 +117,7 @@ class Eager(Calls):
         return result
 
     def _room(self) -> int:
-        """Return the bytes in which a call may keep its gathered weights."""
+        """Return how many bytes of gathered weights a call may keep."""
         plan = self._job.plan
         kinds = plan.details.get("peak_nbytes", {})
         return (plan.memory_budget - sum(kinds.get(kind, 0) for kind in ("parameters", "gradients", "optimizer"))) // 2
@@ -145,7 +150,10 @@ class Eager(Calls):
             yield
 
     def _read(self, tensor: Any, reader: FrameType) -> Any:
-        """Outside a call, only the model's own methods get whole tensors. The training loop keeps its DTensors."""
+        """Return what reading a parameter or a buffer as an attribute gives.
+
+        Outside a call, only the model's own methods get whole tensors. The training loop keeps its DTensors.
+        """
         if self.is_open and not self.depth and not in_backward() and self._is_method(reader):
             with self.outermost(self._weight(None)):
                 return self.lent(tensor)

@@ -26,7 +26,7 @@ def run_program(program: BaseProgram, call: Call, around: Around, tensors: list[
 
 
 class _Run(torch.autograd.Function):
-    """Its first output is empty, and ties the gradients to everything that they depend on."""
+    """Runs a program under autograd. Its first output is empty, and ties the gradients to all that they depend on."""
 
     @staticmethod
     def forward(ctx: Any, program: BaseProgram, call: Call, around: Around, *tensors: Tensor) -> tuple[Any, ...]:
@@ -81,7 +81,7 @@ class _Run(torch.autograd.Function):
 
 
 class FirstOnly(torch.autograd.Function):
-    """A gradient made with `create_graph=True`. It is right, and raises when it is differentiated."""
+    """Wraps a gradient made with `create_graph=True`. Its value is right, but differentiating it raises."""
 
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, *causes: Tensor | None) -> Tensor:

@@ -73,7 +73,7 @@ def meta_constant(name: str) -> ValueError:
 
 
 def check_updates(updated: Sequence[int], leaves: Sequence[Any], names: Sequence[str]) -> None:
-    """Refuses a change to an input that the caller would not see as in eager mode."""
+    """Raise if the caller would not see forward's in-place change of an input as in eager mode."""
     tensors = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     storages = {at: shard.untyped_storage() for at, shard in zip(tensors, shards_of(tensors.values()), strict=True)}
     for at in updated:
@@ -89,9 +89,9 @@ def check_updates(updated: Sequence[int], leaves: Sequence[Any], names: Sequence
 def whole_shapes(
     by_rank: Sequence[Mapping[str, Shape]], codes: Mapping[str, Codes], mesh: MeshShape
 ) -> dict[str, Shape]:
-    """The global shapes of which each rank holds its `torch.chunk`. Every rank reaches the same verdict.
+    """Return the global shapes of which each rank holds its `torch.chunk`, or raise on every rank if there are none.
 
-    If all ranks hold the same shapes, one rank's will do.
+    If all ranks hold the same shapes, `by_rank` may have just one rank's.
     """
     shapes = {}
     for name, first in by_rank[0].items():
@@ -107,7 +107,7 @@ def whole_shapes(
 
 
 def place_inputs(tensors: Mapping[str, torch.Tensor], planned: Mapping[str, Expected], job: Job) -> dict[str, Sharding]:
-    """Of a call that no capture serves. Every rank calls this.
+    """Return the sharding of each input of a call that no capture serves. Every rank calls this.
 
     A local tensor that the plan does not know is split where it has, on every rank, the size of a split input.
     """

@@ -1,4 +1,4 @@
-"""Set a running module's step beside its plan's prediction."""
+"""Measure a module's training step, and compare it with the plan's prediction."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from autoparallel.units import format_nbytes, format_seconds
 
 @dataclass
 class Measurement:
-    """This rank's seconds and peak bytes, once the block has ended. The CPU's allocator keeps no peak."""
+    """This rank's step time in seconds and peak memory in bytes, which are set when `measure`'s block ends.
+
+    `peak_memory` stays None on the CPU, whose allocator records no peak.
+    """
 
     plan: Plan
     step_time: float | None = None
@@ -39,7 +42,26 @@ class Measurement:
 
 @contextlib.contextmanager
 def measure(module: nn.Module) -> Iterator[Measurement]:
-    """Put one forward and backward in the block. It waits for the device at both ends, and resets its peak."""
+    """Measure the time and the peak memory of the forward and backward that run in a `with` block.
+
+    It waits for the device at both ends, and resets the allocator's peak. Measure after a step or two, since the first
+    ones lower and compile.
+
+    Args:
+        module: What `parallelize`, `auto_parallel` or `apply_placement` returned.
+
+    Returns:
+        A context manager that yields a `Measurement`. After the block, its `step_time` (seconds) and `peak_memory`
+        (bytes, or None on a CPU) are this rank's, and printing it shows them beside the plan's predictions.
+
+    Raises:
+        TypeError: If `module` is not a parallel module.
+
+    Example:
+        >>> with autoparallel.measure(module) as found:
+        ...     module(**batch).loss.backward()
+        >>> print(found)
+    """
     found, device = Measurement(plan_of(module)), (in_place_of(module) or runner_of(module)).state.device
     accelerator, keeps_peak = torch.get_device_module(device), device.type != "cpu"
     accelerator.synchronize(device)

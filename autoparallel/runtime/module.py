@@ -34,7 +34,7 @@ from compat.python.hooks import has_hooks
 
 
 class ParallelModule(Facade):
-    """Mixed into the model's class. An instance is a copy of the model with DTensor state, whose call runs a plan."""
+    """A copy of a model with DTensor state, whose call runs a plan. This class is mixed into the model's own."""
 
     __slots__ = ()
     _runner: Runner
@@ -74,19 +74,64 @@ class ParallelModule(Facade):
         return self
 
     def to_empty(self, *, device: Any = None, recurse: bool = True) -> Self:
-        """Give memory to the shards that are on `meta`. The others keep their values."""
+        """Allocate memory for the shards that are on `meta`. The others keep their values.
+
+        The new memory has no values. Call `init_weights` or load weights next, or the first forward raises.
+
+        Args:
+            device: A device of the mesh's type, or None. The shards go to this rank's device either way.
+            recurse: Whether to include the parameters and buffers of submodules.
+
+        Returns:
+            This module.
+
+        Raises:
+            ValueError: If `device` is of another type than the mesh.
+
+        Example:
+            >>> module.to_empty(device=mesh.device_type).init_weights()
+        """
         self._runner.state.to_empty(device, recurse)
         return self
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """A backward in this block leaves its reductions to the next one outside it, if the budget has room."""
+        """Defer the gradient reductions of each backward in a `with` block to the next backward outside it.
+
+        They are deferred only if the memory budget has room for the unreduced gradients. Until they are reduced, a
+        `.grad` may be a `Partial` DTensor.
+
+        Returns:
+            A context manager, which every rank must enter.
+
+        Example:
+            >>> with module.no_sync():
+            ...     module(**first).loss.backward()
+            >>> module(**second).loss.backward()
+        """
         with setting(self._runner.backwards, "wait", True):
             yield
 
     @Patchable
     def init_weights(self, *args: Any, **kwargs: Any) -> None:
-        """Run the original's `init_weights` as on one device, and `reset_parameters` for what that leaves out."""
+        """Initialise the weights to the values that the model gets on one device. Every rank calls this.
+
+        The first rank runs the model's own `init_weights`, or those of its submodules, and `reset_parameters` for what
+        they leave out. That code must start no collective. Only a few parameters are whole at any time.
+
+        Args:
+            *args: Positional arguments for the model's `init_weights`.
+            **kwargs: Keyword arguments for the model's `init_weights`.
+
+        Raises:
+            TypeError: If there are arguments, but no module has an `init_weights` that could take them.
+            ValueError: If the model's code ties parameters, changes a shape or a dtype, or adds or removes a parameter,
+                a buffer or a submodule.
+
+        Example:
+            >>> module.to_empty(device=mesh.device_type)
+            >>> module.init_weights()
+        """
         self._runner.initialiser.init_weights(args, kwargs)
 
     @Patchable
@@ -122,7 +167,7 @@ def _forward(module: ParallelModule, compiler: Compiler | None, /, *args: Any, *
 
 
 def _generate(module: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
-    """Its lengths grow and its loop looks at values, so it runs in Python."""
+    """Run the model's `generate` as Python, since its lengths grow and its loop looks at values."""
     return module._runner.eager.call(
         module._behind, bound_to_module(module, "generate"), args, kwargs, keeps_weights=True
     )
@@ -134,7 +179,7 @@ def _save_pretrained(module: ParallelModule, /, *args: Any, **kwargs: Any) -> An
 
 
 def _merged(name: str, module: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
-    """One of peft's methods. The model that `merge_and_unload` leaves is a parallel module too."""
+    """Call one of peft's methods that merge or unload adapters. A model that it returns is made parallel too."""
     runner = module._runner
     with merging(runner.state):
         result = getattr(runner.state.model, name)(*args, **kwargs)
@@ -147,7 +192,7 @@ def _as_method(function: Callable[..., Any], own: Callable[..., Any]) -> Callabl
 
 @functools.cache
 def _class_for(base: Any, patched: tuple[str, ...]) -> Any:
-    """Return the class of a parallel `base` that has functions of these names set on the instance."""
+    """Return the parallel subclass of `base`, for a model that has the functions `patched` set on the instance."""
     members: dict[str, Any] = {}
     if isinstance(own := getattr(base, "generate", None), types.FunctionType) or "generate" in patched:
         members["generate"] = Patchable(_as_method(_generate, own or _generate))
@@ -169,7 +214,7 @@ def parallel_module(runner: Runner) -> nn.Module:
 
 
 def runner_of(module: nn.Module) -> Runner:
-    """Of a parallel module, compiled or not."""
+    """Return the runner of a parallel module, compiled or not."""
     inner = module if isinstance(module, ParallelModule) else uncompiled(module)
     if not isinstance(inner, ParallelModule):
         raise TypeError(
@@ -179,7 +224,7 @@ def runner_of(module: nn.Module) -> Runner:
 
 
 def current_state(module: nn.Module) -> State:
-    """Every rank calls this."""
+    """Return the up-to-date parameters and buffers of a parallel model. Every rank calls this."""
     runtime = in_place_of(module)
     state = (runtime or runner_of(module)).state
     state.refresh()
@@ -190,20 +235,39 @@ def current_state(module: nn.Module) -> State:
 
 
 def eager(module: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Inside this block the model's own Python runs on each rank's inputs. Every rank enters it."""
+    """Run a parallel model's own Python in a `with` block, in place of its planned graphs.
+
+    Each rank computes on its own inputs, and the weights are gathered as they are read. Every rank enters the block.
+
+    Args:
+        module: What `parallelize`, `auto_parallel` or `apply_placement` returned.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: If `module` is not a parallel module.
+
+    Example:
+        >>> with autoparallel.eager(module), torch.no_grad():
+        ...     logits = module(prompt)
+    """
     runtime = in_place_of(module)
     return setting(runtime, "is_eager", True) if runtime else runner_of(module).eager.block()
 
 
 def plan_of(model: nn.Module) -> Plan:
-    """Return the plan that a parallel model runs, which `plan=` takes back.
+    """Return the plan that a parallel model runs. It can be passed back as `plan=`.
 
     Args:
-        model: What `parallelize` or `auto_parallel` returned, or a model that one of our trainers has run. Without
-            a sample, it is planned at its first call.
+        model: What `parallelize` or `auto_parallel` returned, or a model that one of our trainers has run. A model
+            that `parallelize` got no sample for is planned at its first call.
 
     Returns:
         The plan. If parts of the model run as Python, `python` says why, and `regions` has the plans of the others.
+
+    Raises:
+        TypeError: If `model` is none of those.
 
     Example:
         >>> print(autoparallel.plan_of(model))

@@ -1,4 +1,4 @@
-"""Give a program's results the relations that a forward's outputs have in eager mode, or make their misuse raise."""
+"""Give a program's outputs the aliasing and autograd relations of eager mode, or make their misuse raise."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _output(at: int) -> Slot:
 
 
 def _for_hooks(python: Python) -> set[tuple[bool, int]]:
-    """Which of forward's and of backward's tensors go to hooks that need real values."""
+    """Return the tensors that go to hooks that need real values, each as (is it in backward, its number)."""
     return {
         (phase is python.backward, leaf.number)
         for phase in (python.forward, python.backward)
@@ -50,7 +50,7 @@ def _for_hooks(python: Python) -> set[tuple[bool, int]]:
 
 
 class Delivery:
-    """For one capture and one program."""
+    """Turns the results of one program into the outputs that the caller of one capture gets."""
 
     def __init__(
         self, joint: JointGraph, program: BaseProgram, delivered: Mapping[str, Codes], name_of: Callable[[Node], str]
@@ -63,7 +63,7 @@ class Delivery:
         self._names = {at: name_of(node) for at, node in outputs.items()}
         wanted = {at: delivered[name] for at, name in self._names.items() if name in delivered}
         self._later = {at: rows for at, rows in wanted.items() if rows != codes[_output(at)]}
-        # As a caller with local tensors gets them.
+        # These are the outputs' shardings for a caller that passes local tensors.
         self.shardings = {
             at: replace(shardings[node], codes=self._later.get(at, codes[_output(at)])) for at, node in outputs.items()
         }
@@ -84,7 +84,10 @@ class Delivery:
         self.wrapped = {True: handed, False: {outputs[at] for at in self._later}}  # by whether DTensors came in
 
     def _shared_by_accident(self, forward: Phase, outputs: Mapping[int, Node]) -> set[Node]:
-        """The graph has dropped copies that only mattered to a caller who writes."""
+        """Return the outputs that share memory here but not in eager mode, and so have to be cloned.
+
+        The graph has dropped copies that only matter to a caller who writes to an output.
+        """
         owners, found = {buffer: _slot(node) for node, buffer in forward.sources.items()}, set()
         for at, node in outputs.items():
             buffer, slot = forward.sinks[node], _output(at)
@@ -101,7 +104,10 @@ class Delivery:
         as_dtensors: bool,
         peers: Peers,
     ) -> dict[int, Tensor]:
-        """`results` are by output index, and `sources` are the caller's and the model's own tensors."""
+        """Return the final outputs by index, with the padding cut and their aliases and autograd ties restored.
+
+        `results` are by output index, and `sources` are the caller's and the model's own tensors.
+        """
 
         def tensor_in(slot: Slot, outputs: Mapping[int, Tensor]) -> Tensor:
             return outputs[int(slot.index or 0)] if slot.role == "output" else sources[self._sources[slot]]
@@ -124,7 +130,7 @@ class Delivery:
             if is_copy:
                 changing = [other for slot, other in partners.items() if slot.role != "output"]
                 tensor = _Copy.apply(tensor, self._names[at], [*changing, *shards_of(changing)])
-            # A write would not reach the other's history.
+            # An in-place write to it would not reach its alias's autograd history.
             if tensor.requires_grad and (is_copy or any(other.requires_grad for other in partners.values())):
                 tensor = OutputThatSharesMemory.apply(tensor)
             if at in self._relations.retained and tensor.requires_grad:
@@ -142,7 +148,7 @@ class Delivery:
 
 
 def _itself(first: Tensor, result: Tensor, slot: Slot, as_dtensors: bool) -> Tensor:
-    """An output that in eager mode is the very tensor `first`."""
+    """Return `first` for an output that is that very tensor in eager mode, or a clone if its dtype or type differs."""
     if slot.role == "buffer" and not as_dtensors:
         (first,) = shards_of([first])
     is_wrapped = as_dtensors and isinstance(result, DTensor)
@@ -150,7 +156,7 @@ def _itself(first: Tensor, result: Tensor, slot: Slot, as_dtensors: bool) -> Ten
 
 
 class _Copy(torch.autograd.Function):
-    """An output that shares memory in eager mode and not here. It raises where that would show."""
+    """Marks an output that shares memory in eager mode but is a copy here. It raises where that would show."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, changing: list[Tensor]) -> Tensor:
@@ -168,7 +174,7 @@ class _Copy(torch.autograd.Function):
 
 
 class OutputThatSharesMemory(torch.autograd.Function):
-    """Its name is in torch's error."""
+    """Makes autograd refuse an in-place write to an output. The name of this class appears in torch's error."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -181,7 +187,10 @@ class OutputThatSharesMemory(torch.autograd.Function):
 
 
 class _Through(torch.autograd.Function):
-    """An output that was computed from `earlier` ones. Its gradient bypasses them, which nobody may get to see."""
+    """Ties an output to the `earlier` outputs that it was computed from.
+
+    Its gradient bypasses them, so backward raises if a hook, `retain_grad` or `autograd.grad` asks for theirs.
+    """
 
     @staticmethod
     def forward(
@@ -204,7 +213,7 @@ class _Through(torch.autograd.Function):
 
 
 class _Later(torch.autograd.Function):
-    """This rank's rows of a DTensor that is laid out otherwise. They are fetched when they are first used."""
+    """Stands for this rank's rows of a DTensor that is laid out otherwise, and fetches them on first use."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, codes: Codes, trim: Trim, peers: Peers, name: str) -> Tensor:

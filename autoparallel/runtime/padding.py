@@ -29,14 +29,14 @@ ROWS, LENGTHS = "rows", "lengths"
 
 
 class Padded(NamedTuple):
-    """A call whose local inputs are shards of whole tensors."""
+    """A call after padding, in which the local inputs are valid shards of global tensors."""
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     given: Mapping[str, Sequence[Shape]] = {}  # each local input's shape on each rank, before it was padded
     sizes: Mapping[Dim, int] = {}  # the local size of each dimension that some rank has padded
-    originals: Mapping[int, Tensor] = {}  # by the id of a padded tensor
-    moves: Mapping[str, RowMove] = {}  # of the inputs whose rows were moved between ranks
+    originals: Mapping[int, Tensor] = {}  # the unpadded tensors, by the id of the padded ones
+    moves: Mapping[str, RowMove] = {}  # for the inputs whose rows were moved between ranks
     rows: GivenRows = MappingProxyType({})
     # For the rows and for the lengths, if they were rounded up: those dimensions, and the proof's verdict.
     rounded: Mapping[str, tuple[Sequence[Dim], Verdict]] = {}
@@ -44,7 +44,10 @@ class Padded(NamedTuple):
 
 
 class Padder:
-    """Every rank calls it alike. `exact` says, for a kind of call, why its rows or lengths are not rounded up."""
+    """Pads the inputs of each call. Every rank calls it at the same time.
+
+    `exact` says, for each kind of call, why its rows or lengths are not rounded up.
+    """
 
     def __init__(self, job: Job, fills: Fills, joint: JointGraph, prover: Prover) -> None:
         self._job, self._fills, self._joint, self._prover = job, fills, joint, prover
@@ -115,7 +118,10 @@ class Padder:
     def _proved(
         self, call: RaggedCall, longest: Sizes, buckets: Sizes, rows: Sizes
     ) -> dict[str, tuple[Sequence[Dim], Verdict]]:
-        """Return which of the rows and the lengths may be rounded up. Either may then be left as it is."""
+        """Return which of the rows and the lengths are proved safe to round up.
+
+        Each is safe with or without the other.
+        """
         wanted = {LENGTHS: buckets, ROWS: rows}
         asked = {what: dims for what, dims in {LENGTHS: longest | buckets, ROWS: rows}.items() if dims}
         verdicts = {what: self.exact[call.kind, what] for what in asked if (call.kind, what) in self.exact}
@@ -158,7 +164,7 @@ class Padder:
             )
 
     def learns(self, uncut: Sequence[str], padded: Padded) -> bool:
-        """Note that what was rounded up cannot be cut from the outputs. Returns whether to pad the call again."""
+        """Record which padding cannot be cut from the outputs, and return whether to pad the call again."""
         for what in uncut:
             self._leave_exact(padded.kind, what, Verdict("the padding could not be cut from an output"))
         return bool(uncut)
@@ -169,5 +175,5 @@ def _bucket(top: int, share: float) -> int:
 
 
 def _at_least(need: int, size: int) -> int:
-    """Past the sample's size come powers of two."""
+    """Return `size` if it covers `need`, or else `need` rounded up to a power of two."""
     return size if need <= size else 1 << (need - 1).bit_length()

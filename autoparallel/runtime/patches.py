@@ -25,7 +25,7 @@ def patched_names(model: nn.Module) -> tuple[str, ...]:
 
 
 def patched_method(name: str) -> property:
-    """Return the property through which a parallel module offers one of those."""
+    """Return the property through which a parallel module offers a function that was set on the model itself."""
     return property(
         lambda module: bound_to_module(module, name),
         lambda module, value: setattr(module._behind, name, value),

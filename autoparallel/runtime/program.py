@@ -51,7 +51,7 @@ class Program(BaseProgram):
 
     @property
     def phases(self) -> list[Phase]:
-        """Forward, and the backward that training is expected to run."""
+        """The forward phase, and the backward phase that training is expected to run."""
         backwards = [self.backward(expected_tangents(self.placed.graph)).phase] if self.tangents else []
         return [self.schedule.forward, *backwards]
 
@@ -60,7 +60,7 @@ class Program(BaseProgram):
         return Accumulation(self.placed, self.shardings, self.plan)
 
     def backward(self, present: frozenset[Node], carrying: Carrying = NOTHING_CARRIED) -> _Backward:
-        """The backward for the outputs that get a gradient."""
+        """Return the backward for the case that just the tangents in `present` arrive. It is built on first use."""
         if (present, carrying) not in self._backwards:
             require_idle_zeros(self.placed.graph, idle_nodes(self.placed.graph, present))
             phase = self.schedule.backward(present, carrying)

@@ -26,13 +26,13 @@ Dim = tuple[str, int]  # an input's name, and one of its dimensions
 Shapes = Mapping[str, Shape]  # of the whole inputs, by name
 # Captures the model on some leaves, with the symbolic sizes that the last argument names.
 Trace = Callable[[Mode, Tree, list[Any], bool | Names], JointGraph]
-# The sets of fill values to try for a capture, each by the inputs' leaves.
+# Yields the sets of fill values to try for a capture. Each maps an input leaf's index to its value.
 Proposals = Callable[[JointGraph], Iterable[dict[int, Any]]]
 _MAX_KEPT, _MAX_SHAPES = 8, 1 << 12
 
 
 class Verdict(NamedTuple):
-    """On padding some dimensions of a call."""
+    """The result of trying to prove that some dimensions of a call may be padded."""
 
     failure: str = ""  # why no call may be padded there
     from_the_end: str = ""
@@ -46,7 +46,7 @@ class _Axis(NamedTuple):
 
 
 class GeneralCapture:
-    """The model at all the sizes for which it takes the same way through its Python."""
+    """A capture with symbolic sizes, valid for all sizes at which the model's Python takes the same path."""
 
     def __init__(self, joint: JointGraph, mode: Mode, model: nn.Module, fills: Proposals, symbolic: set[Dim]) -> None:
         self.joint, self.mode, self._model, self.symbolic = joint, mode, model, symbolic
@@ -105,7 +105,10 @@ class GeneralCapture:
         return bool((axis := self._axis(dim, False)) and axis.premises)
 
     def verdict(self, dims: Collection[Dim], is_rows: bool) -> Verdict:
-        """Try each proposed set of fill values, until a proof has passed with one. All later ones must use that."""
+        """Prove that `dims` may be padded, trying each proposed set of fill values until one passes.
+
+        All later proofs must use the set that has passed.
+        """
         first, tried = self._verdict(dims, is_rows), [self._fills]
         found = first
         while found.failure and self._untried:
@@ -164,7 +167,7 @@ class GeneralCapture:
 
 
 class Prover:
-    """Each rank asks by itself, and starts no collective."""
+    """Makes and caches the symbolic captures for padding proofs. Each rank uses it alone, with no collective."""
 
     def __init__(self, model: nn.Module, fills: Proposals, trace: Trace) -> None:
         self._model, self._fills, self._trace = model, fills, trace

@@ -26,7 +26,7 @@ Sizes = dict[Dim, int]
 
 
 class RaggedCall:
-    """One call's inputs, with the sizes that all ranks have told each other."""
+    """One call's inputs, together with their sizes on all ranks."""
 
     def __init__(self, job: Job, fills: Fills, mode: Mode, tree: Tree, leaves: Sequence[Any]) -> None:
         self.job, self.fills, self.mode, self.tree = job, fills, mode, tree
@@ -84,7 +84,7 @@ class RaggedCall:
         return found | {name: tuple(whole((name, dim)) for dim in range(x.ndim)) for name, x in self.local.items()}
 
     def is_features(self, dim: Dim) -> bool:
-        """Return whether a dimension is taken to have one size, since it is the sample's and 1, or holds floats."""
+        """Return whether a dimension is taken to be fixed: it has the sample's size, and is 1 or in a float tensor."""
         top = self.tops.get(dim)
         return set(self.needs[dim]) == {top} and (top == 1 or self.local[dim[0]].is_floating_point())
 

@@ -16,7 +16,7 @@ from autoparallel.runtime.ranks.peers import Purpose, stable_hash
 
 @dataclass(frozen=True)
 class RowMove:
-    """The ranks along `axes` hold `before` rows each, and get `after`. The rows keep their order."""
+    """A move of rows between the ranks along `axes`, from `before` rows each to `after`. The rows keep their order."""
 
     job: Job
     axes: tuple[int, ...]
@@ -36,7 +36,7 @@ class RowMove:
         return self.after[self.place]
 
     def __call__(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """Every rank calls this. It is differentiable."""
+        """Move a tensor's rows along `dim`, differentiably. Every rank calls this."""
         return _Moved.apply(tensor.movedim(dim, 0), self).movedim(0, dim)
 
 

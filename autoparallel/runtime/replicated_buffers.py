@@ -23,14 +23,14 @@ class ReplicatedBuffers:
         return {(at, name): buffer for at, module in modules for name, buffer in module.named_buffers(recurse=False)}
 
     def lend(self, buffer: Tensor) -> Tensor:
-        """Return this rank's own replica."""
+        """Return this rank's replica of a buffer, and keep a copy of its values to compare and restore."""
         (shard,) = shards_of([buffer])
         if id(buffer) not in self._before:
             self._before[id(buffer)] = shard, shard.clone()
         return shard
 
     def require_alike(self, peers: Peers) -> None:
-        """Every rank calls this."""
+        """Raise if the ranks have changed their buffers in different ways. Every rank calls this."""
         written = {key for key, (shard, old) in self._before.items() if not torch.equal(shard, old)}
         changed = {
             key: checksum(shards_of([buffer])[0])

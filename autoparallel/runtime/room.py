@@ -1,4 +1,4 @@
-"""Hold a plan's predicted memory against a real device."""
+"""Compare a plan's predicted memory with what a real device has."""
 
 from __future__ import annotations
 
@@ -20,13 +20,19 @@ _RETRY_SHARE = 0.9
 
 
 def most_allocated_nbytes(device: torch.device, peers: Peers, apart_from: Iterable[torch.Tensor] = ()) -> int:
-    """Return the most that any rank's tensors take of its GPU, such as the original model. Every rank calls this."""
+    """Return the most bytes that any rank has allocated on its GPU, as for the original model.
+
+    Every rank calls this.
+    """
     counted = sum(tensor.nbytes for tensor in apart_from if tensor.device == device)
     return peers.agree([max(_allocated_nbytes(device) - counted, 0)])[0]
 
 
 def check_room(plan: Plan, device: torch.device, stages: int = 1) -> None:
-    """A plan may have been made for another card, another allocator or a budget that the card does not have."""
+    """Warn if a plan's predicted peak may not fit this GPU.
+
+    The plan may have been made for another GPU, another allocator or a budget that this GPU does not have.
+    """
     if device.type != "cuda":
         return
     total, held = torch.cuda.get_device_properties(device).total_memory, _allocated_nbytes(device)
@@ -49,7 +55,7 @@ def check_room(plan: Plan, device: torch.device, stages: int = 1) -> None:
 
 @contextlib.contextmanager
 def explaining_exhaustion(plan: Plan, device: torch.device) -> Iterator[None]:
-    """Adds the plan's side of the story to torch's error."""
+    """Add the plan's predicted peak, and a budget to try, to an out-of-memory error from the block."""
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -1,4 +1,4 @@
-"""One call of a parallel module: find its capture, meet the other ranks, run the program, repeat the effects."""
+"""Run a call of a parallel module: find its capture, check the ranks agree, run the program, repeat side effects."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class Runner:
         self._checked: tuple[object, list[Tensor]] = None, []  # a capture's `stored`, and the shards that it found
 
     def for_part(self, part: nn.Module) -> Runner:
-        """Of a submodule that takes the same arguments, and keeps its shards. Every rank calls this."""
+        """Return a runner for a submodule that takes the same arguments, and keep its shards. Every rank calls this."""
         job, first = self.job, self.captures.first
         with job.peers.together(), mesh_scope(job.plan.mesh_shape, job.mesh.mesh_dim_names):
             args, kwargs = first.joint.input_tree.unflatten(first.samples())
@@ -122,7 +122,7 @@ class Runner:
         return agreed
 
     def _vetted(self, match: Match | None, unpadded: Any) -> Match | None:
-        """None if the parameters are not stored as the capture has them."""
+        """Check a call's inputs and return the match, or None if the parameters are stored otherwise than captured."""
         if match is None:
             return None
         capture, leaves, live = match
@@ -147,7 +147,7 @@ class Runner:
         return match
 
     def _replicated(self, match: Match, changeable: Mapping[str, Tensor]) -> list[Replicated]:
-        """All that several ranks must hold alike, and that they did not get from us."""
+        """Return the tensors that several ranks must hold alike: replicated inputs, plain state and constants."""
         (capture, leaves, live), job = match, self.job
         if job.peers.group is None:
             return []
@@ -162,7 +162,7 @@ class Runner:
         return inputs + [Replicated(name, tensor, job.replicated) for name, tensor in own.items()]
 
     def _meet(self, match: Match | None) -> _Agreed | None:
-        """Make sure that every rank's call is good and alike. None if they have no capture in common."""
+        """Check that every rank's call is valid and the same. Return None if the ranks have no capture in common."""
         job, peers = self.job, self.job.peers
         if match is None:
             peers.agree((), Purpose.CALL, job.identity)

@@ -23,7 +23,7 @@ from compat.trees import Tree, Varying
 
 
 class Tracer:
-    """It starts no collective. `samples` are always a call's leaves, with the tensors on `meta`."""
+    """Captures one model on this rank, with no collective. `samples` are a call's leaves, with tensors on `meta`."""
 
     def __init__(self, model: nn.Module, settings: Settings, mesh: MeshShape, axis_names: Any) -> None:
         self.settings, self.churn = settings, Churn()
@@ -44,7 +44,10 @@ class Tracer:
         return self.with_varying(self.trace(mode, tree, samples), mode, tree, samples)
 
     def with_varying(self, plain: Workload, mode: Mode, tree: Tree, samples: list[Any]) -> Workload:
-        """A number becomes an input only if the model then makes the same calls as it does with the number itself."""
+        """Return a capture in which the numbers that keep changing are inputs, or else `plain`.
+
+        A number becomes an input only if the model then makes the same calls as it does with the number itself.
+        """
         churn, facts, best, accepted = self.churn, facts_of(plain), plain, frozenset[str]()
         churn.note(facts)
         for names in churn.candidates(facts):

@@ -23,7 +23,7 @@ from autoparallel.search.reach import Mark
 
 
 class Trim(NamedTuple):
-    """What stays of one local output: the positions along each padded dimension, and the rows that come back."""
+    """How to unpad one local output: the positions to keep along each padded dimension, and the rows to move back."""
 
     kept: Mapping[int, Tensor] = {}
     moves: Mapping[int, RowMove] = {}
@@ -50,7 +50,10 @@ class Trim(NamedTuple):
 
 
 class Trimmer:
-    """For one program. `outputs` are laid out as the caller gets them. A rank that pads by itself has no mesh axes."""
+    """Works out how to cut the padding from one program's outputs.
+
+    `outputs` are laid out as the caller gets them. For a rank that pads by itself, `mesh` has no axes.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class Trimmer:
         return not axes or any(self._split_of(other) == axes for other in outermost)
 
     def uncut(self, padded: Padded) -> list[str]:
-        """Return which of the rows and the lengths were rounded up in other dimensions than can be cut."""
+        """Return the keys of `padded.rounded` whose padding reaches other dimensions of the outputs than can be cut."""
 
         def cut(at: int, dims: Sequence[tuple[str, int]]) -> set[int]:
             return {x.stretch.dim for x in self._marks[at] if (self._inputs[x.leaf].name, x.dim) in dims}
@@ -130,7 +133,7 @@ class Trimmer:
         )
 
     def _real(self, mark: Mark, sharers: Sequence[int], padded: Padded) -> np.ndarray:
-        """Which positions of a stretch one of the ranks `sharers` has given."""
+        """Return a mask of the positions of a stretch that hold real data from one of the ranks `sharers`."""
         name, axes, size = self._inputs[mark.leaf].name, self._split_of(mark), mark.stretch.size
         if (name, mark.dim) not in padded.sizes:
             return np.ones(size, dtype=bool)

@@ -13,12 +13,12 @@ from compat import ops
 
 
 def random_state() -> torch.Tensor:
-    """Of the CPU's generator, and of the current GPU's once one is in use."""
+    """Return the state of the CPU's generator, joined with that of the current GPU's once one is in use."""
     return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])
 
 
 def quieten_modules(model: nn.Module, run: Callable[[], Any]) -> list[str]:
-    """Take out of training mode just the modules whose own code draws numbers during `run`. Returns their names."""
+    """Take out of training mode just the modules whose own code draws random numbers in `run`. Return their names."""
     running, drawing = [model], set()
     state = random_state()
 
@@ -48,7 +48,7 @@ def quieten_modules(model: nn.Module, run: Callable[[], Any]) -> list[str]:
 
 
 def quieten_program(program: torch.export.ExportedProgram) -> list[str]:
-    """An exported program has no modes, so its dropout rates are set to zero. Returns the names of those nodes."""
+    """Set the dropout rates of an exported program, which has no modes, to zero. Return the names of those nodes."""
     names = []
     for node in program.graph.nodes:
         rate = "p" if ops.takes_argument(node.target, "train") else "dropout_p"

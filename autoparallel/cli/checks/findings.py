@@ -1,4 +1,4 @@
-"""What `doctor` finds of one part."""
+"""The result of one of the checks that `doctor` runs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Finding(NamedTuple):
 
 
 class Absent(Exception):
-    """A part that a working installation may lack."""
+    """Raised by a check whose part is missing, but is one that a working installation may lack."""
 
 
 def attempt(name: str, check: Callable[[], str]) -> Finding:

@@ -37,7 +37,7 @@ _CASES = (
 
 
 def _awkward(tensor: Tensor) -> Tensor:
-    """As a shard may lie: one element into a buffer, and not in the order that a kernel gave it."""
+    """Return a copy that lies as a shard may: one element into a buffer, and without the strides a kernel gave it."""
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor.detach())
 
 
@@ -55,7 +55,7 @@ def _compare(what: object, actual: Sequence[Tensor], expected: Sequence[Tensor])
 
 
 def _attention(kernel: str, case: _Case, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the kernel takes the case."""
+    """Check one attention case against plain arithmetic. Return False if the kernel does not support the case."""
     queries, keys = ((2, heads, case.length, case.width) for heads in (4, case.key_heads))
     q, k, v, grad, scores = _normal(dtype, device, queries, keys, keys, queries, (2, 1, case.length, case.length))
     mask, learned, causal, p = None, case.mask == torch.float32, case.mask is None, case.dropout_p
@@ -84,12 +84,15 @@ def _attention(kernel: str, case: _Case, dtype: torch.dtype, device: torch.devic
 
 
 def check_attention(kernel: str, device: torch.device) -> int:
-    """Returns how many cases the kernel takes on this device. Raises ValueError if it gets one wrong."""
+    """Return how many attention cases the kernel supports on this device. Raise ValueError if it gets one wrong."""
     return sum(_attention(kernel, case, dtype, device) for case, dtype in itertools.product(_CASES, _TOLERANCES))
 
 
 def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> bool:
-    """One row is padded on the left, one on the right, and one is wholly hidden."""
+    """Check tiled attention on a padded batch. Return False if the kernel does not support the case.
+
+    One row is padded on the left, one on the right, and one is wholly hidden.
+    """
     length, positions = 104, torch.arange(104, device=device)
     q, k, v, grad = _normal(dtype, device, *((3, heads, length, length) for heads in (4, 2, 2, 4)))
     v = torch.eye(length, dtype=dtype, device=device).expand_as(v) if p else v
@@ -112,7 +115,7 @@ def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> b
 
 
 def check_tiles(kernel: str, device: torch.device) -> int:
-    """As `check_attention`, for the kernel as a part of attention under a mask."""
+    """Return how many cases of tiled attention under a mask the kernel supports. Raise ValueError if one is wrong."""
     return sum(_tiles(kernel, dtype, p, device) for dtype, p in itertools.product(_TOLERANCES, (0.0, 0.25)))
 
 

@@ -28,7 +28,10 @@ T = TypeVar("T")
 def on_local_ranks(
     function: Callable[..., T], shape: tuple[int, ...], args: Sequence[Any], device_type: str = "cpu"
 ) -> T:
-    """The first rank's `function(mesh, *args)`. The first error on any rank stops them all and is raised here."""
+    """Run `function(mesh, *args)` in one process for each rank, and return the first rank's result.
+
+    The first error on any rank stops them all, and is raised here.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:

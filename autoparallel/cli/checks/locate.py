@@ -23,7 +23,7 @@ from compat.trees import tensors_in
 
 
 def first_difference(trace: Activations, wrong: Sequence[Item]) -> str:
-    """The first op whose split run differs from its whole run, or module whose whole run differs from eager mode."""
+    """Describe the first op that differs when split, or the first module that differs from eager mode unsplit."""
     graph, placed, rules = trace.workload.graph, trace.placed, trace.workload.analysis.rules
     wholes, pieces, tolerance = trace.wholes(), trace.pieces(), trace.reference.tolerance
     eager = trace.peers.from_first(lambda: _module_outputs(trace.reference))
@@ -47,7 +47,10 @@ def first_difference(trace: Activations, wrong: Sequence[Item]) -> str:
 
 
 def first_wrong_rule(trace: Activations) -> str | None:
-    """Try every split that the user's own rules allow, since a few plans may miss the wrong one."""
+    """Describe the first split of a user's own rule that gives wrong numbers, or return None.
+
+    Every split that those rules allow is tried, since a few plans may miss the wrong one.
+    """
     graph = trace.workload.graph
     own = [node for node in graph.nodes if getattr(builder_of(node), "__module__", "") == register_rule.__module__]
     wholes = {value: tensor.to(trace.rank.device) for value, tensor in trace.wholes().items()} if own else {}
@@ -61,7 +64,7 @@ def first_wrong_rule(trace: Activations) -> str | None:
         try:
             check_rule(node, trace.workload.analysis.rules[node], operands, results)
         except ValueError as error:
-            if torch.equal(state, random_state()):  # else the op is random, and differs by right
+            if torch.equal(state, random_state()):  # otherwise the op is random, and is expected to differ
                 return f"{_place(node)} has a split that gives other numbers. {str(error).partition(': ')[0]}."
     return None
 

@@ -46,7 +46,10 @@ def examine_job(shape: MeshShape | None, local_ranks: int, compiled: bool) -> It
 
 
 def _default_shape(ranks: int, local_ranks: int) -> MeshShape:
-    """One axis inside the nodes and one across them, or two axes inside the only node."""
+    """Return a mesh shape with one axis across the nodes and one inside them, or with two inside the only node.
+
+    It has a single axis if the ranks do not divide in that way.
+    """
     inner = local_ranks if local_ranks < ranks else 2
     return (ranks // inner, inner) if 1 < inner < ranks and ranks % inner == 0 else (ranks,)
 
@@ -90,7 +93,10 @@ def _kernel(check: Callable[..., int], *args: object) -> str:
 
 
 def _collectives(group: dist.ProcessGroup, device: torch.device) -> str:
-    """Alone and several in one call. The numbers are zeros and ones, at most 256 to a sum, which bf16 holds exactly."""
+    """Check each collective, on one tensor and on several in one call.
+
+    The numbers are zeros and ones, at most 256 to a sum, which bf16 holds exactly.
+    """
     ranks, own, wrong = group.size(), group.rank(), []
     for dtype, count in ((torch.float32, 1), (torch.bfloat16, 3)):
         generator = torch.Generator().manual_seed(0)

@@ -14,7 +14,10 @@ from compat.capture import capture_joint, module_of
 
 
 def obstacle(model: Any, copies: int, will_build: bool, device_type: str = "cpu") -> str | None:
-    """Why `copies` of the model's weights cannot run here. With `will_build`, a `meta` model stands for a real one."""
+    """Return why `copies` of the model's weights cannot run here, or None if they can.
+
+    With `will_build`, a `meta` model stands for a real one.
+    """
     parameters = list(module_of(model).parameters())
     if not will_build and any(parameter.device.type not in ("cpu", device_type) for parameter in parameters):
         return "the model needs real weights on the CPU."

@@ -36,7 +36,7 @@ FREE_LINKS = replace(
 
 
 def by_rows(mesh: DeviceMesh, tensor: torch.Tensor) -> torch.Tensor:
-    """As an input with no constraint is expected."""
+    """Distribute a tensor by batch, as a plan expects an input that has no constraint."""
     return distribute_tensor(tensor, mesh, decode(by_batch(tensor.ndim, mesh.ndim)))
 
 
@@ -48,9 +48,10 @@ def check_plans(
     tolerance: float | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Verdict:
-    """Every rank calls this. The first rank's weights, inputs and verdict count.
+    """Compare a step under the best plan and under random ones with one process. Every rank calls this.
 
-    Plans in one piece come first, since a difference under one of them can be traced to its op.
+    The first rank's weights, inputs and verdict count. Plans without microbatches come first, since a difference under
+    one of them can be traced to its op.
     """
     peers, options = Peers(mesh), {"microbatches": 1, "roles": None, "outputs": None, **(options or {})}
     with peers.together():

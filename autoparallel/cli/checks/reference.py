@@ -30,7 +30,10 @@ _RANDOM_TRIALS = 12
 
 
 class Reference:
-    """Turns off the model's dropout. Results that still depend on random numbers are left out of comparisons."""
+    """The results of a model's step in one process, with its dropout turned off.
+
+    Results that still depend on random numbers are left out of comparisons.
+    """
 
     def __init__(
         self, model: Any, inputs: ForwardInputs, tolerance: float | None = None, outputs: Sequence[Any] | None = None
@@ -60,7 +63,7 @@ class Reference:
         self.tolerance = (HALF_TOLERANCE if half else _TOLERANCE) if tolerance is None else tolerance
 
     def run(self) -> Results:
-        """One step, which leaves the buffers and gradients as they were."""
+        """Run one step and return its results. The buffers are restored afterwards, and the gradients cleared."""
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self.model.zero_grad()
         try:

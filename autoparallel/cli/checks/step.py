@@ -1,4 +1,4 @@
-"""One training step's results by name, and how far two of them are apart."""
+"""Collect one training step's results by name, and measure how far two of them are apart."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 def map_inputs(
     inputs: ForwardInputs, convert: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
 ) -> ForwardInputs:
-    """Each tensor becomes a new leaf, so that a step changes none of the originals."""
+    """Return the inputs with each tensor converted into a new leaf, so that a step changes none of the originals."""
     leaves, tree = flatten((inputs.args, dict(inputs.kwargs)))
     return ForwardInputs(
         *tree.unflatten(
@@ -65,7 +65,7 @@ def map_inputs(
 
 
 def _tangents(leaves: Sequence[Any]) -> dict[int, torch.Tensor]:
-    """Fixed random gradients by output leaf: of the model's loss if it returns one, or else of every output."""
+    """Return fixed random gradients by output leaf: for the model's loss if it returns one, or else for all outputs."""
     trained = {at: leaf for at, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.requires_grad}
     losses = {at: leaf for at, leaf in trained.items() if not leaf.ndim}
     generator = torch.Generator().manual_seed(0)
@@ -78,7 +78,7 @@ def _tangents(leaves: Sequence[Any]) -> dict[int, torch.Tensor]:
 def run_step(
     model: nn.Module, inputs: ForwardInputs, outputs: Sequence[Any] | None = None
 ) -> tuple[Results, dict[int, torch.Tensor]]:
-    """The results, and the tangents that backward started from."""
+    """Run forward and backward, and return the results and the tangents that backward started from."""
     output = model(*inputs.args, **inputs.kwargs)
     if outputs is not None:
         leaves, tree = flatten(output)
@@ -94,7 +94,7 @@ def run_step(
 
 
 def collect(model: nn.Module, output: Any, gradients: Mapping[str, Any], input_gradients: Mapping[int, Any]) -> Results:
-    """Whole copies on the CPU, in the order in which a step computes them."""
+    """Return whole CPU copies of a step's buffers, outputs and gradients, in the order in which it computes them."""
     leaves, tree = flatten(output)
     found: dict[Item, Any] = {Item(BUFFER, name): buffer for name, buffer in model.named_buffers()}
     found |= {Item(OUTPUT, f"output{path}"): leaf for path, leaf in zip(tree.paths, leaves, strict=True)}
@@ -108,7 +108,7 @@ def collect(model: nn.Module, output: Any, gradients: Mapping[str, Any], input_g
 
 
 def relative_error(actual: torch.Tensor | None, expected: torch.Tensor | None, floor: float = 0.0) -> float:
-    """The largest difference over the largest expected value, or over `floor` where that is larger."""
+    """Return the largest difference divided by the largest expected magnitude, or by `floor` if that is larger."""
     if actual is None or expected is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return math.inf
     same = (actual == expected) | (actual.isnan() & expected.isnan())

@@ -29,7 +29,7 @@ from autoparallel.search.settings import Settings
 
 
 class Activations:
-    """Every rank makes one, and calls its methods alike."""
+    """Computes every op's values, under a plan or unsplit. Every rank makes one, and calls the same methods."""
 
     def __init__(self, reference: Reference, plan: Plan, mesh: DeviceMesh, peers: Peers) -> None:
         self.reference, self.peers, self.rank = reference, peers, MeshRank(mesh, peers.agree)
@@ -59,11 +59,11 @@ class Activations:
         }
 
     def pieces(self) -> dict[Value, torch.Tensor]:
-        """This rank's piece of each op's results under the plan."""
+        """Return this rank's piece of each op's results under the plan."""
         return self._run(self.placed, with_operands=False)
 
     def wholes(self) -> dict[Value, torch.Tensor]:
-        """Each op's operands and results when nothing is split, which is every menu's first choice."""
+        """Return each op's operands and results when nothing is split, which is the first of every op's strategies."""
         return self._run(replace(self.placed, choices=dict.fromkeys(self.placed.choices, 0)), with_operands=True)
 
     def _run(self, placed: Placed, with_operands: bool) -> dict[Value, torch.Tensor]:

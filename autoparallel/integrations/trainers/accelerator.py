@@ -41,8 +41,17 @@ def require_plain_ddp(accelerator: Any) -> None:
 class Accelerator(accelerate.Accelerator):
     """accelerate's `Accelerator`, whose `prepare` shards each model in place. It gives the numbers of DDP.
 
-    It takes the stock arguments, and the keywords of `parallelize`. Those that describe one model apply to the first.
-    Every rank calls `save_state`, `load_state`, `save_model` and `get_state_dict`.
+    Each model stays sharded from `prepare` on. Every rank calls `save_state`, `load_state`, `save_model` and
+    `get_state_dict`.
+
+    Args:
+        *args: The positional arguments of `accelerate.Accelerator`.
+        **kwargs: Its keywords, and those of `parallelize`. Those that describe one model, such as `plan` or `weights`,
+            apply to the first model that is prepared.
+
+    Raises:
+        ValueError: If accelerate is set up for another kind of parallelism than DDP, such as FSDP or DeepSpeed, or if
+            each rank would train alone because it has found no GPU and `cpu=True` is not set.
 
     Example:
         >>> accelerator = autoparallel.accelerate.Accelerator(mixed_precision="bf16")

@@ -12,14 +12,14 @@ from transformers import TrainerCallback
 from autoparallel.runtime.regions.model import InPlace
 from compat.patching import setting
 
-# One rank may have these by itself, so the others cannot stand by during them.
+# One rank may get these events by itself, so the others cannot serve their shards during them.
 _LONE_EVENTS = {"on_prediction_step", "on_push_begin"}
 _EVENTS = {name for name in vars(TrainerCallback) if name.startswith("on_")} - _LONE_EVENTS
 
 
 @contextlib.contextmanager
 def standing_by(handler: Any, runtime: InPlace | None) -> Iterator[None]:
-    """In this block, the ranks serve their shards until all have handled an event.
+    """Make each rank serve its shards until all have handled a callback event, for the length of the block.
 
     That makes them wait for each other, so it is left out for the events that only the basic callbacks handle.
     """

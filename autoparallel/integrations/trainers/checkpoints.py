@@ -26,11 +26,14 @@ _CHECKED = "*.safetensors", stock.OPTIMIZER_NAME
 
 
 class Checkpointing(transformers.Trainer):
-    """The first rank writes. Ranks that cannot see its files are sent them, if they load or save on each node."""
+    """A Trainer that saves and loads checkpoints while its model is sharded.
+
+    The first rank writes. Ranks that cannot see its files are sent them, if they load or save on each node.
+    """
 
     model: Any
     args: Any
-    _models: Models | None = None  # in one process with no options there are none, and it is the stock Trainer
+    _models: Models | None = None  # None in one process with no options, where this is the stock Trainer
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -70,7 +73,7 @@ class Checkpointing(transformers.Trainer):
         self._agree_on_best(run_dir)
 
     def _agree_on_best(self, run_dir: Path) -> None:
-        """The stock Trainer only notes the best checkpoint on a rank whose own disk has it."""
+        """Give every rank the first rank's best checkpoint. The stock Trainer notes it only where the disk has it."""
         if self._models:
             best, first_dir = self._models.peers.from_first(lambda: (self.state.best_model_checkpoint, run_dir))
             is_of_this_run = best is not None and Path(best).parent == first_dir
@@ -95,11 +98,11 @@ class Checkpointing(transformers.Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        if self._models:  # the file that marks a checkpoint as whole comes next
+        if self._models:  # the file that marks a checkpoint as complete comes next
             self._models.peers.agree()
 
     def _load_weights(self, checkpoint: str) -> bool:
-        """Have each rank read its own shards. Returns False for other files than a whole model's safetensors."""
+        """Have each rank read its own shards. Return False if the files are not a whole model's safetensors."""
         names = stock.SAFE_WEIGHTS_NAME, stock.SAFE_WEIGHTS_INDEX_NAME
         if not self._sharded() or stock._is_peft_model(self.model):
             return False

@@ -1,4 +1,4 @@
-"""The folders of a Trainer's checkpoints: which are whole, and how one is replaced so that a kill loses nothing."""
+"""The folders of a Trainer's checkpoints: which are complete, and how to replace one so that a kill loses nothing."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from autoparallel.checkpoint.checksums import CHECKSUMS, verify_checksums
 from autoparallel.checkpoint.disks import spread
 from autoparallel.runtime.ranks.peers import Peers
 
-_ASIDE = ".replaced-"  # it starts the name of an earlier save of a step, until the new one is whole
+_ASIDE = ".replaced-"  # the prefix of an earlier save of a step, until the new one is complete
 # These files of an earlier save would be loaded in place of the new ones, or together with them.
 _STATE = re.compile(rf"(model|pytorch_model|adapter_model|optimizer|scheduler|scaler|rng_state)\b.*|{CHECKSUMS}")
 
 
 def _is_whole(folder: Path) -> bool:
-    """The trainer's state is written last."""
+    """Return whether a checkpoint is complete, which the trainer's state shows, since it is written last."""
     try:
         json.loads((folder / TRAINER_STATE_NAME).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -30,7 +30,10 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _settle(folder: Path) -> None:
-    """Keep the new save of a step if it is whole, with the user's files from the earlier one, or else the earlier."""
+    """Finish replacing a checkpoint, or undo that if the new save is incomplete.
+
+    A complete new save is kept, and gets the user's files from the earlier one.
+    """
     earlier = folder.with_name(_ASIDE + folder.name)
     if not earlier.exists():
         return
@@ -57,7 +60,10 @@ def last_checkpoint(run_dir: Path) -> str:
 
 @contextlib.contextmanager
 def replacing(folder: Path, peers: Peers, writes: bool) -> Iterator[None]:
-    """Every rank saves a checkpoint in this block. The Trainer may save one step twice, as it does the last."""
+    """Set an earlier save of this step aside while every rank saves a checkpoint in the block.
+
+    The Trainer may save one step twice, as it does the last.
+    """
 
     def in_turn(action: Callable[[], None]) -> None:
         for is_turn in (peers.is_first, not peers.is_first):  # the others that write may see the same disk
@@ -84,6 +90,9 @@ def fetch(folder: Path, peers: Peers) -> None:
 
 
 def _has_checksums(folder: Path) -> bool:
-    """The stock Trainer may have saved over one of our checkpoints, and it leaves our checksums in place."""
+    """Return whether a checkpoint has checksums that are up to date.
+
+    The stock Trainer may have saved over one of our checkpoints, and it leaves our checksums in place.
+    """
     ours, arguments = folder / CHECKSUMS, folder / TRAINING_ARGS_NAME
     return ours.exists() and not (arguments.exists() and arguments.stat().st_mtime > ours.stat().st_mtime)

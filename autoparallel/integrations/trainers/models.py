@@ -29,7 +29,7 @@ from compat.eager.moved import successor_of
 OPTIONS = frozenset(inspect.signature(parallelize).parameters) - {"model"}
 # These options describe the main model. A reference model or a teacher gets the others.
 _OF_ONE_MODEL = {"weights", "plan", "pins", "sample_inputs", "outputs", "microbatches", "fullgraph"}
-_WHOLE_SHARE = 0.5  # of a GPU's memory, up to which whole models are kept on it
+_WHOLE_SHARE = 0.5  # whole models are kept on a GPU if they take at most this fraction of its memory
 
 
 def take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +53,10 @@ def fits_whole(models: Iterable[nn.Module], device: torch.device) -> bool:
 
 
 class Models:
-    """Every rank calls its methods alike. `optimizers` returns those whose parameters follow the models'."""
+    """Shards a trainer's models on one mesh, and makes them whole again. Every rank calls the same methods.
+
+    `optimizers` returns the optimizers that must be pointed at the models' new parameters.
+    """
 
     def __init__(
         self, device: torch.device, options: Mapping[str, Any], optimizers: Callable[[], Iterable[Optimizer]] = tuple
@@ -69,7 +72,7 @@ class Models:
 
     @functools.cached_property
     def peers(self) -> Peers:
-        """All ranks, whether or not a model is sharded."""
+        """The peers of all ranks of the job, whether or not a model is sharded."""
         join(wants_gpu=self._device.type != "cpu")
         return Peers(init_device_mesh(self._device.type, (dist.get_world_size(),)))
 
@@ -117,9 +120,9 @@ class Models:
             point_at(optimizer, replacement)
 
     def shard(self, stays: bool = False) -> InPlace:
-        """Shard all models, and those that are adopted until `restore`. Returns the runtime of the main one.
+        """Shard all models, and any that are adopted before `restore`, and return the runtime of the main one.
 
-        If they are asked to stay so outside `working`, they are never restored.
+        With `stays`, outside a `working` block, they are never restored.
         """
         self._is_sharding = True
         if stays and not self._depth:
@@ -128,7 +131,7 @@ class Models:
         return runtimes[0]
 
     def restore(self, device: torch.device | None = None) -> None:
-        """Make the models that were whole so again: by default on the trainer's device, if there is room."""
+        """Make whole again the models that were whole before: by default on the trainer's device, if there is room."""
         device = device or (self._device if fits_whole(self._all, self._device) else torch.device("cpu"))
         while self._lent:
             if runtime := in_place_of(self._lent.pop()):
@@ -138,7 +141,7 @@ class Models:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """After the outermost such block, the models are restored.
+        """Restore the models when the outermost block of this kind ends.
 
         If it raises they stay sharded, since the other ranks may not be there to gather them.
         """

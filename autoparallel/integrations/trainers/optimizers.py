@@ -42,7 +42,7 @@ def point_at(optimizer: Optimizer, replacement: Callable[[Tensor], Tensor]) -> N
 
 
 def _shard_loaded(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-    """If the tensors are mapped from a file, only this rank's shards are read."""
+    """Shard the state dict that an optimizer is loading. Of memory-mapped tensors, only this rank's shards are read."""
     own, stored = (
         [x for group in each for x in group["params"]] for each in (optimizer.param_groups, packed["param_groups"])
     )
@@ -53,7 +53,7 @@ def _shard_loaded(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any
 
 
 def _sharded(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """Lay out the tensors that have a parameter's shape as it is. Any other stays whole on every rank."""
+    """Shard the state's tensors that have the parameter's shape like the parameter. Any other stays whole."""
 
     def shard(name: str, value: Any) -> Any:
         if not (torch.is_tensor(value) and isinstance(parameter, DTensor)):

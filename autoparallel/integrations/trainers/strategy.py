@@ -30,6 +30,9 @@ _STOCK_OPTIONS = "timeout", "process_group_backend"
 class AutoParallelStrategy:
     """A strategy for Lightning's `Trainer` or for `Fabric` that shards each model in place, with the numbers of DDP.
 
+    Import `lightning`, `pytorch_lightning` or `lightning_fabric` before you make one. Its checkpoints are the single
+    files that `DDPStrategy` writes.
+
     Args:
         **options: Keywords of `parallelize`, and `DDPStrategy`'s `timeout` and `process_group_backend`.
 
@@ -41,7 +44,7 @@ class AutoParallelStrategy:
         >>> fabric = lightning.Fabric(strategy=autoparallel.lightning.AutoParallelStrategy(memory_budget="70GiB"))
     """
 
-    # The host reads these before it says which one it is.
+    # The host, a Trainer or a Fabric, reads these before it sets `accelerator`.
     _accelerator = _precision = _precision_plugin = _checkpoint_io = None
 
     def __init__(self, **options: Any) -> None:
@@ -57,7 +60,7 @@ class AutoParallelStrategy:
 
     @accelerator.setter
     def accelerator(self, accelerator: Any) -> None:
-        """The host sets this first, and it tells which host that is. The object then becomes that one's strategy."""
+        """Become the strategy of the host that the accelerator belongs to. Each host sets this attribute first."""
         modules = [cls.__module__ for cls in type(accelerator).__mro__]
         host = next(host for module in modules for host in _HOSTS if module.startswith(f"{host}."))
         self.__class__ = _class_for(host)
@@ -74,7 +77,7 @@ def _class_for(host: str) -> Any:
 
 
 class _Sharding:
-    """What both hosts' strategies share. Checkpoints are the single files that `DDPStrategy` writes."""
+    """What the strategies for Trainer and Fabric share. Checkpoints are the single files that `DDPStrategy` writes."""
 
     _host: str
     _options: dict[str, Any]
@@ -98,7 +101,7 @@ class _Sharding:
             self.checkpoint_io.save_checkpoint(whole, path, storage_options=storage_options)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        """A plain file is mapped into memory, so that each rank reads only its own shards."""
+        """Load a checkpoint. A plain file is mapped into memory, so that each rank reads only its own shards."""
 
         def load(path: Any, weights_only: bool | None = None) -> Any:
             return torch.load(path, "cpu", mmap=True, weights_only=weights_only)
@@ -127,7 +130,7 @@ class _ForFabric(_Sharding):
         return optimizer
 
     def module_to_device(self, module: nn.Module) -> None:
-        """A model that is too large, or on `meta`, gets there as it is sharded."""
+        """Move a model to the device if it fits whole. One that is too large, or on `meta`, moves as it is sharded."""
         is_real = not (in_place_of(module) or is_on_meta(module))
         if is_real and fits_whole([module], self.root_device):
             module.to(self.root_device)
@@ -136,7 +139,7 @@ class _ForFabric(_Sharding):
         return state_in_order(optimizer)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        """A folder is a distributed checkpoint, as `ModelParallelStrategy` writes."""
+        """Load a checkpoint. A folder is read as a distributed checkpoint, as `ModelParallelStrategy` writes."""
         if os.path.isdir(path):
             sharded = importlib.import_module(f"{self._host}.strategies.model_parallel")
             return sharded._load_checkpoint(Path(path), *args, **kwargs)
@@ -147,7 +150,7 @@ class _ForFabric(_Sharding):
 
 
 class _ForTrainer(_Sharding):
-    """The module is sharded from `setup` to `teardown`."""
+    """The strategy for Lightning's `Trainer`, under which the module is sharded from `setup` to `teardown`."""
 
     lightning_module: Any
     optimizers: list[Optimizer]
@@ -176,7 +179,7 @@ class _ForTrainer(_Sharding):
             module.to(self.root_device)  # this sets its `device`
 
     def configure_ddp(self) -> None:
-        """The sharded module reduces its own gradients."""
+        """Do nothing, since the sharded module reduces its own gradients."""
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)  # type: ignore[misc]
@@ -184,7 +187,7 @@ class _ForTrainer(_Sharding):
             point_at(optimizer, successor_of)
 
     def _step(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """A step is one call of the model, inside which the ranks may differ, unless it steps its own optimizers."""
+        """Run a step as one call of the model, in which the ranks may differ, unless it steps its own optimizers."""
         module, step = self.lightning_module, getattr(super(), name)
         runtime = in_place_of(module)
         if runtime is None or (name == "training_step" and not module.automatic_optimization):
@@ -220,7 +223,10 @@ class _ForTrainer(_Sharding):
 
     @contextmanager
     def _hiding_shards(self) -> Iterator[None]:
-        """The stock `teardown` moves everything to the CPU, where shards could no longer be gathered."""
+        """Hide the optimizers and a sharded module from the stock `teardown`.
+
+        It moves everything to the CPU, where shards could no longer be gathered.
+        """
         module = self.lightning_module
         with (
             setting(self, "_optimizers", []),

@@ -36,8 +36,16 @@ _REFUSED = {
 class Trainer(Checkpointing):
     """transformers' `Trainer` on a sharded model. It gives the numbers of the stock one under DDP.
 
-    It takes the stock arguments, and the keywords of `parallelize`. The model is sharded while the trainer trains,
-    evaluates or predicts, and is whole again afterwards, unless it was loaded with `weights`.
+    The model is sharded while the trainer trains, evaluates or predicts, and is whole again afterwards, unless it was
+    loaded with `weights`. In one process, and with no keyword of `parallelize`, this is the stock trainer.
+
+    Args:
+        *args: The positional arguments of `transformers.Trainer`.
+        **kwargs: Its keywords, and those of `parallelize`.
+
+    Raises:
+        ValueError: If the training arguments set `deepspeed`, `fsdp`, `parallelism_config`, `auto_find_batch_size` or
+            `enable_jit_checkpoint`, if one process would use several GPUs, or if the model is from `auto_parallel`.
 
     Example:
         >>> trainer = autoparallel.huggingface.Trainer(model, args, train_dataset=rows, memory_budget="70GiB")
@@ -75,13 +83,16 @@ class Trainer(Checkpointing):
         return [each for each in (getattr(self, "optimizer", None), *self.accelerator._optimizers) if each is not None]
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if not self._models:  # or else that is done as it is adopted
+        if not self._models:  # otherwise `Models.adopt` moves it
             super()._move_model_to_device(model, device)
 
     def _prepare_model(
         self, prepare: Callable[..., Any], model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        """accelerate adds autocast and compiling, but no DDP. Subclasses prepare reference models and teachers so."""
+        """Adopt a model, and let accelerate add autocast and compilation to it, but no DDP.
+
+        Subclasses prepare their reference models and teachers through this too.
+        """
         assert self._models is not None
         self._models.adopt(model, is_main=model is self.model)
         if not evaluation_mode:  # a subclass may train in a loop of its own
@@ -127,7 +138,7 @@ class Trainer(Checkpointing):
         return optimizer
 
     def _around_evaluation(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """This stands outside a subclass's loop, which may go on to use the model.
+        """Run an evaluation loop with the model sharded. It wraps a subclass's loop, which may use the model later.
 
         sentence-transformers has each rank encode other rows, in other numbers of calls, unless it sees FSDP.
         """
@@ -142,9 +153,10 @@ class Trainer(Checkpointing):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """The stock Trainer passes all ranks' count of labels, and multiplies the loss by the number of ranks.
+        """Compute the loss with the ranks' mean count of labels, in place of their total.
 
-        That is wrong for any part of a loss that ignores the count. Passing the mean count is right for both kinds.
+        The stock Trainer passes the total, and multiplies the loss by the number of ranks. That is wrong for any part
+        of a loss that ignores the count, while the mean count is right for both kinds.
         """
         if not (self._models and self.args.average_tokens_across_devices):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)

@@ -13,7 +13,7 @@ Named = Iterator[tuple[str, Tensor]]
 
 
 def send_whole_weights(generation: Any) -> None:
-    """`generation` is a trainer's `VLLMGeneration`, if it has one. Older ones gather only what they know to be FSDP."""
+    """Make a trainer's `VLLMGeneration`, if it has one, send whole weights. Older ones gather only those of FSDP."""
     if generation is not None and "_iter_named_params" not in vars(generation):
         generation._iter_named_params = functools.partial(_whole, generation._iter_named_params)
 

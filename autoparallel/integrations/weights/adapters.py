@@ -16,7 +16,7 @@ from compat.eager.modules import place_of
 
 @contextlib.contextmanager
 def merging(state: State) -> Iterator[None]:
-    """Every rank enters."""
+    """Make peft's layers merge and unmerge on whole weights in this block. Every rank enters it."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     state.refresh()

@@ -29,7 +29,7 @@ def inherits(method: Callable[..., Any], package: str, kind: str) -> bool:
 
 
 def converted(model: Any, stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Under the model's names, as `from_pretrained` would have them."""
+    """Return the stored tensors under the model's names, converted as `from_pretrained` would convert them."""
     if not is_from("transformers", "PreTrainedModel", type(model)):
         return dict(stored)
     from transformers import core_model_loading as loading

@@ -37,7 +37,7 @@ def save_pretrained(state: State, method: Callable[..., Any], /, *args: Any, **k
 
 
 def intercept_save_pretrained(state: State, includes_root: bool = False) -> None:
-    """Send the submodules' `save_pretrained` through the function above, and one that was set on the model itself."""
+    """Route the submodules' `save_pretrained`, and one set on the model itself, through our `save_pretrained`."""
     for module in state.model.modules():
         patched = vars(module).pop(_NAME, None)
         patched = patched.patched if isinstance(patched, SavePretrained) else patched
@@ -79,7 +79,7 @@ class SavePretrained:
 
 
 class _Absent(Tensor):
-    """A `meta` tensor in the place of one that was not gathered. `torch.save` would write a plain one in silence."""
+    """A `meta` tensor in the place of one that was not gathered. Saving it raises, which a plain one would not."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("save_pretrained writes a tensor that its state_dict lacks. Pass them all, or no state_dict.")
@@ -119,7 +119,10 @@ class _Call:
         return self._result
 
     def _save_if_whole(self) -> bool:
-        """Whole weights need no other rank, so scripts often save them on the first one only."""
+        """Save the given state dict if its tensors are whole, and return whether they were.
+
+        Whole weights need no other rank, so scripts often save them on the first one only.
+        """
         given = self._options["state_dict"]
         if given is None or any(isinstance(each, DTensor) for each in tensors_within(given)):
             return False

@@ -34,7 +34,7 @@ def can_stream(state: State, method: Callable[..., Any], options: Mapping[str, A
 
 
 def stream(state: State, options: Mapping[str, Any], save_configs: Callable[[], Any]) -> None:
-    """Write the weights, which get their files' names only once all are whole. Every rank calls this."""
+    """Write the weights, and give the files their final names only once all are complete. Every rank calls this."""
     model: Any = state.model
     peers, folder = state.job.peers, Path(options["save_directory"])
     tied, ignored = getattr(model, "all_tied_weights_keys", ()), getattr(model, "_keys_to_ignore_on_save", None) or ()
@@ -64,7 +64,7 @@ def _blank(entry: Entry) -> Tensor:
 
 
 class _Writer:
-    """Holds one file's tensors, and those of one conversion."""
+    """Writes the safetensors files as tensors arrive. It holds only one file's tensors, and those of one conversion."""
 
     def __init__(self, model: Any, folder: Path, entries: Mapping[str, Entry], options: Mapping[str, Any]) -> None:
         from huggingface_hub import split_torch_state_dict_into_shards
@@ -87,7 +87,7 @@ class _Writer:
         return revert_weight_conversion(self._model, tensors) if self._reverts else tensors
 
     def _units(self, blanks: Mapping[str, Tensor]) -> Iterator[tuple[Sequence[str], dict[str, Tensor]]]:
-        """The shortest runs of tensors that convert by themselves as they do among all."""
+        """Yield the shortest runs of tensors that convert by themselves as they do among all, each with its result."""
         shapes = {name: blank.shape for name, blank in self._revert(dict(blanks)).items()}
         unit: dict[str, Tensor] = {}
         for at, (name, blank) in enumerate(blanks.items(), 1):

@@ -23,7 +23,9 @@ from compat.trees import map_tensors, tensors_in
 
 
 class Calls:
-    """The runtime for one model. Every rank opens it, and leaves once all have; in between the ranks may differ.
+    """Runs one model's Python on sharded weights.
+
+    Every rank opens a call, and leaves it once all have finished. In between, the ranks may run different code.
 
     Subclasses say what happens as it opens, and what each rank's gradients weigh.
     """
@@ -41,7 +43,7 @@ class Calls:
         self.lender = Lender(team, ())
 
     def follow(self, extra: nn.Module | None = None) -> None:
-        """Take up the parameters that the model has now, and those of a submodule that was taken out of it."""
+        """Track the parameters that the model has now, and those of `extra`, a submodule that was taken out of it."""
         root = (
             self.state.model
             if extra is None or extra in self.state.model.modules()
@@ -56,7 +58,10 @@ class Calls:
 
     @contextlib.contextmanager
     def opened(self, what: str | None) -> Iterator[None]:
-        """`what` names the call, for the error that ranks in different calls get. Without it, this rank is alone."""
+        """Open a call for the length of the block, and wait for the other ranks at its end.
+
+        `what` names the call, for the error that ranks in different calls get. If it is None, this rank calls alone.
+        """
         server, peers = self.lender.server, self.team.peers
         if what and not in_backward():
             server.abandon()
@@ -91,7 +96,7 @@ class Calls:
             self.lender.release_all()
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run Python inside `outermost`, or inside another such run."""
+        """Call `function` with whole weights, inside an `outermost` block or inside another such call."""
         if self.depth:
             return function(*args, **kwargs)
         during, is_repeated = self.during, self.lender.server.is_backward
@@ -118,7 +123,7 @@ class Calls:
         return map_tensors(tie, result)
 
     def _begin(self) -> None:
-        """Turn to backward, unless the model's own forward is differentiating something."""
+        """Switch to backward mode, unless it is the model's own forward that is differentiating something."""
         server = self.lender.server
         if not (self.depth or server.is_backward):
             server.is_backward = True

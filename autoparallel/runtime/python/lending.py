@@ -41,13 +41,13 @@ class _Resident:
         self.lent: dict[Pass | None, Sequence[Tensor]] = {}
 
     def written(self) -> list[int]:
-        """Return the places of the copies that the model's code has changed."""
+        """Return the indices of the gathered copies that the model's code has changed."""
         now = versions(self.wholes)
         return [] if now == self.versions else [at for at, each in enumerate(self.versions) if each != now[at]]
 
 
 class Pass:
-    """One outermost call's part in autograd. Everything in it depends on `token`, whose backward thus runs last.
+    """The autograd state of one outermost call. Everything in it depends on `token`, whose backward thus runs last.
 
     `weight` multiplies this rank's gradients before they are averaged. `begin` is called when backward reaches it.
     """
@@ -59,7 +59,10 @@ class Pass:
         self.kept: _Resident | None = None
 
     def token(self, is_detached: bool = False) -> Tensor:
-        """A detached one serves a recomputation, whose gradients the running backward delivers."""
+        """Return an empty tensor whose backward gives the parameters their gradients.
+
+        A detached token has no such backward. It serves a recomputation, whose gradients the running backward delivers.
+        """
         device = self.lender.team.rank.device
         if is_detached or not self.parameters:
             return torch.empty(0, device=device, requires_grad=bool(self.parameters))
@@ -67,7 +70,7 @@ class Pass:
 
 
 class Lender:
-    """Keeps the last few units that were used, or as many as fit in `room` bytes."""
+    """Gathers units of weights on demand, and keeps the last few that were used, or as many as fit in `room` bytes."""
 
     def __init__(self, team: Team, units: Sequence[Unit]) -> None:
         self.team, self.server, self.room = team, Server(team, units), 0
@@ -96,7 +99,7 @@ class Lender:
         return found
 
     def _release(self, resident: _Resident) -> None:
-        """A unit that forward has changed is kept until `end_call`."""
+        """Drop a gathered unit. One that forward has changed is kept until `end_call`."""
         unit, wholes = resident.unit, resident.wholes
         written = [at for at in resident.written() if not self._is_own(unit, at, wholes[at])]
         if not written:
@@ -119,7 +122,7 @@ class Lender:
         return bool(changed) and not changed.isdisjoint(map(id, module.parameters()))
 
     def keep_last(self, during: Pass) -> None:
-        """Leave the unit that a forward has used last to its backward, which starts there. Only one pass has one."""
+        """Keep the unit that a forward used last for its backward, which starts there. Only one pass keeps a unit."""
         if earlier := self._keeper and self._keeper():
             earlier.kept = None
         last = next(reversed(self._resident.values()), None)
@@ -134,7 +137,7 @@ class Lender:
             self._written.clear()
 
     def end_call(self, point: Point | None) -> None:
-        """Wait at this point for all ranks, and give the shards what they have all written to their copies."""
+        """Wait at `point` for all ranks, and copy their writes to gathered weights, which must agree, to the shards."""
         self.release_all()
         changes = [(unit, at, x.wholes[at]) for unit, x in self._written.items() for at in x.written()]
         own = writes.digest(changes)
@@ -148,7 +151,7 @@ class Lender:
             writes.store(*change)
 
     def lend(self, place: Place, during: Pass | None, token: Tensor | None) -> Tensor:
-        """Without a pass, the result has no gradient."""
+        """Return the whole value of a parameter, for the model's code. If `during` is None, it gets no gradient."""
         resident, unit = self._fetch(place.unit), place.unit
         if during not in resident.lent:
             with torch.inference_mode(False):
@@ -173,7 +176,7 @@ class Lender:
 
 
 class _Gather(torch.autograd.Function):
-    """Its results are whole parameters. Its backward hands their gradients to the server."""
+    """Attaches a unit's whole parameters to autograd. Its backward hands their gradients to the server."""
 
     @staticmethod
     def forward(ctx: Any, token: Tensor, during: Pass, unit: Unit, trained: list[int], wholes: list[Tensor]) -> Any:
@@ -202,7 +205,7 @@ class _Gather(torch.autograd.Function):
 
 
 class _Anchor(torch.autograd.Function):
-    """Its empty result depends on some tensors. Subclasses say what its backward does."""
+    """Returns an empty tensor that depends on the given tensors. Subclasses say what its backward does."""
 
     @staticmethod
     def forward(ctx: Any, during: Pass, *tensors: Tensor) -> Tensor:
@@ -212,7 +215,7 @@ class _Anchor(torch.autograd.Function):
 
 
 class _Deliver(_Anchor):
-    """Its backward waits for all ranks and all reductions, and gives the parameters their gradients."""
+    """An anchor whose backward waits for all ranks and all reductions, and gives the parameters their gradients."""
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
@@ -254,7 +257,7 @@ def _as_gradient(shard: Tensor, parameter: Tensor, place: Place) -> Tensor:
 
 
 class Boundary(_Anchor):
-    """Stands before a call's inputs. Its backward waits for all ranks, before the gradients of those go on."""
+    """An anchor on a call's inputs. Its backward waits for all ranks before the inputs' gradients flow on."""
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[None, ...]:
@@ -266,7 +269,7 @@ class Boundary(_Anchor):
 
 
 class Tie(torch.autograd.Function):
-    """Makes a backward from an output reach the `anchors`, as it does on the ranks that went another way."""
+    """Makes a backward from an output reach the `anchors`, as it does on ranks whose Python took another path."""
 
     @staticmethod
     def forward(ctx: Any, during: Pass, output: Tensor, *anchors: Tensor) -> Tensor:

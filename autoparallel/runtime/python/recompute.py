@@ -20,7 +20,7 @@ _CONTAINERS = (list, dict, set)
 
 
 class _Snapshot:
-    """What a block's forward may read and also change: its attributes, its buffers and Python's generators."""
+    """A snapshot of what a block's forward may both read and change: attributes, buffers and Python's generators."""
 
     def __init__(self, block: nn.Module) -> None:
         self._attributes = [
@@ -82,7 +82,7 @@ def recomputed(block: nn.Module, function: Callable[..., Any], args: Sequence[An
 def as_it_was(
     block: nn.Module, buffers: Sequence[tuple[Tensor, Tensor]], before: _Snapshot | None = None
 ) -> Iterator[None]:
-    """Give the block's buffers the earlier values that they are paired with. What it changes meanwhile is undone."""
+    """Give the block's buffers the earlier values that they are paired with, and undo all changes on exit."""
     now, copies = _Snapshot(block), {id(buffer): old.clone() for buffer, old in buffers}
     try:
         (before or now).restore()

@@ -17,7 +17,7 @@ from compat.python.hooks import versions
 
 
 class Activations:
-    """The memory that saved tensors hold at this moment, in one model."""
+    """Counts the bytes that one model's saved tensors hold at this moment."""
 
     def __init__(self) -> None:
         self.nbytes = 0
@@ -30,7 +30,7 @@ class Activations:
         self.nbytes += nbytes * (bool(before + holders) - bool(before))
 
     def count_while_alive(self, owner: object, nbytes: int) -> None:
-        """Count the bytes that `owner` stands for, which no hook sees."""
+        """Count `nbytes` until `owner` is freed, for saved tensors that no hook sees."""
         self.add(-id(owner), nbytes, 1)
         weakref.finalize(owner, self.add, -id(owner), nbytes, -1)
 
@@ -42,7 +42,7 @@ def _changed(what: str) -> RuntimeError:
 
 
 class _Activation:
-    """Autograd does not check the version of a tensor that a hook has packed, so this does."""
+    """A saved activation that checks its own version, which autograd does not do for a tensor that a hook packed."""
 
     __slots__ = ("_changes", "_counter", "_memory", "_tensor")
 
@@ -66,7 +66,7 @@ class _Activation:
 
 
 class _Weight:
-    """A view of a gathered weight, which backward gathers again."""
+    """A saved view of a gathered weight. It keeps only the view's geometry, and backward gathers the weight again."""
 
     __slots__ = ("_changes", "_during", "_geometry", "_place")
 

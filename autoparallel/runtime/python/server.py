@@ -1,8 +1,9 @@
-"""Serve a model's shards to ranks whose Python may take different ways through it.
+"""Serve a model's shards to ranks whose Python may take different paths through it.
 
-Whenever a rank needs the others, it meets them and says what for: to gather a unit, to reduce one's gradients, or to
-wait at some point, such as the end of the call. One request is served by all, and the ranks whose turn it was not ask
-again. So a rank that skips a submodule, or leaves early, still gives its shards, and adds zeros to the gradients.
+Whenever a rank needs the others, it joins a consistency check and says what for: to gather a unit, to reduce a unit's
+gradients, or to wait at some point, such as the end of the call. One request is served by all, and the ranks whose turn
+it was not ask again. So a rank that skips a submodule, or leaves early, still gives its shards, and adds zeros to the
+gradients.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _PAYLOAD = 8
 
 
 class Point(NamedTuple):
-    """A place at which a rank waits for the others. `description` completes "one rank waits at"."""
+    """A place at which a rank waits for the others. Errors say that a rank "waits at" its `description`."""
 
     description: str
     number: int = 0  # if it is above 0, the ranks that wait here may go on alone when the others are elsewhere
@@ -37,18 +38,18 @@ class _Running(NamedTuple):
 
 
 class Server:
-    """Every rank holds one for each model, in the same state."""
+    """Serves the ranks' requests to gather and reduce units. Every rank holds one per model, in the same state."""
 
     def __init__(self, team: Team, units: Sequence[Unit]) -> None:
         self._team, self.units = team, units
         self.is_backward, self.prefetches = False, True
-        self.unreduced: dict[Unit, dict[int, Tensor]] = {}  # this rank's whole gradients, by their place in the unit
+        self.unreduced: dict[Unit, dict[int, Tensor]] = {}  # this rank's whole gradients, by their index in the unit
         self.reduced: dict[int, Tensor] = {}  # this rank's shards of the sums, by the id of the parameter
-        self._ready: Unit | None = None  # whose gradients are complete
+        self._ready: Unit | None = None  # the unit whose gradients are complete, and wait to be reduced
         self._gathering: _Running | None = None
         self._reducing: _Running | None = None
         self._reduced_places: list[int] = []
-        self._last: int | None = None  # the unit that was gathered last, unless the ranks have met at a point since
+        self._last: int | None = None  # the unit that was gathered last, unless all ranks have reached a point since
         self._followers: dict[tuple[bool, int], int | None] = {}
 
     def gather(self, unit: Unit) -> list[Tensor]:
@@ -60,7 +61,10 @@ class Server:
             del wholes
 
     def reduce(self, unit: Unit) -> None:
-        """Hand over what `unreduced` holds of a unit. The request goes with the next one, which is about to come."""
+        """Queue the reduction of a unit's gradients in `unreduced`.
+
+        The request is sent with the next, which comes soon.
+        """
         if unit in self.unreduced and unit is not self._ready:
             self._flush()
             self._ready = unit if unit in self.unreduced else None
@@ -104,7 +108,7 @@ class Server:
         return self._team.peers.agree(numbers, purpose, self._team.identity)
 
     def _serve(self, first: int, gathered: int) -> list[Tensor]:
-        """Serve the first of all requests if it is a reduction, and then the first for a gather."""
+        """Serve the most urgent request if it is a reduction, and then the most urgent gather, if there is one."""
         with torch.no_grad():
             if first != gathered:
                 self._reduce(self._unit_of(first))
@@ -158,7 +162,7 @@ class Server:
         self._reducing = _Running(unit, transfers.started(transfers.reduce(gradients, shardings, self._team.rank)))
 
     def finish_reducing(self) -> None:
-        """Every rank calls this at the same point."""
+        """Wait for the running reduction, and add its shards to `reduced`. Every rank calls this at the same point."""
         running, self._reducing = self._reducing, None
         for at, shard in zip(self._reduced_places, running.finish(), strict=True) if running else ():
             parameter = running.unit.parameters[at]  # type: ignore[union-attr]

@@ -63,7 +63,7 @@ def _split_on(sharding: Sharding, axis: int, rank: MeshRank) -> tuple[int, int, 
 
 
 def gather(shards: Sequence[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Steps:
-    """Each result is contiguous, and has memory of its own unless it was never split."""
+    """Gather whole tensors from their shards. Each is contiguous, and has its own memory unless it was never split."""
     held, has_yielded = list(shards), False
     for axis, group in reversed(list(enumerate(rank.groups))):
         ranks = group.size()
@@ -126,7 +126,10 @@ def reduce(gradients: list[Tensor], shardings: Sequence[Sharding], rank: MeshRan
 
 
 def _is_native(tensor: Tensor) -> bool:
-    """On gloo, a gather and a reduce-scatter are fastest as an all-to-all in which no rank sends to itself."""
+    """Return whether to use the backend's own all-gather and reduce-scatter.
+
+    On gloo, both are fastest as an all-to-all in which no rank sends to itself.
+    """
     return not tensor.is_cpu
 
 
@@ -138,7 +141,10 @@ def _to_others(flat: Tensor, rank: MeshRank, axis: int) -> Tensor:
 
 
 def _start_gathers(packets: list[list[Tensor]], rank: MeshRank, axis: int) -> list[Callable[[], list[Tensor]]]:
-    """Start to gather packets of flat tensors. Each function returns its packet's, with one row for each rank."""
+    """Start to gather packets of flat tensors, and return for each packet a function that waits for it.
+
+    That function returns the packet's tensors, each with one row for each rank.
+    """
     if not packets:
         return []
     group, place, is_native = rank.groups[axis], rank.coords[axis], _is_native(packets[0][0])

@@ -17,7 +17,10 @@ _LARGE_SHARE = 1 / 3  # an item of a list is divided further if it holds more of
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """`number` is the same on every rank, and grows in the order in which the model lists its parameters."""
+    """Parameters that are gathered and reduced together.
+
+    `number` is the same on every rank, and grows in the order in which the model lists its parameters.
+    """
 
     number: int
     parameters: list[Tensor]
@@ -49,7 +52,7 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def units_of(model: nn.Module, shardings: dict[int, Sharding]) -> list[Unit]:
-    """`shardings` has each parameter's, by its id."""
+    """Divide a model's parameters into units. `shardings` maps each parameter's id to its sharding."""
     blocks, seen = set(blocks_of(model)), set[int]()
     small = min(_SMALL_SHARE * nbytes_of(model.parameters()), _SMALL_NBYTES)
 

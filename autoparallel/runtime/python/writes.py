@@ -28,6 +28,9 @@ def would_change(unit: Unit, at: int, whole: Tensor) -> bool:
 
 
 def store(unit: Unit, at: int, whole: Tensor) -> None:
-    """The copy may have a narrower dtype, so the elements that it has not changed keep their precision."""
+    """Write this rank's piece of a gathered parameter back to its shard.
+
+    The gathered copy may have a narrower dtype, so only changed elements are written. The rest keep their precision.
+    """
     shard, piece = _shard_and_piece(unit, at, whole)
     shard.copy_(torch.where(shard.to(piece.dtype) == piece, shard, piece))

@@ -1,1 +1,1 @@
-"""What the ranks of one module share: their meetings, their shards, and the checks that they agree."""
+"""What the ranks of one module share: their shards, and the consistency checks that keep them in step."""

@@ -1,4 +1,4 @@
-"""Mark memory that has been given no values, so that it is recognised whichever way values may arrive."""
+"""Mark uninitialised memory with a bit pattern, so that it is recognised however the values may later be written."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def blank_(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_blank(tensor: torch.Tensor, is_parameter: bool) -> bool:
-    """Any NaN counts in a parameter, since it may have been computed from a blank. A buffer may hold NaN on purpose."""
+    """Return whether a tensor still lacks values.
+
+    Any NaN counts in a parameter, since it may have been computed from a blank. A buffer may hold NaN on purpose.
+    """
     if tensor.is_meta or not tensor.numel():
         return tensor.is_meta
     if not is_inexact(tensor.dtype):

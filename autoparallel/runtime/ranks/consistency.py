@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 
 class ConsistencyCheck:
-    """By one all-reduce, which NCCL runs as a tree at this size.
+    """Takes the ranks' elementwise maximum by one all-reduce, which NCCL runs as a tree at this size.
 
     It has a stream of its own, so the host waits for the other ranks and not for the work that it has queued.
     """
@@ -20,7 +20,7 @@ class ConsistencyCheck:
         self._devices = torch.get_device_module(device.type)
         self._stream = self._devices.Stream(priority=-1)
         self._posted: list[tuple[Any, torch.Tensor]] = []
-        self.count = 0  # of those that have taken place. One that was refused during a save has not.
+        self.count = 0  # the checks that have taken place, which excludes one that was refused during a save
 
     def largest(self, words: np.ndarray) -> np.ndarray:
         with self._devices.stream(self._stream):
@@ -30,7 +30,7 @@ class ConsistencyCheck:
         return words
 
     def post(self, words: np.ndarray) -> None:
-        """Take part without waiting. `words` reaches every rank, unless another rank's posted ones do."""
+        """Join a check without waiting for it. `words` reaches every rank, unless those that another rank posted do."""
         with self._devices.stream(self._stream):
             self._posted += self._start(words)
         self.count += 1
@@ -51,7 +51,10 @@ class ConsistencyCheck:
 
 
 class GlooConsistencyCheck(ConsistencyCheck):
-    """Gloo's all-reduce is a ring. Instead each rank tells the one 1, 2, 4, ... places on all that it has heard."""
+    """Takes the maximum in logarithmic time on gloo, whose all-reduce is a ring.
+
+    In successive rounds, each rank sends its maximum so far to the rank 1, 2, 4, ... places ahead.
+    """
 
     def _distances(self) -> list[int]:
         return [1 << power for power in range((self.group.size() - 1).bit_length())]

@@ -1,4 +1,4 @@
-"""What all the parts of one parallel module work with."""
+"""The settings, mesh, ranks and plan that all the parts of one parallel module work with."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ _CHECKS: weakref.WeakKeyDictionary[Any, dict[Hashable, ConsistencyCheck]] = weak
 
 
 class Purpose(enum.Enum):
-    """What a rank is doing when it meets the others, and how that can still differ from what they do."""
+    """What a rank is doing at a consistency check, and how ranks with the same purpose can still differ."""
 
     OTHER = "plans, saves, loads or captures", "do different things"
     CALL = "calls the module", "call different modules"
@@ -47,7 +47,7 @@ _PURPOSES = list(Purpose)
 
 
 def stable_hash(*values: Any) -> int:
-    """The same in every process, and small enough for a meeting."""
+    """Return a hash that is the same in every process, and small enough for a consistency check to carry."""
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=_SUBJECT_BITS // 8).digest())
 
 
@@ -69,7 +69,10 @@ def _decoded(text: bytes) -> Exception:
 
 
 def _check_of(mesh: DeviceMesh, ranks: Sequence[int]) -> ConsistencyCheck:
-    """On the mesh's backend and with its timeout, but in a group of its own: a failure must not pair up with data."""
+    """Return the consistency check of some ranks, on the mesh's backend and with its timeout.
+
+    It has a process group of its own, so that the report of a failure cannot pair up with a collective on data.
+    """
     groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
     backend, timeout = backend_of(groups[0], mesh.device_type), timeout_of(groups, mesh.device_type)
     known, key = _CHECKS.setdefault(dist.group.WORLD, {}), (*ranks, backend, timeout)
@@ -82,9 +85,10 @@ def _check_of(mesh: DeviceMesh, ranks: Sequence[int]) -> ConsistencyCheck:
 
 
 class Peers:
-    """Every meeting takes the maximum of the same number of words, so any two pair up.
+    """The ranks of a mesh, and the consistency checks between them.
 
-    They carry a few numbers, and the message of a rank that failed.
+    Every check takes the maximum of the same number of words, so any two pair up. The words carry a few numbers, and
+    the message of a rank that failed.
     """
 
     def __init__(self, mesh: DeviceMesh) -> None:
@@ -108,7 +112,10 @@ class Peers:
         return other
 
     def agree(self, numbers: Sequence[int] = (), purpose: Purpose = Purpose.OTHER, subject: int = 0) -> list[int]:
-        """The largest of each number over the ranks. Raises if a rank has failed, or has come for something else."""
+        """Run a consistency check, and return the largest of each number over the ranks.
+
+        It raises if a rank has failed, or has come with another purpose or subject.
+        """
         if self._check is None:
             return list(numbers)
         words = np.zeros(_NUMBERS + _MESSAGE_WORDS, dtype=np.int64)
@@ -140,11 +147,14 @@ class Peers:
         return error
 
     def largest(self, numbers: np.ndarray) -> np.ndarray:
-        """Return the largest of each number over the ranks. Only for right after a meeting, when none has failed."""
+        """Return the largest of each number over the ranks.
+
+        Call it only right after a consistency check, when no rank can have failed.
+        """
         return numbers if self._check is None else self._check.largest(numbers.astype(np.int64))
 
     def out_of_step(self, doing: str) -> RuntimeError:
-        """Return an error that says what each rank is doing. Every rank calls this, once they have met apart."""
+        """Return an error that says what each rank is doing. Every rank calls this, once a check shows they differ."""
         ranks = {what: rank for rank, what in reversed(list(zip(self.ranks, self.gather(doing), strict=True)))}
         told = " while ".join(f"rank {rank} {what}" for what, rank in sorted(ranks.items(), key=lambda x: x[1])[:3])
         error = RuntimeError(
@@ -159,11 +169,14 @@ class Peers:
         return highest == -lowest
 
     def new_identity(self) -> int:
-        """A number that every rank gives to one new module, and to no other."""
+        """Return a number that identifies one new module, and is the same on every rank."""
         return self.from_first(lambda: stable_hash(next(_IDENTITIES)))
 
     def shapes(self, own: Mapping[str, tuple[int, ...]]) -> list[dict[str, tuple[int, ...]]]:
-        """Every rank's, in the mesh's order. Only for right after a meeting, when no rank can have failed."""
+        """Return every rank's shapes, in the mesh's order.
+
+        Call it only right after a consistency check, when no rank can have failed.
+        """
         if self._check is None or not any(own.values()):
             return [dict(own)] * len(self.ranks)
         table = np.zeros((len(self.ranks), sum(map(len, own.values()))), dtype=np.int64)
@@ -172,7 +185,7 @@ class Peers:
         return [{name: tuple(itertools.islice(row, len(shape))) for name, shape in own.items()} for row in rows]
 
     def fail(self, error: BaseException, wait: bool = False) -> None:
-        """Make the other ranks raise at their next meeting. Only wait where they are sure to come to one."""
+        """Make the other ranks raise at their next consistency check. Set `wait` only if they are sure to reach one."""
         if self._check is None or getattr(error, _KNOWN, False):
             return
         setattr(error, _KNOWN, True)
@@ -184,7 +197,7 @@ class Peers:
 
     @contextmanager
     def propagate_errors(self) -> Iterator[None]:
-        """If the block raises, so do the other ranks at their next meeting."""
+        """Make an error in the block raise on the other ranks too, at their next consistency check."""
         try:
             yield
         except Exception as error:
@@ -193,7 +206,7 @@ class Peers:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all."""
+        """Make an error in the block on any rank raise on all ranks, which wait for each other at its end."""
         try:
             yield
         except Exception as error:
@@ -202,7 +215,7 @@ class Peers:
         self.agree()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the mesh's order."""
+        """Return every rank's value, in the mesh's order."""
         if self.group is None:
             return [value] * len(self.ranks)
         values: list[Any] = [None] * len(self.ranks)
@@ -214,7 +227,7 @@ class Peers:
         return self.from_rank(0, compute)
 
     def from_rank(self, place: int, compute: Callable[[], T]) -> T:
-        """The rank at this place in the mesh computes, and all get its result or its error."""
+        """Call `compute` on the rank at this place in the mesh, and give all ranks its result or its error."""
         with self.together():
             box: list[Any] = [compute() if self.group is None or dist.get_rank() == self.ranks[place] else None]
         if self.group is not None:
@@ -222,7 +235,10 @@ class Peers:
         return box[0]
 
     def from_first_alone(self, compute: Callable[[], bool]) -> bool:
-        """Like `from_first`, but the first rank waits for no other, so it may also be the only one to call this."""
+        """Call `compute` on the first rank, and give its result or its error to every rank that calls this.
+
+        Unlike in `from_first`, the first rank waits for no other, so it may also be the only caller.
+        """
         if self._check is None:
             return compute()
         store, group = default_store(), self._check.group

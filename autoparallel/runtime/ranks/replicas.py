@@ -15,9 +15,9 @@ from autoparallel.runtime.ranks.job import Team
 from autoparallel.runtime.ranks.peers import stable_hash
 from compat.python.guards import checksum
 
-FIRST_CALLS = 3  # in which the ranks compare their replicas before any work starts, on any device
+FIRST_CALLS = 3  # the number of calls in which the ranks compare replicas before any work starts, on any device
 _SMALL_NUMEL, _CHUNK_NUMEL = 1 << 12, 1 << 20
-_SCRAMBLE, _PRIME = 0x2545F4914F6CDD1D, (1 << 53) - 111  # what is left after a division by it fits a float64
+_SCRAMBLE, _PRIME = 0x2545F4914F6CDD1D, (1 << 53) - 111  # a remainder modulo the prime fits a float64
 _ROUNDINGS = 8  # a GPU may compute a replica in another order
 
 
@@ -30,7 +30,7 @@ class Replicated(NamedTuple):
 class _Sketch(NamedTuple):
     projection: float
     tolerance: float  # how far rounding may move it
-    text: str  # of a single number
+    text: str  # the value as text, if the tensor is a single number
     codes: Codes
 
 
@@ -43,12 +43,12 @@ def _is_cheap(tensor: Replicated) -> bool:
 
 
 def quick_digest(tensors: Sequence[Replicated]) -> int:
-    """Return a number for a meeting to carry. It covers all names, and the values that cost nearly nothing to read."""
+    """Return a digest for a consistency check. It covers all names, and the values that cost nearly nothing to read."""
     return stable_hash([(each.name, _is_cheap(each) and checksum(each.shard)) for each in tensors])
 
 
 def require_alike(tensors: Sequence[Replicated], job: Team, advice: str) -> None:
-    """Every rank calls this, and every rank raises."""
+    """Raise on every rank if the replicas of a tensor differ by more than rounding. Every rank calls this."""
     if job.peers.group is not None:
         pairs = ((each, _project(each.shard).tolist()) for each in tensors)
         own = {each.name: _Sketch(x, y, _text(each.shard), each.codes) for each, (x, y) in pairs}
@@ -56,7 +56,7 @@ def require_alike(tensors: Sequence[Replicated], job: Team, advice: str) -> None
 
 
 def start_comparing(tensors: Sequence[Replicated], job: Team, advice: str) -> Callable[[], None]:
-    """Compare what `quick_digest` leaves out, right after a meeting at which the ranks' digests were equal.
+    """Compare what `quick_digest` leaves out, right after a consistency check found the ranks' digests equal.
 
     Tensors on the CPU are compared at once. For others, call the result once the step's work is queued: the host then
     waits for their sketches while the device is busy.

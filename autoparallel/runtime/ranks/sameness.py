@@ -46,7 +46,7 @@ def same_on_every_rank(workload: Workload, peers: Peers, settings: Settings) -> 
 
 
 def _facts(workload: Workload) -> dict[str, Any]:
-    """Return what the ranks must agree on, the most telling first."""
+    """Return what the ranks must agree on, with the facts that best explain a difference first."""
     graph, joint, model = workload.graph, workload.joint, workload.model
     python, names = joint.python, input_names(joint)
     state = [*model.named_parameters(), *model.named_buffers()]

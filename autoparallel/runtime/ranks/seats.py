@@ -10,7 +10,7 @@ from autoparallel.runtime.ranks.peers import Peers
 
 
 def find_cluster(given: Cluster | None, peers: Peers, mesh: DeviceMesh) -> Cluster:
-    """Every rank calls this."""
+    """Return the given cluster, or else the detected one, with the mesh's ranks placed in it. Every rank calls this."""
     shape = tuple(mesh.shape)
     if given or peers.is_fake:
         return with_ranks(given or detect_cluster(mesh.device_type), peers.ranks, shape)

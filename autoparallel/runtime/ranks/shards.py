@@ -1,4 +1,4 @@
-"""Between whole tensors, local shards and DTensors."""
+"""Convert between whole tensors, local shards and DTensors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from compat.dtensor import Layout, layout_for, splits_of, wrap
 
 
 def piece_of(shape: Shape, codes: Codes, mesh: MeshShape, coords: Coords) -> tuple[slice, ...]:
-    """The part of a whole tensor that one rank holds."""
+    """Return the slices of a whole tensor that the rank at `coords` holds."""
     spans = (span(size, axes_of(codes, dim), mesh, coords) for dim, size in enumerate(shape))
     return tuple(slice(start, start + length) for start, length in spans)
 
@@ -59,11 +59,11 @@ class Sharding:
         return layout_for(self.mesh, tuple(self.shape), splits_of(self.placements, len(self.shape)))
 
     def wrap(self, local: torch.Tensor) -> DTensor:
-        """Outside autograd."""
+        """Wrap this rank's shard as a DTensor, outside autograd."""
         return wrap(local, self.layout)
 
     def holds(self, tensor: DTensor) -> bool:
-        """Whether `tensor` is laid out so. On an axis of one rank all placements mean the same."""
+        """Return whether `tensor` has this mesh and these placements. On an axis of one rank, all placements match."""
         if tensor.placements == self.placements:
             return tensor.device_mesh == self.mesh
         sizes = self.mesh.shape
@@ -71,12 +71,12 @@ class Sharding:
         return tensor.device_mesh == self.mesh and all(ours == theirs or size == 1 for ours, theirs, size in pairs)
 
     def shard(self, whole: torch.Tensor) -> DTensor:
-        """From a tensor that is the same on every rank."""
+        """Return a DTensor with a copy of this rank's piece of `whole`, which must be the same on every rank."""
         return self.wrap(whole[self.piece].clone(memory_format=torch.contiguous_format))
 
 
 def from_first_rank(tensor: torch.Tensor, rank: MeshRank) -> torch.Tensor:
-    """A copy, on this rank's device, of what the mesh's first rank holds."""
+    """Return a copy, on this rank's device, of the tensor that the mesh's first rank holds."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=rank.device)
     if not tensor.is_meta:
         copy.copy_(tensor.detach())
@@ -87,7 +87,7 @@ def from_first_rank(tensor: torch.Tensor, rank: MeshRank) -> torch.Tensor:
 
 
 def whole_of(shard: torch.Tensor, sharding: Sharding, rank: MeshRank) -> torch.Tensor:
-    """On every rank. It travels as bytes, so that any dtype can."""
+    """Return the whole tensor on every rank, given each rank's shard. It travels as bytes, so any dtype works."""
     whole = shard.new_zeros(sharding.shape)
     whole[sharding.piece] = shard
     for group, code in zip(rank.groups, sharding.codes, strict=True):

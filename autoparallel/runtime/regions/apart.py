@@ -32,13 +32,16 @@ class _Errand(NamedTuple):
 
 
 class Apart:
-    """Inside `run`, one rank may call the model with no backward, call `save_pretrained`, or take a state dict."""
+    """Lets a single rank, inside `run`, call the model with no backward, `save_pretrained` or take a state dict."""
 
     def __init__(self, runtime: InPlace) -> None:
         self._runtime, self.depth = runtime, 0
 
     def run(self, function: Callable[[], T]) -> tuple[T, bool]:
-        """Return the function's result, and whether all ranks have run it. All must make the outermost such call."""
+        """Call `function`, and return its result and whether all ranks have run it.
+
+        All must make the outermost call.
+        """
         runtime, peers = self._runtime, self._runtime.team.peers
         with (
             setting(self, "depth", self.depth + 1),
@@ -50,11 +53,14 @@ class Apart:
             return result, self._wait(self.depth, 0)
 
     def is_together(self, doing: str) -> bool:
-        """Return whether all ranks are about to do the same. It waits until each has come here, or to the end."""
+        """Return whether all ranks are about to do `doing`. It waits until each is here, or at the end of `run`."""
         return not self.depth or self._wait(self.depth + 1, stable_hash(doing))
 
     def _wait(self, depth: int, key: int, errand: _Errand | None = None) -> Any:
-        """Those that are deepest inside `run` go on first. With an errand, it returns the errand's result."""
+        """Serve the other ranks until this one may go on, and return whether all wait at the same depth and key.
+
+        The ranks that are deepest inside `run` go on first. Given an errand, it returns the errand's result instead.
+        """
         server, peers = self._runtime.lender.server, self._runtime.team.peers
         while True:
             answer = server.wait(_POINT, [errand is not None, depth, -depth, key, -key])
@@ -81,7 +87,7 @@ class Apart:
             return getattr(runtime.model.get_submodule(errand.path), errand.method)(*errand.args, **errand.kwargs)
 
     def _fill(self, state_dict: dict[str, Any]) -> None:
-        """A rank that takes a state dict alone gets whole tensors, since it could do nothing right with its shards."""
+        """Put whole tensors into a state dict that not all ranks take, since shards would be of no use to one rank."""
         if self._runtime.team.peers.recruit and self._runtime.team.peers.group:
             state_dict.update(self._recruit(self._runtime.model, _STATE_DICT, (), {}))
 

@@ -1,4 +1,4 @@
-"""What a region does around its arithmetic. Before backward, the ranks agree on which outputs get a gradient."""
+"""The Python work around a region's graphs. Before backward, the ranks agree on which outputs get a gradient."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class RegionEffects(Effects):
     def before_backward(
         self, tangents: dict[Node, Tensor], program: BaseProgram, leaves: Leaves
     ) -> tuple[Carrying, dict[Node, Tensor]]:
-        """An output that gets a gradient on another rank is given zeros on this one."""
+        """Check that the ranks run the same backward. An output that gets a gradient only elsewhere gets zeros here."""
         assert self._during is not None
         self._during.begin()
         self.require_unchanged()

@@ -57,7 +57,7 @@ class _History:
 
 
 class Buckets:
-    """Each rank rounds up its own sizes. A dimension is left as it is until it has had a second size."""
+    """The size buckets of one region. Each rank rounds up its own sizes, once a dimension has had a second size."""
 
     def __init__(self, prover: Prover) -> None:
         self._prover = prover
@@ -69,9 +69,9 @@ class Buckets:
         return next((reason for each in self._histories.values() for reason in each.exact.values()), "")
 
     def to_captured(self, given: Given, largest_numel: int = 0) -> Padded | None:
-        """Pad a call to sizes that have been captured, and are hardly larger than its own or than the largest rank's.
+        """Pad a call to captured sizes that are hardly larger than its own or the largest rank's, or return None.
 
-        The ranks wait for the slowest, so work up to that one's costs no time. Returns None if there are no such sizes.
+        The ranks wait for the slowest, so work up to that rank's amount costs no time.
         """
         history, real = self._history(given), given.shapes
         if real in history.captured:
@@ -83,7 +83,7 @@ class Buckets:
         return None
 
     def to_new(self, given: Given, largest: Shapes) -> Padded:
-        """Pad a call for a new capture: to the `largest` rank's bucket if it can, so that all gain the same one."""
+        """Pad a call for a new capture, to the `largest` rank's bucket if it can, so that all capture equal sizes."""
         history, real = self._history(given), given.shapes
         if history.captured and _kind(given.mode, largest) == _kind(given.mode, real):
             history.varying |= {dim for dim in _dims(real) if _size(largest, dim) != _size(real, dim)}
@@ -99,7 +99,7 @@ class Buckets:
             captured.append(shapes)
 
     def learns(self, uncut: Sequence[str], padded: Padded) -> bool:
-        """Note that what was rounded up cannot be cut from the outputs. Returns whether to pad the call again."""
+        """Record which padding cannot be cut from the outputs, and return whether to pad the call again."""
         for what in uncut:
             dims = padded.rounded[what][0]
             self._histories[padded.kind].exact |= dict.fromkeys(dims, "the padding could not be cut from an output")
@@ -174,7 +174,7 @@ def _with(shapes: Shapes, sizes: Mapping[Dim, int]) -> dict[str, Shape]:
 
 
 def _rounded_up(shapes: Shapes, dims: set[Dim]) -> dict[str, Shape]:
-    """A small count of rows stays as it is, since each row is much work."""
+    """Round `dims` up to their size buckets. A small count of rows stays as it is, since each row is much work."""
 
     def bucket(size: int) -> int:
         unit = max(_UNIT, (1 << (size - 1).bit_length()) // (2 * _BUCKETS_PER_DOUBLING))

@@ -13,7 +13,10 @@ from compat.python.hooks import versions
 
 
 class Buffers:
-    """They are plain tensors. BatchNorm changes some without a trace, so a module's are all sent if one has changed."""
+    """Keeps a model's buffers, which are plain tensors, equal across the ranks.
+
+    BatchNorm changes some without a trace, so all of a module's buffers are sent if one has changed.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._owners = [module for module in model.modules() if _own(module)]
@@ -23,7 +26,11 @@ class Buffers:
         return list(map(_look, self._owners)) != self._seen
 
     def level(self, team: Team) -> None:
-        """Every rank calls this, right after a meeting. A buffer whose size differs by rank stays its own."""
+        """Broadcast the first rank's buffers of each module in which any rank has changed one.
+
+        Every rank calls this, right after a consistency check. A module whose buffers differ in size by rank keeps its
+        own.
+        """
         shapes = [stable_hash([(x.shape, x.dtype) for x in _own(module)]) for module in self._owners]
         changed = [_look(module) != seen for module, seen in zip(self._owners, self._seen, strict=True)]
         flags, highest, lowest = team.peers.largest(np.array([changed, shapes, [-each for each in shapes]]))
@@ -41,7 +48,7 @@ class Buffers:
                     torch.cat([each.reshape(-1).to(team.rank.device) for each in buffers]), team.rank
                 )
                 for buffer, values in zip(buffers, first.split([each.numel() for each in buffers]), strict=True):
-                    # With a new version, a pending backward would raise.
+                    # Write through `.data`: with a new version, a pending backward would raise.
                     buffer.data.copy_(values.view(buffer.shape))
         self._seen = list(map(_look, self._owners))
 

@@ -13,7 +13,10 @@ _REMEMBERED = 1 << 14
 
 
 class Draws:
-    """A graph draws other numbers than Python does from the same state, so both of such calls have to run as Python."""
+    """Remembers the generators' states at calls without gradients, to notice a later call that repeats one.
+
+    A graph draws other numbers than Python does from the same state, so both calls have to run as Python.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._generators = default_generators(device)

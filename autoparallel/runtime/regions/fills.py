@@ -17,7 +17,7 @@ _PASSING = {f"aten::{name}" for name in _PASS_ON.split()}
 
 
 def proposed_fills(joint: JointGraph) -> Iterator[dict[int, Any]]:
-    """Yield a fill value for each input tensor, by its leaf, the most likely set first."""
+    """Yield sets of fill values, the most likely first. Each maps an input tensor's leaf index to its value."""
     nodes = zip(joint.inputs, joint.graph.find_nodes(op="placeholder"), strict=True)
     inputs = {int(slot.index or 0): node for slot, node in nodes if slot.role == "input"}
     ignored, tested = (

@@ -33,7 +33,7 @@ _PATIENCE, _CALLS_PER_CAPTURE = {True: 6, False: 3}, 64
 
 @dataclasses.dataclass(eq=False)
 class Graph:
-    """One capture of this rank's. It is lowered under the plan that the ranks share."""
+    """One graph that this rank has captured. It is lowered under the plan that the ranks share."""
 
     mode: Mode
     workload: Workload
@@ -55,7 +55,10 @@ class Found(NamedTuple):
 
 
 class Graphs:
-    """It starts no collective. If it `is_patient`, it captures as often as the calls need."""
+    """This rank's captures of one region. Its methods start no collective.
+
+    If it `is_patient`, it captures as often as the calls need, and never gives up for that reason.
+    """
 
     def __init__(self, module: nn.Module, tracer: Tracer, device: torch.device, is_patient: bool) -> None:
         self._module, self._tracer, self._device, self._is_patient = module, tracer, device, is_patient
@@ -152,7 +155,7 @@ class Graphs:
 
 
 def _unseen_update(workload: Workload, leaves: Sequence[Any], padded: Padded) -> str:
-    """Return why the caller would not see a change of an input as in eager mode."""
+    """Return why the caller would not see a change of an input as in eager mode, or "" if it would."""
     updated = [int(node.key or 0) for node in workload.graph.of_kind("input_update")]
     try:
         check_updates(updated, leaves, input_names(workload.joint))
@@ -162,7 +165,10 @@ def _unseen_update(workload: Workload, leaves: Sequence[Any], padded: Padded) ->
 
 
 def _describe(leaves: Sequence[Any], mode: Mode, dtypes: Sequence[Any] = ()) -> tuple[Any, ...]:
-    """Return what selects a graph, of each tensor. `dtypes` are those of the leaves before a capture cast them."""
+    """Return the shape, dtype and `requires_grad` of each tensor, which select a graph.
+
+    `dtypes` are those that the leaves had before a capture cast them.
+    """
     tensors = ((at, leaf) for at, leaf in enumerate(leaves) if torch.is_tensor(leaf))
     return tuple(
         (tuple(x.shape), dtypes[at] if dtypes else x.dtype, mode.grad and x.requires_grad) for at, x in tensors

@@ -30,10 +30,10 @@ from compat import CaptureError
 from compat.eager.autocast import autocast_dtype, without_autocast
 from compat.eager.fakes import call_without_allocating
 
-_USUAL_TOKENS = 8192  # in a rank's batch. At the card's peak rate, they take as long as 4,096 do at a real one.
-# A model is only replicated across nodes if a rank's share of its state then takes less than this of the budget.
+_USUAL_TOKENS = 8192  # assumed per rank. They take as long at a GPU's peak rate as 4,096 do at a real rate.
+# A model is replicated across nodes only if a rank's state then takes at most this fraction of the budget.
 _REPLICATED_SHARE = 0.3
-# The default layout leaves the most room for larger calls, so another must take less than this of its time.
+# The default layout leaves the most room for larger calls, so another must take under this fraction of its time.
 CLEARLY_FASTER = 0.97
 
 
@@ -43,7 +43,7 @@ def axis_names(mesh: MeshShape) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Layout:
-    """What the user has asked for. `mesh` is None if its shape is ours to choose."""
+    """Chooses the mesh and the parameters' placements from the user's options. `mesh` is None if any shape will do."""
 
     model: nn.Module
     mesh: MeshShape | None
@@ -97,7 +97,7 @@ class Layout:
         return min(plans, key=lambda plan: plan.step_time)
 
     def _default_mesh(self) -> MeshShape:
-        """Shard over all ranks, which leaves the most memory, unless a usual step could not hide the collectives.
+        """Return one axis over all ranks, which leaves the most memory, unless a usual step cannot hide collectives.
 
         Then the weights are sharded over a few nodes and replicated over the rest, whichever communicates least.
         """
@@ -126,7 +126,11 @@ class Layout:
         return total + (seconds(ALL_REDUCE, 0, trained, summed) if len(mesh) > 1 else 0)
 
     def _default(self, mesh: MeshShape, roles: Sequence[str | None]) -> dict[str, Codes]:
-        """Shard by rows on every axis but those for plain data parallelism: the first of two, as in FSDP2."""
+        """Return the default placements, with the pins applied.
+
+        They shard by rows on every axis but those for plain data parallelism: without `roles`, the first of two, as in
+        FSDP2.
+        """
         roles = roles or ((DATA, FSDP) if len(mesh) == 2 and mesh[1] > 1 else (FSDP,) * len(mesh))
         return {
             name: tuple("S0" if role != DATA and math.prod(each.shape[:1]) > 1 else "R" for role in roles)
@@ -134,7 +138,7 @@ class Layout:
         } | self._pinned(mesh)
 
     def _pinned(self, mesh: MeshShape) -> dict[str, Codes]:
-        """A pattern may leave out the leading parts of a name."""
+        """Return the placements of the pinned parameters. A pattern may leave out the leading parts of a name."""
         first_names = {parameter: name for name, parameter in self.model.named_parameters()}
         parameters, pinned = dict(self.model.named_parameters(remove_duplicate=False)), {}
         for pattern, placements in self.pins.items():

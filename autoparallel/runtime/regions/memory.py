@@ -16,9 +16,9 @@ from compat.distributed.dtensors import shards_of
 from compat.trees import tensors_in
 
 _ROOMS: weakref.WeakSet[Room] = weakref.WeakSet()
-_BLOCK_PER_INPUT = 40  # a transformer block saves about this many times its input, which stands until one is measured
-_IN_BACKWARD = 3  # what is saved last is, while its backward runs, beside about twice its size in gradients
-_FROZEN_SHARE = 1 / 4  # of what a model that trains is expected to need
+_BLOCK_PER_INPUT = 40  # until one is measured, a transformer block is taken to save this many times its input
+_IN_BACKWARD = 3  # during its backward, the last part holds its activations and about twice as much in gradients
+_FROZEN_SHARE = 1 / 4  # a frozen model is expected to need this fraction of what one that trains does
 
 
 def state_nbytes(parameters: Iterable[Tensor], settings: Settings) -> int:
@@ -40,14 +40,14 @@ def tensors_of_models(new: nn.Module) -> list[Tensor]:
 
 
 class Room:
-    """One model's view of the device. `budget` bounds all live tensors on it, those of the other models included."""
+    """One model's view of the device's memory. `budget` bounds all live tensors, those of other models included."""
 
     def __init__(self, model: nn.Module, settings: Settings, budget: int, activations: Activations) -> None:
         self.model, self._settings, self.budget, self._activations = model, settings, budget, activations
         self.own_nbytes = self.transient_nbytes = 0
         self.accumulates = False  # whether a call has come while gradients were held
         self.has_stepped = False  # whether a backward has run, after which every model of the step has been called
-        self._needs: dict[bool, int] = {}  # what the latest calls took beside the state, with gradients and without
+        self._needs: dict[bool, int] = {}  # what the latest calls took beyond the state, with gradients and without
         self._block_nbytes: dict[type, float] = {}  # what a block of each class saves, for a byte of its input
         self._tail_nbytes: int | None = None  # what the last call saved after its last block or region
         self._at_last_part, self._largest_block, self._share = 0, 0, 1.0
@@ -63,7 +63,7 @@ class Room:
 
     @property
     def free_nbytes(self) -> int:
-        """What is left beside all models' state, this one's activations, and what the others' calls take."""
+        """The bytes left after all models' state, this model's activations, and what the other models' calls take."""
         rooms = list(_ROOMS)
         pool = self.budget - sum(room.own_nbytes for room in rooms)
         free = pool - self._activations.nbytes
@@ -75,7 +75,10 @@ class Room:
         return free
 
     def _reserve(self) -> int:
-        """Return what to leave for the rest of a call that runs Python, which is only known after the first."""
+        """Return the bytes to leave for the rest of a call that runs Python.
+
+        It is a guess until one such call has run.
+        """
         later = self.free_nbytes // 4 if self._tail_nbytes is None else _IN_BACKWARD * self._tail_nbytes
         return self.transient_nbytes + later
 

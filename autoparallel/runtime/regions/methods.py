@@ -21,11 +21,11 @@ from compat.patching import setting
 if TYPE_CHECKING:
     from autoparallel.runtime.regions.model import InPlace
 
-ATTRIBUTE = "_autoparallel"  # the model's, which holds its runtime
+ATTRIBUTE = "_autoparallel"  # the attribute of the model that holds its runtime
 
 
 class _Method:
-    """Stands on one module for a method. `how(self, *args, **kwargs)` runs it, and `own` is what the module had."""
+    """Replaces a method on one module. `how(self, *args, **kwargs)` runs it, and `own` is the original method."""
 
     def __init__(self, how: Callable[..., Any], runtime: InPlace, module: nn.Module, name: str, patched: Any) -> None:
         self.how, self.runtime, self.module, self.__name__, self.patched = how, runtime, module, name, patched
@@ -48,7 +48,7 @@ class _Method:
 
 
 def _generate(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
-    """The ranks may stop at different times, and each weight is gathered once where there is room."""
+    """Run `generate` as Python. The ranks may stop at different times, and each weight is gathered once if it fits."""
     return method.runtime.call(method.module, method.own, args, kwargs, method=method.__name__, loops=True)
 
 
@@ -63,7 +63,10 @@ def _init_weights(method: _Method, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _to(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch swaps each DTensor even if nothing changes, which breaks inside a call, and in inference mode."""
+    """Run `Module.to`, but skip it inside a call or in inference mode if it would change nothing.
+
+    Torch swaps each DTensor even if nothing changes, which breaks in those two cases.
+    """
 
     def stays(dtype: torch.dtype, device: torch.device) -> bool:
         moved = torch.empty(0, dtype=dtype, device=device).to(*args, **kwargs)
@@ -83,18 +86,18 @@ def _to_empty(method: _Method, /, *, device: Any = None, recurse: bool = True) -
 
 @contextlib.contextmanager
 def _no_sync(method: _Method) -> Iterator[None]:
-    """Gradients are reduced in every backward, as under FSDP2. As under DDP, the buffers are not sent meanwhile."""
+    """Skip the broadcast of buffers in this block, as DDP does. Every backward still reduces, as under FSDP2."""
     with setting(method.runtime, "skips_sync", True):
         yield
 
 
 def _compile(method: _Method, /, **options: Any) -> None:
-    """The regions are compiled. The Python around them stays as it is."""
+    """Have the regions compiled. The Python around them stays as it is."""
     method.runtime.compiler = compiler_for(**options)
 
 
 def remove_methods(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
-    """Give the model its own methods back. Returns what was removed, as attribute tables with a name and a value."""
+    """Give the model its own methods back, and return what was removed as (attribute dict, name, value) triples."""
     before = [(vars(module), name, value) for module in model.modules() for name, value in vars(module).items()]
     ours = [each for each in before if isinstance(each[2], _Method | SavePretrained) or each[1] == ATTRIBUTE]
     for table, name, value in ours:
@@ -105,7 +108,7 @@ def remove_methods(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
 
 @contextlib.contextmanager
 def without_methods(model: nn.Module) -> Iterator[None]:
-    """In this block, a copy of the model is a plain model."""
+    """Remove our methods for the length of the block, so that a copy of the model is a plain model."""
     removed = remove_methods(model)
     try:
         yield
@@ -115,7 +118,7 @@ def without_methods(model: nn.Module) -> Iterator[None]:
 
 
 def guard_moves(part: nn.Module, runtime: InPlace) -> None:
-    """Give `_to` to the submodules of a part that runs as Python. Switch Transformers moves its router in forward."""
+    """Replace `to` with `_to` in a part that runs as Python. Switch Transformers moves its router in forward."""
     for module in (each for each in part.modules() if "to" not in vars(each)):
         if next(module.parameters(recurse=False), None) is not None:
             vars(module)["to"] = _Method(_to, runtime, module, "to", None)

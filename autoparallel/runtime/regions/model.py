@@ -38,27 +38,33 @@ from compat.patching import setting
 from compat.trees import map_tensors, tensors_in
 
 _KEPT_STRUCTURES = 4  # a loop may freeze and unfreeze parts in every step, as a GAN's does
-_SMALLEST_REGION = 0.1  # of the model's weights. A smaller part would gain less from a plan than its capture costs.
+_SMALLEST_REGION = 0.1  # as a fraction of the weights. A smaller part would gain less than its capture costs.
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     budget_nbytes: int
     is_fullgraph: bool = False
-    plan: Plan | None = None  # to start from
+    plan: Plan | None = None  # the plan to start from
     is_sampled: bool = False  # whether that plan was made for a sample, and not given
 
 
 class InPlace(Calls):
-    """Every rank makes the same outermost calls. Inside one, each runs its own batch its own way."""
+    """The runtime of one model that `parallelize` has sharded.
+
+    Every rank makes the same outermost calls. Inside one, each rank takes its own path with its own batch.
+    """
 
     def __init__(self, model: nn.Module, team: Team, options: Options, former: Sequence[Tensor] = ()) -> None:
-        """`former` are the parameters before they were sharded. Some moving averages hold those only weakly."""
+        """Set up the runtime, which does nothing until `start`.
+
+        `former` keeps the parameters from before sharding alive, since some moving averages hold those only weakly.
+        """
         self.model, self.options, self._former, self.apart = model, options, former, Apart(self)
         self._team, self._copies, self._has_started = team, itertools.count(), False
 
     def start(self) -> InPlace:
-        """Take over the model's calls. A copy does so on first use, since its model is still being copied before."""
+        """Take over the model's calls. A deep copy does so on first use, when its model has been fully copied."""
         if self._has_started:
             return self
         model, team, self._has_started = self.model, self._team, True
@@ -73,7 +79,7 @@ class InPlace(Calls):
         self._draws = Draws(self.state.device)
         self.compiler: Compiler | None = INDUCTOR if team.settings.compile else None
         self._sends_buffers = self.broadcasts_buffers = True
-        self.given_up: list[tuple[Region, bool]] = []  # in the latest call, and whether that computes gradients
+        self.given_up: list[tuple[Region, bool]] = []  # the latest call's new fallbacks, each with its grad mode
         vars(model)[ATTRIBUTE] = self
         self._survey()
         if (plan := self.options.plan) and plan.per_rank:
@@ -94,7 +100,7 @@ class InPlace(Calls):
         raise TypeError("A parallelized model cannot be pickled. Use save_checkpoint, or save its full_state_dict.")
 
     def stop(self, device: torch.device) -> dict[int, Tensor]:
-        """Make it a plain model again, whole on `device`. Returns the new parameters by the old ones' ids."""
+        """Make the model plain again, whole on `device`, and return the new parameters by the old ones' ids."""
         self.state.refresh()
         self.buffers.level(self.team)
         with torch.no_grad(), torch.inference_mode(False):
@@ -114,7 +120,7 @@ class InPlace(Calls):
         ]
 
     def _survey(self) -> None:
-        """Take up the model's present structure."""
+        """Read the model's current structure: intercept its modules' calls, and find its blocks and regions."""
         model = self.model
         self.follow()
         self.state.reread()
@@ -151,7 +157,7 @@ class InPlace(Calls):
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """In this block, reading a parameter gives the DTensor, as a region needs."""
+        """Make reading a parameter give its DTensor in this block, as a region needs."""
         was_lending = self.tables.is_lending
         self.tables.lend(False)
         try:
@@ -161,7 +167,7 @@ class InPlace(Calls):
 
     @contextlib.contextmanager
     def in_python(self) -> Iterator[None]:
-        """In this block, a region's hooks get whole weights."""
+        """Make reading a parameter give its whole value in this block, as a region's hooks need."""
         was_lending = self.tables.is_lending
         self.tables.lend(True)
         try:
@@ -224,7 +230,7 @@ class InPlace(Calls):
 
     @contextlib.contextmanager
     def _retrying(self) -> Iterator[None]:
-        """A call that fails as Python too was a bad one, so the regions that failed in it get another chance."""
+        """Undo the regions' fallbacks to Python in this block if it raises, since the call itself was then at fault."""
         try:
             yield
         except Exception:
@@ -243,7 +249,7 @@ class InPlace(Calls):
         return map_tensors(functools.partial(cast, dtype=settings.param_dtype), (tuple(args), dict(kwargs)))
 
     def _meet(self, part: nn.Module, what: str, inputs: Sequence[Tensor]) -> bool:
-        """Check that all ranks start the same call of the same model. Returns whether an input needs a gradient."""
+        """Check that all ranks start the same call of the same model, and return whether an input needs a gradient."""
         state, peers, trains = self.state, self.team.peers, torch.is_grad_enabled()
         with peers.propagate_errors():
             has_changed = self._look() != self._structure or part not in self._paths
@@ -307,7 +313,7 @@ class InPlace(Calls):
         return result
 
     def again(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run Python that a backward may be repeating."""
+        """Call `function` as Python on gathered weights, also when a backward is repeating it."""
         if self.depth:
             return function(*args, **kwargs)
         with self.outermost(1.0):
@@ -315,7 +321,7 @@ class InPlace(Calls):
 
 
 def on_device(args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Any:
-    """Move a batch that is wholly on the CPU. If the caller has placed any of it, the rest is meant to stay."""
+    """Move a batch that is wholly on the CPU to `device`. If the caller has placed any of it, the rest stays too."""
     if device.type == "cpu" or not all(tensor.is_cpu for tensor in tensors_in((args, kwargs))):
         return args, kwargs
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), (tuple(args), dict(kwargs)))

@@ -31,8 +31,11 @@ def solve(
     storage: Mapping[str, Codes],
     budget_nbytes: int,
 ) -> Plan:
-    """`storage` has the placements of the parameters that have some already. Microbatches are the last resort."""
-    settings = replace(settings, roles=())  # `storage` says all that they would
+    """Return the fastest plan for a region. If none fits without microbatches, it tries again with them.
+
+    `storage` has the placements of the parameters that are already stored.
+    """
+    settings = replace(settings, roles=())  # `storage` already says all that the roles would
     inputs = {int(node.key or 0): ("R",) * len(mesh) for node in workload.graph.of_kind("input")}
     constraints = Constraints(inputs=inputs, parameters=dict(storage), budget_nbytes=max(budget_nbytes, 1))
     try:
@@ -63,7 +66,7 @@ def collectives_of(phase: Phase, placed: Placed) -> list[Any]:
 
 
 def saved_nbytes(program: BaseProgram) -> int:
-    """Return what a forward holds until its backward. With microbatches, backward has already run."""
+    """Return the bytes that a forward saves for its backward. It is 0 with microbatches, whose backward has run."""
     saved = program.schedule.saved if isinstance(program, Program) else ()
     return sum(root.nbytes for root in {buffer.root for buffer in saved} if root.value.node.kind != "parameter")
 

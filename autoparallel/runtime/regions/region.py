@@ -43,12 +43,12 @@ NOT_RUN = object()
 _OUTGROWN = 2  # a call this many times as large as the planned one is planned for again
 # Early plans leave room for models and Python that have not run yet. They are made again if that was too much.
 _ROOMIER, _SETTLED_CALLS = 1.15, 16
-# A region goes back to Python once the ranks' programs have differed this often, for each call that it has run.
+# A region goes back to Python once the ranks' programs have differed in more than this fraction of its calls.
 _APART_SHARE = 0.25
 
 
 class _Standing(NamedTuple):
-    """What a rank tells the others at each call. They get the largest of each."""
+    """What a rank tells the others at each call. Every rank gets the largest value of each field."""
 
     lacks_graph: int
     lacks_program: int
@@ -66,7 +66,10 @@ class _Status(NamedTuple):
 
 
 class Region:
-    """`plans` and `reasons`, which say why it runs as Python, are by whether the calls compute gradients."""
+    """A submodule that runs as a planned graph where it can.
+
+    `plans`, and the `reasons` why it runs as Python, are keyed by whether the calls compute gradients.
+    """
 
     def __init__(self, owner: InPlace, path: str, module: nn.Module, number: int) -> None:
         self.owner, self.path, self.module = owner, path, module
@@ -81,7 +84,7 @@ class Region:
         tracer = Tracer(module, settings, tuple(mesh.shape), mesh.mesh_dim_names)
         self.graphs = Graphs(module, tracer, owner.state.device, is_patient=owner.is_fullgraph)
         self._programs: dict[bool, Programs] = {}
-        self._budgets: dict[bool, int] = {}  # that the plans were made for
+        self._budgets: dict[bool, int] = {}  # the budgets that the plans were made for
         self._serials, self.calls, self._calls_apart, self._is_provisional = itertools.count(1), 0, 0, False
         self._advice: tuple[Plan | None, str] = None, ""
 
@@ -137,7 +140,10 @@ class Region:
         return growth > _OUTGROWN or (peak > budget and is_tighter) or (is_roomier and self.calls < _SETTLED_CALLS)
 
     def _prepare(self, given: Given, found: Found | None) -> Found | None:
-        """Give every rank a program, or else a reason to run Python. All ranks have `found` a graph, or none."""
+        """Give every rank a program, or return None if the region has to run as Python.
+
+        Either all ranks have `found` a graph, or none has.
+        """
         owner, peers, grad = self.owner, self.owner.team.peers, given.mode.grad
         largest = max(peers.gather(given.shapes), key=numel_of)
         if not (self.graphs.count or self.path):
@@ -165,7 +171,7 @@ class Region:
             found = None
 
     def _plan(self, graph: Graph, statuses: Sequence[_Status]) -> bool:
-        """Have the rank with the largest call solve. Returns False if no plan fits, and the region is given up."""
+        """Have the rank with the largest call solve. Return False, and give the region up, if no plan fits."""
         owner, mesh, grad = self.owner, self.owner.team.mesh, graph.mode.grad
         storage = {name: owner.state.sharding_of(each).codes for name, each in self.module.named_parameters()}
         self._budgets[grad] = budget = -owner.team.peers.agree([-owner.budget_of(self)])[0]
@@ -238,7 +244,10 @@ class Region:
         return run_wired(match, wiring, constants, seed, compiler, found.padded, averaging, effects, owner.team.peers)
 
     def advice(self) -> str:
-        """Return what a sample would gain, by storing the parameters in another way. It starts no collective."""
+        """Return a sentence on what `sample_inputs` would gain by storing the parameters otherwise, or "" if little.
+
+        It starts no collective.
+        """
         plan, ranks = self.plans.get(True), self.owner.team.mesh.size()
         graph = next((each for each in self.graphs.recent if each.plan is plan), None)
         if plan is None or graph is None or self.owner.options.plan or ranks == 1:

@@ -10,19 +10,19 @@ from torch import Tensor
 
 from compat.eager.autograd import SavedValues
 
-# Runs the region again as Python, on other tensors for the inputs that have a gradient. Returns the outputs that have.
+# Runs the region again as Python, with these tensors as the inputs that get gradients. Returns the outputs that do.
 Rerun = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class InputGradients(torch.autograd.Function):
-    """Its results are the given gradients. Its backward computes them again in Python, with their own history.
+    """Makes the gradients of a region's inputs differentiable. Its backward computes them again in Python.
 
-    The weights' gradients go the way of all that run as Python, and `token` makes them arrive.
+    The weights' gradients are reduced like those of any code that runs as Python, and `token` delivers them.
     """
 
     @staticmethod
     def forward(ctx: Any, rerun: Rerun, gradients: Sequence[Tensor], token: Tensor, *causes: Tensor) -> Any:
-        """`causes` are one input for each of `gradients`, and then the gradients of the outputs."""
+        """Return `gradients`. `causes` are one input for each of them, and then the gradients of the outputs."""
         ctx.set_materialize_grads(False)
         ctx.causes, ctx.rerun = SavedValues(ctx, causes), rerun
         return tuple(each.detach() for each in gradients)

@@ -17,9 +17,9 @@ from compat.eager.moved import hand_over, successor_of, take_back
 
 
 def shard_in_place(model: nn.Module, storage: Mapping[str, Codes], team: Team) -> list[Tensor]:
-    """Give the model the first rank's values, one tensor at a time. Returns the parameters that it had.
+    """Shard the first rank's values into the model, one tensor at a time, and return its former parameters.
 
-    Those now stand for the new ones, so an optimizer or a list that was made earlier still reaches what trains.
+    Those now forward to the new ones, so an optimizer or a list that was made earlier still reaches what trains.
     """
     listed = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     on_meta = team.peers.from_first(lambda: {name for name, tensor in listed if tensor.is_meta})
@@ -44,7 +44,7 @@ def shard_in_place(model: nn.Module, storage: Mapping[str, Codes], team: Team) -
 
 
 def make_whole(state: State, former: Sequence[Tensor], device: torch.device) -> dict[int, Tensor]:
-    """Undo `shard_in_place`, with the present values. Returns each whole parameter by the id of the one it replaces."""
+    """Undo `shard_in_place` with the current values, and return each whole parameter by the id of the sharded one."""
     earlier, replaced = {id(successor_of(each)): each for each in former}, {}
     for entry in state.entries:
         tensor = entry.tensor

@@ -12,7 +12,7 @@ from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.regions.model import InPlace
 from autoparallel.units import format_dtype
 
-LAST_PLANS: weakref.WeakKeyDictionary[nn.Module, Plan] = weakref.WeakKeyDictionary()  # of models that are whole again
+LAST_PLANS: weakref.WeakKeyDictionary[nn.Module, Plan] = weakref.WeakKeyDictionary()  # for models made whole again
 
 
 def _has_trained(runtime: InPlace) -> bool:
@@ -20,13 +20,16 @@ def _has_trained(runtime: InPlace) -> bool:
 
 
 def keep_plan(runtime: InPlace) -> None:
-    """Note the plan of a model that is about to be made whole. An evaluation's does not replace that of training."""
+    """Record the plan of a model that is about to be made whole. An evaluation plan never replaces an earlier one."""
     if _has_trained(runtime) or runtime.model not in LAST_PLANS:
         LAST_PLANS[runtime.model] = plan_in_use(runtime, advises=False)
 
 
 def plan_in_use(runtime: InPlace, advises: bool = True) -> Plan:
-    """The calls with gradients count if there have been any. Advice takes another search."""
+    """Return the plan of the calls with gradients if there have been any, or else of those without.
+
+    With `advises`, the plan includes advice on the parameters' layout, which takes another search.
+    """
     regions, trains = list(runtime.regions.values()), _has_trained(runtime)
     plans = {region.path: region.plans[trains] for region in regions if trains in region.plans}
     python = {region.path: region.reasons[trains] for region in regions if trains in region.reasons}

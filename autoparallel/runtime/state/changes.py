@@ -47,7 +47,10 @@ def _attributes(part: Any) -> dict[str, Any]:
 
 
 class Changes:
-    """Watches a copy of the model. `is_paged` tells the tensors that share a parameter's memory, which may be freed."""
+    """Finds what `init_weights` changes in a copy of the model.
+
+    `is_paged` returns whether a tensor shares a parameter's memory, which may have been freed.
+    """
 
     def __init__(self, model: nn.Module, state: State, is_paged: Callable[[Tensor], bool]) -> None:
         self._model, self._is_paged = model, is_paged

@@ -24,9 +24,10 @@ from compat.python.redirection import redirect_to_copy
 
 
 def distribute_model(model: nn.Module, constants: Iterable[torch.Tensor], job: Job) -> nn.Module:
-    """Values come from the first rank, one tensor at a time. What is on `meta` there stays on `meta`.
+    """Return a copy of the model with DTensor state, whose values come from the first rank one tensor at a time.
 
-    So do the values of the other tensors that forward uses, `constants`, if the model holds them.
+    What is on `meta` there stays on `meta`. `constants` are the other tensors that forward uses, and those that the
+    model holds get the first rank's values too.
     """
     state: dict[str, torch.Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     on_meta = job.peers.from_first(lambda: {name for name, tensor in state.items() if tensor.is_meta})
@@ -63,7 +64,7 @@ def dress(parameter: torch.Tensor, like: torch.Tensor, memo: Mapping[int, Any]) 
 
 
 def shard_hooks(parameter: torch.Tensor, sharding: Sharding, rank: MeshRank) -> None:
-    """Hooks that were written for a plain parameter keep getting its whole gradient."""
+    """Wrap the hooks that were written for a plain parameter, so that they keep getting its whole gradient."""
     hooks = AttributesAndHooks(parameter).hooks or {}
     hooks.update({key: functools.partial(_on_whole, hook, sharding, rank) for key, hook in hooks.items()})
 
@@ -81,7 +82,7 @@ def _on_whole(hook: Callable[..., Any], sharding: Sharding, rank: MeshRank, grad
 
 
 def copy_model(model: nn.Module, replacements: Mapping[int, Any], memo: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy in which tensors are replaced, by id. `memo` is filled as by `copy.deepcopy`.
+    """Return a deep copy of a model with tensors replaced by id. `memo` is filled as by `copy.deepcopy`.
 
     What cannot be copied, such as a custom op, is shared. So are hooks, whose owners want to hear of the copy's calls.
     """
@@ -107,7 +108,7 @@ def copy_model(model: nn.Module, replacements: Mapping[int, Any], memo: dict[int
 
 
 class _Detaching(torch.overrides.TorchFunctionMode):
-    """A forward may have left tensors with a history, which deepcopy refuses."""
+    """Lets `deepcopy` copy the non-leaf tensors that a forward may have left on the model, by detaching them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:

@@ -55,23 +55,26 @@ class Entry:
 
     @property
     def is_plain(self) -> bool:
-        """One that the user has assigned. Every rank holds all of it."""
+        """Whether the tensor is no DTensor, such as one that the user has assigned. Every rank then holds all of it."""
         return not isinstance(self.tensor, DTensor)
 
     def holding(self, shard: torch.Tensor) -> torch.Tensor:
-        """A new tensor like this one."""
+        """Return a new parameter or buffer like this one, with `shard` as its local data."""
         tensor = shard if self.is_plain else self.sharding.wrap(shard)
         return nn.Parameter(tensor, self.tensor.requires_grad) if self.is_parameter else tensor
 
     def become(self, shard: torch.Tensor) -> None:
-        """It stays the same object, as optimizers need."""
+        """Replace the tensor's local data with `shard`. It stays the same object, as optimizers need."""
         extras = AttributesAndHooks(self.tensor)
         torch.utils.swap_tensors(self.tensor, self.holding(shard))
         extras.put_on(self.tensor)
 
 
 class State:
-    """`entries` has the parameters first. `unfilled` names those that came from `meta` and may lack values."""
+    """The parameters and buffers of one sharded model.
+
+    `entries` has the parameters first. `unfilled` names the entries that came from `meta` and may lack values.
+    """
 
     def __init__(self, model: nn.Module, job: Team) -> None:
         self.model, self.device, self.job = model, job.rank.device, job
@@ -81,7 +84,7 @@ class State:
         self.unfilled = {entry.name for entry in self.entries if entry.tensor.is_meta}
 
     def reread(self) -> None:
-        """Follow what the user has added, removed, tied or replaced."""
+        """Rebuild `entries`, to follow what the user has added, removed, tied or replaced."""
         model, known = self.model, {name: entry for entry in self.entries for name in entry.names}
         found: dict[int, Entry] = {}
         parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -112,12 +115,15 @@ class State:
         return Sharding.of(tensor) if isinstance(tensor, DTensor) else self.job.whole(tensor.shape)
 
     def newcomers(self) -> list[Entry]:
-        """The plain ones that may still differ between the ranks, as a new layer's random weights do."""
+        """Return the plain parameters that may still differ between the ranks, as a new layer's random weights do."""
         plain = [entry for entry in self.entries if entry.is_plain and entry.is_parameter]
         return [entry for entry in plain if id(entry.tensor) not in self._admitted and not entry.tensor.is_meta]
 
     def refresh(self) -> None:
-        """Every rank calls this. New parameters get the first rank's values."""
+        """Reread the model, check that the ranks agree on it, and give new parameters the first rank's values.
+
+        Every rank calls this.
+        """
         peers = self.job.peers
         with peers.propagate_errors():
             self.reread()
@@ -153,7 +159,7 @@ class State:
         return {key: e for key, value in tensors.items() if (e := by_name.get(key) or by_memory.get(memory_of(value)))}
 
     def saved_entries(self) -> list[Entry]:
-        """Those that a state dict holds."""
+        """Return the entries that a state dict holds."""
         saved = set(self.saved().values())
         return [entry for entry in self.entries if entry in saved]
 
@@ -172,11 +178,11 @@ class State:
                 raise RuntimeError(f"{entry.name} has no values yet. Call init_weights or load a checkpoint first.")
 
     def whole(self, entry: Entry) -> torch.Tensor:
-        """Every rank calls this, and gets it."""
+        """Return an entry's whole tensor on every rank. Every rank calls this."""
         return whole_of(entry.shard, entry.sharding, self.job.rank)
 
     def tie(self) -> None:
-        """Torch unties what it converts or assigns name by name."""
+        """Tie the tied tensors again, since torch unties what it converts or assigns name by name."""
         for entry in self.entries:
             for table, key in entry.places[1:]:
                 table[key] = entry.tensor
@@ -189,7 +195,7 @@ class State:
         self.allocate(e for e in self.entries if recurse or any("." not in name for name in e.names))
 
     def allocate(self, entries: Iterable[Entry]) -> None:
-        """Give memory, marked as blank, to those on `meta`."""
+        """Allocate memory, marked as blank, for the entries that are on `meta`."""
         with torch.inference_mode(False):
             for entry in entries:
                 if entry.tensor.is_meta:
@@ -199,5 +205,5 @@ class State:
         self.tie()
 
     def blanks(self) -> set[str]:
-        """What lacks values on this rank."""
+        """Return the names of the entries that lack values on this rank."""
         return {e.name for e in self.entries if e.name in self.unfilled and is_blank(e.shard, e.is_parameter)}

@@ -24,7 +24,7 @@ _DONE, _STORE, _FETCH = range(3)
 
 
 def _init(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """The outermost `init_weights` on each branch, and `reset_parameters` for the modules outside them."""
+    """Call the outermost `init_weights` on each branch, and `reset_parameters` on the modules outside those."""
     if callable(own := getattr(module, "init_weights", None)):
         own(*args, **kwargs)
         return
@@ -34,7 +34,10 @@ def _init(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 class Initialiser:
-    """Every rank calls the same methods. The first runs the user's code, and the others do as it asks."""
+    """Gives a sharded model its first values.
+
+    Every rank calls the same methods. The first runs the user's code, and the others serve its requests.
+    """
 
     def __init__(self, state: State, rank: MeshRank, peers: Peers) -> None:
         self._state, self._rank, self._peers = state, rank, peers

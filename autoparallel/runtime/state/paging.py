@@ -50,7 +50,9 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 class Pager(TorchFunctionMode):
-    """Before an op reads a released parameter, `fetch(name, whole)` fills it. `store(name, whole)` takes it back.
+    """Pages whole parameters in and out of memory as ops use them.
+
+    Before an op reads a released parameter, `fetch(name, whole)` fills it. `store(name, whole)` takes it back.
 
     The ops are real, so code that branches on values works, and draws the random numbers that it would on one device.
     """
@@ -95,7 +97,7 @@ class Pager(TorchFunctionMode):
             self._store(page.name, page.whole)
 
     def discard(self) -> None:
-        """Leave no tensor without its memory: a debugger that printed one would crash."""
+        """Empty every tensor whose memory was released, since a debugger that printed one would crash."""
         for page in self._pages.values():
             for tensor in (page.whole, *(table.get(key) for table, key in page.places)):
                 if tensor is not None and not tensor.untyped_storage().nbytes():

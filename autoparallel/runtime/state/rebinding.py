@@ -18,7 +18,7 @@ _REFERENCES = (*FUNCTIONS, weakref.ref, *weakref.ProxyTypes)
 
 
 class Rebinder:
-    """Called with a value, gives it with each object that `memo` has a copy of replaced. All else stays shared."""
+    """A callable that returns a value with each object replaced by its copy in `memo`. All else stays shared."""
 
     def __init__(self, memo: Mapping[int, Any]) -> None:
         self._memo = memo
@@ -51,7 +51,7 @@ class Rebinder:
         return dict(zip(table, values, strict=True)) if table and values else None
 
     def _holds_a_tensor(self, values: Iterable[Any]) -> bool:
-        """A list or dict that holds none stays shared, since its owner may still change it."""
+        """Return whether a value is a copied tensor. A list or dict with none stays shared: its owner may change it."""
         return any(id(value) in self._memo and isinstance(value, torch.Tensor) for value in values)
 
     def _rebuilt(self, value: Any) -> Any:
