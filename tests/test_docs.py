@@ -1,11 +1,14 @@
-"""The manual's snippets run, and its links lead somewhere."""
+"""The manual builds, its snippets run, and its links lead somewhere."""
 
+import ast
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
-import autoparallel
+from autoparallel.options import OPTIONS
 from tests.paths import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,6 +55,28 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_public_name_is_in_the_api_page():
-    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [name for name in autoparallel.__all__ if f"`{name}`" not in text] == []
+def public_names(module):
+    """Return a module's `__all__`. It is read from the source, because importing the trainers' libraries is slow."""
+    path = ROOT.joinpath(*module.split("."))
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
+    return ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1])
+
+
+def test_the_manual_builds_and_its_reference_has_every_public_name_and_option(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    build = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert build.returncode == 0, build.stderr
+
+    page = (tmp_path / "reference" / "index.html").read_text(encoding="utf-8")
+    _, *parts = re.split(r'<h3 id="([\w.]+)"', page)
+    entries = dict(zip(parts[::2], parts[1::2], strict=True))
+    top = public_names("autoparallel")
+    expected = {f"autoparallel.{name}" for name in top}
+    for module in ("collectives", "huggingface", "accelerate", "lightning"):
+        expected |= {f"autoparallel.{module}.{x}" for x in public_names(f"autoparallel.{module}") if x not in top}
+    assert entries.keys() == expected
+
+    for name in ("parallelize", "auto_parallel", "AutoParallel", "plan"):
+        entry = entries[f"autoparallel.{name}"]
+        assert [option for option in OPTIONS if f"<code>{option}</code>" not in entry] == [], name
+        assert OPTIONS["time_limit"].doc in entry, name
