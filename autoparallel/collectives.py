@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
-from autoparallel.ir.sharding.placements import Codes, encode, for_rank, pieces_along, spell
+from autoparallel.ir.sharding.placements import Codes, encode, for_ndim, pieces_along, spell
 from autoparallel.ops.region_ops import ops
 from autoparallel.ops.scope import Scope, current_scope
 from compat.capture.front.checks import without_checks
@@ -28,7 +28,7 @@ __all__ = [
 
 
 def _codes(placements: Sequence[Any], tensor: torch.Tensor, scope: Scope, what: str) -> Codes:
-    return for_rank(encode(placements, len(scope.shape), what), tensor.ndim, what)
+    return for_ndim(encode(placements, len(scope.shape), what), tensor.ndim, what)
 
 
 def with_sharding_constraint(x: torch.Tensor, shardings: Sequence[Placement], device_mesh: Any = None) -> torch.Tensor:

@@ -69,7 +69,7 @@ SPEED_CASES = {
     "Llama-3-8B": Case(deep(32), (8, 8), 128),
     "Llama-3-8B, 128 layers": Case(deep(128), (16, 8), 256),
     "the same at 1M tokens": Case(deep(128), (16, 8), 16, 1 << 20),
-    "1,000 layers, the mesh searched": Case(deep(1000), 1024, 1024),
+    "1,000 layers, the mesh searched": Case(deep(1000), 1024, 1024, 4096),
     "Llama-3-8B, four axes": Case(deep(32), (2, 2, 2, 8), 128),
     "Llama-3-70B": Case(functools.partial(llama, "70B"), (32, 8), 512),
     "DeepSeek-V3 671B": Case(deepseek, (256, 8), 2048, 4096),

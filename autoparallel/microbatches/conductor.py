@@ -57,8 +57,8 @@ class _Turn:
             if taken is None:
                 lasting[key].rows = rows
             values.append(taken.take(lasting[key], rows) if taken else lasting[key])
-        seed, compiled, surveys = how
-        own.update(zip(self._kept, self._routine.run(seed, values, compiled, surveys)[1], strict=True))
+        seed, compiled, caches = how
+        own.update(zip(self._kept, self._routine.run(seed, values, compiled, caches)[1], strict=True))
 
 
 class Conductor:
@@ -123,7 +123,7 @@ class Conductor:
     def _loop(self, seed: torch.Tensor | None, lasting: dict[Any, Any], compiled: Sequence[Compiled | None]) -> None:
         stages, sizes = self._placed.stages, self._parts.sizes
         held: list[dict[Buffer, Any]] = [{} for _ in sizes]
-        surveys: list[StepCache] = [{} for _ in sizes]
+        caches: list[StepCache] = [{} for _ in sizes]
         pending: dict[tuple[Turn | Link, int], list[Any]] = defaultdict(list)
         spent: list[tuple[int, Buffer]] = []
         for verb, what, at in self._actions:
@@ -133,7 +133,7 @@ class Conductor:
                 self._drop(spent, held)
                 settle(pending.pop((what, at), []))
                 turn, own_seed = self._turns[sizes[at], what], seed if seed is None else seed + at * _SEEDS_APART
-                turn.run(lasting, own, self._parts.ranges[at], own_seed, compiled[what.kind != FORWARD], surveys[at])
+                turn.run(lasting, own, self._parts.ranges[at], own_seed, compiled[what.kind != FORWARD], caches[at])
                 spent += [(at, buffer) for buffer in turn.spent]
                 continue
             crossings = self._bodies[sizes[at]].crossings.get(what, [])

@@ -91,7 +91,7 @@ class MicrobatchConfigs:
         cluster, held = self._settings.cluster, self._settings.held_nbytes
         return self._constraints.budget_nbytes or default_budget(cluster, mesh, True, 1, held)
 
-    def in_one_piece(self, mesh: MeshShape) -> float:
+    def without_microbatches(self, mesh: MeshShape) -> float:
         """Return the guessed time of a step without microbatches. The guess is rough, so it gets twice the budget."""
         budget = 2 * self._budget(mesh)
         return min(self._guess.seconds(mesh, None, wide, 1, Order(), budget) for wide in self._tensor_axes(mesh, None))

@@ -69,14 +69,14 @@ def recombine(
 class _ThreadRank:
     """A rank that a thread simulates. Ranks that differ only on some axes communicate at a barrier."""
 
-    def __init__(self, coords: Coords, mesh: MeshShape, meetings: dict[Any, Any], device: torch.device) -> None:
-        self.coords, self.mesh, self.meetings, self.device = coords, mesh, meetings, device
+    def __init__(self, coords: Coords, mesh: MeshShape, barriers: dict[Any, Any], device: torch.device) -> None:
+        self.coords, self.mesh, self.barriers, self.device = coords, mesh, barriers, device
 
-    def meet(self, axes: tuple[int, ...], brought: Any) -> list[Any]:
+    def exchange(self, axes: tuple[int, ...], brought: Any) -> list[Any]:
         """Exchange `brought` with the ranks that differ only on `axes`, and return what each of them passed."""
         key = (axes, *(coord for axis, coord in enumerate(self.coords) if axis not in axes))
         ranks = math.prod(self.mesh[axis] for axis in axes)
-        barrier, table = self.meetings.setdefault(key, (threading.Barrier(ranks, timeout=20), {}))
+        barrier, table = self.barriers.setdefault(key, (threading.Barrier(ranks, timeout=20), {}))
         table[self.coords] = brought
         barrier.wait()
         found = [table[coords] for coords in sorted(table)]
@@ -84,7 +84,7 @@ class _ThreadRank:
         return found
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str, axis: int) -> torch.Tensor:
-        stacked = torch.stack(self.meet((axis,), tensor))
+        stacked = torch.stack(self.exchange((axis,), tensor))
         return stacked.amax(0) if reduction == "max" else stacked.sum(0)
 
     def rank_group(self, axes: tuple[int, ...]) -> _ThreadGroup:
@@ -97,11 +97,11 @@ class _ThreadRank:
 class _ThreadGroup:
     def __init__(self, rank: _ThreadRank, axes: tuple[int, ...]) -> None:
         self._rank, self._axes = rank, axes
-        self.members: Sequence[Coords] = rank.meet(axes, rank.coords)
+        self.members: Sequence[Coords] = rank.exchange(axes, rank.coords)
         self.place = self.members.index(rank.coords)
 
     def send(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], torch.Tensor]:
-        arrived = [pieces[self.place] for pieces in self._rank.meet(self._axes, rows.split(list(sent)))]
+        arrived = [pieces[self.place] for pieces in self._rank.exchange(self._axes, rows.split(list(sent)))]
         if list(map(len, arrived)) != list(received):
             raise ValueError("other rows arrive than are expected")
         return lambda: torch.cat(arrived)
@@ -127,7 +127,7 @@ def _called(node: Node, strategies: StrategySet, choice: int, rank: _ThreadRank,
 
 def run_pieces(node: Node, strategies: StrategySet, choice: int, operands: Sequence[Any]) -> dict[Coords, list[Any]]:
     """Run the op on every rank's shards under one choice, and return the results by the rank's coordinates."""
-    mesh, meetings = strategies.mesh, dict[Any, Any]()
+    mesh, barriers = strategies.mesh, dict[Any, Any]()
     device = next((x.device for x in operands if isinstance(x, torch.Tensor)), torch.device("cpu"))
 
     def run(coords: Coords) -> list[Any]:
@@ -136,7 +136,7 @@ def run_pieces(node: Node, strategies: StrategySet, choice: int, operands: Seque
         pieces = (_scrambled(piece, sum(coords)) for piece in pieces)
         if strategies.rule.foreign:
             pieces = (laid_out_as(piece, v.shape, v.stride) for piece, v in zip(pieces, node.operands, strict=True))
-        rank, args = _ThreadRank(coords, mesh, meetings, device), map_args(node.args, lambda _: next(pieces))
+        rank, args = _ThreadRank(coords, mesh, barriers, device), map_args(node.args, lambda _: next(pieces))
         if "lse" in args and (forward := node.leader):  # each rank needs the state of its own forward
             shared = {name: args.get(name, arg) for name, arg in forward.args.items()}
             args["lse"] = _called(

@@ -38,6 +38,7 @@ class Decision(TypedDict):
     pinned: bool
     copies: Whole  # how many ops change together with this one in `alternatives`
     alternatives: list[Alternative]  # fastest first
+    unpriced: NotRequired[bool]  # whether the time ran out before its alternatives were priced
 
 
 class Module(TypedDict):

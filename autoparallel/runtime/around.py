@@ -130,11 +130,11 @@ class WholeEffects(Effects):
         with self.job.peers.propagate_errors():
             require_room(self.match)
         if not (isinstance(program, Program) and (backwards.wait or backwards.have_waited)):
-            self._meet(tangents, program, ())
+            self._agree(tangents, program, ())
             return NOTHING_CARRIED, {}
         found, reached = leaves(), program.backward(frozenset(tangents)).reached
         carrying = program.accumulation.carrying(found, reached, backwards.wait)
-        self._meet(tangents, program, [backwards.wait, *(sorted(node.name for node in each) for each in carrying)])
+        self._agree(tangents, program, [backwards.wait, *(sorted(node.name for node in each) for each in carrying)])
         earlier = {}
         for node in carrying.resumed:
             leaf: Any = found[node.leader or node]
@@ -143,7 +143,7 @@ class WholeEffects(Effects):
         backwards.have_waited = bool(carrying.held)
         return carrying, earlier
 
-    def _meet(self, tangents: Mapping[Node, Tensor], program: BaseProgram, carried: Sequence[Any]) -> None:
+    def _agree(self, tangents: Mapping[Node, Tensor], program: BaseProgram, carried: Sequence[Any]) -> None:
         capture, job = self.match.capture, self.job
         self.require_unchanged()
         codes = {node: program.shardings[node].codes for node in tangents}

@@ -53,7 +53,7 @@ class Call(NamedTuple):
     copied: Container[Node]  # the sinks that are cloned, since they must not share memory
     peers: Peers
     averaging: Averaging
-    surveys: StepCache | None = None
+    cache: StepCache | None = None
 
     @property
     def compiled(self) -> Compiled | None:
@@ -108,7 +108,7 @@ class BaseProgram(ABC):
         if call.compiler and self._reads_data:
             warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
             call = call._replace(compiler=None)
-        return call._replace(surveys={})
+        return call._replace(cache={})
 
     @abstractmethod
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:

@@ -72,7 +72,7 @@ class Program(BaseProgram):
         return self._backwards[present, carrying]
 
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
-        results, saved = self.forward.run(call.seed, self.shards(call, tensors), call.compiled, call.surveys)
+        results, saved = self.forward.run(call.seed, self.shards(call, tensors), call.compiled, call.cache)
         return [self.deliver(node, result, call) for node, result in zip(self.sinks, results, strict=True)], saved
 
     def run_backward(self, backward: BackwardCall) -> tuple[Shards, Observed]:
@@ -90,7 +90,7 @@ class Program(BaseProgram):
                 tangent = self.local_tangent(node, call.averaging.entering(node.leader or node, given[node]))
                 values.append(tangent.contiguous() if call.compiler else tangent)
         frees = call.compiler and self.stages.met_inductor_backend
-        results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled, call.surveys)
+        results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled, call.cache)
         gradients: Shards = {}
         observed: Observed = {}
         for node, result in zip(sinks, results, strict=True):

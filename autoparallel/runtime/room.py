@@ -68,7 +68,7 @@ def explaining_exhaustion(plan: Plan, device: torch.device) -> Iterator[None]:
         raise torch.OutOfMemoryError(
             f"The step ran out of memory. The plan's predicted peak is {format_nbytes(plan.peak_memory)}, of a budget "
             f"of {format_nbytes(plan.memory_budget)}.{others * bool(unplanned)} Plan again with "
-            f'add_memory_budget("{format_nbytes(retry)}").\n{error}'
+            f'memory_budget="{format_nbytes(retry)}".\n{error}'
         ).with_traceback(error.__traceback__) from None
 
 

@@ -112,12 +112,12 @@ class Runner:
     def _agree(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any], unpadded: Any) -> _Agreed:
         with self.job.peers.propagate_errors():
             match = self._vetted(self.captures.find(mode, args, kwargs), unpadded)
-        if agreed := self._meet(match):
+        if agreed := self._agree_on(match):
             return agreed
         match = self.captures.settle(mode, args, kwargs)
         with self.job.peers.propagate_errors():
             match = self._vetted(match, unpadded)
-        agreed = self._meet(match)
+        agreed = self._agree_on(match)
         assert agreed is not None
         return agreed
 
@@ -161,7 +161,7 @@ class Runner:
         ]
         return inputs + [Replicated(name, tensor, job.replicated) for name, tensor in own.items()]
 
-    def _meet(self, match: Match | None) -> _Agreed | None:
+    def _agree_on(self, match: Match | None) -> _Agreed | None:
         """Check that every rank's call is valid and the same. Return None if the ranks have no capture in common."""
         job, peers = self.job, self.job.peers
         if match is None:

@@ -84,7 +84,7 @@ class Routine:
         seed: torch.Tensor | None,
         values: list[Any],
         compiled: Compiled | None,
-        surveys: StepCache | None = None,
+        cache: StepCache | None = None,
     ) -> tuple[list[Any], ...]:
         """Run the phase, and return the sinks' tensors and the saved tensors.
 
@@ -97,7 +97,7 @@ class Routine:
             for buffer in last_read:
                 del held[buffer]
             own_seed = seed + piece.first_draw if piece.first_draw and seed is not None else seed
-            with running(piece.instructions, surveys):
+            with running(piece.instructions, cache):
                 if not isinstance(stage, AnnotatedStage):
                     results = stage.run(inputs, compiled)
                 elif compiled and computes:

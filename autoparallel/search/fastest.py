@@ -83,7 +83,7 @@ def _with_microbatches(
     looped = [View(workload, config.mesh, (), config) for config in configs]
     if not allowed.is_optional:
         return [*looped, *reserves]
-    shallow = (allowed.in_one_piece(view.mesh) for view in views)
+    shallow = (allowed.without_microbatches(view.mesh) for view in views)
     is_hopeless = bool(configs) and _HOPELESS * configs[0].guessed_seconds < min(shallow)
     return [*looped, *reserves, *views] if is_hopeless else [*views, *looped, *reserves]
 

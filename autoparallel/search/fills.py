@@ -19,7 +19,7 @@ class Fills:
 
     def __init__(self, pad: Any, model: nn.Module, joint: JointGraph) -> None:
         if not isinstance(pad, Mapping) or not all(isinstance(value, numbers.Real) for value in pad.values()):
-            raise TypeError(f'pad must give a number for each input to pad, as in {{"candidates": -100}}, not {pad!r}.')
+            raise TypeError(f'pad must give a number for each input to pad, as in {{"labels": -100}}, not {pad!r}.')
         parameters = inspect.signature(model.forward).parameters
         positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         spellings = {name: {name, f"args[{at}]"} for at, name in enumerate(positional)}

@@ -228,7 +228,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     )
     if plan.loop and (config := config_of(plan)):
         cuts = sorted(graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts)
-        placed = _timed(placed, workload, config.order, cuts)
+        placed = _with_microbatching(placed, workload, config.order, cuts)
     for node in graph.nodes if sub_axes.divides else ():
         codes = (
             choice_codes(strategy_sets[node].choices[choices[node]], strategy_sets[node].rule)
@@ -247,7 +247,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     return placed
 
 
-def _timed(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
+def _with_microbatching(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
     """Return `placed` with its microbatch and pipeline configuration filled in.
 
     Smaller microbatches make the same choices where they can, and share the prologue and the epilogue.
@@ -336,7 +336,7 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
         placed, graph=graph, segments=workload.segments, strategy_sets=strategy_sets, choices=choices, recomputed=redone
     )
     return (
-        _timed(found, workload, placed.microbatching.order, placed.microbatching.cuts)
+        _with_microbatching(found, workload, placed.microbatching.order, placed.microbatching.cuts)
         if placed.microbatching
         else found
     )
@@ -373,7 +373,9 @@ def resize(placed: Placed, workload: Workload) -> Placed:
         (positions[n.name] for n in placed.graph.nodes[cut:] if n.name in positions)
         for cut in placed.microbatching.cuts
     )
-    return _timed(found, workload, placed.microbatching.order, sorted(next(each, len(graph.nodes)) for each in later))
+    return _with_microbatching(
+        found, workload, placed.microbatching.order, sorted(next(each, len(graph.nodes)) for each in later)
+    )
 
 
 def _nearest(steps: Sequence[str], by_text: Mapping[str, int]) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from autoparallel.microbatches.configs import MicrobatchConfigs
 from autoparallel.microbatches.loop import NoMicrobatchesError
-from autoparallel.options import AUTO
+from autoparallel.options import ASYNC_TP, AUTO
 from autoparallel.search.fastest import View, fastest_plan
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.recompute import may_run_again, recomputable
@@ -45,19 +45,19 @@ def random_of(
     if config := allowed.drawn(mesh, np.random.default_rng([seed, 1])):
         with contextlib.suppress(*[InfeasibleError] * (settings.microbatches == AUTO)):
             planner = View(workload, mesh, (), config).planner(settings, constraints)
-            return planner, random_candidate(planner, seed)
+            return planner, random_plan(planner, seed)
     if settings.microbatches == AUTO and (config or constraints.budget_nbytes):  # a random configuration may not fit
         planner, _ = fastest_plan(views, settings, constraints)
-        return planner, random_candidate(planner, seed)
+        return planner, random_plan(planner, seed)
     for view in views[1:] if seed % 2 else ():
         with contextlib.suppress(InfeasibleError):
             planner = view.planner(settings, constraints)
-            return planner, random_candidate(planner, seed)
+            return planner, random_plan(planner, seed)
     planner = views[0].planner(settings, constraints)
-    return planner, random_candidate(planner, seed)
+    return planner, random_plan(planner, seed)
 
 
-def random_candidate(planner: Planner, seed: int) -> PricedPlan:
+def random_plan(planner: Planner, seed: int) -> PricedPlan:
     rng = np.random.default_rng(seed)
     search = Search(_scrambled(planner.problem, rng), _TOLERANCE, planner.deadline)
     found = planner.fit(search, planner.everything)
@@ -77,7 +77,7 @@ def random_candidate(planner: Planner, seed: int) -> PricedPlan:
         bucket_nbytes=placed.bucket_nbytes * int(rng.random() < 0.5),
         flattens=bool(rng.random() < 0.6) and settings.can_flatten,
     )
-    placed = replace(placed, overlaps_products=seed % 3 != 1)
+    placed = replace(placed, overlaps_products=seed % 3 != 1 and ASYNC_TP not in settings.without)
     if placed.microbatching and planner.cutter.places:
         cuts = sorted(map(int, rng.choice(list(planner.cutter.places), len(placed.microbatching.cuts))))
         placed = replace(placed, microbatching=replace(placed.microbatching, cuts=tuple(cuts)))

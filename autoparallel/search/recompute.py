@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from autoparallel.search.worth import tiers_by_worth
 # What the fixed modes recompute. Each depth also recomputes all that the ones before it do.
 NOTHING, LIGHT_OPS, SELECTIVE, MATMULS, FULL = range(5)
 _DEPTHS = {"none": NOTHING, "selective": SELECTIVE, "full": FULL}
+_KNOWN: weakref.WeakKeyDictionary[Workload, dict[Settings, RecomputeLevels]] = weakref.WeakKeyDictionary()
 
 
 def may_run_again(node: Node) -> bool:
@@ -102,6 +104,14 @@ class RecomputeLevels:
 
 
 def recomputation_levels(workload: Workload, settings: Settings) -> RecomputeLevels:
+    """Return the levels of a workload. No mesh changes them, so a search over meshes finds them once."""
+    known, key = _KNOWN.setdefault(workload, {}), replace(settings, time_limit=1)
+    if key not in known:
+        known[key] = _find_levels(workload, settings)
+    return known[key]
+
+
+def _find_levels(workload: Workload, settings: Settings) -> RecomputeLevels:
     depths = recomputable(workload)
     weights = {node for node in workload.graph.weights if may_run_again(node)}
     weights = weights if settings.reshard_after_forward else set()

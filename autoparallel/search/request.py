@@ -15,7 +15,7 @@ from torch.distributed.tensor import Placement
 from autoparallel import limits
 from autoparallel.ir.names import argument_names, input_names, output_names
 from autoparallel.ir.sharding.layout import MeshShape
-from autoparallel.ir.sharding.placements import Codes, encode, for_rank
+from autoparallel.ir.sharding.placements import Codes, encode, for_ndim
 from autoparallel.options import AUTO, REWRITES, with_defaults
 from autoparallel.search.roles import PIPELINE, ROLES
 from autoparallel.search.settings import Settings
@@ -151,7 +151,7 @@ def leaf_constraints(constraints: Sequence[Any], joint: JointGraph, mesh_ndim: i
         if placements is not None:
             if at not in tensors:
                 raise ValueError(f"{what} is not a tensor, so its constraint must be None.")
-            found[at] = for_rank(encode(placements, mesh_ndim, what), leaves[at].ndim, what)
+            found[at] = for_ndim(encode(placements, mesh_ndim, what), leaves[at].ndim, what)
     return found
 
 

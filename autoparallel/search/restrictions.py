@@ -10,7 +10,7 @@ import numpy as np
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.ir.nodes import HANDED, SHARE, Node, Value
 from autoparallel.ir.sharding.layout import MeshShape, layout_of
-from autoparallel.ir.sharding.placements import Codes, by_batch, for_rank, spell
+from autoparallel.ir.sharding.placements import Codes, by_batch, for_ndim, spell
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.ops.choices import StrategySet, choice_codes
 from autoparallel.plans.report.text import suggestion
@@ -49,8 +49,8 @@ def pinned(workload: Workload, constraints: Constraints) -> dict[Node | Value, C
         parameters, outputs = match_pin(workload, pattern)
         if parameters and "P" in codes:
             raise ValueError(f"The pin {pattern!r} names a parameter, which cannot be stored as Partial().")
-        asked |= {node: for_rank(codes, node.result.ndim, f"The parameter {node.key}") for node in parameters}
-        asked |= {value: for_rank(codes, value.ndim, f"The output of {pattern}") for value in outputs}
+        asked |= {node: for_ndim(codes, node.result.ndim, f"The parameter {node.key}") for node in parameters}
+        asked |= {value: for_ndim(codes, value.ndim, f"The output of {pattern}") for value in outputs}
     for node in graph.nodes:
         if node.kind == "parameter" and node.key in constraints.parameters:
             asked[node] = constraints.parameters[str(node.key)]

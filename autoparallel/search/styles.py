@@ -62,7 +62,7 @@ def standard_styles(workload: Workload, mesh: MeshShape) -> Iterator[tuple[str, 
 def looped_style(workload: Workload, mesh: MeshShape, tensor_axis: int | None) -> tuple[str, Style]:
     """Return the name and the style of the standard layout within each stage of a step with microbatches."""
     name = "FSDP" if tensor_axis is None else "FSDP with tensor parallelism"
-    return f"{name}, split alike over time", _sharded_data_parallel(workload, mesh, None, tensor_axis)
+    return f"{name}, with the same microbatches", _sharded_data_parallel(workload, mesh, None, tensor_axis)
 
 
 def candidates_in_style(variables: Variables, style: Style) -> list[np.ndarray]:

@@ -28,7 +28,7 @@ class _Item(NamedTuple):
     leaning: int  # in bytes, which decide a tie
 
 
-class _Level(NamedTuple):
+class _Tier(NamedTuple):
     nbytes: float
     seconds: float
     runs: dict[int, frozenset[int]]  # by body
@@ -91,11 +91,11 @@ def tiers_by_worth(
     examples = dict(zip(bodies.of_segment, members, strict=True))
     items = {body: _items(nodes, allowed, forced, seconds, workload) for body, nodes in examples.items()}
 
-    def tier(price: float) -> _Level:
+    def tier(price: float) -> _Tier:
         cuts = {body: _cut(own, price) for body, own in items.items()}
         nbytes = sum(copies[body] * kept for body, (kept, _, _) in cuts.items())
         spent = sum(copies[body] * own for body, (_, own, _) in cuts.items())
-        return _Level(nbytes, spent, {body: runs for body, (*_, runs) in cuts.items()})
+        return _Tier(nbytes, spent, {body: runs for body, (*_, runs) in cuts.items()})
 
     tiers = [tier(1e30), tier(0.0)]
     gaps = [(tiers[0], tiers[1])]

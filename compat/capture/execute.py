@@ -12,6 +12,7 @@ from torch import fx
 
 from compat.capture.normal_form import NormalForm
 from compat.capture.slots import Slot
+from compat.eager.autocast import without_autocast
 from compat.kernels import flex_attention_backward
 from compat.python.effects import raise_first_failure, replay
 from compat.python.guards import Read, first_failure
@@ -37,7 +38,7 @@ def execute(
         if slot.role.endswith("_update")
     }
     _check_aliasing(updated, leaves)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), without_autocast():
         step = _Step(joint, values, _tangents_by_slot(joint, tangents))
         results = dict(zip(joint.outputs, step.run(), strict=True))
         checks = joint.python.forward.checks

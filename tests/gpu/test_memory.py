@@ -123,7 +123,7 @@ def _runs_out(mesh, phase):
 def test_running_out_gives_the_predicted_peak_and_a_budget_to_try(ranks, phase):
     ((message, peak),) = ranks.run(_runs_out, (1,), phase)
     assert f"predicted peak is {format_nbytes(peak)}" in message and "Tried to allocate 2.00 GiB" in message
-    assert 0.85 * peak < parse_nbytes(re.search(r'add_memory_budget\("(.*?)"\)', message)[1]) < 0.95 * peak
+    assert 0.85 * peak < parse_nbytes(re.search(r'memory_budget="(.*?)"', message)[1]) < 0.95 * peak
 
 
 def test_the_budget_to_try_leaves_room_for_tensors_from_outside_the_step():

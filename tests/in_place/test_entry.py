@@ -50,9 +50,9 @@ def parameters_keep_their_identity_and_placements(mesh, folder):
 @case
 def a_plan_is_stored_and_taken_back(mesh, folder):
     for kind in KINDS:
-        model = check_as_ddp(mesh, lambda kind=kind: Net(kind), rows, 1, pins={"head.weight": (Shard(1),)})
+        model = check_as_ddp(mesh, lambda kind=kind: Net(kind), rows, 1, pins={"head.weight": (Shard(-1),)})
         plan_of(model).save(path := folder / f"{dist.get_rank()}.json")
-        assert Plan.load(path).digest() == plan_of(model).digest()
+        assert Plan.load(path) == plan_of(model)
         with mock.patch.object(region, "solve", side_effect=AssertionError("it plans again")):
             again = check_as_ddp(mesh, lambda kind=kind: Net(kind), rows, 1, plan=path)
         assert again.head.weight.placements == (Shard(1),)

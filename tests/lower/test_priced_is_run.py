@@ -63,7 +63,7 @@ def compare(mesh, options, seeds, folder):
         ({"roles": ("fsdp", "tensor"), "outputs": ["loss"]}, {"Start", "Wait", "AsyncProduct"}),
         ({"roles": ("pipeline", None), "microbatches": 2}, {"HandOver", "Accumulate"}),
     ],
-    ids=["one piece", "pipeline"],
+    ids=["no microbatches", "pipeline"],
 )
 @pytest.mark.parametrize("seeds", [(0,), pytest.param(range(1, 13), marks=pytest.mark.sweep)], ids=str)
 def test_the_schedule_that_runs_is_the_one_that_was_priced(ranks, tmp_path, options, expected, seeds):

@@ -13,7 +13,7 @@ from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, pla
 from autoparallel.runtime.module import runner_of
 from autoparallel.schedule.collectives import Wait
 from autoparallel.search.planner import Planner
-from autoparallel.search.randomise import random_candidate
+from autoparallel.search.randomise import random_plan
 from autoparallel.search.settings import Constraints
 from tests import models
 from tests.module.telling import gradients
@@ -103,7 +103,7 @@ def test_blocks_are_tied_so_depth_adds_no_variables():
 
 def test_random_plans_draw_widely_and_respect_constraints():
     planner = planner_for(*deep_llama(), (2, 2), parameter_share=(None, 0.4), pins={"lm_head.weight": ("R", "S1")})
-    drawn = [random_candidate(planner, seed) for seed in range(5)]
+    drawn = [random_plan(planner, seed) for seed in range(5)]
     assert len({str(stored(candidate)) for candidate in drawn}) == 5
     assert all(stored(candidate)["lm_head.weight"] == ("R", "S1") for candidate in drawn)
     assert all(candidate.solution.usage[2] <= planner.limits(0)[2] for candidate in drawn)

@@ -85,5 +85,5 @@ def check_plans(
     if (is_asked or (options["microbatches"] == AUTO and has_loss)) and (
         wrong := last_plan(options, is_looped=True)[1]
     ):
-        return Verdict(False, [*lines, f"FAILED. Once the step is split over time, {wrong[0]} is wrong."])
+        return Verdict(False, [*lines, f"FAILED. With microbatches or a pipeline, {wrong[0]} is wrong."])
     return Verdict(True, [*lines, f"Verified: the mesh and one process agree within {reference.tolerance:g}."])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -30,14 +31,14 @@ def encode(placements: Sequence[Any], mesh_ndim: int, what: str) -> Codes:
             codes.append("R")
         elif type(placement) is Partial and placement.reduce_op == "sum":
             codes.append("P")
-        elif isinstance(placement, str) and (placement in ("R", "P") or placement.removeprefix("S").isdigit()):
+        elif isinstance(placement, str) and re.fullmatch("R|P|S?-?[0-9]+", placement):
             codes.append(placement if placement[0] in "RPS" else f"S{placement}")
         else:
             raise ValueError(f"{what} got {placement!r}; a placement is Shard(dim), Replicate() or Partial().")
     return tuple(codes)
 
 
-def for_rank(codes: Codes, ndim: int, what: str) -> Codes:
+def for_ndim(codes: Codes, ndim: int, what: str) -> Codes:
     """Return `codes` with negative dimensions normalised, after checking them against a tensor's `ndim`."""
     if any(code[0] == "S" and not -ndim <= int(code[1:]) < ndim for code in codes):
         raise ValueError(f"{what} has {ndim} dimensions, so it cannot be placed as {spell(codes)}.")

@@ -32,7 +32,7 @@ def known_tiles(scores: Scores, is_plain: bool) -> tuple[Tile, ...] | None:
     return None
 
 
-class _Lending:
+class _Rebalancing:
     """The rebalanced queries of one call, as this rank sees them. Tensors have their queries in dimension 2."""
 
     def __init__(self, moves: Sequence[QueryMove], held: range, group: RankGroup) -> None:
@@ -44,7 +44,7 @@ class _Lending:
             self._out[move.receiver] += len(move.queries) * (move.sender == group.place)
             self._in[move.sender] += len(move.queries) * (move.receiver == group.place)
 
-    def lend(self, *tensors: Tensor) -> list[Sequence[Tensor]]:
+    def send_queries(self, *tensors: Tensor) -> list[Sequence[Tensor]]:
         """Exchange the rebalanced queries. Return, for each run that this rank receives, its slice of each tensor."""
         if not self._is_needed:
             return []
@@ -91,7 +91,7 @@ class SplitAttention:
         tiles = known_tiles(tiling.scores, self.whole.formula == TRUE)
         tiles = tiles or (tiling.scores.typical_tiles(mask.formula)[0] if is_blank else tiling.read(mask, surveys))
         moves = query_moves(tiles, self.held, tiling.scores.pace.biased_speed)
-        lending = _Lending(moves, self.held[self.group.place], self.group)
+        rebalancing = _Rebalancing(moves, self.held[self.group.place], self.group)
         done: list[Done] = []
 
         def attend(queries: range, q: Tensor) -> Tensor:
@@ -99,9 +99,13 @@ class SplitAttention:
             done.append(states)
             return out
 
-        taken = [attend(queries, *run) for queries, run in zip(lending.taken, lending.lend(q), strict=True)]
-        joined = lending.give_back(taken, q.new_empty((*q.shape[:2], 0, v.shape[3])))
-        return joined(attend(lending.own, q[:, :, : len(lending.own)])), (packed_away((lending, done), q.device),)
+        taken = [
+            attend(queries, *run) for queries, run in zip(rebalancing.taken, rebalancing.send_queries(q), strict=True)
+        ]
+        joined = rebalancing.give_back(taken, q.new_empty((*q.shape[:2], 0, v.shape[3])))
+        return joined(attend(rebalancing.own, q[:, :, : len(rebalancing.own)])), (
+            packed_away((rebalancing, done), q.device),
+        )
 
     def backward(
         self,
@@ -117,7 +121,7 @@ class SplitAttention:
         """Return the gradients. Those of the keys and values are this rank's terms of a sum over the group."""
         if is_blank:
             lse = self.forward(q, k, v, vectors, is_blank)[1]
-        (lending, done), mask = unpacked(lse[0]), self._mask(k, vectors)
+        (rebalancing, done), mask = unpacked(lse[0]), self._mask(k, vectors)
         states, sums = iter(done), [wide_zeros(k), wide_zeros(v)]
 
         def differentiate(queries: range, grad: Tensor, q: Tensor, out: Tensor) -> Tensor:
@@ -125,9 +129,9 @@ class SplitAttention:
             self.whole.add_gradients([total, *sums], next(states), mask, grad, q, k, v, out, queries.start)
             return total.to(q.dtype)
 
-        runs = zip(lending.taken, lending.lend(grad, q, out), strict=True)
-        joined = lending.give_back([differentiate(queries, *run) for queries, run in runs], q)
-        own = differentiate(lending.own, *(x[:, :, : len(lending.own)] for x in (grad, q, out)))
+        runs = zip(rebalancing.taken, rebalancing.send_queries(grad, q, out), strict=True)
+        joined = rebalancing.give_back([differentiate(queries, *run) for queries, run in runs], q)
+        own = differentiate(rebalancing.own, *(x[:, :, : len(rebalancing.own)] for x in (grad, q, out)))
         return joined(own), *(total.to(q.dtype) for total in sums), q.new_zeros(0)
 
     def _mask(self, k: Tensor, vectors: Sequence[Tensor]) -> Mask:

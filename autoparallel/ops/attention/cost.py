@@ -85,8 +85,8 @@ class Masked(NamedTuple):
             sums = heads * queries * (2 * wide + itemsize)
         bias = 0 if self.formula == CAUSAL else self.scores.largest_bias
         bias = rows * (queries * keys if self.known_tiles and bias else bias) * (3 + itemsize)
-        lent = self.moved_nbytes() * (6 if self.call.backward else 3) if self.ranks > 1 else 0
-        return int(bias + rows * sums * width + lent)
+        moved = self.moved_nbytes() * (6 if self.call.backward else 3) if self.ranks > 1 else 0
+        return int(bias + rows * sums * width + moved)
 
 
 def _tiled(op: ShardedOp, cluster: Cluster) -> Masked | None:

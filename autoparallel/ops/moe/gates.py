@@ -20,9 +20,8 @@ def keeps_zeros(node: Node, is_zero: list[bool]) -> bool:
     if node.kind in ("aten::mul", "aten::_to_copy"):
         return bool(zeros)
     if node.kind == "aten::where":
-        return all(
-            name in zeros or is_filled(node[name], 0) for name in ("self", "other") if name in node.operand_names
-        )
+        branches = ((name, node[name]) for name in ("self", "other"))
+        return all(name in zeros or is_filled(x, 0) if isinstance(x, Value) else x == 0 for name, x in branches)
     return any(all(is_zero[at] for at in group) for group in (*rule_of(node).linear, *linear_groups(node)))
 
 

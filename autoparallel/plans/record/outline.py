@@ -90,7 +90,7 @@ class Outline:
         return op.node.kind, self.placed.strategy_sets[op.node], self.placed.choices[op.node], weight
 
     def _decision(self, op: KeyOp) -> Decision:
-        placed = self.placed
+        placed, is_late = self.placed, time.monotonic() > self.deadline
         stored = placed.codes(op.parameter) if op.parameter else ()
         return Decision(
             op=op.node.kind.rpartition("::")[2],
@@ -106,7 +106,8 @@ class Outline:
             stored=list(stored),
             pinned=op.parameter in self.pinned,
             copies=self.copies[self.bindings[op.node].variable],
-            alternatives=[] if time.monotonic() > self.deadline else self.alternatives.of(op),
+            alternatives=[] if is_late else self.alternatives.of(op),
+            unpriced=is_late,
         )
 
 

@@ -96,6 +96,8 @@ def why(plan: PlanData, decision: Decision) -> str:
     pin = f"the weight is pinned to {spell(tuple(decision['stored']))}, and " if decision["pinned"] else ""
     faster = [other for other in others if other["extra_seconds"] < 0]
     fitting = [other for other in faster if phrases.fits(plan, other)]
+    if decision.get("unpriced"):
+        return f"{pin}the time limit left no time to price other layouts."
     if not others:
         return f"{pin}the mesh, the shapes and the constraints leave no other layout."
     if not faster:

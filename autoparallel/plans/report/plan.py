@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from autoparallel.plans.data import PlanData
 from autoparallel.plans.plan_file import load_plan, save_plan
@@ -95,4 +96,9 @@ class Plan(PlanData):
         Example:
             >>> plan = autoparallel.Plan.load("plan.json")
         """
-        return Plan(**vars(load_plan(path)))
+        return _as_plan(load_plan(path))
+
+
+def _as_plan(data: PlanData) -> Plan:
+    fields: dict[str, Any] = vars(data) | {"regions": {path: _as_plan(each) for path, each in data.regions.items()}}
+    return Plan(**fields)

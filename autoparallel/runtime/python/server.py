@@ -79,7 +79,7 @@ class Server:
 
     def _ask(self, wanted: int) -> tuple[int, list[Tensor]]:
         ready = self._request(_REDUCE, self._ready) if self._ready else 0
-        first, gathered, *_ = self._meet([max(ready, wanted), wanted, *[-_MOST << 20] * (3 + _PAYLOAD)])
+        first, gathered, *_ = self._agree([max(ready, wanted), wanted, *[-_MOST << 20] * (3 + _PAYLOAD)])
         return gathered, self._serve(first, gathered)
 
     def wait(self, point: Point, payload: Sequence[int] = ()) -> list[int] | None:
@@ -90,7 +90,7 @@ class Server:
         self._flush()
         tag, order = stable_hash(point), _MOST - point.number if point.number else 0
         while True:
-            served, gathered, highest, lowest, first, *found = self._meet(
+            served, gathered, highest, lowest, first, *found = self._agree(
                 [0, 0, tag, -tag, order, *payload, *[0] * _PAYLOAD][: 5 + _PAYLOAD]
             )
             if served:
@@ -103,7 +103,7 @@ class Server:
             elif first == order:
                 return None
 
-    def _meet(self, numbers: Sequence[int]) -> list[int]:
+    def _agree(self, numbers: Sequence[int]) -> list[int]:
         purpose = Purpose.REDUCE if self.is_backward else Purpose.GATHER
         return self._team.peers.agree(numbers, purpose, self._team.identity)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from autoparallel import driver
 from autoparallel.cost.moves import collective_cost
 from autoparallel.ir.sharding.layout import MeshShape
-from autoparallel.ir.sharding.placements import Codes, encode, spell
+from autoparallel.ir.sharding.placements import Codes, encode, for_ndim, spell
 from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from autoparallel.plans.report.plan import Plan
 from autoparallel.plans.report.text import suggestion
@@ -147,9 +147,10 @@ class Layout:
             if not (names := next(filter(None, found), None)):
                 raise ValueError(f"The pin {pattern!r} matches no parameter.{suggestion(pattern, parameters)}")
             for name in names:
-                if not {"R", *(f"S{dim}" for dim in range(parameters[name].ndim))}.issuperset(codes):
-                    raise ValueError(f"{name} of shape {tuple(parameters[name].shape)} cannot be {spell(codes)}.")
-                pinned[first_names[parameters[name]]] = codes
+                what = f"{name} of shape {tuple(parameters[name].shape)}"
+                if "P" in codes:
+                    raise ValueError(f"{what} cannot be {spell(codes)}.")
+                pinned[first_names[parameters[name]]] = for_ndim(codes, parameters[name].ndim, what)
         return pinned
 
     def _planned(self, plan: Plan, mesh: MeshShape) -> dict[str, Codes]:

@@ -207,7 +207,7 @@ class InPlace(Calls):
         if not self.apart.is_together(what):
             with self.opened(None), self.outermost(1.0), setting(self, "is_eager", True):
                 return self._cast_output(part, self.run(function, *self.cast_inputs(args, kwargs)))
-        if self._meet(part, what, inputs) and not inputs:
+        if self._agree(part, what, inputs) and not inputs:
             inputs = [torch.empty(0, device=self.state.device, requires_grad=True)]
         self.lender.room = self.room.free_nbytes // 2 if loops else 0
         with (
@@ -248,7 +248,7 @@ class InPlace(Calls):
             return args, kwargs
         return map_tensors(functools.partial(cast, dtype=settings.param_dtype), (tuple(args), dict(kwargs)))
 
-    def _meet(self, part: nn.Module, what: str, inputs: Sequence[Tensor]) -> bool:
+    def _agree(self, part: nn.Module, what: str, inputs: Sequence[Tensor]) -> bool:
         """Check that all ranks start the same call of the same model, and return whether an input needs a gradient."""
         state, peers, trains = self.state, self.team.peers, torch.is_grad_enabled()
         with peers.propagate_errors():

@@ -48,10 +48,10 @@ class ProcessRankGroup:
 class MeshRank:
     """This rank's coordinates, device and process groups in a mesh.
 
-    `meet` is a consistency check: it returns once every rank of the mesh has called it, and raises if one has failed.
+    `agree` is a consistency check: it returns once every rank of the mesh has called it, and raises if one has failed.
     """
 
-    def __init__(self, mesh: DeviceMesh, meet: Callable[[], object]) -> None:
+    def __init__(self, mesh: DeviceMesh, agree: Callable[[], object]) -> None:
         coords = mesh.get_coordinate()
         if coords is None:
             raise ValueError("This rank is not part of the mesh.")
@@ -59,7 +59,7 @@ class MeshRank:
         self.groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
         if any(group.rank() != coord for group, coord in zip(self.groups, coords, strict=True)):
             raise ValueError(f"Ranks must ascend along every axis of the mesh, but they are {mesh.mesh.tolist()}.")
-        self.device, self._grid, self._meet = device_of(mesh), np.array(mesh.mesh.tolist()), meet
+        self.device, self._grid, self._agree = device_of(mesh), np.array(mesh.mesh.tolist()), agree
         self._whole_axes: dict[tuple[int, ...], ProcessGroup] = {
             (axis,): group for axis, group in enumerate(self.groups)
         }
@@ -92,7 +92,7 @@ class MeshRank:
             return self._whole_axes[axes]
         known, key = _MADE.setdefault(dist.group.WORLD, {}), (str(self._grid.tolist()), axes, self.device.type)
         if key not in known:
-            self._meet()
+            self._agree()
             line = tuple(slice(None) if axis in axes else coord for axis, coord in enumerate(self.coords))
             known[key] = data_group(self._grid[line].flatten().tolist(), self.groups, self.device, key)
         return known[key]
