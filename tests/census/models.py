@@ -34,6 +34,7 @@ _IF_NONE |= {"indexer_compress_ratio": 4}
 # Settings that must agree with others in a way that their names do not tell.
 _SETTINGS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "cpmant": {"init_std": 0.02},  # with its default of 1, one rounding in the weights changes the third step by 5%
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3}
     | {"layer_types": ["sliding_attention", "mlp", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
