@@ -27,10 +27,9 @@ from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captures import Captures
 from autoparallel.runtime.inputs import Mode, meta_constant
 from autoparallel.runtime.module import parallel_module
-from autoparallel.runtime.ranks.job import MEAN, SUM, Job
+from autoparallel.runtime.ranks.job import MEAN, SUM, Job, find_cluster
 from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.ranks.sameness import register_in_first_order, same_on_every_rank
-from autoparallel.runtime.ranks.seats import find_cluster
 from autoparallel.runtime.room import check_room, most_allocated_nbytes
 from autoparallel.runtime.runner import Runner
 from autoparallel.runtime.state.copying import distribute_model

@@ -21,10 +21,9 @@ from autoparallel.integrations.wrappers import refuse_wrappers
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.options import PlanOptions, takes_options, with_defaults
 from autoparallel.plans.report.plan import Plan
-from autoparallel.runtime.ranks.job import EQUAL, Team
+from autoparallel.runtime.ranks.job import EQUAL, Team, find_cluster
 from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.ranks.sameness import register_in_first_order
-from autoparallel.runtime.ranks.seats import find_cluster
 from autoparallel.runtime.regions.layout import Layout, axis_names
 from autoparallel.runtime.regions.memory import tensors_of_models
 from autoparallel.runtime.regions.model import InPlace, Options
@@ -121,6 +120,8 @@ def parallelize(
             expandable_segments=device_type != "cuda" or expand_segments(),
             per_rank=True,
         )
+        if stored and stored.rewrites and settings.without:
+            raise ValueError("The plan rewrites the model's ops. Leave out either the plan or rewrites=False.")
         settings = settings_under(stored, settings) if stored else settings
     for role in set(settings.roles) - {DATA, FSDP, None}:
         warnings.warn(

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from autoparallel import driver
-from autoparallel.ir.kinds import ROUTE
 from autoparallel.ir.sharding.placements import encode
+from autoparallel.ops.moe.kinds import ROUTE
 from autoparallel.ops.scope import mesh_scope
 from autoparallel.plans.report.plan import Plan
 from autoparallel.search.fastest import View, fastest_plan, views_of

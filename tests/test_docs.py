@@ -1,6 +1,8 @@
 """The manual builds, its snippets run, and its links lead somewhere."""
 
 import ast
+import doctest
+import importlib
 import os
 import re
 import subprocess
@@ -47,6 +49,12 @@ def run_page(mesh, page, folder):
 )
 def test_snippets_run_on_four_ranks(ranks, page, tmp_path):
     assert min(ranks.run(run_page, (2, 2), page, tmp_path)) > 0
+
+
+@pytest.mark.parametrize("module", ["compat.capture.entry", "compat.capture.joint", "compat.errors"])
+def test_docstring_examples_that_need_no_ranks_print_what_they_show(module):
+    failed, attempted = doctest.testmod(importlib.import_module(module))
+    assert attempted and not failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,11 +12,9 @@ import typer
 
 from autoparallel.cli.calibrate_command import calibrate
 from autoparallel.cli.capture_command import capture
-from autoparallel.cli.diff_command import diff
 from autoparallel.cli.doctor_command import doctor
-from autoparallel.cli.explain_command import explain
 from autoparallel.cli.plan_command import plan
-from autoparallel.cli.show_command import show
+from autoparallel.cli.reading_commands import diff, explain, show
 from autoparallel.cli.terminal import BAD_INPUT, tell
 from autoparallel.cli.verify_command import verify
 from autoparallel.plans.report.failures import describe_error

@@ -70,7 +70,7 @@ def find_segments(graph: Graph, is_heavy: Callable[[Node], bool]) -> Segments:
             index[node] = by_block.get(block, by_module.get(node.module, neighbour) if node.module else neighbour)
         elif node.hoisted:
             index[node] = max(
-                (index[value.node] for value in node.inputs if value.node.in_chunked_loss), default=len(names) - 1
+                (index[value.node] for value in node.inputs if value.node.runs_in_chunks), default=len(names) - 1
             )
         elif block and not node.is_boundary:
             if block not in by_block:

@@ -65,7 +65,7 @@ class Bodies:
         for node in graph.nodes:
             own = index[node]
             row = wiring[own]
-            row += graph.signatures[node], node.backward, node.checkpointed, node.time, node.in_chunked_loss
+            row += graph.signatures[node], node.backward, node.checkpointed, node.time, node.runs_in_chunks
             row += [value.stride for value in node.values]
             for value in node.inputs:
                 distance = index[value.node] - own

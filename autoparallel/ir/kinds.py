@@ -11,8 +11,6 @@ ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attent
 # These take a microbatch's rows of a value, put them back into the whole value, and sum a value over microbatches.
 TAKE_PART, PUT_PART, ADD_PART = "autoparallel::take_part", "autoparallel::put_part", "autoparallel::add_part"
 ACCUMULATORS = (PUT_PART, ADD_PART)
-# ROUTE finds where each token's choices go. The other two are all that the experts compute, forward and backward.
-ROUTE, EXPERTS, EXPERTS_BACKWARD = "autoparallel::route", "autoparallel::experts", "autoparallel::experts_backward"
 # These enter and leave a region that is sharded by hand, and give a rank's index on a mesh axis inside it.
 ENTER, LEAVE = "autoparallel::enter_local", "autoparallel::leave_local"
 AXIS_INDEX = "autoparallel::axis_index"

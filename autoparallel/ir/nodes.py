@@ -91,8 +91,8 @@ class Node:
     manual: bool = False  # inside `local_map`: each rank has values of its own
     stored: bool = False  # an output, or its tangent, that forward kept and did not return
     time: int = LOOP
-    in_chunked_loss: bool = False  # it is part of a vocabulary projection and its loss, which may run in chunks
-    hoisted: bool = False  # it is part of a chunked loss's backward, but runs in forward for a gradient of 1
+    runs_in_chunks: bool = False  # it may run on a few rows at a time, so that its result is never whole
+    hoisted: bool = False  # it belongs to backward, but runs in forward for a gradient of 1
     zeros_for: frozenset[Any] = frozenset()  # for `zeros_like(gradient)`, the keys of the tangents that reach it
     leader: Node | None = None  # the node whose strategy this one must repeat
     operands: list[Value] = field(default_factory=list)

@@ -11,12 +11,12 @@ import numpy as np
 from autoparallel.cost.kernels import stream_seconds
 from autoparallel.cost.memory import OPTIMIZER_STATES
 from autoparallel.cost.moves import collective_cost, send_cost
-from autoparallel.ir.kinds import ROUTE
 from autoparallel.ir.nodes import SHARE
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
 from autoparallel.microbatches.cuts import balanced
 from autoparallel.microbatches.loop import batch_rows
+from autoparallel.ops.moe.kinds import ROUTE
 from autoparallel.ops.moe.rules import expert_stacks
 from autoparallel.schedule.placed import Order
 from autoparallel.search.recompute import kept_nbytes_range
@@ -43,9 +43,7 @@ class Guess:
             ):
                 self._seconds[segments.index[node]] += workload.seconds(node, settings)
                 self._launches += 1
-                self._largest = max(
-                    self._largest, node.result.nbytes * (not node.backward and not node.in_chunked_loss)
-                )
+                self._largest = max(self._largest, node.result.nbytes * (not node.backward and not node.runs_in_chunks))
         self._least_kept, self._most_kept = kept_nbytes_range(workload)
         self._blocks = max(1, sum(map(bool, segments.names)))
         crossing = [

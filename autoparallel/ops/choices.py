@@ -133,6 +133,13 @@ class StrategySet:
     def by_text(self) -> dict[str, int]:
         return {text: at for at, text in enumerate(self.texts)}
 
+    def nearest(self, text: str) -> int:
+        """Return the choice that is spelled as `text`, or else the one that agrees with it on the most axes."""
+        if text in self.by_text:
+            return self.by_text[text]
+        wanted = text.split()
+        return self.by_text[max(self.by_text, key=lambda own: sum(map(str.__eq__, own.split(), wanted)))]
+
     def _layouts(self, dims: Dims, operand: int | None, result: int | None) -> tuple[Layout, ...]:
         places = _places(dims, self.rule.sizes)
         layouts = []

@@ -16,6 +16,7 @@ from autoparallel.ir.names import input_names, output_names
 from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import Shape
 from autoparallel.ir.sharding.placements import Codes
+from autoparallel.microbatches.placing import as_planned
 from autoparallel.microbatches.program import LoopProgram
 from autoparallel.ops.registry import is_random
 from autoparallel.plans.report.plan import Plan
@@ -28,7 +29,7 @@ from autoparallel.runtime.ranks.job import Job
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.trimming import Trimmer
 from autoparallel.schedule.placed import Placed
-from autoparallel.search.matching import as_planned, resize
+from autoparallel.search.matching import resize
 from autoparallel.search.reach import marks_of_outputs
 from autoparallel.search.workload import Workload
 from compat.kernels import kernel_flags

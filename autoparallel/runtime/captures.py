@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.ir.names import argument_names, input_names
 from autoparallel.ir.sharding.placements import Codes
+from autoparallel.microbatches.placing import as_planned
 from autoparallel.plans.record.writing import solve_again
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
@@ -23,7 +24,8 @@ from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.state.entries import State
 from autoparallel.runtime.tracing import Tracer, facts_of
 from autoparallel.schedule.placed import Placed
-from autoparallel.search.matching import as_planned, boundary, delivered, read_plan, reuse, stored_layouts
+from autoparallel.search.matching import boundary, delivered, read_plan, reuse, stored_layouts
+from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.workload import Workload
 from compat import CaptureError
 from compat.capture.program_module import ProgramModule
@@ -160,9 +162,7 @@ class Captures:
                 capture = self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
                 capture.headroom = old.headroom
                 return capture
-        plan = job.peers.from_first(lambda: solve_again(job.plan, workload, settings, constraints))
-        with job.peers.together():
-            placed = read_plan(plan, workload, settings)
+        plan, placed = plan_again(job, workload, settings, constraints)
         return self._add(mode, workload, placed, plan, plan.delivered)
 
     def _trace_plainly(self, mode: Mode, tree: Tree, samples: list[Any], inputs: Mapping[str, Sharding]) -> Workload:
@@ -174,6 +174,13 @@ class Captures:
             if given.items() <= planned.items():
                 raise
             raise ValueError(f"The model, planned for {planned}, fails on the shapes {given}. {error}") from error
+
+
+def plan_again(job: Job, workload: Workload, settings: Settings, constraints: Constraints) -> tuple[Plan, Placed]:
+    """Return a plan like the job's for another graph, and that graph placed by it. The first rank solves for all."""
+    plan = job.peers.from_first(lambda: solve_again(job.plan, workload, settings, constraints))
+    with job.peers.together():
+        return plan, read_plan(plan, workload, settings)
 
 
 def _stores(workload: Workload) -> bool:

@@ -16,11 +16,10 @@ from torch.distributed.tensor import DTensor
 from autoparallel import driver
 from autoparallel.ir.names import input_names
 from autoparallel.ops.scope import mesh_scope
-from autoparallel.plans.record.writing import solve_again
 from autoparallel.runtime.around import Backwards, WholeEffects
 from autoparallel.runtime.averaging import Averaging, comes_from_averaging, weight_of
 from autoparallel.runtime.captured import Match, Shapes, Wiring, shapes_of
-from autoparallel.runtime.captures import Captures
+from autoparallel.runtime.captures import Captures, plan_again
 from autoparallel.runtime.eager import Eager
 from autoparallel.runtime.headroom import make_room, needs_room
 from autoparallel.runtime.inputs import (
@@ -49,7 +48,7 @@ from autoparallel.runtime.running import run_wired, usable_constants
 from autoparallel.runtime.state.entries import State
 from autoparallel.runtime.state.initialise import Initialiser
 from autoparallel.schedule.lower.seeding import draw_seed
-from autoparallel.search.matching import read_plan, stored_layouts
+from autoparallel.search.matching import stored_layouts
 from compat.capture.unseen import check_arguments, needs_checks
 from compat.compile.stages import INDUCTOR, Compiler
 from compat.distributed.dtensors import shards_of
@@ -89,8 +88,7 @@ class Runner:
             workload = driver.capture(part, args, kwargs, job.settings)
         workload = same_on_every_rank(workload, job.peers, job.settings)
         constraints = replace(stored_layouts(job.plan, workload), parameters=State(part, job).storage())
-        plan = job.peers.from_first(lambda: solve_again(job.plan, workload, job.settings, constraints))
-        placed = read_plan(plan, workload, job.settings)
+        plan, placed = plan_again(job, workload, job.settings, constraints)
         captures = functools.partial(Captures, mode=first.mode, workload=workload, placed=placed)
         return Runner(part, replace(job, plan=plan, identity=job.peers.new_identity()), captures)
 

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from autoparallel.ir.nodes import Node
 from autoparallel.runtime.around import Effects
 from autoparallel.runtime.averaging import Averaging
 from autoparallel.runtime.base_program import Call
 from autoparallel.runtime.captured import Capture, Match, Wiring
-from autoparallel.runtime.checks import require_checks_passed
 from autoparallel.runtime.function import run_program
 from autoparallel.runtime.padding import Padded
 from autoparallel.runtime.ranks.peers import Peers
+from compat import JointGraph
 from compat.compile.stages import Compiler
 from compat.distributed.dtensors import shards_of
 from compat.dtensor import after_write
+from compat.python.effects import raise_first_failure
 
 
 def usable_constants(capture: Capture, changeable: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
@@ -63,7 +65,7 @@ def run_wired(
     drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
     call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers, averaging)
     results, produced = {}, run_program(program, call, effects, tensors)
-    require_checks_passed(capture.joint, program.sinks, produced, peers)
+    _require_checks_passed(capture.joint, program.sinks, produced, peers)
     for node, result in zip(program.sinks, produced, strict=True):
         if node.leader:
             target = targets[program.positions[node.leader]]
@@ -76,3 +78,12 @@ def run_wired(
     effects.after_forward(outputs)
     joint = capture.joint
     return joint.output_tree.unflatten(outputs.get(at, leaf) for at, leaf in enumerate(joint.output_leaves))
+
+
+def _require_checks_passed(joint: JointGraph, sinks: Sequence[Node], results: Sequence[Tensor], peers: Peers) -> None:
+    """Raise if a flag among a program's results reports a failed check. Call this before any other result is used."""
+    checks = joint.python.forward.checks
+    if checks and not peers.is_fake:  # a fake process group's sums are not real
+        outputs = {node.key: result for node, result in zip(sinks, results, strict=True) if node.kind == "output"}
+        with peers.propagate_errors():
+            raise_first_failure(list(checks.values()), shards_of([outputs[index] for index in checks]))

@@ -3,48 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.ir.kinds import ACCUMULATORS, TAKE_PART
 from autoparallel.ir.names import family_of, input_names, node_names, output_names
-from autoparallel.ir.nodes import LOOP, Node
+from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import Codes, spell
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.microbatches.configs import MicrobatchConfig
-from autoparallel.microbatches.loop import Loop
+from autoparallel.microbatches.placing import as_planned, carry_loop, read_loop
 from autoparallel.ops.choices import StrategySet, choice_codes
 from autoparallel.ops.registry import is_heavy
 from autoparallel.options import AUTO, REWRITES
 from autoparallel.plans.data import TensorPlan
 from autoparallel.plans.report.plan import Plan
-from autoparallel.schedule.placed import Microbatching, Order, Placed, stored_options
+from autoparallel.schedule.placed import Placed, stored_options
 from autoparallel.search.recompute import may_run_again
 from autoparallel.search.restrictions import holder_of, pinned, restrict
 from autoparallel.search.rows import handed_layouts
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
 from autoparallel.search.workload import Workload
 from autoparallel.units import format_dtype, format_nbytes
-
-
-def config_of(plan: Plan) -> MicrobatchConfig | None:
-    if (loop := plan.loop) is None:
-        return None
-    stages = 1 if loop.stage_axis is None else plan.mesh_shape[loop.stage_axis]
-    order = Order((len(loop.cuts) + 1) // stages, loop.lead, loop.defers)
-    return MicrobatchConfig(
-        plan.mesh_shape, Loop(plan.microbatches, loop.stage_axis, loop.row_ranks, loop.estimates), order
-    )
-
-
-def as_planned(plan: Plan, workload: Workload) -> Workload:
-    """Return the workload under the plan's microbatch and pipeline configuration."""
-    return workload.looped(config.loop) if (config := config_of(plan)) else workload.whole
 
 
 def boundary(workload: Workload, kind: str) -> dict[str, Node]:
@@ -182,9 +165,7 @@ def adapted(plan: Plan, workload: Workload) -> Plan:
     for node in workload.graph.nodes:
         inherited = planned.get(names[node]) or next((texts[value.node] for value in node.operands), "")
         strategies = strategy_sets[node]
-        texts[node] = (
-            texts[node.leader] if node.leader else strategies.texts[_nearest(inherited.split(), strategies.by_text)]
-        )
+        texts[node] = texts[node.leader] if node.leader else strategies.texts[strategies.nearest(inherited)]
     recomputed = (at for at, node in enumerate(texts) if names[node] in redone and may_run_again(node))
     ends = {
         f"{kind}s": {
@@ -226,9 +207,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
         for_gpu=settings.for_gpu,
         **stored_options(replace(plan, compiles=settings_under(plan, settings).compile)),
     )
-    if plan.loop and (config := config_of(plan)):
-        cuts = sorted(graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts)
-        placed = _with_microbatching(placed, workload, config.order, cuts)
+    placed = read_loop(plan, placed, workload, nodes)
     for node in graph.nodes if sub_axes.divides else ():
         codes = (
             choice_codes(strategy_sets[node].choices[choices[node]], strategy_sets[node].rule)
@@ -245,44 +224,6 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
                     f"but its ops take it as {spell(placed.codes(node))}. To change a placement, pin it and plan again."
                 )
     return placed
-
-
-def _with_microbatching(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
-    """Return `placed` with its microbatch and pipeline configuration filled in.
-
-    Smaller microbatches make the same choices where they can, and share the prologue and the epilogue.
-    """
-    assert workload.loop is not None
-    microbatching = Microbatching(
-        workload.parts, workload.whole.one_loss.loss, workload.loop.stage_axis, order, tuple(cuts)
-    )
-    smaller = {}
-    for size, other in workload.smaller().items():
-        strategy_sets, choices = dict(other.analysis.strategy_sets(placed.mesh, placed.joined_axes)), dict[Node, int]()
-        twins = dict(zip(placed.graph.nodes, other.graph.nodes, strict=True))
-        for old, node in twins.items():
-            strategies, at = placed.strategy_sets[old], placed.choices[old]
-            if node.time != LOOP or node.kind in (TAKE_PART, *ACCUMULATORS):
-                strategy_sets[node], choices[node] = (
-                    StrategySet(strategy_sets[node].rule, strategies.choices, strategies.mesh),
-                    at,
-                )
-            else:
-                choices[node] = (
-                    choices[node.leader]
-                    if node.leader
-                    else _nearest(strategies.texts[at].split(), strategy_sets[node].by_text)
-                )
-        fields: dict[str, Any] = {
-            "graph": other.graph,
-            "segments": other.segments,
-            "strategy_sets": strategy_sets,
-            "choices": choices,
-        }
-        smaller[size] = replace(
-            placed, **fields, recomputed={twins[node] for node in placed.recomputed}, microbatching=microbatching
-        )
-    return replace(placed, microbatching=replace(microbatching, smaller=smaller))
 
 
 def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settings, constraints: Constraints) -> None:
@@ -331,15 +272,7 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
         return None
     if any(a.checkpointed != b.checkpointed or choices[b] != choices[b.leader or b] for a, b in twins.items()):
         return None
-    redone = {twins[node] for node in placed.recomputed}
-    found = replace(
-        placed, graph=graph, segments=workload.segments, strategy_sets=strategy_sets, choices=choices, recomputed=redone
-    )
-    return (
-        _with_microbatching(found, workload, placed.microbatching.order, placed.microbatching.cuts)
-        if placed.microbatching
-        else found
-    )
+    return _moved(placed, workload, strategy_sets, choices, {twins[node] for node in placed.recomputed}, twins)
 
 
 def resize(placed: Placed, workload: Workload) -> Placed:
@@ -348,38 +281,29 @@ def resize(placed: Placed, workload: Workload) -> Placed:
     A split that the new sizes rule out is dropped on its axis.
     """
     strategy_sets = workload.analysis.strategy_sets(placed.mesh, placed.joined_axes)
-    texts = {node.name: placed.strategy_sets[node].texts[at].split() for node, at in placed.choices.items()}
-    redone = {node.name for node in placed.recomputed}
+    texts = {node.name: placed.strategy_sets[node].texts[at] for node, at in placed.choices.items()}
     choices: dict[Node, int] = {}
     for node in workload.graph.nodes:
-        inherited = texts.get(node.name) or next((texts.get(v.node.name) for v in node.operands), None) or []
-        choices[node] = choices[node.leader] if node.leader else _nearest(inherited, strategy_sets[node].by_text)
-    graph, recomputed = (
-        workload.graph,
-        {node for node in workload.graph.nodes if node.name in redone and may_run_again(node)},
-    )
+        inherited = texts.get(node.name) or next((texts.get(v.node.name) for v in node.operands), None) or ""
+        choices[node] = choices[node.leader] if node.leader else strategy_sets[node].nearest(inherited)
+    by_name = {node.name: node for node in workload.graph.nodes}
+    twins = {node: by_name[node.name] for node in placed.graph.nodes if node.name in by_name}
+    names = {node.name for node in placed.recomputed}
+    redone = {node for node in workload.graph.nodes if node.name in names and may_run_again(node)}
+    return _moved(placed, workload, strategy_sets, choices, redone, twins)
+
+
+def _moved(
+    placed: Placed,
+    workload: Workload,
+    strategy_sets: Mapping[Node, StrategySet],
+    choices: Mapping[Node, int],
+    recomputed: Set[Node],
+    twins: Mapping[Node, Node],
+) -> Placed:
+    """Return `placed` on another workload's graph. `twins` gives the new node for each old one that still exists."""
+    graph, segments = workload.graph, workload.segments
     found = replace(
-        placed,
-        graph=graph,
-        segments=workload.segments,
-        strategy_sets=strategy_sets,
-        choices=choices,
-        recomputed=recomputed,
+        placed, graph=graph, segments=segments, strategy_sets=strategy_sets, choices=choices, recomputed=recomputed
     )
-    if not placed.microbatching:
-        return found
-    positions = {node.name: at for node, at in graph.position.items()}
-    later = (
-        (positions[n.name] for n in placed.graph.nodes[cut:] if n.name in positions)
-        for cut in placed.microbatching.cuts
-    )
-    return _with_microbatching(
-        found, workload, placed.microbatching.order, sorted(next(each, len(graph.nodes)) for each in later)
-    )
-
-
-def _nearest(steps: Sequence[str], by_text: Mapping[str, int]) -> int:
-    exact = by_text.get(" ".join(steps))
-    if exact is not None:
-        return exact
-    return by_text[max(by_text, key=lambda text: sum(a == b for a, b in zip(text.split(), steps, strict=False)))]
+    return carry_loop(placed, found, workload, twins)

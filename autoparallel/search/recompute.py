@@ -36,17 +36,15 @@ def recomputable(workload: Workload) -> dict[Node, int]:
     last = len(segments.names) - 1
     matmuls: Counter[int] = Counter()
     depths: dict[Node, int] = {}
-    logits = max(
-        (node.result.numel for node in graph.nodes if node.in_chunked_loss and not node.differentiates), default=0
+    largest = max(
+        (node.result.numel for node in graph.nodes if node.runs_in_chunks and not node.differentiates), default=0
     )
     for node in graph.nodes:
         segment = segments.index[node]
         if not may_run_again(node) or node in graph.weights or not _is_repeatable(node, workload):
             continue
-        if viewed(
-            node.result
-        ).node.in_chunked_loss:  # if backward needs the logits, it can make them again chunk by chunk
-            if 5 * node.result.numel > 2 * logits:
+        if viewed(node.result).node.runs_in_chunks:  # backward can make a large value again, chunk by chunk
+            if 5 * node.result.numel > 2 * largest:
                 depths[node] = NOTHING if node.checkpointed else SELECTIVE
             continue
         depth = LIGHT_OPS

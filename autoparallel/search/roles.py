@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from autoparallel.ir.kinds import ATTENTION, GROUPED_PRODUCTS, MATRIX_PRODUCTS, ROUTE
+from autoparallel.ir.kinds import ATTENTION, GROUPED_PRODUCTS, MATRIX_PRODUCTS
 from autoparallel.ir.nodes import Graph, Node
 from autoparallel.ops.choices import AxisWork, Part, StrategySet
+from autoparallel.ops.moe.kinds import ROUTE
 from autoparallel.ops.moe.rules import expert_stacks
 from autoparallel.ops.registry import is_heavy
 from autoparallel.ops.rule import Rule

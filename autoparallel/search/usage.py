@@ -88,7 +88,7 @@ def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
         value
         for node in workload.graph.nodes
         if workload.segments.index[node] == last and node not in kept and node not in workload.graph.weights
-        if not (node.is_view or node.is_boundary or node.kind == SHARE or node.in_chunked_loss or node in workload.idle)
+        if not (node.is_view or node.is_boundary or node.kind == SHARE or node.runs_in_chunks or node in workload.idle)
         if node.time == LOOP and node.kind not in ACCUMULATORS
         for value in node.values
         if value not in workload.gradients

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from autoparallel.ir.kinds import EXPERTS, EXPERTS_BACKWARD, GROUPED_PRODUCTS
+from autoparallel.ir.kinds import GROUPED_PRODUCTS
 from autoparallel.ops.moe import routing
+from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD
 from tests.experts.forms import NOT_ROUTED, ROUTED, mixture
 from tests.graph.graphs import workload_of
 from tests.parity import check_parity

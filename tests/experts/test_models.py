@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from autoparallel import AutoParallel, autoparallel_backend, plan
-from autoparallel.ops.aten import groups
-from autoparallel.ops.moe import routing, rules
+from autoparallel.ops.moe import groups, routing, rules
 from autoparallel.plans.report.html import render
 from autoparallel.schedule.lower import calls
 from compat import kernels

@@ -32,7 +32,7 @@ def test_backward_runs_early_only_where_that_is_exact(loss):
     with small_heads():
         nodes = workload_of(*predictor(loss)).graph.nodes
     assert any(node.hoisted for node in nodes) == (loss in HOISTED)
-    assert any(node.in_chunked_loss for node in nodes) == (loss not in WHOLE)
+    assert any(node.runs_in_chunks for node in nodes) == (loss not in WHOLE)
 
 
 def test_float16_waits_for_the_losss_scale():

@@ -36,6 +36,8 @@ def _train(mesh, folder):
         assert fused_ops(rewritten) and not fused_ops(Plan.load(path))
         with pytest.warns(UserWarning, match="to run as written"):
             asked = auto_parallel(model, mesh, inputs, plan=rewritten, rewrites=False)
+        with pytest.raises(ValueError, match="either the plan or rewrites=False"):
+            parallelize(model, mesh, plan=rewritten, rewrites=False)
         stored = auto_parallel(model, mesh, inputs, plan=path)
         for module in (asked, stored, parallelize(model, mesh, rewrites=False)):
             module(**(inputs.kwargs if module is model else batch)).loss.backward()

@@ -2,7 +2,6 @@
 
 from autoparallel.ops.aten import (  # noqa: F401
     convolution,
-    groups,
     indexing,
     linalg,
     losses,

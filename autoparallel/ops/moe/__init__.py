@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from autoparallel.ir.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
-from autoparallel.ops.moe import rules
+from autoparallel.ops.moe import groups, rules  # noqa: F401
 from autoparallel.ops.moe.cost import routed_cost, routed_workspace
+from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
 from autoparallel.ops.moe.padding import follow_padding
 from autoparallel.ops.registry import OpSpec, is_last_result, register
 

@@ -12,11 +12,11 @@ from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import copy_seconds
 from autoparallel.cost.moves import Cost, Interlude
-from autoparallel.ir.kinds import ROUTE
 from autoparallel.ir.nodes import Value
 from autoparallel.ir.sharding.route import ALL_TO_ALL
 from autoparallel.ops.choices import ShardedOp
 from autoparallel.ops.cost import VECTOR_NBYTES, pass_of
+from autoparallel.ops.moe.kinds import ROUTE
 from autoparallel.ops.moe.program import GROUPED, LOOKUP, PLAIN, TOTAL, Half, Line, Program
 from autoparallel.ops.moe.rules import IMBALANCE, half_of, line_flops, rounds_of
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from autoparallel.ir.nodes import Node, Value, map_args
 from autoparallel.ir.sharding.layout import Shape
-from autoparallel.ops.aten.groups import matrices_gradient
+from autoparallel.ops.moe.groups import matrices_gradient
 from compat import kernels, ops
 
 # What a line does: its node's op, a grouped product or one of its gradients, a lookup by expert, a sum by expert, or

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoparallel.ir.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
 from autoparallel.ir.nodes import Node, Value
+from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
 from autoparallel.ops.moe.program import Extent, Half, Line, Program
 from autoparallel.ops.moe.rules import IMBALANCE
 from compat import ops

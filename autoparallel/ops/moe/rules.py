@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoparallel.ir.kinds import EXPERTS
 from autoparallel.ir.nodes import Graph, Node, Value
 from autoparallel.ops.local import LocalOp
+from autoparallel.ops.moe.kinds import EXPERTS
 from autoparallel.ops.moe.program import GROUPED, PLAIN, Half, Line, Program
 from autoparallel.ops.moe.routing import count_rounds, route
 from autoparallel.ops.moe.running import Experts

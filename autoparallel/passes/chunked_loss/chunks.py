@@ -34,7 +34,7 @@ def run_in_chunks(phase: Phase, wanted: Collection[Buffer], placed: Placed) -> N
     `wanted` holds the buffers that later phases read. A region whose logits are read outside it, or are redistributed,
     stays as it is.
     """
-    own = [instr for instr in phase.instructions if isinstance(instr, Compute) and instr.node.in_chunked_loss]
+    own = [instr for instr in phase.instructions if isinstance(instr, Compute) and instr.node.runs_in_chunks]
     links: nx.Graph = nx.Graph([(instr, buffer) for instr in own for buffer in instr.outputs])
     links.add_edges_from([(instr, buffer) for instr in own for buffer in instr.inputs if buffer in links])
     read_later = {*wanted, *filter(None, phase.sinks.values())}

@@ -33,8 +33,8 @@ def _mark_backward(region: LossRegion) -> None:
     waiting = list(region.backward)
     while waiting:
         node = waiting.pop()
-        node.in_chunked_loss = True
-        sources = (value.node for value in node.inputs if value.node.backward and not value.node.in_chunked_loss)
+        node.runs_in_chunks = True
+        sources = (value.node for value in node.inputs if value.node.backward and not value.node.runs_in_chunks)
         waiting += [source for source in sources if is_plain(source) and not is_heavy(source)]
 
 
@@ -47,12 +47,12 @@ def find_chunked_losses(nodes: list[Node], replaced: dict[Value, Value]) -> list
     users = users_of(nodes) if projections else {}
     for projection in projections:
         with contextlib.suppress(NotChunkableError):
-            if projection.in_chunked_loss:
+            if projection.runs_in_chunks:
                 continue
             region = LossRegion(projection, users)
             nodes = _counting_first(region, nodes)
             for node in region.forward:
-                node.in_chunked_loss = True
+                node.runs_in_chunks = True
             if not (hoisted := hoist(region, nodes, {})):
                 _mark_backward(region)
             nodes = without_dead(hoisted or nodes)

@@ -72,7 +72,7 @@ def hoist(region: LossRegion, nodes: list[Node], replaced: dict[Value, Value]) -
                 scalings.setdefault(node, []).append(scaling)
     for copy in copies:
         copy.name += ".early"
-        copy.backward, copy.checkpointed, copy.hoisted, copy.in_chunked_loss = False, False, True, True
+        copy.backward, copy.checkpointed, copy.hoisted, copy.runs_in_chunks = False, False, True, True
     read = region.forward | {value.node for copy in copies for value in copy.inputs}
     after = 1 + max(at for at, node in enumerate(nodes) if node in read)
     rest = [each for node in nodes[after:] for each in (node, *scalings.get(node, ()))]

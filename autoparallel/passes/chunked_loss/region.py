@@ -21,7 +21,7 @@ def is_vocabulary_projection(node: Node) -> bool:
 
     Only the weight's sizes count, so that every batch size gets the same graph.
     """
-    if node.kind not in ("aten::mm", "aten::addmm") or node.differentiates or node.in_chunked_loss:
+    if node.kind not in ("aten::mm", "aten::addmm") or node.differentiates or node.runs_in_chunks:
         return False
     depth, width = node.operands[-1].shape
     source = node.operands[-1].node

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoparallel.ir.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS, ROUTE, TAKE_PART
+from autoparallel.ir.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS, TAKE_PART
 from autoparallel.ir.nodes import Graph, Node
 from autoparallel.ir.sharding.layout import PENDING
 from autoparallel.ir.sharding.placements import Codes
 from autoparallel.ops.choices import Part, StrategySet
+from autoparallel.ops.moe.kinds import ROUTE
 from autoparallel.ops.registry import is_heavy
 from autoparallel.schedule.placed import Placed
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from autoparallel.ir.nodes import Graph, is_inexact
 from autoparallel.microbatches.profile import LoopProfile
 from autoparallel.microbatches.simulation import LoopSimulation
+from autoparallel.ops.moe.imbalance import imbalance_of
 from autoparallel.options import REWRITES
 from autoparallel.plans.details import Baseline, Details, Fallback
-from autoparallel.plans.record.imbalance import imbalance_of
 from autoparallel.plans.record.outline import Outline
 from autoparallel.plans.record.profile import Profile
 from autoparallel.search.planner import Planner, PricedPlan
@@ -51,7 +51,8 @@ def write_details(planner: Planner, priced: PricedPlan, axis_names: Sequence[str
     )
     if isinstance(profile, LoopProfile) and priced.placed.stages > 1:
         details["stages"] = profile.stages()
-    if imbalance := imbalance_of(planner, priced):
+    placed, cluster, spare = priced.placed, planner.settings.cluster, max(planner.budget - simulation.peak_memory, 0)
+    if imbalance := imbalance_of(placed.graph, placed.op, placed.recomputed, cluster, planner.pricing.flying, spare):
         details["imbalance"] = imbalance
     return details
 

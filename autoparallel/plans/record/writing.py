@@ -6,16 +6,15 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autoparallel.microbatches.loop import Loop
-from autoparallel.plans.data import LoopPlan, TensorPlan
+from autoparallel.microbatches.placing import config_of, loop_plan
+from autoparallel.plans.data import TensorPlan
 from autoparallel.plans.record.facts import write_details
 from autoparallel.plans.report.plan import Plan
-from autoparallel.schedule.placed import Microbatching, stored_options
+from autoparallel.schedule.placed import stored_options
 from autoparallel.search.clock import Clock
 from autoparallel.search.fastest import View, fastest, views_of
 from autoparallel.search.matching import (
     boundary,
-    config_of,
     delivered,
     kept_choices,
     reduction_name,
@@ -65,18 +64,7 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         rewrites=not planner.settings.without,
         microbatches=workload.loop.count if workload.loop else 1,
         roles=roles_of(placed, planner.settings.roles),
-        loop=_loop_plan(workload.loop, placed.microbatching) if workload.loop and placed.microbatching else None,
-    )
-
-
-def _loop_plan(loop: Loop, microbatching: Microbatching) -> LoopPlan:
-    return LoopPlan(
-        loop.row_ranks,
-        loop.estimates,
-        loop.stage_axis,
-        microbatching.cuts,
-        microbatching.order.lead,
-        microbatching.order.defers,
+        loop=loop_plan(workload, placed),
     )
 
 

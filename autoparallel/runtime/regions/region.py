@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from autoparallel.ir.names import input_names
+from autoparallel.microbatches.placing import as_planned
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.averaging import Averaging
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
@@ -30,7 +31,6 @@ from autoparallel.runtime.regions.planning import all_collectives, placed_under,
 from autoparallel.runtime.running import run_wired, usable_constants
 from autoparallel.runtime.tracing import Tracer
 from autoparallel.schedule.lower.seeding import draw_seed
-from autoparallel.search.matching import as_planned
 from autoparallel.search.settings import InfeasibleError, Settings
 from compat import CaptureError
 from compat.compile.stages import Compiler
