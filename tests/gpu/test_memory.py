@@ -132,7 +132,7 @@ def test_the_budget_to_try_leaves_room_for_tensors_from_outside_the_step():
     )
     with (
         mock.patch.object(torch.cuda, "memory_allocated", side_effect=[76 * GIB, 31 * GIB]),
-        pytest.raises(torch.OutOfMemoryError, match=r'hold 26.0 GiB.*budget\("45.0 GiB"\)'),
+        pytest.raises(torch.OutOfMemoryError, match=r'hold 26.0 GiB.*memory_budget="45.0 GiB"'),
         memory.explaining_exhaustion(planned, torch.device("cuda")),
     ):
         raise torch.OutOfMemoryError
