@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard
 
-from autoparallel import AutoParallel, ForwardInputs, auto_parallel
-from autoparallel.search.workload import Workload
+from autoparallel import AutoParallel, ForwardInputs, auto_parallel, driver
 from tests import models
 from tests.parity import assert_same, by_batch, mapped, step
 from tests.runtime.tools import state_of
@@ -23,7 +22,7 @@ def _language_model(mesh, build, seed, sizes):
         module.zero_grad(), model.zero_grad()
         with pytest.MonkeyPatch.context() as patch:
             if min(size) > 1:
-                patch.delattr(Workload, "capture")
+                patch.delattr(driver, "capture")
             if at % 2:
                 loss = module(**mapped(inputs, lambda tensor: by_batch(tensor, mesh).to_local()).kwargs).loss
                 loss.backward()
