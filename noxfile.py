@@ -28,7 +28,7 @@ RELEASES = [pin for pin in PINS if not pin.version.is_devrelease]
 TAGS = {"oldest": RELEASES[0], "newest": RELEASES[-1]}
 
 ROUTE_TESTS = "tests/compat/test_routes.py"
-MATRIX_SUITES = {"routes": [ROUTE_TESTS], "quick": ["-m", "quick", f"--ignore={ROUTE_TESTS}"]}
+MATRIX_SUITES = {"routes": ["-m", "", ROUTE_TESTS], "quick": ["-m", "quick", f"--ignore={ROUTE_TESTS}"]}
 
 TINY_LLAMA = {
     "architectures": ["LlamaForCausalLM"],

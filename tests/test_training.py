@@ -21,6 +21,7 @@ def test_loss_and_gradients_equal_one_process_on_two_axes(ranks, build, record_p
     assert error <= TOLERANCE
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("build", MODELS)
 def test_loss_and_gradients_equal_one_process_on_one_axis(ranks, build):
     assert max(ranks.run(check_parity, (4,), build, seeds=(3, 4, 5))) <= TOLERANCE

@@ -21,7 +21,12 @@ def ranks():
 
 
 @pytest.mark.parametrize(
-    "name", ["causal/olmo3", "masked/modernbert", pytest.param("seq2seq/t5", marks=pytest.mark.sweep)]
+    "name",
+    [
+        pytest.param("causal/olmo3", marks=pytest.mark.sweep),
+        "masked/modernbert",
+        pytest.param("seq2seq/t5", marks=pytest.mark.sweep),
+    ],
 )
 def test_an_architecture_equals_one_process(ranks, name):
     result = census.examine(ranks, name, "auto_parallel", timeout=300)
@@ -29,7 +34,8 @@ def test_an_architecture_equals_one_process(ranks, name):
     assert result.rounds_lengths or not name.startswith("causal")
 
 
-@pytest.mark.parametrize("name", ["masked/ibert", pytest.param("masked/longformer", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", ["masked/ibert", "masked/longformer"])
+@pytest.mark.sweep
 def test_an_architecture_that_cannot_be_captured_equals_ddp(ranks, name):
     result = census.examine(ranks, name, "parallelize", timeout=300)
     assert result.outcome == trial.EQUAL, result.detail

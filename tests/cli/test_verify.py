@@ -71,7 +71,6 @@ def test_only_random_results_are_left_out(ranks):
     assert "because they are random: output['sample']." in str(verdict)
 
 
-@pytest.mark.quick
 def test_a_stock_model_with_dropout_verifies(ranks, tmp_path, gpt2):
     verdict = verify(ranks, Target(str(tmp_path / gpt2), 4, 8), plans=1)
     assert verdict.passed, verdict

@@ -6,11 +6,13 @@ from compat.capture import ROUTES
 from tests.compat.cases import CASES, HAND_WRITTEN_BACKWARD
 from tests.compat.checks import TOLERANCE, assert_normal_form, error_against_eager, require
 
+SLOW = {("exported", "dynamic", "llama"), ("exported", "dynamic", "gpt2"), ("descriptors", "dynamic", "gpt2")}
+
 
 @pytest.mark.parametrize(
     ("route", "shapes", "case"),
     [
-        (route, shapes, case)
+        pytest.param(route, shapes, case, marks=[pytest.mark.sweep] * ((route, shapes, case) in SLOW))
         for route in ROUTES
         for shapes in ("static", "dynamic")
         for case in CASES

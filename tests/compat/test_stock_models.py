@@ -78,6 +78,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.sweep
 def test_meta_llama_8b_needs_under_2_gb():
     result = subprocess.run([sys.executable, "-c", LLAMA_8B], check=True, cwd=ROOT, stdout=subprocess.PIPE)
     assert int(result.stdout) * 1024 < 2e9

@@ -89,7 +89,7 @@ def _differences(mesh, run, count):
     [
         pytest.param((2,), _plainly, 3, marks=pytest.mark.quick),
         ((3,), _plainly, 2),
-        ((2, 2), _plainly, 3),
+        pytest.param((2, 2), _plainly, 3, marks=pytest.mark.sweep),
         ((2,), _with_gradients, 1),
         ((2,), _for_inference, 1),
         *(

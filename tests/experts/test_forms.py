@@ -43,7 +43,9 @@ def _sent(mesh, form, seeds=(0, 1), **sizes):
 @pytest.mark.parametrize(
     ("form", "mesh"),
     [
-        pytest.param(form, mesh, marks=[SWEEP] * (mesh != (3,)) + [pytest.mark.quick] * (mesh == (3,) and "in" in form))
+        pytest.param(
+            form, mesh, marks=[SWEEP] * (mesh != (3,)) + [pytest.mark.quick] * (mesh == (3,) and form == "inverted")
+        )
         for form in ROUTED
         for mesh in ((3,), (4,), (2, 2))
     ],
@@ -71,7 +73,7 @@ EDGES = {
 @pytest.mark.parametrize(
     ("form", "mesh"),
     [
-        pytest.param(form, mesh, marks=[SWEEP] * ((form, mesh) not in (("inverted", (4,)), ("einsum", (2, 2)))))
+        pytest.param(form, mesh, marks=[SWEEP] * ((form, mesh) != ("inverted", (4,))))
         for form in ROUTED
         for mesh in ((4,), (2, 2))
     ],
@@ -96,8 +98,6 @@ def _in_microbatches(mesh, form):
     check_parity(mesh, functools.partial(mixture, form, rows=5), seeds=(0, 1), **options)
 
 
-@pytest.mark.parametrize(
-    "form", [pytest.param(form, marks=[SWEEP] * (form not in ("gathered", "einsum"))) for form in ROUTED]
-)
+@pytest.mark.parametrize("form", [pytest.param(form, marks=[SWEEP] * (form != "gathered")) for form in ROUTED])
 def test_each_form_has_exact_microbatches_in_a_pipeline(ranks, form):
     ranks.run(_in_microbatches, (2, 2), form)

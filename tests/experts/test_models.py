@@ -65,7 +65,6 @@ def _stock(mesh, build, name):
 QUICK = {
     ("gpt_oss", zoo.build, (3,)): pytest.mark.quick,
     ("deepseek_v3", sparse, (4,)): (),
-    ("mixtral", lopsided, (2, 2)): (),
 }
 
 

@@ -1,6 +1,5 @@
 """The benchmarks for one card charge neither side for the size of their fake group."""
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -24,6 +23,5 @@ def _copies():
     return sum(event.name == "aten::copy_" for event in profile.events())
 
 
-@pytest.mark.quick
 def test_a_fake_collective_launches_one_copy_for_each_tensor(fake_cuda):
     assert fake_cuda(_copies) == 2 * (5 + 1)

@@ -25,9 +25,9 @@ def test_attention_with_dropout_is_fused(fake_cuda, kernel):
 @pytest.mark.parametrize(
     ("name", "kernel", "compiled"),
     [
-        ("llama", "cudnn", True),
+        ("llama", "cudnn", False),
         pytest.param("mixtral", "efficient", False, marks=pytest.mark.sweep),
-        pytest.param("llama", "cudnn", False, marks=pytest.mark.sweep),
+        pytest.param("llama", "cudnn", True, marks=pytest.mark.sweep),
         pytest.param("mixtral", "efficient", True, marks=pytest.mark.sweep),
     ],
 )

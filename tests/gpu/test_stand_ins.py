@@ -71,7 +71,7 @@ def _follows_one_process(mesh, name, kernel, seeds, dtype):
     [
         pytest.param("llama", "efficient", torch.bfloat16, range(1), marks=pytest.mark.quick),
         ("mistral", "cudnn", torch.bfloat16, range(3, 5)),
-        ("mixtral", "efficient", torch.float32, range(2)),
+        pytest.param("mixtral", "efficient", torch.float32, range(2), marks=pytest.mark.sweep),
         *(
             pytest.param(name, kernel, torch.bfloat16, range(20 if name == "llama" else 4), marks=pytest.mark.sweep)
             for name in ("llama", "gpt2", "mistral", "phi3", "falcon")

@@ -61,7 +61,8 @@ def _own_disks(folder, on_each_node):
     jobs.assert_close(trainer.model.state_dict(), expected[1])
 
 
-@pytest.mark.parametrize("on_each_node", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("on_each_node", [False, True])
+@pytest.mark.sweep
 def test_ranks_with_no_shared_disk_load_the_best_model_and_resume(launch, tmp_path, on_each_node):
     launch(_own_disks, tmp_path, on_each_node)
 

@@ -99,6 +99,7 @@ def _sft(folder):
         jobs.assert_same_history(jobs.history(trainer), jobs.history(stock))
 
 
+@pytest.mark.sweep
 def test_both_ways_to_shard_a_subclass_equal_it(launch, tmp_path):
     launch(_sft, tmp_path)
 

@@ -51,6 +51,6 @@ def _life(name, folder):
     jobs.check_life(JOBS[name], folder)
 
 
-@pytest.mark.parametrize(("name", "ranks"), jobs.on_ranks(JOBS, {"negatives": 2}))
+@pytest.mark.parametrize(("name", "ranks"), jobs.on_ranks(JOBS, {}))
 def test_it_trains_evaluates_saves_resumes_and_loads_the_best(launch, tmp_path, name, ranks):
     launch(_life, name, tmp_path, ranks=ranks)

@@ -210,7 +210,7 @@ JOBS = {
     "microbatches": {"parallel": {"microbatches": 2}, "gradient_accumulation_steps": 2},
     "compiled": {"torch_compile": True, "torch_compile_backend": "aot_eager"},
 }
-_IN_CI = "a rank's own indices and fills", "epochs", "a stream", "an own loss", "a callback freezes", "kernels"
+_IN_CI = "a rank's own indices and fills", "epochs", "a stream", "an own loss", "kernels"
 
 
 def _job(name, folder):

@@ -169,7 +169,7 @@ def test_it_trains_evaluates_saves_resumes_and_loads_the_best(launch, tmp_path, 
     launch(_life, name, tmp_path, False, ranks=ranks)
 
 
-@pytest.mark.parametrize("name", ["sft, packed", "dpo, synced"])
+@pytest.mark.parametrize("name", ["sft, packed", pytest.param("dpo, synced", marks=pytest.mark.sweep)])
 def test_it_equals_the_stock_trainer(launch, tmp_path, name):
     launch(_life, name, tmp_path, True)
 
@@ -212,6 +212,7 @@ def _vllm(folder, lora):
     jobs.assert_close([weight for _, weight in actual], [weight for _, weight in expected])
 
 
-@pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.sweep), True])
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.sweep
 def test_vllm_gets_whole_weights(launch, tmp_path, lora):
     launch(_vllm, tmp_path, lora)

@@ -130,7 +130,7 @@ def microbatches_and_outputs(mesh, folder):
     assert call(parallelize(build(), mesh, outputs=["loss"]), ids()).logits is None
 
 
-@case
+@case.sweep
 def mixed_precision(mesh, folder):
     for kind in KINDS:
         model, reference = pair(mesh, lambda kind=kind: Net(kind))
@@ -144,7 +144,7 @@ def mixed_precision(mesh, folder):
         assert all(each.dtype == each.grad.dtype == torch.float32 for each in model.parameters())
 
 
-@case
+@case.sweep
 def batch_norm_has_each_ranks_statistics_and_the_first_ranks_buffers(mesh, folder):
     for kind in KINDS:
         for recompute in ("auto", "full"):

@@ -292,8 +292,16 @@ def _tell(mesh, story, kind):
     return set(planned_calls(way.models[0]))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("story", story)
+def _cases():
+    """CI runs the quick stories and those about checkpoints as every kind, and the others as one kind each, in turn."""
+    for at, each in enumerate(story):
+        told, marks = (each, []) if callable(each) else (*each.values, each.marks)
+        for kind in KINDS:
+            is_in_ci = marks or "checkpoints" in told.__name__ or kind == KINDS[at % len(KINDS)]
+            yield pytest.param(told, kind, marks=marks if is_in_ci else pytest.mark.sweep)
+
+
+@pytest.mark.parametrize(("story", "kind"), list(_cases()))
 def test_a_story_ends_as_under_ddp(ranks, story, kind):
     planned, _ = ranks.run(_tell, (2,), story, kind, timeout=120)
     if "checkpoints" not in story.__name__:

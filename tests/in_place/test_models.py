@@ -17,7 +17,10 @@ def train(mesh, name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param("llava", marks=pytest.mark.quick), pytest.param("gemma3", marks=pytest.mark.sweep), "qwen2_5_vl"],
+    [
+        pytest.param("llava", marks=pytest.mark.quick),
+        *(pytest.param(name, marks=pytest.mark.sweep) for name in ("gemma3", "qwen2_5_vl")),
+    ],
 )
 def test_the_language_model_is_a_region_though_one_rank_has_no_image(ranks, name):
     for calls, regions, python in ranks.run(train, (2,), name):
@@ -27,7 +30,12 @@ def test_the_language_model_is_a_region_though_one_rank_has_no_image(ranks, name
 
 
 @pytest.mark.parametrize(
-    "name", ["wav2vec2", pytest.param("longformer", marks=pytest.mark.sweep), "graph_network", "early_exit"]
+    "name",
+    [
+        "graph_network",
+        "early_exit",
+        *(pytest.param(name, marks=pytest.mark.sweep) for name in ("wav2vec2", "longformer")),
+    ],
 )
 def test_a_model_that_branches_on_values_runs_as_python(ranks, name):
     for _, _, python in ranks.run(train, (2,), name):

@@ -106,3 +106,7 @@ class Stories(list):
     def quick(self, story):
         self.append(pytest.param(story, marks=pytest.mark.quick))
         return story
+
+    def sweep(self, story):
+        self.append(pytest.param(story, marks=pytest.mark.sweep))
+        return story

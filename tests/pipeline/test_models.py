@@ -30,9 +30,9 @@ def without_balancing(name):
     ("name", "mesh", "count", "roles"),
     [
         pytest.param("gpt2", (2,), 3, (P,), marks=pytest.mark.quick),
-        ("t5", (3,), 2, (P,)),
-        ("deepseek_v3", (2, 2), 3, (None, P)),
-        ("unet", (2, 2), 2, None),
+        pytest.param("t5", (3,), 2, (P,), marks=pytest.mark.sweep),
+        pytest.param("deepseek_v3", (2, 2), 3, (None, P), marks=pytest.mark.sweep),
+        pytest.param("unet", (2, 2), 2, None, marks=pytest.mark.sweep),
         ("resnet", (2,), 1, (P,)),
         *(
             pytest.param(name, mesh, 1 if name in MIXING else count, roles, marks=SWEEP)

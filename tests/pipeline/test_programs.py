@@ -89,7 +89,7 @@ def counts_of(ranks, seeds):
     "seeds",
     [
         pytest.param(range(7), marks=pytest.mark.quick),
-        range(7, 21),
+        pytest.param(range(7, 21), marks=pytest.mark.sweep),
         *(pytest.param(range(first, first + 50), marks=pytest.mark.sweep) for first in range(21, 521, 50)),
     ],
     ids=str,

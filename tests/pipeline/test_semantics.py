@@ -178,7 +178,8 @@ def test_the_peak_is_within_the_plans_and_does_not_grow_with_the_count(ranks, ro
     assert max(many)[0] < 1.05 * max(few)[0]  # the inputs do grow
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_the_peak_is_within_a_random_plans(ranks, seed):
     assert all(peak <= 1.02 * predicted for peak, predicted in ranks.run(_peaks, (2, 2), 4, (P, None), seed))
 

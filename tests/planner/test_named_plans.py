@@ -60,7 +60,6 @@ def _survives_change(mesh, folder):
     assert adapted.ops
 
 
-@pytest.mark.quick
 def test_a_plan_applies_to_other_sizes_and_keywords(ranks, tmp_path):
     ranks.run(_survives_change, (2,), tmp_path)
 

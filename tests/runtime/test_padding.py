@@ -75,7 +75,7 @@ STEPS = [[(3, 7), (2, 5), (1, 6)], [(0, 4), (3, 6), (0, 3)]]
         pytest.param("llama", (2,), None, STEPS, marks=pytest.mark.quick),
         ("gpt2", (2, 2), 1, [[(5, 9), (2, 27)]]),
         pytest.param("bert", (3,), None, STEPS, marks=pytest.mark.sweep),
-        ("t5", (2,), None, STEPS),
+        pytest.param("t5", (2,), None, STEPS, marks=pytest.mark.sweep),
         pytest.param("mixtral", (2,), None, STEPS, marks=pytest.mark.sweep),
         *(
             pytest.param(name, (2, 2), 0, STEPS, marks=pytest.mark.sweep)
