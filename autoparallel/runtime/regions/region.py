@@ -35,6 +35,7 @@ from autoparallel.search.settings import InfeasibleError, Settings
 from compat import CaptureError
 from compat.compile.stages import Compiler
 from compat.eager.autocast import without_autocast
+from compat.patching import without_collecting
 
 if TYPE_CHECKING:
     from autoparallel.runtime.regions.model import InPlace
@@ -209,6 +210,7 @@ class Region:
         self.plans.pop(grad, None)
         self.graphs.forget(grad)
 
+    @without_collecting()
     def _lower(self, graph: Graph) -> None:
         plan, workload = self.plans[graph.mode.grad], graph.workload
         job = Job(**vars(dataclasses.replace(self.owner.team, settings=self._settings)), plan=plan)
