@@ -5,18 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autoparallel.ir.kinds import (
-    ACCUMULATORS,
-    ATTENTION,
-    ATTENTION_BACKWARD,
-    EXPERTS,
-    EXPERTS_BACKWARD,
-    OWN_TERM,
-    ROUTE,
-    TAKE_PART,
-)
+from autoparallel.ir.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, OWN_TERM, TAKE_PART
 from autoparallel.ir.nodes import SHARE, SINKS, SOURCES
 from autoparallel.ops import claims, custom, linearity, ranges, regions
+from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
 from autoparallel.ops.oracle import MESHES, check_rule, sample_node
 from autoparallel.ops.registry import POINTWISE, SPECS, builder_of, rule_of
 from autoparallel.ops.rule import from_notation
