@@ -19,6 +19,7 @@ from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
 from autoparallel.runtime.inputs import Mode, place_inputs, sample_of
 from autoparallel.runtime.ranks.job import Job
+from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.ranks.sameness import different_ways, same_on_every_rank
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.state.entries import State
@@ -162,7 +163,7 @@ class Captures:
                 capture = self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
                 capture.headroom = old.headroom
                 return capture
-        plan, placed = plan_again(job, workload, settings, constraints)
+        plan, placed = plan_again(job.plan, workload, settings, constraints, job.peers)
         return self._add(mode, workload, placed, plan, plan.delivered)
 
     def _trace_plainly(self, mode: Mode, tree: Tree, samples: list[Any], inputs: Mapping[str, Sharding]) -> Workload:
@@ -176,10 +177,12 @@ class Captures:
             raise ValueError(f"The model, planned for {planned}, fails on the shapes {given}. {error}") from error
 
 
-def plan_again(job: Job, workload: Workload, settings: Settings, constraints: Constraints) -> tuple[Plan, Placed]:
-    """Return a plan like the job's for another graph, and that graph placed by it. The first rank solves for all."""
-    plan = job.peers.from_first(lambda: solve_again(job.plan, workload, settings, constraints))
-    with job.peers.together():
+def plan_again(
+    like: Plan, workload: Workload, settings: Settings, constraints: Constraints, peers: Peers
+) -> tuple[Plan, Placed]:
+    """Return a plan that is close to `like` for a graph, and that graph placed by it. The first rank solves for all."""
+    plan = peers.from_first(lambda: solve_again(like, workload, settings, constraints))
+    with peers.together():
         return plan, read_plan(plan, workload, settings)
 
 

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from autoparallel.plans.record.writing import solve_again
 from autoparallel.runtime.accumulation import gradient_nbytes
 from autoparallel.runtime.captured import Capture, Headroom, Match
+from autoparallel.runtime.captures import plan_again
 from autoparallel.runtime.ranks.job import Job
-from autoparallel.search.matching import read_plan, stored_layouts
+from autoparallel.search.matching import stored_layouts
 from autoparallel.search.settings import InfeasibleError
 from autoparallel.search.workload import Workload
 from autoparallel.units import format_nbytes
@@ -40,7 +40,7 @@ def make_room(capture: Capture, model: nn.Module, constants: Mapping[str, Tensor
     inputs = {at: each.sharding.codes for at, each in capture.inputs.items()}
     constraints = replace(stored_layouts(old, workload), inputs=inputs, parameters=capture.storage)
     try:
-        plan = job.peers.from_first(lambda: solve_again(old, workload, settings, constraints))
+        plan, placed = plan_again(old, workload, settings, constraints, job.peers)
     except InfeasibleError as error:  # the loop may yet free them between forward and backward
         nbytes = gradient_nbytes(capture.placed)
         refusal = (
@@ -51,7 +51,7 @@ def make_room(capture: Capture, model: nn.Module, constants: Mapping[str, Tensor
         capture.headroom = Headroom(True, refusal)
         return
     with job.peers.together():
-        capture.adopt(plan, read_plan(plan, workload, settings))
+        capture.adopt(plan, placed)
 
 
 def require_room(match: Match) -> None:

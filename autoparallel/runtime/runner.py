@@ -88,7 +88,7 @@ class Runner:
             workload = driver.capture(part, args, kwargs, job.settings)
         workload = same_on_every_rank(workload, job.peers, job.settings)
         constraints = replace(stored_layouts(job.plan, workload), parameters=State(part, job).storage())
-        plan, placed = plan_again(job, workload, job.settings, constraints)
+        plan, placed = plan_again(job.plan, workload, job.settings, constraints, job.peers)
         captures = functools.partial(Captures, mode=first.mode, workload=workload, placed=placed)
         return Runner(part, replace(job, plan=plan, identity=job.peers.new_identity()), captures)
 
