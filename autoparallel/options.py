@@ -113,6 +113,11 @@ class PlanOptions(TypedDict, total=False):
 _HINTS = typing.get_type_hints(PlanOptions, include_extras=True)
 OPTIONS: Mapping[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 DEFAULTS: Mapping[str, Any] = {name: option.default for name, option in OPTIONS.items()}
+# These describe the call of the whole model. A region of it, or a trainer's second model, gets their defaults.
+OF_WHOLE_MODEL: Mapping[str, Any] = {name: DEFAULTS[name] for name in ("outputs", "microbatches")}
+# The search decides these if they are "auto", which is not their default. The command line asks for that by default,
+# and `parallelize` does if nothing fits otherwise.
+SEARCHED_ON_REQUEST = ("microbatches",)
 
 
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import typer
 
 from autoparallel import limits
 from autoparallel.ir.sharding.placements import Codes
-from autoparallel.options import AUTO, OPTIONS
+from autoparallel.options import AUTO, OPTIONS, SEARCHED_ON_REQUEST
 
 TargetName = Annotated[
     str,
@@ -95,7 +95,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 def _flag(name: str) -> inspect.Parameter:
     option = OPTIONS[name]
-    default = AUTO if name == "microbatches" else option.default
+    default = AUTO if name in SEARCHED_ON_REQUEST else option.default
     kind = bool if isinstance(default, bool) else str | None if name in _PARSERS or isinstance(default, str) else float
     spellings = [f"--{name.replace('_', '-')}"] if default is False else []  # such a switch needs no --no- form
     annotation: Any = Annotated[kind, typer.Option(*spellings, metavar=option.metavar, help=option.flag_help)]

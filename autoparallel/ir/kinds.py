@@ -8,9 +8,6 @@ def aten_names(names: str) -> frozenset[str]:
 
 
 ATTENTION, ATTENTION_BACKWARD = "autoparallel::attention", "autoparallel::attention_backward"
-# These take a microbatch's rows of a value, put them back into the whole value, and sum a value over microbatches.
-TAKE_PART, PUT_PART, ADD_PART = "autoparallel::take_part", "autoparallel::put_part", "autoparallel::add_part"
-ACCUMULATORS = (PUT_PART, ADD_PART)
 # These enter and leave a region that is sharded by hand, and give a rank's index on a mesh axis inside it.
 ENTER, LEAVE = "autoparallel::enter_local", "autoparallel::leave_local"
 AXIS_INDEX = "autoparallel::axis_index"

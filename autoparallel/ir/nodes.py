@@ -24,6 +24,9 @@ SINKS = HANDED | {"buffer_update", "input_update", "parameter_gradient", "input_
 SHARE = "share"
 # When a node runs, relative to the loop over microbatches. In a step without microbatches, every node has LOOP.
 BEFORE, LOOP, AFTER = -1, 0, 1
+# These take a microbatch's rows of a value, put them back into the whole value, and sum a value over microbatches.
+TAKE_PART, PUT_PART, ADD_PART = "autoparallel::take_part", "autoparallel::put_part", "autoparallel::add_part"
+ACCUMULATORS = (PUT_PART, ADD_PART)
 _SEQUENCES = (list, tuple)
 
 

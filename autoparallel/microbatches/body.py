@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from autoparallel.ir.kinds import ACCUMULATORS, ADD_PART, TAKE_PART
-from autoparallel.ir.nodes import LOOP, Node, Value
+from autoparallel.ir.nodes import ACCUMULATORS, ADD_PART, LOOP, TAKE_PART, Node, Value
 from autoparallel.ir.sharding.route import REDUCTIONS
 from autoparallel.microbatches.chunks import Chunks, is_sendable
+from autoparallel.microbatches.execution import Microbatching
 from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.microbatches.sums import Accumulate, with_products_adding
 from autoparallel.microbatches.timetable import BACKWARD, FORWARD, WEIGHTS, Link, Turn
@@ -70,8 +70,7 @@ class Body:
 
     def _members(self) -> dict[Turn, list[Node]]:
         """Return the nodes of each turn, with the turns in the order in which one microbatch goes through them."""
-        graph, chunks, microbatching = self.placed.graph, self.chunks, self.placed.microbatching
-        assert microbatching is not None
+        graph, chunks, microbatching = self.placed.graph, self.chunks, Microbatching.of(self.placed)
         urgent, stages = chunks.urgent() if microbatching.order.defers else set(), self.placed.stages
         members: dict[Turn, set[Node]] = {Turn(FORWARD, chunk): set() for chunk in range(chunks.count)}
         for chunk in reversed(range(chunks.count)) if microbatching.loss is not None else ():

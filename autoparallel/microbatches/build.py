@@ -14,13 +14,16 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.kinds import ADD_PART, ELEMENTWISE_LOSSES, PUT_PART, TAKE_PART
+from autoparallel.ir.kinds import ELEMENTWISE_LOSSES
 from autoparallel.ir.nodes import (
+    ADD_PART,
     AFTER,
     BEFORE,
     LOOP,
+    PUT_PART,
     SHARE,
     SINKS,
+    TAKE_PART,
     Graph,
     Node,
     Value,

@@ -8,8 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from autoparallel.ir.kinds import ACCUMULATORS
-from autoparallel.ir.nodes import LOOP, SHARE, Graph, Node, Value
+from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Graph, Node, Value
 from autoparallel.ops.registry import is_heavy, is_kernel_state
 from compat import ops
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.kinds import ACCUMULATORS
-from autoparallel.ir.nodes import Node
+from autoparallel.ir.nodes import ACCUMULATORS, Node
 from autoparallel.microbatches.handover import Post, settle
 from autoparallel.microbatches.rows import Accumulator, Rows
 from autoparallel.microbatches.schedule import LoopSchedule, Microbatch

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from autoparallel.ir.kinds import ACCUMULATORS
-from autoparallel.ir.nodes import LOOP, SHARE, Node
+from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Node
 from autoparallel.microbatches.chunks import floating_nodes, is_sendable
 from autoparallel.search.workload import Workload
 

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from autoparallel.ir.kinds import ACCUMULATORS, TAKE_PART
-from autoparallel.ir.nodes import LOOP, Node
+from autoparallel.ir.nodes import ACCUMULATORS, LOOP, TAKE_PART, Node
 from autoparallel.microbatches.configs import MicrobatchConfig
+from autoparallel.microbatches.execution import Microbatching
 from autoparallel.microbatches.loop import Loop
 from autoparallel.ops.choices import StrategySet
 from autoparallel.plans.data import LoopPlan, PlanData
-from autoparallel.schedule.placed import Microbatching, Order, Placed
+from autoparallel.schedule.placed import Order, Placed
 from autoparallel.search.workload import Workload
 
 
-def loop_plan(workload: Workload, placed: Placed) -> LoopPlan | None:
+def loop_plan(placed: Placed) -> LoopPlan | None:
     """Return what a plan stores of the loop over microbatches, or None if the step has none."""
-    loop, chosen = workload.loop, placed.microbatching
-    if not (loop and chosen):
+    if not isinstance(chosen := placed.execution, Microbatching):
         return None
-    order = chosen.order
+    loop, order = chosen.loop, chosen.order
     return LoopPlan(loop.row_ranks, loop.estimates, loop.stage_axis, chosen.cuts, order.lead, order.defers)
 
 
@@ -39,6 +38,11 @@ def as_planned(plan: PlanData, workload: Workload) -> Workload:
     return workload.looped(config.loop) if (config := config_of(plan)) else workload.whole
 
 
+def as_placed(placed: Placed, workload: Workload) -> Workload:
+    """Return the workload under the microbatch and pipeline configuration of another placed graph."""
+    return workload.looped(placed.execution.loop) if isinstance(placed.execution, Microbatching) else workload.whole
+
+
 def read_loop(plan: PlanData, placed: Placed, workload: Workload, nodes: Sequence[Node]) -> Placed:
     """Return `placed` with the plan's loop, if it has one. `nodes` are the graph's, in the order of the plan's ops."""
     if not (plan.loop and (config := config_of(plan))):
@@ -49,21 +53,20 @@ def read_loop(plan: PlanData, placed: Placed, workload: Workload, nodes: Sequenc
 
 def carry_loop(old: Placed, new: Placed, workload: Workload, twins: Mapping[Node, Node]) -> Placed:
     """Return `new` with the loop of `old`, if it has one. Each cut moves to the next node that has a twin."""
-    if not old.microbatching:
+    if not isinstance(old.execution, Microbatching):
         return new
     graph = new.graph
-    later = ((twins[node] for node in old.graph.nodes[cut:] if node in twins) for cut in old.microbatching.cuts)
+    later = ((twins[node] for node in old.graph.nodes[cut:] if node in twins) for cut in old.execution.cuts)
     cuts = [next(map(graph.position.__getitem__, each), len(graph.nodes)) for each in later]
-    return _with_loop(new, workload, old.microbatching.order, cuts)
+    return _with_loop(new, workload, old.execution.order, cuts)
 
 
 def _with_loop(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
     assert workload.loop is not None
-    loss, stage_axis = workload.whole.one_loss.loss, workload.loop.stage_axis
-    chosen = Microbatching(workload.parts, loss, stage_axis, order, tuple(sorted(cuts)))
-    placed = replace(placed, microbatching=chosen)
+    chosen = Microbatching(workload.loop, workload.parts, workload.whole.one_loss.loss, order, tuple(sorted(cuts)))
+    placed = replace(placed, execution=chosen)
     smaller = {size: _for_smaller(placed, other) for size, other in workload.smaller().items()}
-    return replace(placed, microbatching=replace(chosen, smaller=smaller))
+    return replace(placed, execution=replace(chosen, smaller=smaller))
 
 
 def _for_smaller(placed: Placed, other: Workload) -> Placed:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from autoparallel.ir.kinds import TAKE_PART
-from autoparallel.ir.nodes import Node, Value, viewed
+from autoparallel.ir.nodes import TAKE_PART, Node, Value, viewed
 from autoparallel.microbatches.conductor import Conductor
 from autoparallel.runtime.base_program import BackwardCall, BaseProgram, Call, Observed, Shards
+from autoparallel.schedule.instructions import Phase
 from compat.compile.stages import Stage
 
 
@@ -23,6 +23,15 @@ class LoopProgram(BaseProgram):
         self.loss = next((node for node in self.tangents.values() if node.key == loss), None)
         read = {_origin(value) for node in self.placed.graph.nodes if node.differentiates for value in node.operands}
         self.watched = [at for at, node in enumerate(self.sources) if node in read and at not in self.updated]
+
+    @property
+    def phases(self) -> list[Phase]:
+        schedule = self.conductor.schedule
+        return [*schedule.prologues, *schedule.largest.body.phases.values(), *schedule.epilogues]
+
+    @property
+    def saved_nbytes(self) -> int:
+        return 0  # backward has already run
 
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
         """Return the results, and save the gradients of the loss by their sinks."""

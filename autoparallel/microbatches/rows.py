@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autoparallel.ir.kinds import PUT_PART
-from autoparallel.ir.nodes import Node
+from autoparallel.ir.nodes import PUT_PART, Node
 from autoparallel.ops.local import LocalOp
 from compat import kernels
 

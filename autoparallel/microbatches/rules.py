@@ -7,8 +7,7 @@ import math
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import stream_seconds
 from autoparallel.cost.moves import Cost
-from autoparallel.ir.kinds import ADD_PART, PUT_PART, TAKE_PART
-from autoparallel.ir.nodes import Node
+from autoparallel.ir.nodes import ADD_PART, PUT_PART, TAKE_PART, Node
 from autoparallel.ops.choices import ShardedOp
 from autoparallel.ops.cost import shard_shapes
 from autoparallel.ops.registry import along, rule

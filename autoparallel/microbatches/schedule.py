@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property
 
-from autoparallel.ir.kinds import TAKE_PART
-from autoparallel.ir.nodes import AFTER, BEFORE, SINKS, Value
+from autoparallel.ir.nodes import AFTER, BEFORE, SINKS, TAKE_PART, Value
 from autoparallel.microbatches.body import Body
 from autoparallel.microbatches.chunks import Chunks
 from autoparallel.microbatches.ends import epilogues, prologues
+from autoparallel.microbatches.execution import Microbatching
 from autoparallel.microbatches.timetable import Link, Timetable, timetable
 from autoparallel.schedule.instructions import Buffer, Phase
 from autoparallel.schedule.placed import Placed
@@ -37,11 +37,10 @@ class Microbatch:
     """
 
     def __init__(self, placed: Placed) -> None:
-        assert placed.microbatching is not None
         self.before = _OnceWriter(placed, BEFORE, {})
         takes = placed.graph.of_kind(TAKE_PART)
         self.taken = {node: self.before.need(node.operands[0], placed.operand_layout(node, 0), node) for node in takes}
-        self.body = Body(placed, Chunks(placed.graph, placed.microbatching.cuts), self.before.made)
+        self.body = Body(placed, Chunks(placed.graph, Microbatching.of(placed).cuts), self.before.made)
 
     def needs(self, stage: int) -> list[Buffer]:
         """Return the prologue's buffers that one stage's loop reads."""
@@ -64,8 +63,7 @@ class LoopSchedule:
     """
 
     def __init__(self, placed: Placed) -> None:
-        assert placed.microbatching is not None
-        self.placed, self.microbatching = placed, placed.microbatching
+        self.placed, self.microbatching = placed, Microbatching.of(placed)
         self.largest = largest = Microbatch(placed)
         body, stages = largest.body, placed.stages
         after = _OnceWriter(placed, AFTER, {**largest.before.made, **body.totals}).phase

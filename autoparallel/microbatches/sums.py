@@ -12,8 +12,7 @@ from torch import fx
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import copy_seconds
 from autoparallel.cost.moves import Cost
-from autoparallel.ir.kinds import ADD_PART
-from autoparallel.ir.nodes import SHARE, Node
+from autoparallel.ir.nodes import ADD_PART, SHARE, Node
 from autoparallel.microbatches.rows import Accumulator
 from autoparallel.ops.aten.matmul import can_add_product
 from autoparallel.ops.cost import CostCache

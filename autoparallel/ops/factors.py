@@ -8,8 +8,7 @@ from typing import Any
 
 from networkx.utils import UnionFind
 
-from autoparallel.ir.kinds import TAKE_PART
-from autoparallel.ir.nodes import Graph, Node
+from autoparallel.ir.nodes import TAKE_PART, Graph, Node
 from autoparallel.ops.choices import Part
 from autoparallel.ops.rule import Rule
 

@@ -110,6 +110,16 @@ class BaseProgram(ABC):
             call = call._replace(compiler=None)
         return call._replace(cache={})
 
+    @property
+    @abstractmethod
+    def phases(self) -> list[Phase]:
+        """The phases that a step of training is expected to run."""
+
+    @property
+    @abstractmethod
+    def saved_nbytes(self) -> int:
+        """The bytes of the activations that a forward saves for its backward."""
+
     @abstractmethod
     def run_forward(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
         """Return one result for each sink, and the values that `run_backward` needs."""

@@ -16,8 +16,6 @@ from autoparallel.ir.names import input_names, output_names
 from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import Shape
 from autoparallel.ir.sharding.placements import Codes
-from autoparallel.microbatches.placing import as_planned
-from autoparallel.microbatches.program import LoopProgram
 from autoparallel.ops.registry import is_random
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.accumulation import gradient_nbytes
@@ -195,7 +193,7 @@ class Capture:
         self, model: nn.Module, evaluate: Callable[[Any], Any], constants: dict[str, torch.Tensor]
     ) -> tuple[Workload, Placed]:
         workload = Workload(model, replace(self.joint, constants=constants), self._settings, evaluate)
-        return workload, resize(self.placed, as_planned(self.plan, workload))
+        return workload, resize(self.placed, workload)
 
 
 class Programs:
@@ -209,18 +207,8 @@ class Programs:
         job, graph = self.job, placed.graph
         is_opaque = any(map(embeds_function, graph.nodes))
         codes = tuple(placed.codes(node) for node in graph.nodes if node.is_boundary)
-        key = (
-            object()
-            if is_opaque
-            else (
-                graph.fingerprint,
-                plan.digest(),
-                codes,
-                kernel_flags(),
-                placed.microbatching and placed.microbatching.parts,
-            )
-        )
+        key = object() if is_opaque else (graph.fingerprint, plan.digest(), codes, kernel_flags(), placed.execution)
         if (program := self._known.get(key)) is None:
-            kind = LoopProgram if placed.microbatching else Program
+            kind = placed.execution.program_class() or Program
             program = self._known[key] = kind(placed, job.mesh, job.rank, job.settings.output_dtype, plan)
         return program

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.ir.names import argument_names, input_names
 from autoparallel.ir.sharding.placements import Codes
-from autoparallel.microbatches.placing import as_planned
 from autoparallel.plans.record.writing import solve_again
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
@@ -159,7 +158,7 @@ class Captures:
             kept = {int(node.key or 0): job.plan.delivered[name] for name, node in later.items()}
             constraints = replace(constraints, outputs=constraints.outputs | kept)
         for old in (*self._recent, self.first):
-            if placed := reuse(old.placed, as_planned(old.plan, workload), constraints):
+            if placed := reuse(old.placed, workload, constraints):
                 capture = self._add(mode, workload, placed, old.plan, delivered(workload, mesh, constraints))
                 capture.headroom = old.headroom
                 return capture

@@ -55,6 +55,11 @@ class Program(BaseProgram):
         backwards = [self.backward(expected_tangents(self.placed.graph)).phase] if self.tangents else []
         return [self.schedule.forward, *backwards]
 
+    @property
+    def saved_nbytes(self) -> int:
+        roots = {buffer.root for buffer in self.schedule.saved}
+        return sum(root.nbytes for root in roots if root.value.node.kind != "parameter")
+
     @cached_property
     def accumulation(self) -> Accumulation:
         return Accumulation(self.placed, self.shardings, self.plan)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from autoparallel.ir.sharding.layout import Layout, MeshShape
 from autoparallel.ir.sharding.placements import Codes
 from autoparallel.ir.sharding.route import Move, route
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.microbatches.loop import Parts
 from autoparallel.ops.choices import ShardedOp, StrategySet, choice_codes
 
 
@@ -28,15 +27,22 @@ class Order(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Microbatching:
-    """The microbatch and pipeline configuration of a placed graph."""
+class Execution:
+    """How a step runs its graph. This base class runs forward once and then backward once, on every rank."""
 
-    parts: Parts
-    loss: int | None  # the index of the output that is differentiated
-    stage_axis: int | None = None
-    order: Order = Order()  # noqa: RUF009
-    cuts: tuple[int, ...] = ()  # the position in the graph at which each chunk but the first begins
-    smaller: Mapping[int, Placed] = field(default_factory=dict)  # for smaller microbatches, by their number of rows
+    @property
+    def stage_axis(self) -> int | None:
+        """The mesh axis whose ranks each run only a part of the graph."""
+        return None
+
+    @property
+    def iterations(self) -> int | None:
+        """How often a step runs the graph's loop, or None if the graph has none."""
+        return None
+
+    def program_class(self) -> type[Any] | None:
+        """Return the subclass of the runtime's `BaseProgram` that runs the graph, or None for the usual one."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +58,7 @@ class Placed:
     strategy_sets: Mapping[Node, StrategySet]
     choices: Mapping[Node, int]
     recomputed: Set[Node]
-    microbatching: Microbatching | None
+    execution: Execution
     reduce_dtype: torch.dtype | None
     for_gpu: bool
     # A plan stores each field from here on under the same name.
@@ -71,7 +77,7 @@ class Placed:
 
     @property
     def stage_axis(self) -> int | None:
-        return self.microbatching.stage_axis if self.microbatching else None
+        return self.execution.stage_axis
 
     @property
     def stages(self) -> int:

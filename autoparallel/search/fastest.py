@@ -101,7 +101,7 @@ def _reserves(tried: Sequence[MicrobatchConfig], others: Sequence[MicrobatchConf
 def _is_worth_solving(view: View, best: PricedPlan, solved: int) -> bool:
     seconds = best.simulation.step_time
     if view.config and view.is_reserve:
-        return bool(best.placed.microbatching) and _HOPELESS * view.config.guessed_seconds < seconds
+        return bool(best.placed.execution.iterations) and _HOPELESS * view.config.guessed_seconds < seconds
     return not view.config or (solved <= _SOLVED_NODES and _UNGUESSED * view.config.guessed_seconds <= seconds)
 
 

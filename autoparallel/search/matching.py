@@ -15,13 +15,13 @@ from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import Codes, spell
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.microbatches.placing import as_planned, carry_loop, read_loop
+from autoparallel.microbatches.placing import as_placed, as_planned, carry_loop, read_loop
 from autoparallel.ops.choices import StrategySet, choice_codes
 from autoparallel.ops.registry import is_heavy
 from autoparallel.options import AUTO, REWRITES
 from autoparallel.plans.data import TensorPlan
 from autoparallel.plans.report.plan import Plan
-from autoparallel.schedule.placed import Placed, stored_options
+from autoparallel.schedule.placed import Execution, Placed, stored_options
 from autoparallel.search.recompute import may_run_again
 from autoparallel.search.restrictions import holder_of, pinned, restrict
 from autoparallel.search.rows import handed_layouts
@@ -70,6 +70,11 @@ def _planned_ops(plan: Plan, workload: Workload) -> Sequence[str]:
         zip(node_names(workload.graph, workload.joint, as_traced=True), workload.names.values(), strict=True)
     )
     return [present.get(name, f"{name} of an earlier graph") for name in plan.ops]
+
+
+def has_planned_ops(plan: Plan, workload: Workload) -> bool:
+    """Return whether the workload runs just the ops that the plan names."""
+    return set(plan.ops) == set(as_planned(plan, workload).names.values())
 
 
 def kept_choices(plan: Plan, workload: Workload) -> dict[str, str]:
@@ -202,7 +207,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
         strategy_sets=strategy_sets,
         choices=choices,
         recomputed=redone,
-        microbatching=None,
+        execution=Execution(),
         reduce_dtype=settings.reduce_dtype,
         for_gpu=settings.for_gpu,
         **stored_options(replace(plan, compiles=settings_under(plan, settings).compile)),
@@ -255,6 +260,7 @@ def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settin
 
 def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Placed | None:
     """Return the same decisions for another capture, or None if its ops differ or its constraints rule them out."""
+    workload = as_placed(placed, workload)
     old, graph = placed.graph, workload.graph
     if old.digest != graph.digest:
         return None
@@ -280,6 +286,7 @@ def resize(placed: Placed, workload: Workload) -> Placed:
 
     A split that the new sizes rule out is dropped on its axis.
     """
+    workload = as_placed(placed, workload)
     strategy_sets = workload.analysis.strategy_sets(placed.mesh, placed.joined_axes)
     texts = {node.name: placed.strategy_sets[node].texts[at] for node, at in placed.choices.items()}
     choices: dict[Node, int] = {}

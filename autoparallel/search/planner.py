@@ -19,11 +19,12 @@ from autoparallel.ir.sharding.layout import MeshShape, within_stage
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.microbatches.configs import MicrobatchConfig
 from autoparallel.microbatches.cuts import Cutter
+from autoparallel.microbatches.execution import Microbatching
 from autoparallel.microbatches.simulation import LoopSimulation, simulate_loop
 from autoparallel.options import ASYNC_TP
 from autoparallel.passes.async_tp import AsyncProduct
 from autoparallel.schedule.liveness import Training
-from autoparallel.schedule.placed import Microbatching, Order, Placed
+from autoparallel.schedule.placed import Execution, Order, Placed
 from autoparallel.schedule.simulator import Simulator
 from autoparallel.search.clock import Clock
 from autoparallel.search.infeasible import no_fit, out_of_time, share_out_of_reach
@@ -147,7 +148,7 @@ class Planner:
             strategy_sets=self.strategy_sets,
             choices=choices,
             recomputed=recomputed,
-            microbatching=self._microbatching(choices, recomputed),
+            execution=self._microbatching(choices, recomputed),
             reduce_dtype=settings.reduce_dtype,
             for_gpu=settings.for_gpu,
             prefetch=prefetch,
@@ -159,10 +160,10 @@ class Planner:
             per_rank=self.workload.per_rank,
         )
 
-    def _microbatching(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Microbatching | None:
+    def _microbatching(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Execution:
         workload, pricing = self.workload, self.pricing
         if not workload.loop:
-            return None
+            return Execution()
 
         def seconds(node: Node) -> float:
             own = float(pricing.by_choice(node)[choices[node]]) * workload.share(node, self.settings)
@@ -174,14 +175,14 @@ class Planner:
                 send_cost(self.stage_axis, self.mesh, self.settings.cluster)[1] * pricing.stages / math.prod(self.mesh)
             )
             cuts = self.cutter.cuts(pricing.stages, self.order.rounds, seconds, per_byte)
-        return Microbatching(workload.parts, workload.whole.one_loss.loss, self.stage_axis, self.order, cuts)
+        return Microbatching(workload.loop, workload.parts, workload.whole.one_loss.loss, self.order, cuts)
 
     @cached_property
     def cutter(self) -> Cutter:
         return Cutter(self.workload)
 
     def simulate(self, placed: Placed) -> Simulation | LoopSimulation:
-        if placed.microbatching:
+        if placed.execution.iterations:
             return simulate_loop(placed, self.simulator)
         return simulate_step(placed, self.workload.bodies, self.simulator)
 

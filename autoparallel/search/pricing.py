@@ -10,8 +10,7 @@ import numpy as np
 
 from autoparallel.cost.kernels import copy_seconds
 from autoparallel.cost.moves import MoveTables
-from autoparallel.ir.kinds import ADD_PART, TAKE_PART
-from autoparallel.ir.nodes import BEFORE, LOOP, Node
+from autoparallel.ir.nodes import ADD_PART, BEFORE, LOOP, TAKE_PART, Node
 from autoparallel.ir.sharding.layout import MeshShape, share
 from autoparallel.ops.choices import ShardedOp, StrategySet
 from autoparallel.ops.cost import op_seconds

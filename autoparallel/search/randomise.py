@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from autoparallel.microbatches.configs import MicrobatchConfigs
+from autoparallel.microbatches.execution import Microbatching
 from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.options import ASYNC_TP, AUTO
 from autoparallel.search.fastest import View, fastest_plan
@@ -78,9 +79,9 @@ def random_plan(planner: Planner, seed: int) -> PricedPlan:
         flattens=bool(rng.random() < 0.6) and settings.can_flatten,
     )
     placed = replace(placed, overlaps_products=seed % 3 != 1 and ASYNC_TP not in settings.without)
-    if placed.microbatching and planner.cutter.places:
-        cuts = sorted(map(int, rng.choice(list(planner.cutter.places), len(placed.microbatching.cuts))))
-        placed = replace(placed, microbatching=replace(placed.microbatching, cuts=tuple(cuts)))
+    if isinstance(placed.execution, Microbatching) and planner.cutter.places:
+        cuts = sorted(map(int, rng.choice(list(planner.cutter.places), len(placed.execution.cuts))))
+        placed = replace(placed, execution=replace(placed.execution, cuts=tuple(cuts)))
     try:
         varied = replace(found, placed=placed, simulation=planner.simulate(placed))
     except NoMicrobatchesError:  # backward would send a size that depends on data over one of those cuts

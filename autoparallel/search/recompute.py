@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autoparallel.ir.kinds import ACCUMULATORS, ATTENTIONS
-from autoparallel.ir.nodes import LOOP, SHARE, Graph, Node, viewed
+from autoparallel.ir.kinds import ATTENTIONS
+from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Graph, Node, viewed
 from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.options import MIN_CUT_RECOMPUTATION
 from autoparallel.search.settings import Settings

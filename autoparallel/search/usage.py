@@ -8,8 +8,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from autoparallel.cost.memory import OPTIMIZER_STATES, local_nbytes
-from autoparallel.ir.kinds import ACCUMULATORS, ADD_PART
-from autoparallel.ir.nodes import BEFORE, LOOP, SHARE, Graph, Node, Value, viewed
+from autoparallel.ir.nodes import ACCUMULATORS, ADD_PART, BEFORE, LOOP, SHARE, Graph, Node, Value, viewed
 from autoparallel.search.settings import Settings
 from autoparallel.search.variables import Binding, Variables
 from autoparallel.search.workload import Workload

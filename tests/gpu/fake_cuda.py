@@ -156,7 +156,7 @@ def _step(job, capture, kernel, run, spy, carries):
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):
-        if placed.microbatching:
+        if placed.execution.iterations:
             return _looped_step(placed, rank, capture, functools.partial(run, spy=spy), spy)
         program = Program(placed, job.mesh, rank, None, job.plan)
         rank = program.rank

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autoparallel import CaptureError, ForwardInputs, auto_parallel, plan
 from autoparallel.collectives import local_map
-from autoparallel.ir.kinds import PUT_PART
+from autoparallel.ir.nodes import PUT_PART
 from autoparallel.microbatches.loop import Loop
 from autoparallel.runtime.module import runner_of
 from autoparallel.schedule.compute import Compute

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autoparallel.ir.kinds import ACCUMULATORS, ATTENTION, ATTENTION_BACKWARD, OWN_TERM, TAKE_PART
-from autoparallel.ir.nodes import SHARE, SINKS, SOURCES
+from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD, OWN_TERM
+from autoparallel.ir.nodes import ACCUMULATORS, SHARE, SINKS, SOURCES, TAKE_PART
 from autoparallel.ops import claims, custom, linearity, ranges, regions
 from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
 from autoparallel.ops.oracle import MESHES, check_rule, sample_node

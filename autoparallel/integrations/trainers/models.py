@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from autoparallel.in_place import parallelize
 from autoparallel.integrations.trainers.optimizers import point_at
+from autoparallel.options import OF_WHOLE_MODEL
 from autoparallel.runtime.module import ParallelModule
 from autoparallel.runtime.python.units import nbytes_of
 from autoparallel.runtime.ranks.peers import Peers
@@ -28,7 +29,7 @@ from compat.eager.moved import successor_of
 
 OPTIONS = frozenset(inspect.signature(parallelize).parameters) - {"model"}
 # These options describe the main model. A reference model or a teacher gets the others.
-_OF_ONE_MODEL = {"weights", "plan", "pins", "sample_inputs", "outputs", "microbatches", "fullgraph"}
+_OF_ONE_MODEL = {"weights", "plan", "pins", "sample_inputs", "fullgraph", *OF_WHOLE_MODEL}
 _WHOLE_SHARE = 0.5  # whole models are kept on a GPU if they take at most this fraction of its memory
 
 

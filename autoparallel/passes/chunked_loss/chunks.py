@@ -21,7 +21,7 @@ from autoparallel.ops.slots import Slot, may_split, shrinking, slot_of
 from autoparallel.passes.chunked_loss.loop import ChunkedLoss, Chunking
 from autoparallel.schedule.compute import Compute
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase
-from autoparallel.schedule.placed import Placed
+from autoparallel.schedule.placed import Execution, Placed
 
 # A chunk's logits have at least this many elements, on a CPU and on a GPU, and half as many as the weight, whose
 # gradient each chunk adds to.
@@ -182,7 +182,7 @@ def _chunking(
         sub_axes=SubAxes.of(mesh, ()),
         strategy_sets=strategy_sets,
         choices=dict.fromkeys(strategy_sets, 0),
-        microbatching=None,
+        execution=Execution(),
     )
 
     def chunk_of(buffer: Buffer, layout: Layout, base: Buffer | None = None) -> Buffer:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoparallel.ir.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS, TAKE_PART
-from autoparallel.ir.nodes import Graph, Node
+from autoparallel.ir.kinds import ATTENTIONS, GROUPED_PRODUCTS, MATRIX_PRODUCTS
+from autoparallel.ir.nodes import TAKE_PART, Graph, Node
 from autoparallel.ir.sharding.layout import PENDING
 from autoparallel.ir.sharding.placements import Codes
 from autoparallel.ops.choices import Part, StrategySet

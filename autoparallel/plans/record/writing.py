@@ -64,7 +64,7 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         rewrites=not planner.settings.without,
         microbatches=workload.loop.count if workload.loop else 1,
         roles=roles_of(placed, planner.settings.roles),
-        loop=loop_plan(workload, placed),
+        loop=loop_plan(placed),
     )
 
 

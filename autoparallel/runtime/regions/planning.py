@@ -9,11 +9,9 @@ from typing import Any
 from autoparallel import driver
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import Codes
-from autoparallel.microbatches.program import LoopProgram
-from autoparallel.options import AUTO
+from autoparallel.options import AUTO, DEFAULTS, SEARCHED_ON_REQUEST
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.base_program import BaseProgram
-from autoparallel.runtime.program import Program
 from autoparallel.schedule.collectives import Start
 from autoparallel.schedule.instructions import Phase
 from autoparallel.schedule.placed import Placed
@@ -31,7 +29,7 @@ def solve(
     storage: Mapping[str, Codes],
     budget_nbytes: int,
 ) -> Plan:
-    """Return the fastest plan for a region. If none fits without microbatches, it tries again with them.
+    """Return the fastest plan for a region. If none fits, it tries again with `SEARCHED_ON_REQUEST` at "auto".
 
     `storage` has the placements of the parameters that are already stored.
     """
@@ -41,9 +39,12 @@ def solve(
     try:
         return driver.solve([View(workload, mesh)], settings, constraints, axis_names)
     except InfeasibleError:
-        if settings.microbatches != 1:
+        wider: dict[str, Any] = {
+            name: AUTO for name in SEARCHED_ON_REQUEST if getattr(settings, name) == DEFAULTS[name]
+        }
+        if not wider:
             raise
-        return driver.solve([View(workload, mesh)], replace(settings, microbatches=AUTO), constraints, axis_names)
+        return driver.solve([View(workload, mesh)], replace(settings, **wider), constraints, axis_names)
 
 
 def placed_under(plan: Plan, workload: Workload, settings: Settings) -> Placed:
@@ -65,16 +66,5 @@ def collectives_of(phase: Phase, placed: Placed) -> list[Any]:
     return [(each.kind, each.axes, [list(map(moved, packet)) for packet in each.packets]) for each in transfers]
 
 
-def saved_nbytes(program: BaseProgram) -> int:
-    """Return the bytes that a forward saves for its backward. It is 0 with microbatches, whose backward has run."""
-    saved = program.schedule.saved if isinstance(program, Program) else ()
-    return sum(root.nbytes for root in {buffer.root for buffer in saved} if root.value.node.kind != "parameter")
-
-
 def all_collectives(program: BaseProgram) -> list[Any]:
-    if isinstance(program, Program):
-        return [collectives_of(phase, program.placed) for phase in program.phases]
-    assert isinstance(program, LoopProgram)
-    schedule = program.conductor.schedule
-    phases = [*schedule.prologues, *schedule.largest.body.phases.values(), *schedule.epilogues]
-    return [len(schedule.microbatching.parts.ranges), *(collectives_of(phase, program.placed) for phase in phases)]
+    return [program.placed.execution.iterations, *(collectives_of(phase, program.placed) for phase in program.phases)]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from autoparallel.ir.names import input_names
-from autoparallel.microbatches.placing import as_planned
+from autoparallel.options import OF_WHOLE_MODEL
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.averaging import Averaging
 from autoparallel.runtime.captured import Capture, Match, Programs, shapes_of
@@ -27,10 +27,11 @@ from autoparallel.runtime.regions.buckets import Given, numel_of
 from autoparallel.runtime.regions.graphs import Found, Graph, Graphs
 from autoparallel.runtime.regions.layout import CLEARLY_FASTER, Layout
 from autoparallel.runtime.regions.methods import guard_moves
-from autoparallel.runtime.regions.planning import all_collectives, placed_under, saved_nbytes, solve
+from autoparallel.runtime.regions.planning import all_collectives, placed_under, solve
 from autoparallel.runtime.running import run_wired, usable_constants
 from autoparallel.runtime.tracing import Tracer
 from autoparallel.schedule.lower.seeding import draw_seed
+from autoparallel.search.matching import has_planned_ops
 from autoparallel.search.settings import InfeasibleError, Settings
 from compat import CaptureError
 from compat.compile.stages import Compiler
@@ -80,7 +81,7 @@ class Region:
         self.reasons: dict[bool, str] = {}
         mesh, settings = owner.team.mesh, owner.team.settings
         if path:  # these describe the whole model's call
-            settings = dataclasses.replace(settings, outputs=None, output_dtype=None, microbatches=1)
+            settings = dataclasses.replace(settings, output_dtype=None, **OF_WHOLE_MODEL)
         self._settings = settings = dataclasses.replace(settings, keeps_outputs=settings.keeps_outputs and not path)
         tracer = Tracer(module, settings, tuple(mesh.shape), mesh.mesh_dim_names)
         self.graphs = Graphs(module, tracer, owner.state.device, is_patient=owner.is_fullgraph)
@@ -130,7 +131,7 @@ class Region:
         grad, plan = found.graph.mode.grad, self.plans.get(found.graph.mode.grad)
         if plan is None:
             return True
-        if self._is_provisional and grad and set(plan.ops) != {*as_planned(plan, found.graph.workload).names.values()}:
+        if self._is_provisional and grad and not has_planned_ops(plan, found.graph.workload):
             return True
         growth = _numel(found) / numel_of({name: each.shape for name, each in plan.inputs.items()})
         fixed = sum(plan.details.get("peak_nbytes", {}).get(kind, 0) for kind in ("parameters", "optimizer"))
@@ -240,7 +241,7 @@ class Region:
         averaging = Averaging(is_on=True, parameters=1 / owner.team.mesh.size())
         effects = RegionEffects(match, found.graph.watch, owner, self.module, self.point)
         if not owner.depth:  # inside Python, hooks count what is saved
-            owner.activations.count_while_alive(effects, saved_nbytes(wiring.program))
+            owner.activations.count_while_alive(effects, wiring.program.saved_nbytes)
             owner.room.note_graph(capture.mode.grad, capture.plan.peak_memory)
         seed = draw_seed() if capture.is_random else 0
         return run_wired(match, wiring, constants, seed, compiler, found.padded, averaging, effects, owner.team.peers)

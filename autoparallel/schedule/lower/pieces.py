@@ -29,13 +29,13 @@ class Piece(NamedTuple):
 def cut(phase: Phase, wanted: Sequence[Buffer], placed: Placed) -> list[Piece]:
     """Cut a phase into the pieces that are each emitted as one FX graph.
 
-    The phase is one piece, unless a block has several copies, the step has microbatches, or an op communicates or runs
+    The phase is one piece, unless a block has several copies, the step loops over it, or an op communicates or runs
     in chunks. Then each run of one segment's instructions is a piece. So is each start and each wait, since a
     collective may span many pieces.
     """
     runs = [phase.instructions] if phase.instructions else []
     is_any_alone = any(instr.is_loop or instr.sends(placed) for instr in phase.instructions)
-    if placed.segments.most_copies >= _LEAST_COPIES or placed.microbatching or is_any_alone:
+    if placed.segments.most_copies >= _LEAST_COPIES or placed.execution.iterations or is_any_alone:
         runs = [list(run) for _, run in itertools.groupby(phase.instructions, lambda instr: instr.piece_key(placed))]
     pieces, read_later = [], set(wanted)
     for instructions in reversed(runs):

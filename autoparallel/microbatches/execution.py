@@ -1,0 +1,41 @@
+"""The decisions that a placed graph has only if its step has microbatches or a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from autoparallel.microbatches.loop import Loop, Parts
+from autoparallel.schedule.placed import Execution, Order, Placed
+
+
+@dataclass(frozen=True)
+class Microbatching(Execution):
+    """The microbatch and pipeline configuration of a placed graph."""
+
+    loop: Loop
+    parts: Parts
+    loss: int | None  # the index of the output that is differentiated
+    order: Order
+    cuts: tuple[int, ...]  # the position in the graph at which each chunk but the first begins
+    # The placed graphs of the smaller microbatches, by their number of rows.
+    smaller: Mapping[int, Placed] = field(default_factory=dict, compare=False)
+
+    @staticmethod
+    def of(placed: Placed) -> Microbatching:
+        assert isinstance(placed.execution, Microbatching)
+        return placed.execution
+
+    @property
+    def stage_axis(self) -> int | None:
+        return self.loop.stage_axis
+
+    @property
+    def iterations(self) -> int:
+        return len(self.parts.ranges)
+
+    def program_class(self) -> type[Any]:
+        from autoparallel.microbatches.program import LoopProgram  # it imports this file
+
+        return LoopProgram
