@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 
 
-def take_card(local_rank: int, local_ranks: int) -> None:
+def take_gpu(local_rank: int, local_ranks: int) -> None:
     """Select this rank's GPU.
 
     Ranks share the GPUs if there are too few, which NCCL allows only if they seem to be on different hosts.
     """
-    cards = torch.cuda.device_count()
-    if local_ranks > cards:
+    gpus = torch.cuda.device_count()
+    if local_ranks > gpus:
         os.environ.update(NCCL_HOSTID=f"rank{local_rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    torch.cuda.set_device(local_rank % cards)
+    torch.cuda.set_device(local_rank % gpus)
 
 
 def _device() -> torch.device:
@@ -33,7 +33,7 @@ def _start_group(timeout: timedelta | None, wants_gpu: bool = True) -> None:
     """Join the ranks that a launcher's environment variables describe, or else make a group of this process alone."""
     on_gpu = wants_gpu and torch.cuda.is_available()
     if on_gpu and "LOCAL_RANK" in os.environ:
-        take_card(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        take_gpu(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout, **alone)  # type: ignore[arg-type]
 

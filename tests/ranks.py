@@ -26,12 +26,12 @@ def _serve(rank, store, pipe, device_type, world, like_torchrun):
     import torch
     import torch.distributed as dist
 
-    from autoparallel.torchrun import take_card
+    from autoparallel.torchrun import take_gpu
 
     gc.freeze()  # or every collection walks all of torch
     torch.set_num_threads(1)
     if device_type == "cuda":
-        take_card(rank, world)
+        take_gpu(rank, world)
         torch.backends.cudnn.allow_tf32 = False
     _MESHES["device_type"] = device_type
     if like_torchrun:

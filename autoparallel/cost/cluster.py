@@ -113,7 +113,7 @@ class Cluster:
         return self.half_flops if itemsize <= 2 else self.float_flops * 4 / itemsize
 
 
-# Memory is what CUDA reports, which is less than the name of the card says.
+# Memory is what CUDA reports, which is less than the name of the GPU says.
 PRESETS = {
     "a100": Cluster(
         "a100",
@@ -185,28 +185,28 @@ def detect_cluster(device_type: str, warn: bool = True) -> Cluster:
 
     It gets a GPU's real memory and link rate, and the node size that `torchrun` gives.
     """
-    cluster = _detect_card(warn) if device_type == "cuda" else PRESETS["cpu"]
+    cluster = _detect_gpu(warn) if device_type == "cuda" else PRESETS["cpu"]
     return replace(cluster, devices_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", cluster.devices_per_node)))
 
 
-def _detect_card(warn: bool) -> Cluster:
-    card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    known = next((name for name in PRESETS if re.search(rf"{name}(?!\d)", card.name.lower())), None)
-    generation = {9: "h100", 10: "b200"}.get(card.major)
+def _detect_gpu(warn: bool) -> Cluster:
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    known = next((name for name in PRESETS if re.search(rf"{name}(?!\d)", gpu.name.lower())), None)
+    generation = {9: "h100", 10: "b200"}.get(gpu.major)
     preset = PRESETS[known or generation or "a100"]
-    uuid = getattr(card, "uuid", None)
-    link = gpu_link_rate(f"GPU-{uuid}", _NVLINK * (1 + (card.major == 10))) if uuid else None
+    uuid = getattr(gpu, "uuid", None)
+    link = gpu_link_rate(f"GPU-{uuid}", _NVLINK * (1 + (gpu.major == 10))) if uuid else None
     if link is None:
-        has_nvlink = (known or generation) and "pcie" not in card.name.lower()
+        has_nvlink = (known or generation) and "pcie" not in gpu.name.lower()
         link = preset.node_bandwidth if has_nvlink else 16 * 2 * PCIE_LANE
     if warn and not known:
         warnings.warn(
-            f"AutoParallel does not know the {card.name}, and prices it as the {preset.name} preset with links of "
+            f"AutoParallel does not know the {gpu.name}, and prices it as the {preset.name} preset with links of "
             f"{link / 1e9:.0f} GB/s. For plans that suit it, run `autoparallel calibrate --out cluster.toml` under "
             'torchrun, and pass cluster="cluster.toml".',
             stacklevel=1,
         )
-    return replace(preset, memory_nbytes=card.total_memory, node_bandwidth=link)
+    return replace(preset, memory_nbytes=gpu.total_memory, node_bandwidth=link)
 
 
 def host_nbytes() -> int:

@@ -19,10 +19,10 @@ def gpu_link_rate(uuid: str, nvlink_rate: float) -> float | None:
     except pynvml.NVMLError:
         return None
     try:
-        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        if _reaches_all_by_nvlink(card, uuid) and (links := _active_links(card)):
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        if _reaches_all_by_nvlink(gpu, uuid) and (links := _active_links(gpu)):
             return links * nvlink_rate
-        generation, lanes = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(card), pynvml.nvmlDeviceGetMaxPcieLinkWidth(card)
+        generation, lanes = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(gpu), pynvml.nvmlDeviceGetMaxPcieLinkWidth(gpu)
         return float(lanes * PCIE_LANE * 2 ** (generation - 3)) or None
     except pynvml.NVMLError:
         return None
@@ -30,21 +30,21 @@ def gpu_link_rate(uuid: str, nvlink_rate: float) -> float | None:
         pynvml.nvmlShutdown()
 
 
-def _reaches_all_by_nvlink(card: Any, uuid: str) -> bool:
-    """Return whether the card has NVLink to every other. A ring over cards bridged in pairs still crosses PCIe."""
-    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+def _reaches_all_by_nvlink(gpu: Any, uuid: str) -> bool:
+    """Return whether the GPU has NVLink to every other. A ring over GPUs bridged in pairs still crosses PCIe."""
+    gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
     return all(
-        pynvml.nvmlDeviceGetP2PStatus(card, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK
-        for other in cards
+        pynvml.nvmlDeviceGetP2PStatus(gpu, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK
+        for other in gpus
         if pynvml.nvmlDeviceGetUUID(other) != uuid
     )
 
 
-def _active_links(card: Any) -> int:
+def _active_links(gpu: Any) -> int:
     count = 0
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        with contextlib.suppress(pynvml.NVMLError):  # the card has fewer links
-            count += bool(pynvml.nvmlDeviceGetNvLinkState(card, link))
+        with contextlib.suppress(pynvml.NVMLError):  # the GPU has fewer links
+            count += bool(pynvml.nvmlDeviceGetNvLinkState(gpu, link))
     return count
 
 

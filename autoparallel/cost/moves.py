@@ -48,8 +48,8 @@ def collective_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: 
     if any(sharing.values()):
         together = math.prod(count or mesh[axis] for axis, count in sharing.items())
         # A ring leaves each node once, through the network cards of all its members there.
-        cards = 1 if kind == ALL_TO_ALL else together
-        bandwidth = min(bandwidth, cards * cluster.network_bandwidth * NETWORK_EFFICIENCY)
+        nics = 1 if kind == ALL_TO_ALL else together
+        bandwidth = min(bandwidth, nics * cluster.network_bandwidth * NETWORK_EFFICIENCY)
         hop += (cluster.network_hop_seconds - hop) / together
     rounds = 2 if kind == ALL_REDUCE else 1
     return cluster.collective_seconds + rounds * (ranks - 1) * hop, rounds * (ranks - 1) / ranks / bandwidth

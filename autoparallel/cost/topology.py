@@ -22,7 +22,7 @@ class Seat(NamedTuple):
     """What one rank knows of its own machine."""
 
     host: str
-    card: str | None
+    gpu: str | None
     cluster: Cluster
     network_bandwidth: float | None  # the rank's share of the machine's network bandwidth
 
@@ -31,21 +31,21 @@ def own_seat(device_type: str) -> Seat:
     cluster, host = detect_cluster(device_type), platform.node()
     if device_type != "cuda":
         return Seat(host, None, cluster, None)
-    card = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
     network = network_rate()
     share = network and network / max(torch.cuda.device_count(), cluster.devices_per_node)
-    return Seat(os.environ.get("NCCL_HOSTID", host), card, cluster, share)
+    return Seat(os.environ.get("NCCL_HOSTID", host), gpu, cluster, share)
 
 
 def cluster_of_seats(seats: Sequence[Seat], mesh: MeshShape) -> Cluster:
     """Return the cluster that the ranks' seats, in the mesh's order, describe.
 
-    It has the slowest card, the slowest links and the least memory of any rank.
+    It has the slowest GPU, the slowest links and the least memory of any rank.
     """
-    hosts, sharers = [seat.host for seat in seats], Counter(seat.card for seat in seats if seat.card)
+    hosts, sharers = [seat.host for seat in seats], Counter(seat.gpu for seat in seats if seat.gpu)
     cluster = replace(
         min((seat.cluster for seat in seats), key=lambda cluster: cluster.half_flops),
-        memory_nbytes=min(seat.cluster.memory_nbytes // max(1, sharers[seat.card or ""]) for seat in seats),
+        memory_nbytes=min(seat.cluster.memory_nbytes // max(1, sharers[seat.gpu or ""]) for seat in seats),
         node_bandwidth=min(seat.cluster.node_bandwidth for seat in seats),
         network_bandwidth=min(seat.network_bandwidth or seat.cluster.network_bandwidth for seat in seats),
         devices_per_node=max(Counter(hosts).values()),

@@ -16,7 +16,7 @@ from autoparallel.microbatches.timetable import FORWARD, POST, RUN, SEND, Link, 
 from autoparallel.ops.local import LocalOp
 from autoparallel.ops.step_cache import StepCache
 from autoparallel.schedule.compute import Compute
-from autoparallel.schedule.executor import Compiled, Routine, Stages
+from autoparallel.schedule.executor import CodeCache, Compiled, Routine
 from autoparallel.schedule.instructions import Buffer
 from autoparallel.schedule.lower.rank import MeshRank
 from autoparallel.schedule.placed import Placed
@@ -36,10 +36,12 @@ def _here(node: Node, placed: Placed, rank: MeshRank) -> LocalOp:
 class _Turn:
     """One turn's code for one size of microbatch. `later` are the buffers that the chunk's later turns read."""
 
-    def __init__(self, microbatch: Microbatch, turn: Turn, later: set[Buffer], stages: Stages, rank: MeshRank) -> None:
+    def __init__(
+        self, microbatch: Microbatch, turn: Turn, later: set[Buffer], code_cache: CodeCache, rank: MeshRank
+    ) -> None:
         phase, placed = microbatch.body.phases[turn], microbatch.body.placed
         borrowed, self._kept = phase.borrowed(), microbatch.body.kept[turn]
-        self._routine = Routine(phase, borrowed, self._kept, stages, turn.kind != FORWARD)
+        self._routine = Routine(phase, borrowed, self._kept, code_cache, turn.kind != FORWARD)
         self._reads = [(_key(b, placed) if b in microbatch.early else None, b, b in later) for b in borrowed]
         self._sources = [
             (_key(microbatch.taken[node], placed), Rows(node, _here(node, placed, rank)))
@@ -81,22 +83,22 @@ class Conductor:
         needed |= {body.placed.group_axes(node) for body in self._bodies.values() for node in body.placed.graph.nodes}
         for axes in sorted(needed - {()}):
             rank.group(axes)
-        self.stages = [Stages(body.placed, rank) for body in self._bodies.values()]
+        self.code_caches = [CodeCache(body.placed, rank) for body in self._bodies.values()]
         self._turns: dict[tuple[int, Turn], _Turn] = {}
-        for size, microbatch, stages in zip(
-            self._bodies, [schedule.largest, *smaller.values()], self.stages, strict=True
+        for size, microbatch, code_cache in zip(
+            self._bodies, [schedule.largest, *smaller.values()], self.code_caches, strict=True
         ):
             later: dict[int, set[Buffer]] = defaultdict(set)
             for turn in reversed(microbatch.body.phases):
                 if turn.chunk % placed.stages == stage:
-                    self._turns[size, turn] = _Turn(microbatch, turn, later[turn.chunk], stages, rank)
+                    self._turns[size, turn] = _Turn(microbatch, turn, later[turn.chunk], code_cache, rank)
         links = {link: None for body in self._bodies.values() for link in body.crossings}
         self._actions, self._post = schedule.timetable(links).by_stage[stage], Post(placed, rank)
         pairs = ((link.source.chunk % placed.stages, link.target.chunk % placed.stages) for link in links)
         self._unconnected = {(source, target) for source, target in pairs if source != target}
-        self._prologue = Routine(schedule.prologues[stage], [], schedule.lasting[stage], self.stages[0], False)
+        self._prologue = Routine(schedule.prologues[stage], [], schedule.lasting[stage], self.code_caches[0], False)
         self._read_last = schedule.epilogues[stage].borrowed()
-        self._epilogue = Routine(schedule.epilogues[stage], self._read_last, [], self.stages[0], False)
+        self._epilogue = Routine(schedule.epilogues[stage], self._read_last, [], self.code_caches[0], False)
         totals = (total.value.node for total, home in schedule.homes.items() if home == stage)
         self._accumulators = {placed.graph.position[node]: (node, _here(node, placed, rank)) for node in totals}
 

@@ -11,7 +11,7 @@ from autoparallel.ir.nodes import TAKE_PART, Node, Value, viewed
 from autoparallel.microbatches.conductor import Conductor
 from autoparallel.runtime.base_program import BackwardCall, BaseProgram, Call, Observed, Shards
 from autoparallel.schedule.instructions import Phase
-from compat.compile.stages import Stage
+from compat.compile.pieces import PieceCode
 
 
 class LoopProgram(BaseProgram):
@@ -41,9 +41,9 @@ class LoopProgram(BaseProgram):
             torch.ones((), dtype=n.result.dtype, device=device) if n.backward else next(shards) for n in ends.sources
         ]
 
-        def in_backward(stage: Stage, seed: torch.Tensor | None, values: list[Any]) -> Any:
-            frees = any(stages.met_inductor_backend for stages in self.conductor.stages)
-            return stage.run_freeing(seed, values) if frees else stage.run(call.compiler, seed, values)
+        def in_backward(code: PieceCode, seed: torch.Tensor | None, values: list[Any]) -> Any:
+            frees = any(cache.met_inductor_backend for cache in self.conductor.code_caches)
+            return code.run_freeing(seed, values) if frees else code.run(call.compiler, seed, values)
 
         with call.peers.propagate_errors():
             results = self.conductor.run(call.seed, sources, (call.compiled, in_backward if call.compiler else None))

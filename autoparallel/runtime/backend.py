@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from compat.compile.stages import inductor_backend
+from compat.compile.pieces import inductor_backend
 
 
 def autoparallel_backend(

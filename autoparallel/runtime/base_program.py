@@ -23,7 +23,7 @@ from autoparallel.schedule.instructions import Phase
 from autoparallel.schedule.lower.rank import MeshRank
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.writer import Carrying
-from compat.compile.stages import Compiler
+from compat.compile.pieces import Compiler
 from compat.distributed.dtensors import shards_of
 
 Gradients = Mapping[Node, torch.Tensor | None]
@@ -57,7 +57,7 @@ class Call(NamedTuple):
 
     @property
     def compiled(self) -> Compiled | None:
-        return (lambda stage, seed, values: stage.run(self.compiler, seed, values)) if self.compiler else None
+        return (lambda code, seed, values: code.run(self.compiler, seed, values)) if self.compiler else None
 
 
 class BackwardCall(NamedTuple):

@@ -48,7 +48,7 @@ class Eager(Calls):
 
         `part` is the submodule that is called, which may have been taken out of the model.
         """
-        if self.is_open or self.lender.server.is_backward:
+        if self.is_open or self.gatherer.server.is_backward:
             yield
             return
         state = self.state
@@ -67,7 +67,7 @@ class Eager(Calls):
                 self.opened("a call of the model's Python"),
                 redirected(state.model),
             ):
-                self.tables.lend(True)
+                self.tables.intercept(True)
                 yield
             buffers.require_alike(self._job.peers)
         except BaseException:
@@ -101,11 +101,11 @@ class Eager(Calls):
         is_global = any(isinstance(tensor, DTensor) for tensor in tensors_in((args, kwargs)))
         with self.block(part), self._drawing_alike() if is_global else contextlib.nullcontext():
             # Between the calls of one block the weights may change, which would outdate a prefetched unit.
-            self.lender.server.prefetches = is_alone
-            self.lender.room = self._room() if keeps_weights else 0
+            self.gatherer.server.prefetches = is_alone
+            self.gatherer.room = self._room() if keeps_weights else 0
             if is_global or settings.param_dtype:
                 args, kwargs = map_tensors(self._taken, (tuple(args), dict(kwargs)))
-            trains = torch.is_grad_enabled() and not self.lender.server.is_backward
+            trains = torch.is_grad_enabled() and not self.gatherer.server.is_backward
             weight = 1.0 if is_global else self._weight(_rows(part, args, kwargs) if trains else None)
             inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad and trains]
             with self.outermost(weight, inputs):
@@ -130,7 +130,7 @@ class Eager(Calls):
             return math.prod(ranks for ranks, each in zip(job.mesh.shape, codes, strict=False) if set(each) != {"R"})
         if job.local_loss == EQUAL or rows is None:
             return 1.0
-        self.lender.server.wait(Point("a call that computes gradients"))
+        self.gatherer.server.wait(Point("a call that computes gradients"))
         return rows * job.mesh.size() / max(sum(each["rows"][0] for each in job.peers.shapes({"rows": (rows,)})), 1)
 
     def _taken(self, tensor: Tensor) -> Tensor:
@@ -156,16 +156,16 @@ class Eager(Calls):
         """
         if self.is_open and not self.depth and not in_backward() and self._is_method(reader):
             with self.outermost(self._weight(None)):
-                return self.lent(tensor)
+                return self.gathered(tensor)
         return super()._read(tensor, reader)
 
-    def lent(self, tensor: Any) -> Any:
-        if tensor is None or id(tensor) in self.lender.places:
-            return super().lent(tensor)
+    def gathered(self, tensor: Any) -> Any:
+        if tensor is None or id(tensor) in self.gatherer.places:
+            return super().gathered(tensor)
         if isinstance(tensor, nn.Parameter):
             raise RuntimeError("A parameter was added while the model's Python runs. Add it before.")
         return (
-            self._replicated.lend(tensor)
+            self._replicated.replica(tensor)
             if self._replicated
             else tensor.to_local()
             if isinstance(tensor, DTensor)

@@ -25,7 +25,7 @@ from autoparallel.runtime.runner import Runner
 from autoparallel.runtime.state.copying import copy_model, dress
 from autoparallel.runtime.state.entries import State
 from autoparallel.runtime.state.rebinding import Rebinder
-from compat.compile.stages import Compiler, untraced
+from compat.compile.pieces import Compiler, untraced
 from compat.eager.autograd import AttributesAndHooks
 from compat.eager.facade import Facade, Patchable, facade_class
 from compat.eager.modules import uncompiled

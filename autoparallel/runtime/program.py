@@ -14,10 +14,10 @@ from autoparallel.ops.idle import require_idle_zeros
 from autoparallel.passes.scheduling import Schedule
 from autoparallel.runtime.accumulation import Accumulation
 from autoparallel.runtime.base_program import BackwardCall, BaseProgram, Call, Observed, Shards
-from autoparallel.schedule.executor import Routine, Stages
+from autoparallel.schedule.executor import CodeCache, Routine
 from autoparallel.schedule.instructions import Phase
 from autoparallel.schedule.writer import NOTHING_CARRIED, Carrying
-from compat.compile.stages import Stage
+from compat.compile.pieces import PieceCode
 
 
 class _Backward(NamedTuple):
@@ -31,9 +31,9 @@ class _Backward(NamedTuple):
 class Program(BaseProgram):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.schedule, self.stages = Schedule(self.placed), Stages(self.placed, self.rank)
+        self.schedule, self.code_cache = Schedule(self.placed), CodeCache(self.placed, self.rank)
         forward, graph = self.schedule.forward, self.placed.graph
-        self.forward = Routine(forward, [], self.schedule.saved, self.stages, is_backward=False)
+        self.forward = Routine(forward, [], self.schedule.saved, self.code_cache, is_backward=False)
         self._connect(forward)
         saved = {buffer.root for buffer in self.schedule.saved}
         read = [at for at, buffer in enumerate(forward.sources.values()) if buffer in saved]
@@ -69,7 +69,7 @@ class Program(BaseProgram):
         if (present, carrying) not in self._backwards:
             require_idle_zeros(self.placed.graph, idle_nodes(self.placed.graph, present))
             phase = self.schedule.backward(present, carrying)
-            routine = Routine(phase, self.schedule.saved, [], self.stages, is_backward=True)
+            routine = Routine(phase, self.schedule.saved, [], self.code_cache, is_backward=True)
             reached = [node for node, buffer in phase.sinks.items() if buffer]
             self._backwards[present, carrying] = _Backward(
                 routine, list(phase.sources), list(phase.sinks), phase, reached
@@ -94,8 +94,8 @@ class Program(BaseProgram):
             else:
                 tangent = self.local_tangent(node, call.averaging.entering(node.leader or node, given[node]))
                 values.append(tangent.contiguous() if call.compiler else tangent)
-        frees = call.compiler and self.stages.met_inductor_backend
-        results, _ = routine.run(call.seed, values, Stage.run_freeing if frees else call.compiled, call.cache)
+        frees = call.compiler and self.code_cache.met_inductor_backend
+        results, _ = routine.run(call.seed, values, PieceCode.run_freeing if frees else call.compiled, call.cache)
         gradients: Shards = {}
         observed: Observed = {}
         for node, result in zip(sinks, results, strict=True):

@@ -22,7 +22,7 @@ class ReplicatedBuffers:
         modules = enumerate(self._owners)
         return {(at, name): buffer for at, module in modules for name, buffer in module.named_buffers(recurse=False)}
 
-    def lend(self, buffer: Tensor) -> Tensor:
+    def replica(self, buffer: Tensor) -> Tensor:
         """Return this rank's replica of a buffer, and keep a copy of its values to compare and restore."""
         (shard,) = shards_of([buffer])
         if id(buffer) not in self._before:

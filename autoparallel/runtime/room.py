@@ -41,7 +41,7 @@ def check_room(plan: Plan, device: torch.device, stages: int = 1) -> None:
         others = f" {format_nbytes(held)} of other tensors," * bool(held)
         warnings.warn(
             f"The plan's predicted peak is {format_nbytes(plan.peak_memory)}, but{others} CUDA, NCCL and the "
-            f"allocator's slack leave about {format_nbytes(room)} of this card's {format_nbytes(total)}. It may run "
+            f"allocator's slack leave about {format_nbytes(room)} of this GPU's {format_nbytes(total)}. It may run "
             "out of memory; plan with that budget.",
             stacklevel=3,
         )

@@ -50,7 +50,7 @@ from autoparallel.runtime.state.initialise import Initialiser
 from autoparallel.schedule.lower.seeding import draw_seed
 from autoparallel.search.matching import stored_layouts
 from compat.capture.unseen import check_arguments, needs_checks
-from compat.compile.stages import INDUCTOR, Compiler
+from compat.compile.pieces import INDUCTOR, Compiler
 from compat.distributed.dtensors import shards_of
 from compat.eager.autocast import without_autocast
 from compat.kernels import kernel_flags

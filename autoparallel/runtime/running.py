@@ -18,7 +18,7 @@ from autoparallel.runtime.function import run_program
 from autoparallel.runtime.padding import Padded
 from autoparallel.runtime.ranks.peers import Peers
 from compat import JointGraph
-from compat.compile.stages import Compiler
+from compat.compile.pieces import Compiler
 from compat.distributed.dtensors import shards_of
 from compat.dtensor import after_write
 from compat.python.effects import raise_first_failure

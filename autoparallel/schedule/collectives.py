@@ -96,7 +96,7 @@ class Staging:
     packing_seconds: float = 0.0
     unpacking_seconds: float = 0.0
     scratch: int = 0  # bytes of its own that it holds from its start to the end of its wait
-    lent: list[Buffer] = field(default_factory=list)  # sent from where they lie, so alive until the wait
+    sent_in_place: list[Buffer] = field(default_factory=list)  # sent from where they lie, so alive until the wait
     filled: list[Buffer] = field(default_factory=list)  # received in place, so alive from the start
 
 
@@ -117,7 +117,7 @@ def staging_of(transfer: Transfer, mesh: MeshShape, cluster: Cluster) -> Staging
             staging.packing_seconds += packed * cluster.launch_seconds + copy_seconds(copies * sent + repeated, cluster)
             staging.scratch += repeated + (sent if copies and not packing.in_place else 0)
             if not copies and not packing.repeats:
-                staging.lent.append(source.root)
+                staging.sent_in_place.append(source.root)
             if received := target.nbytes * packing.restores + sent * packing.sums_locally:
                 staging.scratch += received
                 staging.unpacking_seconds += cluster.launch_seconds + copy_seconds(received, cluster)

@@ -59,7 +59,7 @@ class Lifetimes:
                 staged, began = staging[instr.transfer], started[instr.transfer]
                 self.spans.append(("temporaries", staged.scratch, began, at))
                 born |= dict.fromkeys(staged.filled, began)
-                dies |= dict.fromkeys(staged.lent, at)
+                dies |= dict.fromkeys(staged.sent_in_place, at)
         self.unwritten = {buffer for group in groups for buffer in group.unwritten}
         for group in groups:
             born |= dict.fromkeys(group.written, group.instructions[0])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat.compile.stages import Compiler, untraced
+from compat.compile.pieces import Compiler, untraced
 
 Place = tuple[dict[str, Any], str]  # a module's table of parameters or buffers, and a key in it
 
@@ -81,14 +81,14 @@ class Table(dict[str, Any]):
 class Tables:
     """The tables in which a model's modules keep their parameters and buffers.
 
-    After `lend(True)`, reading a parameter or buffer as an attribute returns `read(tensor, frame)`, where `frame` is
-    the one that reads it. At other times the tables act as plain dicts, and cost nothing.
+    After `intercept(True)`, reading a parameter or buffer as an attribute returns `read(tensor, frame)`, where `frame`
+    is the one that reads it. At other times the tables act as plain dicts, and cost nothing.
     """
 
     def __init__(self, read: Callable[[Any, FrameType], Any]) -> None:
         self._class: Any = type("dict", (Table,), {})
         self._read = weakref.WeakMethod(read)  # so that no cycle holds shards
-        self.is_lending = False
+        self.is_intercepting = False
 
     def install(self, model: nn.Module) -> bool:
         """Replace the model's non-empty tables of parameters and buffers with ours. Return whether any was replaced."""
@@ -100,18 +100,18 @@ class Tables:
                     has_replaced = True
         return has_replaced
 
-    def lend(self, is_on: bool) -> None:
-        if is_on and not self.is_lending:
+    def intercept(self, is_on: bool) -> None:
+        if is_on and not self.is_intercepting:
             read = self._read
 
-            def lending(table: dict[str, Any], name: str) -> Any:
+            def intercepted(table: dict[str, Any], name: str) -> Any:
                 value, method = dict.__getitem__(table, name), read()
                 return method(value, sys._getframe(1).f_back or sys._getframe(1)) if method else value
 
-            self._class.__getitem__ = lending
-        elif self.is_lending and not is_on:
+            self._class.__getitem__ = intercepted
+        elif self.is_intercepting and not is_on:
             del self._class.__getitem__
-        self.is_lending = is_on
+        self.is_intercepting = is_on
 
 
 def place_of(model: nn.Module, name: str) -> Place:

@@ -58,7 +58,7 @@ def _fused(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
     left = _aligned_matrices(left, by_column=right.ndim == 2)
     right = _aligned_matrices(right, by_column=right.ndim == 3 and right.stride(2) != 1)
     result = aten._grouped_mm(left, right, packed(offs.int()))
-    if right.ndim == 2:  # some cards' kernels never write the matrix of an empty group
+    if right.ndim == 2:  # some GPUs' kernels never write the matrix of an empty group
         result.masked_fill_((offs.diff(prepend=offs.new_zeros(1)) == 0).view(-1, 1, 1), 0)
     return result
 

@@ -149,28 +149,28 @@ class Follower:
         self._shaped_by_hooks = self._trains = False
         self._frozen: list[str] = []
         self._stored: list[tuple[Any, Any, int]] = []
-        self._lent: Sequence[Tensor] = ()
+        self._stand_ins: Sequence[Tensor] = ()
         self._exits = contextlib.ExitStack()
 
-    def begin(self, state: Sequence[Tensor], lent: Sequence[Tensor], arguments: Iterable[tuple[str, Any]]) -> None:
+    def begin(self, state: Sequence[Tensor], stand_ins: Sequence[Tensor], arguments: Iterable[tuple[str, Any]]) -> None:
         """Start following a run of forward.
 
-        `lent` holds the traced tensors that stand for `state`, the model's parameters and buffers. `arguments` holds
-        the call's constants, each with its path.
+        `stand_ins` holds the traced tensors that stand for `state`, the model's parameters and buffers. `arguments`
+        holds the call's constants, each with its path.
         """
-        reader, paths, self._lent = self.reader, self.reader.paths, lent
-        self._trains = any(tensor.requires_grad for tensor in lent)
+        reader, paths, self._stand_ins = self.reader, self.reader.paths, stand_ins
+        self._trains = any(tensor.requires_grad for tensor in stand_ins)
         self._exits.callback(reader.close)
         with torch._C.DisableTorchFunction():
             modules = reader.open_model(self._model)
-        reader.originals = {id(stand_in): tensor for tensor, stand_in in zip(state, lent, strict=True)}
+        reader.originals = {id(stand_in): tensor for tensor, stand_in in zip(state, stand_ins, strict=True)}
         for tensor in state:
             self._live(paths.read_of(tensor))
         for name, generator in (("Python's random module", random.random), ("numpy.random", np.random.random)):
             paths.visit(Read(name, None, g.CONSTANT, owner := generator.__self__), owner)  # type: ignore[attr-defined]
         for table, key, read, shared in list(find_hooks(reader, modules)):
             if self._replays:
-                table.lend(key, functools.partial(self._module_hook, read, table.before[key], shared))
+                table.substitute(key, functools.partial(self._module_hook, read, table.before[key], shared))
         for path, value in arguments:
             if not is_atom(value):
                 reader.note(paths.visit(Read(f"the arguments{path}", None, g.CONSTANT, value), value))
@@ -260,7 +260,7 @@ class Follower:
         self._log.append(call)
         reader.note(read)
         try:
-            return probe(call, hook, args, given, self._lent)
+            return probe(call, hook, args, given, self._stand_ins)
         finally:
             self._commit()
             reader.actor = outer

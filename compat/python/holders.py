@@ -94,7 +94,7 @@ class Namespace(Holder):
         self._last = dict(self.before)
         self.assigned: set[Hashable] = set()  # including names that were assigned the value that they had
         self._pending: set[Hashable] = set()
-        self._lent: dict[Hashable, Any] = {}
+        self._stand_ins: dict[Hashable, Any] = {}
 
     def hold(self, key: Hashable) -> Any:
         """Start following `key`, and return its value from before forward."""
@@ -111,11 +111,11 @@ class Namespace(Holder):
         return get(self.holder, key) is value
 
     def is_overwritten(self, key: Hashable) -> bool:
-        return key in self.assigned or get(self.holder, key) is not self._lent.get(key, self.hold(key))
+        return key in self.assigned or get(self.holder, key) is not self._stand_ins.get(key, self.hold(key))
 
-    def lend(self, key: Hashable, value: Any) -> bool:
+    def substitute(self, key: Hashable, value: Any) -> bool:
         if not self.is_overwritten(key):
-            self._last[key] = self._lent[key] = value
+            self._last[key] = self._stand_ins[key] = value
             put(self.holder, key, value)
         return True
 
@@ -159,7 +159,7 @@ class Container(Holder):
         self.read, self.contents, self.container = read, contents, container
         self.before, self._last = entries(container), entries(container)
 
-    def lend(self, at: int, value: Any) -> bool:
+    def substitute(self, at: int, value: Any) -> bool:
         keys, items = self._last
         base: Any = next(kind for kind in type(self.container).__mro__ if kind in WATCHABLE)
         base.__setitem__(self.container, keys[at] if keys else at, value)

@@ -96,7 +96,7 @@ def find_hooks(reader: Reader, modules: dict[str, Instance]) -> Iterator[tuple[N
         table = Namespace(Read(f"the global {kind}s", None, g.CONSTANT, hooks), hooks, whole=True)
         paths.hold(table)
         for key in [key for key, hook in hooks.items() if _is_tracker(hook)]:
-            table.lend(key, lambda *args: None)
+            table.substitute(key, lambda *args: None)
         followed = Read(table.read.name, table.read, g.CALL, _without_trackers)
         reader.note(followed.expecting(g.LENGTH, len(_without_trackers(table.before))))
         yield from _hooks_in(reader, table, followed, f"global {kind} {{}}", True)

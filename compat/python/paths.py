@@ -66,7 +66,7 @@ from compat.python.purity import (
 )
 from compat.python.references import referent_of
 
-Lend = Callable[[Any], bool]  # puts a stand-in where a value was found, if it can
+Substitute = Callable[[Any], bool]  # puts a stand-in where a value was found, if it can
 
 _SINGLETONS = (type(None), bool, torch.dtype, torch.layout, torch.memory_format, enum.Enum, type(ABSENT))
 _VALUES = (int, float, complex, str, bytes, range, slice, np.generic, torch.device, pathlib.PurePath, re.Pattern)
@@ -174,27 +174,29 @@ class Paths:
         for holder in reversed(self.holders):
             holder.restore()
 
-    def visit(self, read: Read, value: Any, lend: Lend = _nowhere) -> Read:
+    def visit(self, read: Read, value: Any, substitute: Substitute = _nowhere) -> Read:
         """Give `read` its test, and find all that its value implies."""
         if is_atom(value):
             is_number = isinstance(value, int | float) and not isinstance(value, _SINGLETONS)
-            if is_number and read.name in self._varying and lend(self._lift(read, value)):
+            if is_number and read.name in self._varying and substitute(self._lift(read, value)):
                 return read.expecting(g.OF_TYPE, type(value))
             return read.expecting(g.IDENTICAL if isinstance(value, _SINGLETONS) else g.EQUAL, value)
         if first := self.read_of(value):
             read.same_as, read.implied = first, [first]
-            if (proxy := self._proxies.get(id(value))) and not lend(proxy.container):
+            if (proxy := self._proxies.get(id(value))) and not substitute(proxy.container):
                 self._follow_original(proxy, value)
             return read
         self._found[id(value)] = value, read
-        self._open(read, value, lend)
+        self._open(read, value, substitute)
         return read
 
-    def child(self, parent: Read, name: str, access: str, key: Any, value: Any, lend: Lend = _nowhere) -> Read:
+    def child(
+        self, parent: Read, name: str, access: str, key: Any, value: Any, substitute: Substitute = _nowhere
+    ) -> Read:
         parent.implied.append(read := Read(name, parent, access, key))
-        return self.visit(read, value, lend)
+        return self.visit(read, value, substitute)
 
-    def _open(self, read: Read, value: Any, lend: Lend) -> None:
+    def _open(self, read: Read, value: Any, substitute: Substitute) -> None:
         kind = type(value)
         read.expecting(g.OF_TYPE, kind)
         if issubclass(kind, torch.Tensor):
@@ -204,7 +206,7 @@ class Paths:
             self._open_function(read.expecting(g.CODE, value.__code__), value)
         elif kind in _WRAPPERS:
             for name in _WRAPPERS[kind]:
-                swap = functools.partial(self._lend_arguments, value) if name == "args" else _nowhere
+                swap = functools.partial(self._substitute_arguments, value) if name == "args" else _nowhere
                 self.child(read, _inside(read.name, name), g.FIELD, name, getattr(value, name), swap)
             if isinstance(value, functools.partial) and isinstance(value.func, types.BuiltinFunctionType):
                 name = name_of_builtin(value.func)  # no profiler hears of a call from C to C
@@ -214,7 +216,7 @@ class Paths:
             self.child(read, read.name, g.FIELD, "__name__", value.__name__)
             self.child(read, _inside(read.name, "__self__"), g.FIELD, "__self__", value.__self__)
         elif issubclass(kind, _CONTAINERS):
-            self._open_container(read, value, lend)
+            self._open_container(read, value, substitute)
         elif is_foreign_function(value):
             self.refusals[read] = unknown_call(read.name)
         elif issubclass(kind, _OPAQUE):
@@ -267,7 +269,7 @@ class Paths:
             for name in ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks"):
                 read.implied += self.attribute(instance, name)[1]
 
-    def _lend_arguments(self, partial: Any, args: tuple[Any, ...]) -> bool:
+    def _substitute_arguments(self, partial: Any, args: tuple[Any, ...]) -> bool:
         if not isinstance(partial, functools.partial):
             return False
         state: Any = partial.__reduce__()[2]
@@ -275,13 +277,13 @@ class Paths:
         partial.__setstate__((state[0], args, *state[2:]))  # type: ignore[attr-defined]
         return True
 
-    def _open_container(self, read: Read, value: Any, lend: Lend) -> None:
+    def _open_container(self, read: Read, value: Any, substitute: Substitute) -> None:
         keys, items = entries(value)
         contents, is_dict = Read(read.name, read, g.ITSELF), isinstance(value, dict)
         holder: Container | None = None
         if read.name in self._watched and type(value) in WATCHABLE:
             watched = Watched(read, contents, value, self._note)
-            if lend(watched.container):
+            if substitute(watched.container):
                 holder = self._proxies[id(value)] = watched
                 self._found[id(watched.container)] = watched.container, read
         if holder is None:
@@ -299,14 +301,16 @@ class Paths:
             contents.access, contents.key = g.CALL, _keys
         contents.expecting(*((g.KEYS, keys) if is_dict else (g.LENGTH, len(items))))
 
-        def lend_item(at: int, item: Any) -> bool:
+        def substitute_item(at: int, item: Any) -> bool:
             items[at] = item
-            return holder.lend(at, item) if holder else type(value) is tuple and lend(tuple(items))
+            return holder.substitute(at, item) if holder else type(value) is tuple and substitute(tuple(items))
 
         access = g.BASE_ITEM if contents.access == g.CALL else g.ITEM
         for at, (key, item) in enumerate(zip(keys or range(len(items)), list(items), strict=True)):
             label = f"{read.name}[{key!r}]" if is_atom(key) else f"{read.name}[#{at}]"
-            contents.implied.append(self.visit(Read(label, read, access, key), item, functools.partial(lend_item, at)))
+            contents.implied.append(
+                self.visit(Read(label, read, access, key), item, functools.partial(substitute_item, at))
+            )
 
     def _follow_original(self, proxy: Watched, value: Any) -> None:
         """Track and guard a watched container's original, because it is also held where no copy can be put."""
@@ -319,8 +323,8 @@ class Paths:
         for field in ("__defaults__", "__kwdefaults__"):
             if (defaults := getattr(function, field)) is not None:
                 self.holders.append(holder := Namespace(read, function, whole=False))
-                lend = functools.partial(holder.lend, field)
-                self.child(read, _inside(read.name, field), g.FIELD, field, defaults, lend)
+                substitute = functools.partial(holder.substitute, field)
+                self.child(read, _inside(read.name, field), g.FIELD, field, defaults, substitute)
         for at, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             label = f"{name} in {read.name}"
             step = Read(label, Read(label, read, g.FIELD, "__closure__"), g.ITEM, at)
@@ -428,7 +432,7 @@ class Paths:
     def entry(self, parent: Read, holder: Namespace, key: str, name: str = "", access: str = g.ENTRY) -> Read:
         if key not in holder.reads:
             holder.reads[key] = read = Read(name or _inside(parent.name, key), parent, access, key)
-            self.visit(read, holder.hold(key), functools.partial(holder.lend, key))
+            self.visit(read, holder.hold(key), functools.partial(holder.substitute, key))
         return holder.reads[key]
 
     def open_instance(self, read: Read, value: Any) -> Instance:

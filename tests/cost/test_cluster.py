@@ -75,8 +75,8 @@ def test_what_is_neither_a_preset_nor_a_file_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("name", "major", "preset"), [("NVIDIA H200", 9, "h200"), ("NVIDIA H800", 9, "h100"), ("NVIDIA B300", 10, "b200")]
 )
-def test_a_card_gets_the_preset_of_its_name_or_generation_and_its_own_memory(monkeypatch, name, major, preset):
-    card = SimpleNamespace(name=name, major=major, total_memory=12345)
+def test_a_gpu_gets_the_preset_of_its_name_or_generation_and_its_own_memory(monkeypatch, name, major, preset):
+    gpu = SimpleNamespace(name=name, major=major, total_memory=12345)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     assert detect_cluster("cuda") == replace(PRESETS[preset], memory_nbytes=12345)

@@ -95,9 +95,9 @@ def test_gathered_rows_arrive_in_place_and_columns_are_copied(layout, megabytes,
 
 
 def test_a_source_is_freed_at_the_start_only_if_it_is_itself_copied():
-    cast, lent = buffer(8, (PENDING,), torch.bfloat16), buffer(4, (PENDING,))
-    start, wait = exchange(REDUCE_SCATTER, (cast, buffer(4, ROWS)), (lent, buffer(1, ROWS)))
-    simulation = simulate([work(cast), work(lent), start, wait])
+    cast, direct = buffer(8, (PENDING,), torch.bfloat16), buffer(4, (PENDING,))
+    start, wait = exchange(REDUCE_SCATTER, (cast, buffer(4, ROWS)), (direct, buffer(1, ROWS)))
+    simulation = simulate([work(cast), work(direct), start, wait])
     assert megabytes_by_step(simulation) == [8, 12, 12 + 16 + 5, 4 + 16 + 5]
 
 

@@ -1,4 +1,4 @@
-"""The cluster is detected from the card, its links, and where the mesh's ranks really are."""
+"""The cluster is detected from the GPU, its links, and where the mesh's ranks really are."""
 
 import platform
 from dataclasses import replace
@@ -21,12 +21,12 @@ from tests.cost.paper import PAPER
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Sets up four cards. `bridged` lists those that the first reaches by NVLink; None means that NVML is missing."""
+    """Sets up four GPUs. `bridged` lists those that the first reaches by NVLink; None means that NVML is missing."""
 
     def build(name, major, bridged=None, nvlinks=0, pcie=(4, 16)):
-        card = SimpleNamespace(name=name, major=major, total_memory=24 * GIB, uuid="0")
+        gpu = SimpleNamespace(name=name, major=major, total_memory=24 * GIB, uuid="0")
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
 
         def fail(*_):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -50,7 +50,7 @@ def machine(monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    ("card", "preset", "gb_per_s"),
+    ("gpu", "preset", "gb_per_s"),
     [
         (("NVIDIA H100 80GB HBM3", 9, [1, 2, 3], 18), "h100", 450),
         (("NVIDIA B200", 10, [1, 2, 3], 18), "b200", 900),
@@ -59,14 +59,14 @@ def machine(monkeypatch):
         (("NVIDIA A100 80GB PCIe", 8), "a100", 31.52),
     ],
 )
-def test_a_known_card_gets_the_links_that_it_has(machine, card, preset, gb_per_s):
-    machine(*card)
+def test_a_known_gpu_gets_the_links_that_it_has(machine, gpu, preset, gb_per_s):
+    machine(*gpu)
     found = detect_cluster("cuda")
     assert (found.name, found.node_bandwidth) == (preset, pytest.approx(gb_per_s * 1e9))
 
 
 @pytest.mark.parametrize(
-    ("card", "preset", "gb_per_s"),
+    ("gpu", "preset", "gb_per_s"),
     [
         (("NVIDIA L4", 8, []), "a100", 31.52),
         (("NVIDIA L4", 8), "a100", 31.52),
@@ -75,9 +75,9 @@ def test_a_known_card_gets_the_links_that_it_has(machine, card, preset, gb_per_s
         (("NVIDIA H800", 9, [1, 2, 3], 8), "h100", 200),
     ],
 )
-def test_an_unknown_card_gets_a_warning_that_points_to_calibrate(machine, card, preset, gb_per_s):
-    machine(*card)
-    with pytest.warns(match=f"{card[0]}.*autoparallel calibrate"):
+def test_an_unknown_gpu_gets_a_warning_that_points_to_calibrate(machine, gpu, preset, gb_per_s):
+    machine(*gpu)
+    with pytest.warns(match=f"{gpu[0]}.*autoparallel calibrate"):
         found = detect_cluster("cuda")
     assert (found.name, found.node_bandwidth) == (preset, pytest.approx(gb_per_s * 1e9))
 
@@ -124,9 +124,9 @@ def test_a_sub_mesh_across_nodes_costs_what_that_axis_of_the_whole_mesh_does():
     assert seconds_per_byte(with_ranks(PAPER, transposed, (8, 8)), (8, 8)) == [inside, across]
 
 
-def test_the_weakest_seat_counts_and_ranks_that_share_a_card_share_its_memory():
+def test_the_weakest_seat_counts_and_ranks_that_share_a_gpu_share_its_memory():
     slow = replace(PRESETS["a100"], memory_nbytes=100 * GIB)
-    seats = [Seat("a", "0", PRESETS["h200"], 5e9)] * 2 + [Seat("b", card, slow, None) for card in "12"]
+    seats = [Seat("a", "0", PRESETS["h200"], 5e9)] * 2 + [Seat("b", gpu, slow, None) for gpu in "12"]
     found = cluster_of_seats(seats, (2, 2))
     assert (found.name, found.memory_nbytes, found.network_bandwidth) == ("a100", 139 * GIB // 2, 5e9)
     assert (found.devices_per_node, found.neighbours) == (2, (1, 2))

@@ -29,7 +29,7 @@ from autoparallel.runtime.ranks.job import Job
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.regions.model import in_place_of
 from autoparallel.schedule.lower import seeding
-from autoparallel.schedule.lower.labels import AnnotatedStage
+from autoparallel.schedule.lower.labels import AnnotatedCode
 from autoparallel.schedule.lower.rank import MeshRank
 from autoparallel.schedule.writer import Carrying
 from compat import ops
@@ -94,18 +94,18 @@ def _blanks(buffers, placed, rank):
     return [torch.empty(shape, dtype=buffer.dtype, device=CUDA) for shape, buffer in zip(shapes, buffers, strict=True)]
 
 
-def _compiled(stage, seed, values, spy):
+def _compiled(code, seed, values, spy):
     """As far as a compiler takes it without a GPU: to a functional graph, which then runs."""
-    tensors = stage._take(seed, values)
-    function = aot_function(stage.run_flat, lambda graph, _: graph)
+    tensors = code._take(seed, values)
+    function = aot_function(code.run_flat, lambda graph, _: graph)
     function(*tensors)
     with spy:
-        return stage._results.fill(function(*tensors))
+        return code._results.fill(function(*tensors))
 
 
-def _eager(stage, seed, values, spy):
+def _eager(code, seed, values, spy):
     with spy, mock.patch.object(Opaque, "__call__", lambda self, *args, **kwargs: self._shapes(*args, **kwargs)):
-        return stage._emitted.forward(seed, values)
+        return code._emitted.forward(seed, values)
 
 
 def rehearse(build, args, kernel, seeds, compiled=False, carries=False, **options):
@@ -150,9 +150,7 @@ def _step(job, capture, kernel, run, spy, carries):
         mock.patch.object(torch, "_fused_sdp_choice", functools.partial(stand_ins.choice, kernel, sees_fakes=True)),
         mock.patch.object(grouped, "_has_kernel", lambda device, dtype: False),
         mock.patch.object(products, "_has_kernel", lambda *_: False),
-        mock.patch.object(
-            AnnotatedStage, "run_eagerly", lambda stage, seed, values, *_: _eager(stage, seed, values, spy)
-        ),
+        mock.patch.object(AnnotatedCode, "run_eagerly", lambda code, seed, values, *_: _eager(code, seed, values, spy)),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.no_grad(),
     ):

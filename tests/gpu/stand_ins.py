@@ -36,7 +36,7 @@ class Calls(Counter):
 def cuda_kernels(preferred=None, any_dtype=False, capability=None):
     """Yields a count of the calls. With `preferred`, CPU ranks choose among these kernels as a GPU would.
 
-    With `capability`, grouped products are those of such a card. Otherwise they are fused in every dtype.
+    With `capability`, grouped products are those of such a GPU. Otherwise they are fused in every dtype.
     """
     calls = Calls()
     with contextlib.ExitStack() as stack:
@@ -54,12 +54,12 @@ def cuda_kernels(preferred=None, any_dtype=False, capability=None):
 
 @contextlib.contextmanager
 def _grouped_products(calls, capability):
-    on_card = functools.partial(grouped._has_kernel, torch.device("cuda", 0))
+    on_gpu = functools.partial(grouped._has_kernel, torch.device("cuda", 0))
     with (
         mock.patch.object(torch.cuda, "get_device_capability", lambda device: capability),
         mock.patch.multiple(
             grouped,
-            _has_kernel=lambda device, dtype: not capability or on_card(dtype),
+            _has_kernel=lambda device, dtype: not capability or on_gpu(dtype),
             _op_runs=lambda device, dtype: True,
             grouped_mm_hangs_on_empty_groups=lambda: False,
             aten=mock.Mock(_grouped_mm=functools.partial(_grouped_mm, calls, capability)),
@@ -69,7 +69,7 @@ def _grouped_products(calls, capability):
 
 
 def choice(preferred, q, k, v, mask, dropout_p, is_causal, *, enable_gqa, sees_fakes=False):
-    """As `sdp_utils.cpp` decides, on a card that has `preferred` and the efficient kernel.
+    """As `sdp_utils.cpp` decides, on a GPU that has `preferred` and the efficient kernel.
 
     Inside a kernel a fake tensor says that it is on `meta`, which rules them all out.
     """
@@ -197,7 +197,7 @@ def _backward(kernel, op, args, blanks):
 def _grouped_mm(calls, capability, left, right, offs):
     """What it need not write is NaN: the rows past the last group, and the matrices of empty ones.
 
-    Where the card has no kernel for the dtype it still succeeds, by a loop that reads the offsets on the host.
+    Where the GPU has no kernel for the dtype it still succeeds, by a loop that reads the offsets on the host.
     """
     assert offs.dtype == torch.int32 and offs.stride() == (1,) and left.dtype == right.dtype
     _assert_aligned("left", left, -2 if right.ndim == 2 else -1)

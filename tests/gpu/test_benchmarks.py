@@ -1,4 +1,4 @@
-"""The benchmarks for one card charge neither side for the size of their fake group."""
+"""The benchmarks for one GPU charge neither side for the size of their fake group."""
 
 import torch
 import torch.distributed as dist

@@ -1,4 +1,4 @@
-"""The tests for real GPUs, on four NCCL ranks that may share one card. Those that can also run on CPU ranks do."""
+"""The tests for real GPUs, on four NCCL ranks that may share one GPU. Those that can also run on CPU ranks do."""
 
 import contextlib
 import copy

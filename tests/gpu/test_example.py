@@ -31,7 +31,7 @@ def test_distilgpt2_learns_in_bf16_through_the_stand_ins(kernel, options):
 @pytest.mark.sweep
 @pytest.mark.parametrize("options", [[], ["--compile"]], ids=["eager", "compiled"])
 def test_the_trainer_learns_in_bf16_through_the_stand_ins(options, tmp_path, monkeypatch):
-    """Short padded rows go to the efficient kernel, also on a card that prefers cuDNN."""
+    """Short padded rows go to the efficient kernel, also on a GPU that prefers cuDNN."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     printed = learn("cudnn", "finetune.py", f"--out={tmp_path / 'out'}", "--batch=2", "--length=32", *options)
     assert "'efficient_backward': 24" in printed, "six layers, four steps"

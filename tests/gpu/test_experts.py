@@ -1,4 +1,4 @@
-"""Experts' sums keep their precision in bf16, and a card without a grouped kernel is priced and run as such."""
+"""Experts' sums keep their precision in bf16, and a GPU without a grouped kernel is priced and run as such."""
 
 import copy
 from unittest import mock

@@ -39,7 +39,7 @@ def test_the_default_budget_counts_a_communicator_for_each_neighbour_in_a_pipeli
 
 
 def _budget_beside(mesh, held):
-    """The second rank's card holds that much already."""
+    """The second rank's GPU holds that much already."""
     model, inputs = models.mlp()
     with (
         mock.patch.object(memory, "_allocated_nbytes", lambda device: held * mesh.get_local_rank()),
@@ -51,7 +51,7 @@ def _budget_beside(mesh, held):
             return str(error)
 
 
-def test_the_default_budget_leaves_out_what_any_card_holds_already(ranks):
+def test_the_default_budget_leaves_out_what_any_gpu_holds_already(ranks):
     assert ranks.run(_budget_beside, (2,), 30 * GIB) == [int(0.9 * (79 - 2.5 - 30) * GIB)] * 2
     assert all("Other tensors hold 78.0 GiB" in message for message in ranks.run(_budget_beside, (2,), 78 * GIB))
 
@@ -138,7 +138,7 @@ def test_the_budget_to_try_leaves_room_for_tensors_from_outside_the_step():
         raise torch.OutOfMemoryError
 
 
-def test_a_plan_that_is_too_large_for_the_card_gets_a_warning(monkeypatch):
+def test_a_plan_that_is_too_large_for_the_gpu_gets_a_warning(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=41 * GIB))
     monkeypatch.setattr(memory, "expand_segments", lambda: True)
     with pytest.warns(match="peak is 40.0 GiB.*leave about 36.0 GiB"):

@@ -96,7 +96,7 @@ def test_the_replicas_of_an_inputs_gradient_are_equal_to_the_bit(ranks, options)
 
 
 class NoOrderedKernel(TorchDispatchMode):
-    """As CUDA has none for these ops. A tensor counts as on the card until it has been moved to the CPU."""
+    """As CUDA has none for these ops. A tensor counts as on the GPU until it has been moved to the CPU."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})

@@ -157,7 +157,7 @@ def generate_stops_at_each_ranks_own_time(mesh, folder):
     model, reference = pair(mesh, build)
     prompt = torch.randint(3, 90, (1 + dist.get_rank(), 4))
     options = {"max_new_tokens": 3 + 4 * dist.get_rank(), "do_sample": False, "eos_token_id": None}
-    server = in_place_of(model).lender.server
+    server = in_place_of(model).gatherer.server
     with mock.patch.object(server, "_start_gather", wraps=server._start_gather) as gathers:
         assert torch.equal(model.generate(prompt, **options), reference.module.generate(prompt, **options))
     assert gathers.call_count == len(server.units)

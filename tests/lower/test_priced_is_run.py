@@ -10,7 +10,7 @@ from autoparallel import AutoParallel, Plan, driver
 from autoparallel.microbatches.simulation import LoopSimulation
 from autoparallel.passes.chunked_loss.loop import ChunkedLoss
 from autoparallel.schedule.instructions import move_of
-from autoparallel.schedule.lower.labels import AnnotatedStage
+from autoparallel.schedule.lower.labels import AnnotatedCode
 from tests.heads.losses import small_heads
 from tests.lower.test_async_tp import CLUSTER, narrow_chunks
 from tests.models import llama
@@ -44,8 +44,8 @@ def compare(mesh, options, seeds, folder):
         for seed in seeds:
             with mock.patch.object(driver, "write_plan", side_effect=driver.write_plan) as written:
                 autop.random_placement(seed).save(path)
-            module, run = autop.apply_placement(Plan.load(path)), AnnotatedStage.run_eagerly
-            with mock.patch.object(AnnotatedStage, "run_eagerly", autospec=True, side_effect=run) as executor:
+            module, run = autop.apply_placement(Plan.load(path)), AnnotatedCode.run_eagerly
+            with mock.patch.object(AnnotatedCode, "run_eagerly", autospec=True, side_effect=run) as executor:
                 module(**batch).loss.backward()
             if written.called:  # on the first rank
                 simulation = written.call_args.args[1].simulation

@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from autoparallel import AutoParallel, autoparallel_backend
 from autoparallel.schedule.lower.transfer import viewed_as
 from compat.compile.opaque import Opaque
-from compat.compile.stages import Stage
+from compat.compile.pieces import PieceCode
 from tests import models
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step
 from tests.runtime.tools import parallel, seeded_step
@@ -162,7 +162,7 @@ def test_our_backend_frees_an_argument_after_its_last_use():
     values, alive = [torch.ones(8, 8)], []
     first = weakref.ref(values[0])
     probe = Opaque(lambda x: alive.append(first() is not None) or x + 1, lambda x: x + 1)
-    result = Stage(lambda _, values: [probe(values[0] @ values[0])]).run_freeing(None, values)
+    result = PieceCode(lambda _, values: [probe(values[0] @ values[0])]).run_freeing(None, values)
     assert alive == [False] and result[0].eq(9).all()
 
 
@@ -173,5 +173,5 @@ def test_inductor_takes_a_mask_that_travels_as_bytes():
         return [viewed_as(x > 0, torch.uint8), x * viewed_as(arrived, torch.bool)]
 
     x, mask = torch.randn(256), torch.rand(256) > 0.5
-    sent, masked = Stage(sends_and_receives).run_freeing(None, [x, mask.to(torch.uint8)])
+    sent, masked = PieceCode(sends_and_receives).run_freeing(None, [x, mask.to(torch.uint8)])
     assert torch.equal(sent, (x > 0).to(torch.uint8)) and torch.equal(masked, x * mask)

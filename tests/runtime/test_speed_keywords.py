@@ -8,7 +8,7 @@ import torch
 
 import autoparallel
 from autoparallel.runtime.measuring import Measurement
-from compat.compile import stages
+from compat.compile import pieces
 from tests.heads.losses import CLUSTER, predictor, small_heads
 from tests.models import llama
 from tests.parity import as_inputs, by_batch, check_parity
@@ -16,7 +16,7 @@ from tests.runtime.tools import parallel
 
 
 def _compiles_itself(mesh, build, args, options):
-    with small_heads(), mock.patch.object(stages, "_compile_freeing", side_effect=stages._compile_freeing) as compiled:
+    with small_heads(), mock.patch.object(pieces, "_compile_freeing", side_effect=pieces._compile_freeing) as compiled:
         check_parity(mesh, build, *args, seeds=(), compile=True, cluster=CLUSTER, **options)
     return compiled.call_count
 

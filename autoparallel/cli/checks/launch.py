@@ -19,7 +19,7 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 
 from autoparallel.plans.report.failures import describe_error
 from autoparallel.search.meshes import default_axis_names
-from autoparallel.torchrun import take_card
+from autoparallel.torchrun import take_gpu
 from compat import CaptureError
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def _rank(
     try:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // math.prod(shape)))
         if device_type == "cuda":
-            take_card(rank, math.prod(shape))
+            take_gpu(rank, math.prod(shape))
             torch.backends.cudnn.allow_tf32 = False  # it rounds convolutions by more than the checks allow
         backend, store = "nccl" if device_type == "cuda" else "gloo", (folder / "store").as_uri()
         dist.init_process_group(backend, init_method=store, rank=rank, world_size=math.prod(shape))

@@ -89,7 +89,7 @@ def _cluster(mesh: DeviceMesh, peers: Peers) -> str:
 def _kernel(check: Callable[..., int], *args: object) -> str:
     if cases := check(*args):
         return f"forward and backward equal plain arithmetic in {cases} cases"
-    raise Absent("this card or this torch lacks it")
+    raise Absent("this GPU or this torch lacks it")
 
 
 def _collectives(group: dist.ProcessGroup, device: torch.device) -> str:

@@ -66,7 +66,7 @@ class Models:
         # These two hold the models weakly, so that one which the script drops frees its memory.
         self._main: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # at most one
         self._others: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()  # in order
-        self._lent: list[nn.Module] = []  # those that were whole, and will be so again
+        self._to_gather: list[nn.Module] = []  # those that were whole, and will be so again
         self._has_main = self._stays = False
         self._mesh: DeviceMesh | None = None
         self._depth, self._is_sharding = 0, False
@@ -112,7 +112,7 @@ class Models:
         runtime = in_place_of(parallelize(model, **options))
         assert runtime is not None
         self._mesh = runtime.team.mesh
-        self._lent += [model] * (was_whole and not self._stays)
+        self._to_gather += [model] * (was_whole and not self._stays)
         self._point_optimizers(successor_of)
         return runtime
 
@@ -127,15 +127,15 @@ class Models:
         """
         self._is_sharding = True
         if stays and not self._depth:
-            self._stays, self._lent = True, []
+            self._stays, self._to_gather = True, []
         runtimes = [self._shard(each) for each in self._all]
         return runtimes[0]
 
     def restore(self, device: torch.device | None = None) -> None:
         """Make whole again the models that were whole before: by default on the trainer's device, if there is room."""
         device = device or (self._device if fits_whole(self._all, self._device) else torch.device("cpu"))
-        while self._lent:
-            if runtime := in_place_of(self._lent.pop()):
+        while self._to_gather:
+            if runtime := in_place_of(self._to_gather.pop()):
                 keep_plan(runtime)
                 self._point_optimizers(functools.partial(_replaced, runtime.stop(device)))
         self._is_sharding, self._mesh = self._stays, None

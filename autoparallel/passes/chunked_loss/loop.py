@@ -15,7 +15,7 @@ from autoparallel.cost.moves import Cost
 from autoparallel.ir.sharding.layout import PENDING, Cut, Split, cut, local_shape, splits_of
 from autoparallel.ops.aten.matmul import sum_dtype
 from autoparallel.ops.cost import CostCache
-from autoparallel.schedule.executor import Compiled, Routine, Stages
+from autoparallel.schedule.executor import CodeCache, Compiled, Routine
 from autoparallel.schedule.fusion import fused_costs, fusion_groups
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase
 from autoparallel.schedule.liveness import Lifetimes
@@ -107,13 +107,13 @@ class ChunkLoop:
 
     def __init__(self, chunks: Chunking, rank: MeshRank, is_backward: bool) -> None:
         self._chunks, mesh, coords = chunks, chunks.placed.mesh, rank.coords
-        self.stages, self._routines = list[Stages](), list[Routine]()
+        self.code_caches, self._routines = list[CodeCache](), list[Routine]()
         phase, known = Phase(instructions=chunks.instructions), dict[Hashable, Routine]()
         for own in map(rank.in_chunk, range(chunks.count)):
             sizes = tuple(local_shape(each.value.shape, each.layout, mesh, own.coords) for each in phase.made())
             if sizes not in known:
-                self.stages.append(Stages(chunks.placed, own))
-                known[sizes] = Routine(phase, chunks.inputs, _results_of(chunks), self.stages[-1], is_backward)
+                self.code_caches.append(CodeCache(chunks.placed, own))
+                known[sizes] = Routine(phase, chunks.inputs, _results_of(chunks), self.code_caches[-1], is_backward)
             self._routines.append(known[sizes])
 
         def cut_of(buffer: Buffer, chunk: int) -> Cut | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoparallel.runtime.python.lending import Boundary, Lender, Pass, Tie
+from autoparallel.runtime.python.gatherer import Boundary, Gatherer, Pass, Tie
 from autoparallel.runtime.python.saved import Activations, saving
 from autoparallel.runtime.python.server import Point
 from autoparallel.runtime.python.units import units_of
@@ -40,7 +40,7 @@ class Calls:
         self.during: Pass | None = None
         self.token: Tensor | None = None
         self._parameter_ids: list[int] = []
-        self.lender = Lender(team, ())
+        self.gatherer = Gatherer(team, ())
 
     def follow(self, extra: nn.Module | None = None) -> None:
         """Track the parameters that the model has now, and those of `extra`, a submodule that was taken out of it."""
@@ -54,7 +54,10 @@ class Calls:
         parameters = list(root.parameters())
         if self._parameter_ids != list(map(id, parameters)):
             shardings = {id(each): self.state.sharding_of(each) for each in parameters}
-            self._parameter_ids, self.lender = list(map(id, parameters)), Lender(self.team, units_of(root, shardings))
+            self._parameter_ids, self.gatherer = (
+                list(map(id, parameters)),
+                Gatherer(self.team, units_of(root, shardings)),
+            )
 
     @contextlib.contextmanager
     def opened(self, what: str | None) -> Iterator[None]:
@@ -62,44 +65,44 @@ class Calls:
 
         `what` names the call, for the error that ranks in different calls get. If it is None, this rank calls alone.
         """
-        server, peers = self.lender.server, self.team.peers
+        server, peers = self.gatherer.server, self.team.peers
         if what and not in_backward():
             server.abandon()
         self.is_open = True
         try:
             with peers.propagate_errors():
                 yield
-            self.lender.end_call(Point(f"the end of {what}") if what else None)
+            self.gatherer.end_call(Point(f"the end of {what}") if what else None)
         finally:
             self.is_open = False
-            self.lender.release_all(is_checked=False)
-            self.tables.lend(server.is_backward)
+            self.gatherer.release_all(is_checked=False)
+            self.tables.intercept(server.is_backward)
 
     @contextlib.contextmanager
     def outermost(self, weight: float, inputs: Sequence[Tensor] = ()) -> Iterator[None]:
         """Give a call its own pass through autograd. `inputs` are those that need a gradient on any rank."""
-        if self.lender.server.is_backward:  # a checkpoint repeats a part of an earlier call
-            during = Pass(self.lender, self.during.weight if self.during else weight, self._begin, self._end)
+        if self.gatherer.server.is_backward:  # a checkpoint repeats a part of an earlier call
+            during = Pass(self.gatherer, self.during.weight if self.during else weight, self._begin, self._end)
             with setting(self, "during", during), setting(self, "token", during.token(is_detached=True)):
                 yield
             return
-        self.during = during = Pass(self.lender, weight, self._begin, self._end)
+        self.during = during = Pass(self.gatherer, weight, self._begin, self._end)
         try:
             with torch.enable_grad() if not torch.is_inference_mode_enabled() else contextlib.nullcontext():
                 self.anchors = [Boundary.apply(during, *inputs)] if inputs else []
                 self.token = during.token()
             self.anchors.append(self.token)
             yield
-            self.lender.keep_last(during)
+            self.gatherer.keep_last(during)
         finally:
             self.token, self.anchors = None, []
-            self.lender.release_all()
+            self.gatherer.release_all()
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call `function` with whole weights, inside an `outermost` block or inside another such call."""
         if self.depth:
             return function(*args, **kwargs)
-        during, is_repeated = self.during, self.lender.server.is_backward
+        during, is_repeated = self.during, self.gatherer.server.is_backward
         assert during is not None
         # A checkpoint around the call saves nothing, and must see the same tensors when it runs the call again.
         hooks = (
@@ -107,7 +110,7 @@ class Calls:
             if is_repeated or in_checkpoint()
             else saving(during, self.frees_weights, self.activations)
         )
-        self.tables.lend(True)
+        self.tables.intercept(True)
         with hooks, setting(self, "depth", 1):
             result = function(*args, **kwargs)
         anchors = [anchor for anchor in self.anchors if anchor.requires_grad]
@@ -124,32 +127,32 @@ class Calls:
 
     def _begin(self) -> None:
         """Switch to backward mode, unless it is the model's own forward that is differentiating something."""
-        server = self.lender.server
+        server = self.gatherer.server
         if not (self.depth or server.is_backward):
             server.is_backward = True
-            self.tables.lend(True)
+            self.tables.intercept(True)
             after_backward(self._end)
 
     def _end(self) -> None:
         if not self.depth:
-            self.lender.server.is_backward = False
-            self.lender.release_all(is_checked=False)
-            self.tables.lend(self.is_open)
+            self.gatherer.server.is_backward = False
+            self.gatherer.release_all(is_checked=False)
+            self.tables.intercept(self.is_open)
 
     def _read(self, tensor: Any, reader: FrameType) -> Any:
         """Return what reading a parameter or a buffer as an attribute gives."""
-        if self.depth or (self.lender.server.is_backward and in_backward() and self.is_model_code(reader)):
-            return self.lent(tensor)
+        if self.depth or (self.gatherer.server.is_backward and in_backward() and self.is_model_code(reader)):
+            return self.gathered(tensor)
         return tensor
 
     def is_model_code(self, frame: FrameType) -> bool:
         return in_checkpoint()
 
-    def lent(self, tensor: Any) -> Any:
-        place = self.lender.places.get(id(tensor))
+    def gathered(self, tensor: Any) -> Any:
+        place = self.gatherer.places.get(id(tensor))
         if place is None:
             return tensor
         if not torch.is_grad_enabled() or self.during is None:
-            return self.lender.lend(place, None, None)
+            return self.gatherer.read(place, None, None)
         token = self.token if self.token is not None else self.during.token(is_detached=True)
-        return self.lender.lend(place, self.during, token)
+        return self.gatherer.read(place, self.during, token)

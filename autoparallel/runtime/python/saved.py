@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoparallel.runtime.python.lending import Pass, Place
-from compat.eager.lent import lent_base, saved_tensor_hooks
+from autoparallel.runtime.python.gatherer import Pass, Place
+from compat.eager.gathered import gathered_base, saved_tensor_hooks
 from compat.python.hooks import versions
 
 
@@ -77,10 +77,10 @@ class _Weight:
     def __call__(self) -> Tensor:
         during, place, (shape, stride, offset) = self._during, self._place, self._geometry
         if versions([place.unit.parameters[place.at]]) != self._changes:
-            with during.lender.team.peers.propagate_errors():
+            with during.gatherer.team.peers.propagate_errors():
                 raise _changed("a parameter, after the forward that used it")
         during.begin()
-        whole = during.lender.whole(place, during)
+        whole = during.gatherer.whole(place, during)
         return whole.as_strided(shape, stride, whole.storage_offset() + offset)
 
 
@@ -89,7 +89,7 @@ def saving(during: Pass, frees_weights: bool, counter: Activations) -> contextli
     outer = saved_tensor_hooks()
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        base, place = lent_base(tensor)
+        base, place = gathered_base(tensor)
         if place and frees_weights:
             return _Weight(tensor, base, place, during)
         if outer:

@@ -61,7 +61,7 @@ class Apart:
 
         The ranks that are deepest inside `run` go on first. Given an errand, it returns the errand's result instead.
         """
-        server, peers = self._runtime.lender.server, self._runtime.team.peers
+        server, peers = self._runtime.gatherer.server, self._runtime.team.peers
         while True:
             answer = server.wait(_POINT, [errand is not None, depth, -depth, key, -key])
             assert answer is not None

@@ -55,7 +55,7 @@ class RegionEffects(Effects):
         assert self._during is not None
         self._during.begin()
         self.require_unchanged()
-        server, point = self._during.lender.server, Point(f"the backward of {self._where}")
+        server, point = self._during.gatherer.server, Point(f"the backward of {self._where}")
         own = self._signature(tangents, program)
         highest, lowest = server.wait(point, [own, -own]) or (0, 0)
         if highest != -lowest:

@@ -15,7 +15,7 @@ from torch import nn
 from autoparallel.integrations.weights.adapters import merging
 from autoparallel.integrations.weights.conversions import is_from
 from autoparallel.integrations.weights.pretrained import SavePretrained, intercept_save_pretrained
-from compat.compile.stages import compiler_for
+from compat.compile.pieces import compiler_for
 from compat.patching import setting
 
 if TYPE_CHECKING:

@@ -31,7 +31,7 @@ from autoparallel.runtime.regions.region import NOT_RUN, Region
 from autoparallel.runtime.regions.storage import make_whole
 from autoparallel.runtime.state.entries import State
 from autoparallel.runtime.state.initialise import Initialiser
-from compat.compile.stages import INDUCTOR, Compiler
+from compat.compile.pieces import INDUCTOR, Compiler
 from compat.eager.autograd import in_backward, in_checkpoint
 from compat.eager.modules import intercept, interceptor_of, stop_intercepting, uncompiled
 from compat.patching import setting
@@ -131,7 +131,7 @@ class InPlace(Calls):
         self._paths = {module: path for path, module in model.named_modules()}
         self._blocks, self.buffers = set(blocks_of(model)), Buffers(model)
         parameters = list(model.parameters())
-        self.room.count(parameters, self.lender.transient_nbytes)
+        self.room.count(parameters, self.gatherer.transient_nbytes)
         self.regions, total = {}, nbytes_of(parameters)
         for number, (module, path) in enumerate(self._paths.items(), 1):
             if module is model or _is_worth_planning(module, total):
@@ -158,23 +158,23 @@ class InPlace(Calls):
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Make reading a parameter give its DTensor in this block, as a region needs."""
-        was_lending = self.tables.is_lending
-        self.tables.lend(False)
+        was_intercepting = self.tables.is_intercepting
+        self.tables.intercept(False)
         try:
             yield
         finally:
-            self.tables.lend(was_lending)
+            self.tables.intercept(was_intercepting)
 
     @contextlib.contextmanager
     def in_python(self) -> Iterator[None]:
         """Make reading a parameter give its whole value in this block, as a region's hooks need."""
-        was_lending = self.tables.is_lending
-        self.tables.lend(True)
+        was_intercepting = self.tables.is_intercepting
+        self.tables.intercept(True)
         try:
             with setting(self, "depth", self.depth + 1), setting(self, "is_eager", True):
                 yield
         finally:
-            self.tables.lend(was_lending)
+            self.tables.intercept(was_intercepting)
 
     def call(
         self,
@@ -197,19 +197,19 @@ class InPlace(Calls):
         self.start()
         if part is not self.model and next(part.parameters(), None) is None:
             return function(*args, **kwargs)
-        if self.lender.server.is_backward and in_backward():  # a checkpoint repeats a part of an earlier call
+        if self.gatherer.server.is_backward and in_backward():  # a checkpoint repeats a part of an earlier call
             with self.outermost(1.0):
                 return self.run(function, *self.cast_inputs(args, kwargs))
         args, kwargs = on_device(args, kwargs, self.state.device)
         inputs = [x for x in tensors_in((args, kwargs)) if x.requires_grad and torch.is_grad_enabled()]
         what = f"a call of {self._paths.get(part) or type(part).__name__}{'.' * bool(method)}{method}"
-        self.lender.room = self.room.free_nbytes // 2 if loops else 0
+        self.gatherer.room = self.room.free_nbytes // 2 if loops else 0
         if not self.apart.is_together(what):
             with self.opened(None), self.outermost(1.0), setting(self, "is_eager", True):
                 return self._cast_output(part, self.run(function, *self.cast_inputs(args, kwargs)))
         if self._agree(part, what, inputs) and not inputs:
             inputs = [torch.empty(0, device=self.state.device, requires_grad=True)]
-        self.lender.room = self.room.free_nbytes // 2 if loops else 0
+        self.gatherer.room = self.room.free_nbytes // 2 if loops else 0
         with (
             self._retrying(),
             self.opened(what),
@@ -281,9 +281,9 @@ class InPlace(Calls):
 
     def _planned(self, part: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], compiler: Any) -> Any:
         region = self.regions.get(part)
-        if region is None or self.is_eager or self.lender.server.is_backward or in_checkpoint():
+        if region is None or self.is_eager or self.gatherer.server.is_backward or in_checkpoint():
             return NOT_RUN
-        if self.lender.has_written(part):
+        if self.gatherer.has_written(part):
             return NOT_RUN
         return region.call(compiler or self.compiler, args, kwargs)
 

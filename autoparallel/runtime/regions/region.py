@@ -34,7 +34,7 @@ from autoparallel.schedule.lower.seeding import draw_seed
 from autoparallel.search.matching import has_planned_ops
 from autoparallel.search.settings import InfeasibleError, Settings
 from compat import CaptureError
-from compat.compile.stages import Compiler
+from compat.compile.pieces import Compiler
 from compat.eager.autocast import without_autocast
 from compat.patching import without_collecting
 
@@ -103,7 +103,7 @@ class Region:
         with owner.suspended(), without_autocast():  # its casts are in the graph
             given = Given.of(mode, args, kwargs)
             found = self.graphs.find(given)
-            answer = owner.lender.server.wait(self.point, self._standing(given, found))
+            answer = owner.gatherer.server.wait(self.point, self._standing(given, found))
             if answer is None:
                 return NOT_RUN
             standing = _Standing(*answer)
@@ -152,7 +152,7 @@ class Region:
             owner.say(f"Capturing {self._name}")
         while True:
             with peers.together():
-                result = found or self.graphs.capture(given, largest, self.calls, owner.lender.places)
+                result = found or self.graphs.capture(given, largest, self.calls, owner.gatherer.places)
                 status = (
                     _Status(result) if isinstance(result, str) else _Status("", _numel(result), self._outgrows(result))
                 )

@@ -10,12 +10,12 @@ import torch
 from torch import fx
 
 from autoparallel.schedule.instructions import Instruction
-from compat.compile.stages import Stage
+from compat.compile.pieces import PieceCode
 from compat.eager.autograd import is_profiling
 
 
-class AnnotatedStage(Stage):
-    """A stage that names the user's modules in profiler traces and errors.
+class AnnotatedCode(PieceCode):
+    """The code of a piece, which names the user's modules in profiler traces and errors.
 
     It serves every copy of a piece, so each call says which instructions it runs.
     """

@@ -21,7 +21,7 @@ from autoparallel.runtime.ranks.job import SUM, Team
 from autoparallel.runtime.ranks.peers import stable_hash
 from compat.distributed.dtensors import shards_of
 from compat.eager.autograd import AttributesAndHooks, accumulating_leaves, spare_hooks, will_run
-from compat.eager.lent import as_lent
+from compat.eager.gathered import as_gathered
 from compat.python.hooks import versions
 
 _KEPT_UNITS = 2  # the one in use, and the one before it, which often belongs to an enclosing module
@@ -38,7 +38,7 @@ class _Resident:
 
     def __init__(self, unit: Unit, wholes: list[Tensor]) -> None:
         self.unit, self.wholes, self.versions = unit, wholes, versions(wholes)
-        self.lent: dict[Pass | None, Sequence[Tensor]] = {}
+        self.gathered: dict[Pass | None, Sequence[Tensor]] = {}
 
     def written(self) -> list[int]:
         """Return the indices of the gathered copies that the model's code has changed."""
@@ -52,9 +52,9 @@ class Pass:
     `weight` multiplies this rank's gradients before they are averaged. `begin` is called when backward reaches it.
     """
 
-    def __init__(self, lender: Lender, weight: float, begin: Callable[[], None], end: Callable[[], None]) -> None:
-        self.lender, self.weight, self.begin, self.end = lender, weight, begin, end
-        self.parameters = [each for unit in lender.server.units for each in unit.parameters if each.requires_grad]
+    def __init__(self, gatherer: Gatherer, weight: float, begin: Callable[[], None], end: Callable[[], None]) -> None:
+        self.gatherer, self.weight, self.begin, self.end = gatherer, weight, begin, end
+        self.parameters = [each for unit in gatherer.server.units for each in unit.parameters if each.requires_grad]
         self.gathers: dict[Unit, list[Any]] = defaultdict(list)  # the autograd nodes whose backward has yet to run
         self.kept: _Resident | None = None
 
@@ -63,13 +63,13 @@ class Pass:
 
         A detached token has no such backward. It serves a recomputation, whose gradients the running backward delivers.
         """
-        device = self.lender.team.rank.device
+        device = self.gatherer.team.rank.device
         if is_detached or not self.parameters:
             return torch.empty(0, device=device, requires_grad=bool(self.parameters))
         return _Deliver.apply(self, *self.parameters)
 
 
-class Lender:
+class Gatherer:
     """Gathers units of weights on demand, and keeps the last few that were used, or as many as fit in `room` bytes."""
 
     def __init__(self, team: Team, units: Sequence[Unit]) -> None:
@@ -126,7 +126,7 @@ class Lender:
         if earlier := self._keeper and self._keeper():
             earlier.kept = None
         last = next(reversed(self._resident.values()), None)
-        if last and during in last.lent and not last.written():
+        if last and during in last.gathered and not last.written():
             during.kept, self._keeper = _Resident(last.unit, last.wholes), weakref.ref(during)
 
     def release_all(self, is_checked: bool = True) -> None:
@@ -150,22 +150,22 @@ class Lender:
         for change in changes:
             writes.store(*change)
 
-    def lend(self, place: Place, during: Pass | None, token: Tensor | None) -> Tensor:
+    def read(self, place: Place, during: Pass | None, token: Tensor | None) -> Tensor:
         """Return the whole value of a parameter, for the model's code. If `during` is None, it gets no gradient."""
         resident, unit = self._fetch(place.unit), place.unit
-        if during not in resident.lent:
+        if during not in resident.gathered:
             with torch.inference_mode(False):
-                lent = [whole.detach() for whole in resident.wholes]
+                gathered = [whole.detach() for whole in resident.wholes]
                 trained = [at for at, each in enumerate(unit.parameters) if each.requires_grad]
                 if during and trained:
-                    tracked = _Gather.apply(token, during, unit, trained, [lent[at] for at in trained])
-                    lent = list((dict(enumerate(lent)) | dict(zip(trained, tracked, strict=True))).values())
-            for at, (tensor, parameter) in enumerate(zip(lent, unit.parameters, strict=True)):
+                    tracked = _Gather.apply(token, during, unit, trained, [gathered[at] for at in trained])
+                    gathered = list((dict(enumerate(gathered)) | dict(zip(trained, tracked, strict=True))).values())
+            for at, (tensor, parameter) in enumerate(zip(gathered, unit.parameters, strict=True)):
                 vars(tensor).update(AttributesAndHooks(parameter).attributes)
                 is_copy = tensor.data_ptr() != shards_of([parameter])[0].data_ptr()
-                as_lent(tensor, parameter, Place(unit, at) if is_copy else None)
-            resident.lent[during] = lent
-        return resident.lent[during][place.at]
+                as_gathered(tensor, parameter, Place(unit, at) if is_copy else None)
+            resident.gathered[during] = gathered
+        return resident.gathered[during][place.at]
 
     @functools.cached_property
     def transient_nbytes(self) -> int:
@@ -182,7 +182,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, token: Tensor, during: Pass, unit: Unit, trained: list[int], wholes: list[Tensor]) -> Any:
         ctx.set_materialize_grads(False)
         ctx.during, ctx.unit, ctx.trained = during, unit, trained
-        ctx.averages = during.lender.team.local_loss != SUM
+        ctx.averages = during.gatherer.team.local_loss != SUM
         during.gathers[unit].append(weakref.ref(ctx))
         return tuple(wholes)
 
@@ -190,17 +190,17 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         during, unit = ctx.during, ctx.unit
         during.begin()
-        lender, waiting = during.lender, during.gathers[unit]
+        gatherer, waiting = during.gatherer, during.gathers[unit]
         for at, gradient in zip(ctx.trained, gradients, strict=True):
             if gradient is not None:
-                held = lender.server.unreduced.setdefault(unit, {})
+                held = gatherer.server.unreduced.setdefault(unit, {})
                 term = gradient.detach().to_dense().resolve_conj()
                 term = term if during.weight == 1 else term * during.weight
                 held[at] = term + held[at] if at in held else term
-                lender.used.add(id(unit.parameters[at]))
+                gatherer.used.add(id(unit.parameters[at]))
         waiting[:] = [each for each in waiting if each() not in (None, ctx)]
         if not any(will_run(each()) for each in waiting):  # a tied weight is reduced once, after its last gradient
-            lender.server.reduce(unit)
+            gatherer.server.reduce(unit)
         return (None,) * 5
 
 
@@ -211,7 +211,7 @@ class _Anchor(torch.autograd.Function):
     def forward(ctx: Any, during: Pass, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.during = during
-        return torch.empty(0, device=during.lender.team.rank.device)
+        return torch.empty(0, device=during.gatherer.team.rank.device)
 
 
 class _Deliver(_Anchor):
@@ -220,25 +220,25 @@ class _Deliver(_Anchor):
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
         during: Pass = ctx.during
-        lender, parameters = during.lender, during.parameters
+        gatherer, parameters = during.gatherer, during.parameters
         during.begin()
-        server, team = lender.server, lender.team
+        server, team = gatherer.server, gatherer.team
         for unit in reversed(server.units):
             server.reduce(unit)
         # A parameter that no rank has used gets no gradient, rather than zeros.
-        flags = np.array([id(each) in lender.used for each in parameters])
+        flags = np.array([id(each) in gatherer.used for each in parameters])
         own = stable_hash(flags.tobytes())
         highest, lowest = server.wait(END_OF_BACKWARD, [own, -own]) or (0, 0)
         server.finish_reducing()
         used = flags if highest == -lowest else team.peers.largest(flags)
-        lender.used.clear()
+        gatherer.used.clear()
         during.end()
         adding = accumulating_leaves(ctx, range(len(parameters))) if not torch.is_grad_enabled() else {}
         gradients: list[Tensor | None] = [None] * len(parameters)
         for at, parameter in enumerate(parameters):
             shard = server.reduced.pop(id(parameter), None)
             if shard is not None and used[at]:
-                gradient = _as_gradient(shard / team.mesh.size(), parameter, lender.places[id(parameter)])
+                gradient = _as_gradient(shard / team.mesh.size(), parameter, gatherer.places[id(parameter)])
                 if at in adding and parameter.grad is not None:  # now, so that only one copy of each is held
                     parameter.grad += gradient
                 else:
@@ -262,7 +262,7 @@ class Boundary(_Anchor):
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[None, ...]:
         ctx.during.begin()
-        ctx.during.lender.server.wait(Point("the gradients of a call's inputs"))
+        ctx.during.gatherer.server.wait(Point("the gradients of a call's inputs"))
         ctx.during.end()
         spare_hooks(ctx, [None] * len(ctx.next_functions))
         return (None,) * len(ctx.needs_input_grad)

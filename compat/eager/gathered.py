@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Lent(Tensor):
+class GatheredWeight(Tensor):
     """A gathered parameter. Ops treat it as a plain tensor, and a write through `.data` counts as a change of it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -33,19 +33,19 @@ class Lent(Tensor):
         self._parameter.grad = new
 
 
-def as_lent(tensor: Any, parameter: Tensor, place: Any) -> None:
-    """Turn a tensor into a `Lent` in place, so that it passes for a parameter. `lent_base` returns its `place`."""
-    tensor.__class__ = Lent
+def as_gathered(tensor: Any, parameter: Tensor, place: Any) -> None:
+    """Turn a tensor into a `GatheredWeight`, which passes for a parameter. `gathered_base` returns its `place`."""
+    tensor.__class__ = GatheredWeight
     tensor._place, tensor._parameter, tensor._is_param = place, parameter, True
 
 
-def lent_base(tensor: Tensor) -> tuple[Tensor, Any]:
-    """Return the base of a view (or the tensor itself), and the `place` that `as_lent` gave that base.
+def gathered_base(tensor: Tensor) -> tuple[Tensor, Any]:
+    """Return the base of a view (or the tensor itself), and the `place` that `as_gathered` gave that base.
 
-    The place is None unless the base is a `Lent` and sizes, strides and offset alone recreate the view.
+    The place is None unless the base is a `GatheredWeight` and sizes, strides and offset alone recreate the view.
     """
     base = tensor if tensor._base is None else tensor._base
-    is_plain = type(base) is Lent and base.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
+    is_plain = type(base) is GatheredWeight and base.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
     return base, base._place if is_plain else None  # type: ignore[attr-defined]
 
 

@@ -77,7 +77,7 @@ def _inductor_settings(is_deterministic: bool) -> Any:
 def _require_no_timing() -> None:
     """Raise if Inductor has been asked to pick kernels by timing them.
 
-    The options of `torch.compile` override our settings, and are in force while it traces a stage.
+    The options of `torch.compile` override our settings, and are in force while it traces a piece.
     """
     from torch._inductor import config
 
@@ -88,7 +88,7 @@ def _require_no_timing() -> None:
         )
 
 
-class Stage:
+class PieceCode:
     """A function of `(seed, values)` that a compiler takes as one graph with no gradient, so it partitions nothing.
 
     The values are tensors or tuples. Their sizes, and all that is no tensor, are the same in every call.
@@ -102,7 +102,7 @@ class Stage:
         self._freeing: dict[Any, Callable[[list[Tensor]], Any]] = {}  # by the arguments' strides
         self.met_inductor_backend = False
         # Dynamo counts recompilations, and makes sizes symbolic, per code object and name.
-        code = _frame.__code__.replace(co_name=f"stage_{self._key}")
+        code = _frame.__code__.replace(co_name=f"piece_{self._key}")
         self._frame = types.FunctionType(code, globals())
 
     def run_flat(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -122,7 +122,7 @@ class Stage:
         return tensors
 
     def run(self, compiler: Compiler, seed: Tensor | None, values: list[Any]) -> Any:
-        """Run the stage compiled by the user's backend, which keeps the arguments alive until it returns.
+        """Run the piece compiled by the user's backend, which keeps the arguments alive until it returns.
 
         If `compiler` is `INDUCTOR`, this calls `run_freeing` instead.
         """
@@ -139,7 +139,7 @@ class Stage:
         return self._results.fill(results)
 
     def run_freeing(self, seed: Tensor | None, values: list[Any]) -> Any:
-        """Run the stage compiled by Inductor, which frees each argument after its last use."""
+        """Run the piece compiled by Inductor, which frees each argument after its last use."""
         tensors = self._take(seed, values)
         strides = tuple(tensor.stride() for tensor in tensors)
         if strides not in self._freeing:
@@ -150,7 +150,7 @@ class Stage:
 
 
 @torch.compiler.allow_in_graph
-def run_stage(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+def run_piece(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
     before = set_eval_frame(None)
     try:
         return KNOWN[key].run_flat(*tensors)
@@ -159,7 +159,7 @@ def run_stage(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _frame(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return run_stage(key, *tensors)
+    return run_piece(key, *tensors)
 
 
 def _compile_freeing(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], Any]:
@@ -178,8 +178,8 @@ def _compile_freeing(function: Callable[..., Any], tensors: Sequence[Tensor]) ->
 
 
 def inductor_backend(graph: fx.GraphModule, inputs: list[Tensor]) -> Any:
-    """Compile a graph with Inductor, as a `torch.compile` backend, and set `met_inductor_backend` on its stages."""
+    """Compile a graph with Inductor, as a `torch.compile` backend, and set `met_inductor_backend` on its pieces."""
     for node in graph.graph.nodes:
-        if node.target is run_stage:
+        if node.target is run_piece:
             KNOWN[node.args[0]].met_inductor_backend = True
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)

@@ -2,7 +2,7 @@
 
 The kernels and allocations are real, and each collective is a local copy. So ours is held to FSDP's layout too.
 
-python benchmarks/card.py [eager] [compiled] [memory]
+python benchmarks/one_gpu.py [eager] [compiled] [memory]
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def timed(module: Any, is_ours: bool) -> Result:
         optimizer.zero_grad()
 
     def refill() -> None:
-        """A fake reduction leaves garbage in the weights, and a card is faster on zeros and NaNs than on numbers."""
+        """A fake reduction leaves garbage in the weights, and a GPU is faster on zeros and NaNs than on numbers."""
         for name, tensor in module.state_dict().items():
             tensor.to_local().normal_(float("norm" in name), 0.02)
         for buffer in module.buffers():
