@@ -16,7 +16,7 @@ from unittest import mock
 
 WORLD = 4
 HASH_SEEDS = (1, 4)  # they order transformers' layer types differently, and alternate along both axes of (2, 2)
-_PRELOADED = ["autoparallel.api", "torch._dynamo", "transformers.models.llama.modeling_llama", "tests.parity"]
+_PRELOADED = ["tests", "autoparallel.api", "torch._dynamo", "transformers.models.llama.modeling_llama", "tests.parity"]
 _MESHES = {}
 
 

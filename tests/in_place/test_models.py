@@ -47,7 +47,6 @@ def test_a_model_that_can_be_captured_is_one_graph_whatever_the_ranks_sizes(rank
     assert ranks.run(train, (2,), name) == [({"": STEPS}, [], {})] * 2
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("shape", [(1,), (3,), (2, 2), (4, 1)])
+@pytest.mark.parametrize("shape", [(1,), (3,), pytest.param((2, 2), marks=pytest.mark.quick), (4, 1)])
 def test_any_mesh(ranks, shape):
     ranks.run(train, shape, "early_exit")

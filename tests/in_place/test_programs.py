@@ -28,7 +28,8 @@ def _train(mesh, seed):
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param(range(3), marks=pytest.mark.quick),
+        pytest.param(range(1), marks=pytest.mark.quick),
+        range(1, 3),
         pytest.param(range(3, 10), marks=pytest.mark.sweep),
         *(pytest.param(range(first, first + 70), marks=pytest.mark.sweep) for first in range(10, 500, 70)),
     ],

@@ -88,7 +88,8 @@ def counts_of(ranks, seeds):
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param(range(7), marks=pytest.mark.quick),
+        pytest.param(range(3), marks=pytest.mark.quick),
+        range(3, 7),
         pytest.param(range(7, 21), marks=pytest.mark.sweep),
         *(pytest.param(range(first, first + 50), marks=pytest.mark.sweep) for first in range(21, 521, 50)),
     ],
