@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from compat.compile.pieces import Compiler, untraced
+from compat.distributed.dtensors import shards_of
 
 Place = tuple[dict[str, Any], str]  # a module's table of parameters or buffers, and a key in it
 
@@ -48,14 +49,33 @@ class _UntracedCall:
 
 
 def intercept(module: nn.Module, through: Callable[..., Any]) -> None:
-    """Send a module's calls to `through`, in place of what its `compile` method may have set up."""
+    """Send a module's calls to `through`, in place of what its `compile` method may have set up.
+
+    Also make `to`, `float` and similar methods leave its parameters alone if they would change nothing.
+    """
     vars(module)["_compiled_call_impl"] = _UntracedCall(module, through)
+    if module._parameters and type(module)._apply.__module__.startswith("torch."):
+        vars(module)["_apply"] = MethodType(_apply, module)
+
+
+def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """Run `Module._apply`, but only on the submodules if the module's own tensors would stay as they are.
+
+    Torch swaps each DTensor even then, which breaks in inference mode, and between a forward and its backward.
+    """
+    own = shards_of([*module.parameters(recurse=False), *module.buffers(recurse=False)])
+    if torch.compiler.is_compiling() or any(convert(shard) is not shard for shard in own):
+        return type(module)._apply(module, convert, recurse)
+    for child in module.children() if recurse else ():
+        child._apply(convert)
+    return module
 
 
 def stop_intercepting(module: nn.Module) -> None:
     """Undo `intercept` and `Tables.install`."""
     attributes = vars(module)
     attributes.pop("_compiled_call_impl", None)
+    attributes.pop("_apply", None)
     attributes.update({name: dict(dict.items(table)) for name, table in attributes.items() if isinstance(table, Table)})
 
 

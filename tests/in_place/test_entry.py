@@ -319,3 +319,30 @@ def _moves_nowhere(mesh):
 
 def test_a_move_that_changes_nothing_works_in_inference_mode(ranks):
     ranks.run(_moves_nowhere, (2,))
+
+
+class MovesItsLayer(nn.Linear):
+    """Like the router of Switch Transformers, it converts a layer in forward to the dtype that the layer has."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.inner = nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.inner.to(torch.float32)(self.inner(super().forward(x)))
+        return self.inner.float()(x).square().mean()
+
+
+def _moves_in_forward(mesh):
+    torch.manual_seed(0)
+    model, x = MovesItsLayer(), torch.randn(3, 4)
+    reference = copy.deepcopy(model)
+    for each in (parallelize(model, mesh), reference):
+        each(x).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
+
+
+@pytest.mark.quick
+def test_forward_may_move_a_layer_to_where_it_is(ranks):
+    ranks.run(_moves_in_forward, (2,))

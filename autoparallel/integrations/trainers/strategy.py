@@ -172,7 +172,6 @@ class _ForTrainer(_Sharding):
 
     def model_to_device(self) -> None:
         module = self.lightning_module
-        self._models.adopt(module, is_main=True)
         if self._shards:
             self._models.shard()
         if not is_on_meta(module):

@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from autoparallel.integrations.weights.adapters import merging
@@ -62,23 +61,6 @@ def _init_weights(method: _Method, /, *args: Any, **kwargs: Any) -> None:
         method.runtime.initialiser.init_weights(args, kwargs)
 
 
-def _to(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
-    """Run `Module.to`, but skip it inside a call or in inference mode if it would change nothing.
-
-    Torch swaps each DTensor even if nothing changes, which breaks in those two cases.
-    """
-
-    def stays(dtype: torch.dtype, device: torch.device) -> bool:
-        moved = torch.empty(0, dtype=dtype, device=device).to(*args, **kwargs)
-        return moved.device == device and (moved.dtype == dtype or not (dtype.is_floating_point or dtype.is_complex))
-
-    module = method.module
-    kinds = {(each.dtype, each.device) for each in (*module.parameters(), *module.buffers())}
-    is_unsafe = torch.is_inference_mode_enabled() or method.runtime.depth
-    is_idle = is_unsafe and "memory_format" not in kwargs and all(stays(*x) for x in kinds)
-    return module if is_idle else method.own(*args, **kwargs)
-
-
 def _to_empty(method: _Method, /, *, device: Any = None, recurse: bool = True) -> nn.Module:
     method.runtime.state.to_empty(device, recurse)
     return method.module
@@ -117,13 +99,6 @@ def without_methods(model: nn.Module) -> Iterator[None]:
             table[name] = value
 
 
-def guard_moves(part: nn.Module, runtime: InPlace) -> None:
-    """Replace `to` with `_to` in a part that runs as Python. Switch Transformers moves its router in forward."""
-    for module in (each for each in part.modules() if "to" not in vars(each)):
-        if next(module.parameters(recurse=False), None) is not None:
-            vars(module)["to"] = _Method(_to, runtime, module, "to", None)
-
-
 def install_methods(model: nn.Module, runtime: InPlace) -> None:
     def install(module: nn.Module, name: str, how: Callable[..., Any], is_new: bool = False) -> None:
         patched = vars(module).get(name)
@@ -135,14 +110,10 @@ def install_methods(model: nn.Module, runtime: InPlace) -> None:
     for module in model.modules():
         install(module, "generate", _generate)
     intercept_save_pretrained(runtime.state, includes_root=True)
-    for name in (
-        ("merge_adapter", "unmerge_adapter", "merge_and_unload", "unload")
-        if is_from("peft", "PeftModel", type(model))
-        else ()
-    ):
-        install(model, name, _merge)
+    if is_from("peft", "PeftModel", type(model)):
+        for name in ("merge_adapter", "unmerge_adapter", "merge_and_unload", "unload"):
+            install(model, name, _merge)
     install(model, "compile", _compile)
-    install(model, "to", _to)
     install(model, "to_empty", _to_empty)
     install(model, "init_weights", _init_weights, is_new=True)
     install(model, "no_sync", _no_sync, is_new=True)

@@ -26,7 +26,6 @@ from autoparallel.runtime.regions.backward import RegionEffects
 from autoparallel.runtime.regions.buckets import Given, numel_of
 from autoparallel.runtime.regions.graphs import Found, Graph, Graphs
 from autoparallel.runtime.regions.layout import CLEARLY_FASTER, Layout
-from autoparallel.runtime.regions.methods import guard_moves
 from autoparallel.runtime.regions.planning import all_collectives, placed_under, solve
 from autoparallel.runtime.running import run_wired, usable_constants
 from autoparallel.runtime.tracing import Tracer
@@ -206,7 +205,6 @@ class Region:
         if not any(reason in each.reasons.values() for each in self.owner.regions.values()):
             self.owner.say(f"{self._name} runs as Python. {reason}")
         self.reasons[grad] = reason
-        guard_moves(self.module, self.owner)
         self.owner.given_up.append((self, grad))
         self.plans.pop(grad, None)
         self.graphs.forget(grad)
