@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from autoparallel.checkpoint.wholes import is_laid_out_plainly
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.state.entries import Entry, State
 from autoparallel.runtime.state.values import fingerprint, is_dense, tensors_within, with_tensors
@@ -76,7 +75,8 @@ def separate(value: Any, items: Sequence[Item], state: State) -> Separated:
         for item in items:
             for at, tensor in enumerate(each for each in tensors_within(item.value) if isinstance(each, DTensor)):
                 key = item.name if tensor is item.value else f"{item.name}.{at}"
-                codes = Sharding.of(tensor).codes if is_laid_out_plainly(tensor, job) else None
+                is_plain = all(type(each) in (Shard, Replicate) for each in tensor.placements)
+                codes = Sharding.of(tensor).codes if is_plain and tensor.device_mesh == job.mesh else None
                 blank = blanks.setdefault(id(tensor), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
                 tensors[key], table[key] = tensor, (blank, codes, item.parameter.name if item.parameter else None)
         file, digests = SideFile(with_tensors(value, blanks), table), {item.name: _digest(item) for item in items}

@@ -4,52 +4,49 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from autoparallel.files import drafting
-from autoparallel.runtime.ranks.job import Team
 from autoparallel.runtime.ranks.peers import Peers
-from autoparallel.runtime.ranks.shards import Sharding, whole_of
 from autoparallel.runtime.state.entries import State, memory_of
 from autoparallel.runtime.state.values import tensors_within, with_tensors
-from compat.distributed.dtensors import shards_of
 
 
-def is_laid_out_plainly(tensor: DTensor, job: Team) -> bool:
-    """Return whether a DTensor is sharded or replicated on each axis of the job's mesh."""
-    return tensor.device_mesh == job.mesh and all(type(each) in (Shard, Replicate) for each in tensor.placements)
+def _by_memory(value: Any) -> list[list[Tensor]]:
+    """Return a value's tensors, grouping those that are the same memory, as tied weights are."""
+    groups: dict[Hashable, list[Tensor]] = {}
+    for tensor in tensors_within(value):
+        groups.setdefault(memory_of(tensor), []).append(tensor)
+    return list(groups.values())
 
 
-def _require_same_dtensors(tensors: Iterable[Tensor], peers: Peers) -> None:
-    sharded = [(tuple(x.shape), x.dtype, x.placements) for x in tensors if isinstance(x, DTensor)]
-    if not peers.are_alike(sharded):
+def _in_turn(groups: Sequence[Sequence[Tensor]], peers: Peers) -> Iterator[Tensor]:
+    """Yield the whole value of each group, one at a time. Every rank must iterate to the end."""
+    if not peers.are_alike([(tuple(x.shape), x.dtype, x.placements) for x, *_ in groups if isinstance(x, DTensor)]):
         raise ValueError("The ranks hold different DTensors to save. Every rank must pass its own part of each.")
+    for tensor in (group[0].detach() for group in groups):
+        yield tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-@torch.no_grad()
-def gather_tensors(tensors: Sequence[Tensor], job: Team, keeps: bool) -> dict[int, Tensor]:
-    """Return a whole CPU copy of each tensor by its id, or nothing unless this rank `keeps` them.
+def _by_id(groups: Sequence[Sequence[Tensor]], replacements: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {id(old): new for group, new in zip(groups, replacements, strict=True) for old in group}
 
-    Every rank calls this, with the same DTensors. Tensors that are the same memory stay so, as tied weights must.
+
+def gather_tensors(value: Any, peers: Peers, keeps: bool) -> dict[int, Tensor]:
+    """Return a whole CPU copy of each tensor in a value by its id, or nothing unless this rank `keeps` them.
+
+    Every rank calls this, with the same DTensors.
     """
-    distinct = {memory_of(tensor): tensor for tensor in tensors}
-    _require_same_dtensors(distinct.values(), job.peers)
-    wholes: dict[Hashable, Tensor] = {}
-    for memory, tensor in distinct.items():
-        if isinstance(tensor, DTensor) and is_laid_out_plainly(tensor, job):
-            tensor = whole_of(shards_of([tensor])[0], Sharding.of(tensor), job.rank)
-        elif isinstance(tensor, DTensor):
-            tensor = tensor.full_tensor()
-        if keeps:
-            wholes[memory] = tensor.detach().to("cpu", copy=True)
-    return {id(tensor): wholes[memory_of(tensor)] for tensor in tensors} if keeps else {}
+    groups = _by_memory(value)
+    wholes = [whole.to("cpu", copy=True) for whole in _in_turn(groups, peers) if keeps]
+    return _by_id(groups, wholes) if keeps else {}
 
 
 def gather_state_dict(state: State, keeps: bool) -> dict[str, Any]:
@@ -58,33 +55,8 @@ def gather_state_dict(state: State, keeps: bool) -> dict[str, Any]:
         state.require_values()
         sharded = state.model.state_dict()
         tensors = tensors_within(sharded)
-    wholes = gather_tensors(tensors, state.job, keeps)
+    wholes = gather_tensors(tensors, state.job.peers, keeps)
     return with_tensors(sharded, wholes) if keeps else {}
-
-
-def _in_turn(tensors: Sequence[Tensor], peers: Peers) -> Iterator[Tensor]:
-    """Yield the whole value of each tensor, one at a time. Every rank must iterate to the end."""
-    _require_same_dtensors(tensors, peers)
-    for tensor in map(Tensor.detach, tensors):
-        yield tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def _by_memory(value: Any) -> list[list[Tensor]]:
-    groups: dict[Hashable, list[Tensor]] = {}
-    for tensor in tensors_within(value):
-        groups.setdefault(memory_of(tensor), []).append(tensor)
-    return list(groups.values())
-
-
-def gathered(value: Any, peers: Peers, keeps: bool) -> Any:
-    """Return a copy of a value with whole tensors on the CPU, if this rank `keeps` it. Every rank calls this."""
-    groups = _by_memory(value)
-    wholes = [whole.to("cpu", copy=True) for whole in _in_turn([each[0] for each in groups], peers) if keeps]
-    return with_tensors(value, _by_id(groups, wholes)) if keeps else None
-
-
-def _by_id(groups: Sequence[Sequence[Tensor]], replacements: Sequence[Tensor]) -> dict[int, Tensor]:
-    return {id(old): new for group, new in zip(groups, replacements, strict=True) for old in group}
 
 
 def save_whole(value: Any, file: Path, peers: Peers, writes: bool) -> None:
@@ -105,7 +77,7 @@ def save_whole(value: Any, file: Path, peers: Peers, writes: bool) -> None:
                     os.posix_fallocate(opened.fileno(), 0, draft.stat().st_size)
                 with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
                     targets = tensors_within(torch.load(draft, mmap=True, weights_only=False))
-        for whole in _in_turn([each[0] for each in groups], peers):
+        for whole in _in_turn(groups, peers):
             if writes:
                 targets.pop(0).copy_(whole)
         with peers.together():

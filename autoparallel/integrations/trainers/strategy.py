@@ -16,10 +16,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autoparallel.checkpoint.wholes import gathered, save_whole
+from autoparallel.checkpoint.wholes import gather_tensors, save_whole
 from autoparallel.integrations.trainers.models import Models, fits_whole, is_on_meta, require_options
 from autoparallel.integrations.trainers.optimizers import point_at, state_in_order
 from autoparallel.runtime.regions.model import in_place_of
+from autoparallel.runtime.state.values import with_tensors
 from compat.eager.moved import successor_of
 from compat.patching import setting
 
@@ -96,9 +97,9 @@ class _Sharding:
         peers = self._models.peers
         if self._is_plain_file(path) and storage_options is None:
             return save_whole(checkpoint, Path(path), peers, self.is_global_zero)
-        whole = gathered(checkpoint, peers, self.is_global_zero)
+        wholes = gather_tensors(checkpoint, peers, self.is_global_zero)
         if self.is_global_zero:
-            self.checkpoint_io.save_checkpoint(whole, path, storage_options=storage_options)
+            self.checkpoint_io.save_checkpoint(with_tensors(checkpoint, wholes), path, storage_options=storage_options)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         """Load a checkpoint. A plain file is mapped into memory, so that each rank reads only its own shards."""

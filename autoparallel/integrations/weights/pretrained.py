@@ -150,7 +150,7 @@ class _Call:
             own += [entry.tensor for entry in state.entries if not (entry.is_parameter or entry.tensor.is_meta)]
             tensors = [*own, *tensors_within([rest, kept])]
         peers.require_same(dict.fromkeys(kept, "present"), "state dicts")
-        wholes = gather_tensors(tensors, state.job, peers.is_first)
+        wholes = gather_tensors(tensors, peers, peers.is_first)
         with peers.together():
             if peers.is_first:
                 if given:
