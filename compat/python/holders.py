@@ -152,6 +152,12 @@ def entries(container: Any) -> tuple[list[Any], list[Any]]:
     return [], list(base.__iter__(container))
 
 
+def has_entries(container: Any, keys: list[Any], items: list[Any]) -> bool:
+    """Return whether a container still has the keys and the very items that `entries` returned."""
+    now = entries(container)
+    return now[0] == keys and len(now[1]) == len(items) and all(map(operator.is_, now[1], items))
+
+
 class Container(Holder):
     """A holder for a list, dict, set or deque. Code that has it may read all of it, which `contents` guards."""
 
@@ -166,18 +172,14 @@ class Container(Holder):
         items[at] = value
         return True
 
-    def _holds(self, keys: list[Any], items: list[Any]) -> bool:
-        now = entries(self.container)
-        return now[0] == keys and len(now[1]) == len(items) and all(map(operator.is_, now[1], items))
-
     def changes(self) -> Iterable[Change]:
-        if self._holds(*self._last):
+        if has_entries(self.container, *self._last):
             return ()
         self._last = entries(self.container)
         return [Change(refill, entries(self.container), self.contents)]
 
     def restore(self) -> None:
-        if not self._holds(*self.before):
+        if not has_entries(self.container, *self.before):
             refill(self.container, *self.before)
 
 

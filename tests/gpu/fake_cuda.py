@@ -135,9 +135,9 @@ def rehearse_transfers(shapes_and_codes):
     rank.device, shardings = CUDA, [Sharding(shape, codes, _mesh()) for shape, codes in shapes_and_codes]
     with FakeTensorMode(), Calls() as spy:
         shards = [torch.empty(each.local_shape, dtype=torch.bfloat16, device=CUDA) for each in shardings]
-        wholes = transfers.started(transfers.gather(shards, shardings, rank))()
+        wholes = transfers.started(transfers.gather, list(shards), shardings, rank)()
         assert [tuple(each.shape) for each in wholes] == [each.shape for each in shardings]
-        reduced = transfers.started(transfers.reduce(wholes, shardings, rank))()
+        reduced = transfers.started(transfers.reduce, wholes, shardings, rank)()
         assert [each.shape for each in reduced] == [each.shape for each in shards]
     return spy.names
 

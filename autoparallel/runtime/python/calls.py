@@ -44,20 +44,15 @@ class Calls:
 
     def follow(self, extra: nn.Module | None = None) -> None:
         """Track the parameters that the model has now, and those of `extra`, a submodule that was taken out of it."""
-        root = (
-            self.state.model
-            if extra is None or extra in self.state.model.modules()
-            else nn.ModuleList([self.state.model, extra])
-        )
+        model = self.state.model
+        root = model if extra is None or extra in model.modules() else nn.ModuleList([model, extra])
         if self.tables.install(root):
             self.state.reread()
         parameters = list(root.parameters())
         if self._parameter_ids != list(map(id, parameters)):
             shardings = {id(each): self.state.sharding_of(each) for each in parameters}
-            self._parameter_ids, self.gatherer = (
-                list(map(id, parameters)),
-                Gatherer(self.team, units_of(root, shardings)),
-            )
+            self._parameter_ids = list(map(id, parameters))
+            self.gatherer = Gatherer(self.team, units_of(root, shardings))
 
     @contextlib.contextmanager
     def opened(self, what: str | None) -> Iterator[None]:

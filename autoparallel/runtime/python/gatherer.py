@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.runtime.function import FirstOnly
-from autoparallel.runtime.python import writes
 from autoparallel.runtime.python.server import Point, Server
 from autoparallel.runtime.python.units import Unit, nbytes_of
 from autoparallel.runtime.ranks.job import SUM, Team
@@ -22,6 +21,7 @@ from autoparallel.runtime.ranks.peers import stable_hash
 from compat.distributed.dtensors import shards_of
 from compat.eager.autograd import AttributesAndHooks, accumulating_leaves, spare_hooks, will_run
 from compat.eager.gathered import as_gathered
+from compat.python.guards import checksum
 from compat.python.hooks import versions
 
 _KEPT_UNITS = 2  # the one in use, and the one before it, which often belongs to an enclosing module
@@ -44,6 +44,10 @@ class _Resident:
         """Return the indices of the gathered copies that the model's code has changed."""
         now = versions(self.wholes)
         return [] if now == self.versions else [at for at, each in enumerate(self.versions) if each != now[at]]
+
+    def shard_and_piece(self, at: int) -> tuple[Tensor, Tensor]:
+        """Return this rank's shard of a parameter, and the same elements of its gathered copy."""
+        return shards_of([self.unit.parameters[at]])[0].data, self.wholes[at].detach()[self.unit.shardings[at].piece]
 
 
 class Pass:
@@ -108,7 +112,7 @@ class Gatherer:
             raise RuntimeError("The model's code changes a parameter in place, but it has only a gathered copy.")
         if not self.server.is_backward:
             self._written[unit] = resident
-        elif any(writes.would_change(unit, at, wholes[at]) for at in written):
+        elif not all(torch.equal(x.to(new.dtype), new) for x, new in map(resident.shard_and_piece, written)):
             with self.team.peers.propagate_errors():
                 raise RuntimeError('A block changes a parameter again as it is recomputed. Pass recompute="none".')
 
@@ -139,16 +143,17 @@ class Gatherer:
     def end_call(self, point: Point | None) -> None:
         """Wait at `point` for all ranks, and copy their writes to gathered weights, which must agree, to the shards."""
         self.release_all()
-        changes = [(unit, at, x.wholes[at]) for unit, x in self._written.items() for at in x.written()]
-        own = writes.digest(changes)
+        changes = [(each, at) for each in self._written.values() for at in each.written()]
+        own = stable_hash(sorted((x.unit.number, at, checksum(x.wholes[at])) for x, at in changes)) if changes else 0
         highest, lowest = (point and self.server.wait(point, [own, -own])) or (own, 0)
         if highest != -lowest:
             raise RuntimeError(
                 "The model's code changes a parameter in place, and not in the same way on every rank. Each rank has "
                 "only a gathered copy of it."
             )
-        for change in changes:
-            writes.store(*change)
+        for shard, piece in (each.shard_and_piece(at) for each, at in changes):
+            # The copy may have a narrower dtype, so the elements that have not changed keep their own precision.
+            shard.copy_(torch.where(shard.to(piece.dtype) == piece, shard, piece))
 
     def read(self, place: Place, during: Pass | None, token: Tensor | None) -> Tensor:
         """Return the whole value of a parameter, for the model's code. If `during` is None, it gets no gradient."""

@@ -14,43 +14,25 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from compat.eager.autograd import leaving_checkpoints
+from compat.python.holders import entries, has_entries, refill
 from compat.trees import flatten
-
-_CONTAINERS = (list, dict, set)
 
 
 class _Snapshot:
     """A snapshot of what a block's forward may both read and change: attributes, buffers and Python's generators."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._attributes = [
-            (vars(module), {name: (value, _contents(value)) for name, value in vars(module).items()})
-            for module in block.modules()
-        ]
+        tables = list(map(vars, block.modules()))
+        held = [value for table in tables for value in table.values() if isinstance(value, list | dict | set)]
+        self._containers = [(each, entries(each)) for each in (*tables, *held)]
         self._random = random.getstate(), np.random.get_state()
 
     def restore(self) -> None:
-        for attributes, before in self._attributes:
-            attributes.clear()
-            for name, (value, contents) in before.items():
-                attributes[name] = value
-                if contents is not None and not _holds(value, contents):
-                    value.clear()
-                    (value.extend if isinstance(value, list) else value.update)(contents)
+        for container, before in self._containers:
+            if not has_entries(container, *before):
+                refill(container, *before)
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
-
-
-def _contents(value: Any) -> Any:
-    if isinstance(value, dict):
-        return dict(dict.items(value))
-    return list(value) if isinstance(value, _CONTAINERS) else None
-
-
-def _holds(value: Any, contents: Any) -> bool:
-    now = _contents(value)
-    ours, theirs = ([*each.keys(), *each.values()] if isinstance(each, dict) else each for each in (now, contents))
-    return list(map(id, ours)) == list(map(id, theirs))
 
 
 def recomputed(block: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -122,7 +122,7 @@ class Server:
         shards = [
             x.detach().to(dtype if dtype and x.is_floating_point() else x.dtype) for x in shards_of(unit.parameters)
         ]
-        return _Running(unit, transfers.started(transfers.gather(shards, unit.shardings, self._team.rank)))
+        return _Running(unit, transfers.started(transfers.gather, shards, unit.shardings, self._team.rank))
 
     def _gather(self, unit: Unit) -> list[Tensor]:
         if self._last is not None:
@@ -159,7 +159,7 @@ class Server:
                     torch.zeros(parameter.shape, dtype=dtype or parameter.dtype, device=self._team.rank.device)
                 )
         shardings = [unit.shardings[at] for at in self._reduced_places]
-        self._reducing = _Running(unit, transfers.started(transfers.reduce(gradients, shardings, self._team.rank)))
+        self._reducing = _Running(unit, transfers.started(transfers.reduce, gradients, shardings, self._team.rank))
 
     def finish_reducing(self) -> None:
         """Wait for the running reduction, and add its shards to `reduced`. Every rank calls this at the same point."""

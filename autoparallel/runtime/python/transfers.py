@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -16,19 +15,20 @@ from autoparallel.schedule.lower.rank import MeshRank
 from compat.distributed import functional as collectives
 
 _PACKED_NBYTES = 4 << 20  # smaller tensors are copied into one packet, and larger ones travel from where they lie
-Steps: TypeAlias = Generator[None, None, list[Tensor]]  # it yields once, when its first collectives have started
 
 
-def started(steps: Steps) -> Callable[[], list[Tensor]]:
-    """Start a transfer, and return a function that finishes it. Every rank calls both in the same order."""
-    next(steps)
+def started(
+    transfer: Callable[..., Iterator[None]], held: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank
+) -> Callable[[], list[Tensor]]:
+    """Start `gather` or `reduce`, and return a function that finishes it. Every rank calls both in the same order.
+
+    Each yields whenever it has started some collectives, and leaves its results in `held`.
+    """
+    next(steps := transfer(held, shardings, rank), None)
 
     def finish() -> list[Tensor]:
-        try:
-            while True:
-                next(steps)
-        except StopIteration as stop:
-            return stop.value
+        list(steps)
+        return held
 
     return finish
 
@@ -62,9 +62,8 @@ def _split_on(sharding: Sharding, axis: int, rank: MeshRank) -> tuple[int, int, 
     return dim, part.stop - part.start, -(-(part.stop - part.start) // mesh[axis])
 
 
-def gather(shards: Sequence[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Steps:
-    """Gather whole tensors from their shards. Each is contiguous, and has its own memory unless it was never split."""
-    held, has_yielded = list(shards), False
+def gather(held: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Iterator[None]:
+    """Replace shards with their whole tensors. Each is contiguous, and has its own memory unless it was never split."""
     for axis, group in reversed(list(enumerate(rank.groups))):
         ranks = group.size()
         splits = {at: _split_on(x, axis, rank) for at, x in enumerate(shardings) if x.codes[axis] != "R" and ranks > 1}
@@ -73,23 +72,18 @@ def gather(shards: Sequence[Tensor], shardings: Sequence[Sharding], rank: MeshRa
         arriving = _start_gathers([[chunks[at].reshape(-1) for at in packet] for packet in packets], rank, axis)
         shapes = {at: chunk.shape for at, chunk in chunks.items()}
         del chunks
-        if packets and not has_yielded:
-            has_yielded = True
+        if packets:
             yield
         for packet in packets:
             for at, part in zip(packet, arriving.pop(0)(), strict=True):
                 dim, length, chunk = splits[at]
                 held[at] = part.view(ranks * chunk, *shapes[at][1:])[:length].movedim(0, dim).contiguous()
-    if not has_yielded:
-        yield
-    return held
 
 
-def reduce(gradients: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Steps:
-    """Sum whole gradients over all ranks, down to this rank's shards. It empties the list that it is given."""
-    held, has_yielded = [torch.view_as_real(x) if x.is_complex() else x for x in gradients], False
-    is_complex = [x.is_complex() for x in gradients]
-    gradients.clear()
+def reduce(held: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Iterator[None]:
+    """Replace whole gradients with this rank's shards of their sums over all ranks."""
+    is_complex = [x.is_complex() for x in held]
+    held[:] = [torch.view_as_real(x) if x.is_complex() else x for x in held]
     # An axis that shards leaves less to add up on the others.
     order = sorted(range(len(rank.groups)), key=lambda axis: all(x.codes[axis] == "R" for x in shardings))
     for axis in (axis for axis in order if rank.groups[axis].size() > 1):
@@ -106,10 +100,8 @@ def reduce(gradients: list[Tensor], shardings: Sequence[Sharding], rank: MeshRan
                 parts = ranks if is_split else 1
                 sent = [chosen[at].reshape(parts, chosen[at].numel() // parts) for at in packet]
                 arriving.append((packet, _start_sum(sent, is_split, rank, axis)))
-        held, chosen, sent = [x.new_empty(0) for x in held], {}, []
-        if not has_yielded:
-            has_yielded = True
-            yield
+        held[:], chosen, sent = [x.new_empty(0) for x in held], {}, []
+        yield
         for packet, wait in arriving:
             parts = ranks if packet[0] in splits else 1
             for at, part in zip(packet, wait().split([shapes[at].numel() // parts for at in packet]), strict=True):
@@ -119,10 +111,8 @@ def reduce(gradients: list[Tensor], shardings: Sequence[Sharding], rank: MeshRan
                     held[at] = part.view(chunk, *shapes[at][1:])[:own].movedim(0, dim)
                 else:
                     held[at] = part.view(shapes[at])
-    if not has_yielded:
-        yield
     pairs = zip(held, is_complex, strict=True)
-    return [torch.view_as_complex(x.clone(memory_format=torch.contiguous_format)) if was else x for x, was in pairs]
+    held[:] = [torch.view_as_complex(x.clone(memory_format=torch.contiguous_format)) if was else x for x, was in pairs]
 
 
 def _is_native(tensor: Tensor) -> bool:
