@@ -1,4 +1,4 @@
-"""Flatten a model's arguments and results into leaves, and build them again."""
+"""Flatten a model's arguments and results into leaves and build them again, and walk other linked structures."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import reprlib
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import _pytree as pytree
 
+T = TypeVar("T")
 _SYMBOLIC_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _ATOMS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -261,3 +262,15 @@ def _show(value: Any) -> str:
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Return `value` with `function` applied to its tensors. Plain objects, such as a cache, are left as they are."""
     return pytree.tree_map_only(torch.Tensor, function, value)
+
+
+def reachable(start: Iterable[T], neighbours: Callable[[T], Iterable[T | None]]) -> dict[T, None]:
+    """Return the items in `start` and all that `neighbours` leads to from them, in breadth-first order."""
+    found = dict.fromkeys(start)
+    waiting = list(found)
+    for item in waiting:
+        for other in neighbours(item):
+            if other is not None and other not in found:
+                found[other] = None
+                waiting.append(other)
+    return found

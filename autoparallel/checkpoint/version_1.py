@@ -20,7 +20,7 @@ from autoparallel.checkpoint.side_files import SideFile
 from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.state.values import tensors_within
-from compat.distributed.checkpoints import records_of
+from compat.distributed.dtensors import records_of
 
 
 def verify_archives(manifest: Path, metadata: Metadata, peers: Peers) -> None:

@@ -22,8 +22,8 @@ from autoparallel.schedule.lower.seeding import default_generators, draw_seed
 from compat.dtensor import FromWhole, ToWhole
 from compat.eager.autograd import in_backward
 from compat.eager.modules import intercept_parts
-from compat.frames import is_user_file
 from compat.patching import setting
+from compat.python.code import is_user_file
 from compat.python.guards import checksum
 from compat.python.redirection import redirected
 from compat.trees import map_tensors, tensors_in

@@ -9,7 +9,7 @@ import traceback
 import torch
 
 from compat.errors import CaptureError, UnsupportedError
-from compat.frames import is_user_file
+from compat.python.code import is_user_file
 
 _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 _BRANCH_ADVICE = (

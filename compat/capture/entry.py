@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import torch
 
     from compat.capture.joint import JointGraph
-    from compat.capture.normal_form import NormalForm
     from compat.capture.sizes import Names
 
 ROUTES = ("functorch", "descriptors", "exported")  # fastest first
@@ -130,7 +129,7 @@ def capture_portable(
     return joint
 
 
-def capture_again(joint: NormalForm, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JointGraph:
+def capture_again(joint: JointGraph, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JointGraph:
     """Capture a call with the route and the options that `joint` was captured with."""
     with warnings.catch_warnings(action="ignore"):
         return _capture(model, args, kwargs, joint.route, **vars(joint._options))

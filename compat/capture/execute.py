@@ -5,23 +5,25 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
-from compat.capture.normal_form import NormalForm
 from compat.capture.slots import Slot
 from compat.eager.autocast import without_autocast
 from compat.kernels import flex_attention_backward
 from compat.python.effects import raise_first_failure, replay
 from compat.python.guards import Read, first_failure
 
-_HAVE_RUN: weakref.WeakSet[NormalForm] = weakref.WeakSet()
+if TYPE_CHECKING:
+    from compat.capture.joint import JointGraph
+
+_HAVE_RUN: weakref.WeakSet[JointGraph] = weakref.WeakSet()
 
 
 def execute(
-    joint: NormalForm, model: torch.nn.Module, leaves: list[Any], tangents: Sequence[torch.Tensor | None] | None
+    joint: JointGraph, model: torch.nn.Module, leaves: list[Any], tangents: Sequence[torch.Tensor | None] | None
 ) -> dict[Slot, torch.Tensor]:
     """Run the graph, and return the value of each output slot. Updates are also written to the buffers and inputs."""
     _check_inputs(joint, leaves)
@@ -56,7 +58,7 @@ def execute(
     return {slot: value for slot, value in results.items() if slot.role != "observed_gradient"}
 
 
-def _check_python(joint: NormalForm, model: torch.nn.Module) -> list[Any]:
+def _check_python(joint: JointGraph, model: torch.nn.Module) -> list[Any]:
     """Return the objects that the effects need. Raise unless forward would do now what it did when it was captured."""
     python, guards = joint.python, joint.python.guards({})
     if python.frozen and joint in _HAVE_RUN:
@@ -73,7 +75,7 @@ class _Step(fx.Interpreter):
     It makes each tangent once its output has been computed, when the shape is known even if it depends on data.
     """
 
-    def __init__(self, joint: NormalForm, values: dict[Slot, Any], tangents: dict[Slot, Any] | None) -> None:
+    def __init__(self, joint: JointGraph, values: dict[Slot, Any], tangents: dict[Slot, Any] | None) -> None:
         super().__init__(joint.graph_module, garbage_collect_values=True)
         self.extra_traceback = False
         self._joint, self._values, self._tangents = joint, values, tangents
@@ -130,7 +132,7 @@ def _prepare(tensor: Any, dtype: torch.dtype, slot: Slot) -> torch.Tensor:
     return tensor.clone() if tensor.storage_offset() else tensor
 
 
-def _tangents_by_slot(joint: NormalForm, tangents: Sequence[Any] | None) -> dict[Slot, Any] | None:
+def _tangents_by_slot(joint: JointGraph, tangents: Sequence[Any] | None) -> dict[Slot, Any] | None:
     if tangents is None:
         return None
     tangents = [tangents] if isinstance(tangents, torch.Tensor) else list(tangents)
@@ -143,7 +145,7 @@ def _tangents_by_slot(joint: NormalForm, tangents: Sequence[Any] | None) -> dict
     raise ValueError(f"Expected {len(slots)} tangents, one per differentiable output ({names}); got {len(tangents)}.")
 
 
-def _check_inputs(joint: NormalForm, leaves: list[Any]) -> None:
+def _check_inputs(joint: JointGraph, leaves: list[Any]) -> None:
     pairs = [pair for pair in zip(leaves, joint.input_leaves, strict=True) if isinstance(pair[0], torch.Tensor)]
     if joint.sizes(leaves) is None:
         raise ValueError(

@@ -21,6 +21,7 @@ from compat.capture.slots import Slot
 from compat.capture.tracer.annotate import RETURNED_BY, Origin
 from compat.capture.tracer.whole import ORIGINALS
 from compat.errors import UnsupportedError
+from compat.trees import reachable
 
 aten = torch.ops.aten
 _IDENTITIES = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
@@ -187,13 +188,7 @@ def _at(node: fx.Node) -> str:
 
 
 def _ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
-    found = set(nodes)
-    while nodes:
-        for source in nodes.pop().all_input_nodes:
-            if source not in found:
-                found.add(source)
-                nodes.append(source)
-    return found
+    return set(reachable(nodes, operator.attrgetter("all_input_nodes")))
 
 
 def _lift_constants(module: torch.nn.Module, calls: list[fx.Node], forward: Forward) -> dict[str, tuple[fx.Node, Any]]:

@@ -17,7 +17,7 @@ from compat.capture.slots import Slot
 from compat.python.guards import checksum
 
 if TYPE_CHECKING:
-    from compat.capture.normal_form import NormalForm
+    from compat.capture.joint import JointGraph
 
 aten = torch.ops.aten
 # These are associative too, so a tree of one of them is a single op on all its terms.
@@ -52,7 +52,7 @@ class Numbering:
         digest: Equal for two graphs that differ only in the order of independent ops and of the terms of sums.
     """
 
-    def __init__(self, joint: NormalForm) -> None:
+    def __init__(self, joint: JointGraph) -> None:
         *nodes, output = joint.graph.nodes
         self._joint, self._slots = joint, dict(zip(nodes, joint.inputs, strict=False))
         self._results: dict[Slot, fx.Node] = dict(zip(joint.outputs, output.args[0], strict=True))

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from compat.capture.tracer.annotate import RETURNED_BY, Origin, active_annotator
 from compat.errors import UnsupportedError
-from compat.frames import is_user_file
+from compat.python.code import is_user_file
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _ADVICE = "Pass inputs like those it was exported with, or export it again with dynamic_shapes."

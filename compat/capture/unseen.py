@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from compat.capture.entry import capture_again
-from compat.capture.normal_form import NormalForm
 from compat.trees import flatten
+
+if TYPE_CHECKING:
+    from compat.capture.joint import JointGraph
 
 # What a graph assumes of an input, by the name that forward asks for.
 _IS_USUAL = {
@@ -20,14 +22,14 @@ _IS_USUAL = {
     "stride": Tensor.is_contiguous,
     "grad": lambda tensor: not (tensor.is_leaf or tensor.retains_grad) or tensor.grad is None,
 }
-_ORDERS: weakref.WeakKeyDictionary[NormalForm, set[tuple[str, ...]]] = weakref.WeakKeyDictionary()
+_ORDERS: weakref.WeakKeyDictionary[JointGraph, set[tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
-def needs_checks(joint: NormalForm) -> bool:
+def needs_checks(joint: JointGraph) -> bool:
     return bool(joint.python.asked_of_inputs or joint._arguments.has_ordered_entries)
 
 
-def check_arguments(joint: NormalForm, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def check_arguments(joint: JointGraph, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Raise ValueError if forward would see something in these arguments that its graph does not."""
     if joint.python.asked_of_inputs:
         leaves = joint.flatten_inputs(args, kwargs)
@@ -46,7 +48,7 @@ def _check_attribute(tensor: Tensor, name: str) -> None:
         raise ValueError(f"Forward reads `{name}` of an input, which a graph cannot follow. Pass it as an argument.")
 
 
-def _check_order(joint: NormalForm, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def _check_order(joint: JointGraph, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Raise if this call's order of dict entries or `**kwargs`, which forward can see, gives a different graph."""
     tree, shapes = joint.input_tree, iter(joint._sizes.sample)
     if joint not in _ORDERS:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
+import os
 import sys
 import types
 from typing import Any, NamedTuple
+
+import torch
 
 _OURS = ("compat", "autoparallel")
 _TRUSTED = frozenset({"torch", "numpy", "sympy", "mpmath", "typing_extensions", *_OURS, *sys.stdlib_module_names})
@@ -15,6 +19,13 @@ _PURE = {"torch", "numpy", "builtins", "math", "cmath", "numbers", "operator", "
 _PURE |= {"itertools", "collections", "abc", "typing", "typing_extensions", "types", "enum", "dataclasses", "copy"}
 _PURE |= {"contextlib", "contextvars", "_contextvars", "re", "inspect", "weakref", *_OURS}
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # in a class's `__flags__`
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    contextlib.__file__,
+    "<eval_with_key>",
+    "<frozen ",
+)
 _ACTS = frozenset({"print", "open", "breakpoint", "save"})
 
 
@@ -95,3 +106,9 @@ def is_users(package: str) -> bool:
 
 def package_of_frame(frame: types.FrameType) -> str:
     return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+@functools.cache
+def is_user_file(filename: str) -> bool:
+    """Return whether a file is neither torch's nor this package's."""
+    return not filename.startswith(_LIBRARIES)

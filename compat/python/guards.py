@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from compat.trees import same
+from compat.trees import reachable, same
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
 
@@ -64,22 +64,11 @@ def closure(reads: Iterable[Read], written: Collection[Read] = ()) -> set[Read]:
     An assigned variable that is not in `written` counts as a read. An assignment that changed nothing cannot be seen,
     and only a different old value would reveal it.
     """
-    return _reach(reads, lambda read: (*read.implied, *(each for each in read.assigned if each not in written)))
-
-
-def _reach(reads: Iterable[Read], neighbours: Callable[[Read], Iterable[Read | None]]) -> set[Read]:
-    found = set(reads)
-    waiting = list(found)
-    while waiting:
-        for other in neighbours(waiting.pop()):
-            if other is not None and other not in found:
-                found.add(other)
-                waiting.append(other)
-    return found
+    return set(reachable(reads, lambda read: (*read.implied, *(x for x in read.assigned if x not in written))))
 
 
 def _leaves_model(read: Read) -> bool:
-    return any(step.access == CONSTANT or step.key == "__closure__" for step in _reach([read], lambda r: [r.parent]))
+    return any(step.access == CONSTANT or step.key == "__closure__" for step in reachable([read], lambda r: [r.parent]))
 
 
 def field(owner: Any, name: str) -> Any:
@@ -141,7 +130,7 @@ def first_failure(reads: Iterable[Read], values: dict[Read | None, Any]) -> Read
 
 def with_paths(reads: Iterable[Read]) -> list[Read]:
     """Return `reads` and all the reads that they start from, in an order in which they can be followed."""
-    return sorted(_reach(reads, lambda read: (read.parent, read.same_as)), key=lambda read: read.number)
+    return sorted(reachable(reads, lambda read: (read.parent, read.same_as)), key=lambda read: read.number)
 
 
 class Guards:

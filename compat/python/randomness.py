@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from compat.errors import UnsupportedError
-from compat.frames import is_user_file
 from compat.patching import setting
-from compat.python.code import is_trusted, package_of_frame
+from compat.python.code import is_trusted, is_user_file, package_of_frame
 
 _FIRST_MARK = 0x5EED_0000_0000
 _ATTENTION = "autoparallel::attention"  # whose fifth argument is its dropout

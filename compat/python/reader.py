@@ -15,11 +15,10 @@ import torch
 from torch import nn
 
 from compat.errors import UnsupportedError
-from compat.frames import is_user_file
 from compat.patching import setting
 from compat.python import guards as g
 from compat.python.calls import CallWatcher
-from compat.python.code import package_of_frame
+from compat.python.code import is_user_file, package_of_frame
 from compat.python.guards import ABSENT, Read
 from compat.python.holders import Change, Holder, Namespace
 from compat.python.paths import MODULE_TABLES, Instance, Paths

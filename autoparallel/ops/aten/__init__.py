@@ -3,7 +3,6 @@
 from autoparallel.ops.aten import (  # noqa: F401
     convolution,
     indexing,
-    linalg,
     losses,
     matmul,
     norms,

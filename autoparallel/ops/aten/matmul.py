@@ -1,4 +1,4 @@
-"""Rules for matrix products."""
+"""Rules for matrix products, solves and factorisations."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from autoparallel.ir.nodes import Node
-from autoparallel.ops.registry import rule
+from autoparallel.ops.registry import rule, table
 from autoparallel.ops.rule import Rule, make
 
 
@@ -30,6 +30,10 @@ _product("mm addmm", "i k", "k j", "i j")
 _product("bmm baddbmm", "b i k", "b k j", "b i j")
 _product("mv addmv", "i k", "k", "i")
 _product("dot", "k", "k", "")
+
+# These split by batch, and each matrix stays whole.
+table("linalg_solve_triangular cholesky_solve", "... _ _, ... _ _ -> ... _ _")
+table("linalg_cholesky_ex linalg_inv_ex", "... _ _ -> ... _ _, ...")
 
 
 def sum_dtype(term: torch.dtype) -> torch.dtype:

@@ -20,9 +20,9 @@ from torch.fx.experimental import symbolic_shapes
 
 from compat.capture.front.constants import Constants
 from compat.capture.sizes import SYMBOLIC
-from compat.frames import is_user_file
 from compat.patching import setting
 from compat.python.bytecode import UNKNOWN
+from compat.python.code import is_user_file
 from compat.python.follower import Follower
 from compat.python.hooks import HookCall
 from compat.python.profiling import paused

@@ -6,7 +6,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,6 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 
 from compat.capture.front import checkpointing as checkpoints
-from compat.capture.front.addresses import Address
 from compat.capture.front.checks import Checks
 from compat.capture.front.closures import call_higher_order
 from compat.capture.front.constants import Constants, require_dense
@@ -27,8 +26,7 @@ from compat.capture.tracer.annotate import Annotator, Origin
 from compat.capture.tracer.gradients import tied_to
 from compat.eager import autocast
 from compat.errors import UnsupportedError
-from compat.frames import is_user_file
-from compat.python.code import is_users, package_of_frame
+from compat.python.code import is_user_file, is_users, package_of_frame
 from compat.python.follower import Follower
 from compat.python.profiling import paused
 from compat.python.randomness import refuse_generator
@@ -80,7 +78,7 @@ class Interceptor(TorchFunctionMode):
         if func in _OF_MEMORY and is_users(package_of_frame(sys._getframe(1))):
             self._follower.reader.note_asked(args[0], _OF_MEMORY[func])
         if func is Tensor.data_ptr and package_of_frame(sys._getframe(1)) not in ("torch", "compat"):
-            return Address()
+            return _Address()
         if func in _QUERIES:
             return func(*args, **(kwargs or {}))
         if isinstance(func, torch._ops.HigherOrderOperator):  # it calls the model's own functions
@@ -236,3 +234,23 @@ def _without_dispatch(function: Any) -> Callable[..., Any]:
     twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
+
+
+class _Address:
+    """What `data_ptr()` returns for a traced tensor. It only supports `%`, so that a test of its alignment passes.
+
+    Any other use raises, since a Triton or a C kernel would follow a null pointer.
+    """
+
+    def __mod__(self, alignment: int) -> int:
+        return 0
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UnsupportedError(
+            "forward uses the address of a tensor, as a Triton or a C kernel does",
+            "Wrap the kernel in torch.library.custom_op.",
+            final=True,
+        )
+
+    __index__ = __int__ = __bool__ = __hash__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __and__ = _refuse

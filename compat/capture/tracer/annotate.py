@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from compat.capture.tracer.gradients import tied_to
 from compat.capture.tracer.recorder import Recorder
 from compat.capture.tracer.whole import keep_whole
+from compat.trees import reachable
 
 RETURNED_BY = "returned_by"
 
@@ -155,11 +156,5 @@ def unwrap(tensor: Any) -> torch.Tensor:
 
 def autograd_nodes(outputs: Iterable[torch.Tensor]) -> list[Any]:
     """Return every autograd node that a backward from `outputs` can reach."""
-    found = list(dict.fromkeys(output.grad_fn for output in outputs if output.grad_fn is not None))
-    seen = set(found)
-    for function in found:
-        for earlier, _ in function.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                found.append(earlier)
-    return found
+    roots = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    return list(reachable(roots, lambda function: (earlier for earlier, _ in function.next_functions)))
