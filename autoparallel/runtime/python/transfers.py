@@ -28,7 +28,8 @@ def started(
 
     def finish() -> list[Tensor]:
         list(steps)
-        return held
+        results, held[:] = list(held), []  # or this function would keep them alive
+        return results
 
     return finish
 
