@@ -54,7 +54,7 @@ def intercept(module: nn.Module, through: Callable[..., Any]) -> None:
     Also make `to`, `float` and similar methods leave its parameters alone if they would change nothing.
     """
     vars(module)["_compiled_call_impl"] = _UntracedCall(module, through)
-    if module._parameters and type(module)._apply.__module__.startswith("torch."):
+    if vars(module).get("_parameters") and type(module)._apply.__module__.startswith("torch."):
         vars(module)["_apply"] = MethodType(_apply, module)
 
 
