@@ -35,10 +35,9 @@ from autoparallel.runtime.runner import Runner
 from autoparallel.runtime.state.copying import distribute_model
 from autoparallel.schedule.lower.rank import MeshRank, device_of
 from autoparallel.search import request
-from autoparallel.search.fastest import fastest_plan, views_of
+from autoparallel.search.fastest import views_of
 from autoparallel.search.fills import Fills
 from autoparallel.search.matching import mismatch, read_plan, require_met, settings_under, stored_layouts
-from autoparallel.search.randomise import random_of
 from autoparallel.search.restrictions import match_pin
 from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.workload import Workload
@@ -266,10 +265,10 @@ class AutoParallel:
         earlier = {name: codes for name, codes in self._constraints.pins.items() if name != pattern}
         self._constrain(pins=earlier | {pattern: encode(placements, self._mesh.ndim, f"The pin {pattern!r}")})
 
-    def _plan(self, search: driver.Search) -> Plan:
+    def _plan(self, seed: int | None = None) -> Plan:
         views, names = views_of(self._workload, self._shape, self._settings), self._mesh.mesh_dim_names
         self._last_plan = self._peers.from_first(
-            lambda: driver.solve(views, self._settings, self._constraints, names, search)
+            lambda: driver.solve(views, self._settings, self._constraints, names, seed)
         )
         return self._last_plan
 
@@ -289,7 +288,7 @@ class AutoParallel:
         Example:
             >>> plan = autop.optimize_placement(verbose=True)
         """
-        best = self._plan(fastest_plan)
+        best = self._plan()
         if verbose and self._peers.is_first:
             print(best)
         return best
@@ -310,7 +309,7 @@ class AutoParallel:
         Example:
             >>> module = autop.apply_placement(autop.random_placement(seed=1))
         """
-        return self._plan(functools.partial(random_of, seed=seed))
+        return self._plan(seed)
 
     def apply_placement(self, sharding_placement: Plan | None = None) -> nn.Module:
         """Build a new parallel module that runs a plan.

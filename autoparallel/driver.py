@@ -12,16 +12,17 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from autoparallel.limits import MAX_NBYTES, require_within
+from autoparallel.microbatches.search import any_plan, fastest_plan
 from autoparallel.plans.record.writing import write_plan
 from autoparallel.plans.report.plan import Plan
-from autoparallel.search.fastest import View, fastest_plan
+from autoparallel.search.fastest import View
 from autoparallel.search.meshes import default_axis_names
-from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.request import check_sizes, require_outputs
 from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.skipping import NotRepeated, longest_run, skipping
@@ -30,8 +31,6 @@ from compat import CaptureError, JointGraph
 from compat.capture import capture_portable
 from compat.capture.sizes import Names
 from compat.patching import without_collecting
-
-Search = Callable[[Sequence[View], Settings, Constraints], tuple[Planner, PricedPlan]]
 
 
 def trace(
@@ -102,11 +101,16 @@ def solve(
     settings: Settings,
     constraints: Constraints,
     axis_names: Sequence[str] | None = None,
-    search: Search = fastest_plan,
+    seed: int | None = None,
 ) -> Plan:
     """Search the candidate meshes in `views` for the fastest plan that fits, and record it by the names of its ops.
 
+    With a `seed`, it draws a random plan that fits instead.
+
     `search.matching.read_plan` places it on a workload again, and `passes.scheduling.Schedule` gives its instructions.
     """
-    planner, best = search(views, settings, constraints)
+    nbytes = sum(value.nbytes for value in views[0].workload.graph.users if not value.node.is_view)
+    require_within(nbytes, MAX_NBYTES, "The step", "bytes in its tensors")
+    job = views, settings, constraints
+    planner, best = fastest_plan(*job) if seed is None else any_plan(*job, seed)
     return write_plan(planner, best, axis_names or default_axis_names(planner.sub_axes.mesh, planner.stage_axis))

@@ -31,10 +31,6 @@ def check_input_shape(shape: Sequence[int], what: str) -> None:
     require_within(rows * length, MAX_TOKENS, what, "positions in all its rows")
 
 
-def check_microbatches(count: int) -> None:
-    require_within(count, MAX_MICROBATCHES, "The step", "microbatches")
-
-
 def check_config(fields: Mapping[str, Any], what: str) -> None:
     """Raise if a Hugging Face config, or one nested in it, has too many layers. Even loading it would take long."""
     for name, value in fields.items():

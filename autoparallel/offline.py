@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from autoparallel import driver
 from autoparallel.ir.sharding.placements import encode
-from autoparallel.ops.moe.kinds import ROUTE
 from autoparallel.ops.scope import mesh_scope
 from autoparallel.plans.report.plan import Plan
-from autoparallel.search.fastest import View, fastest_plan, views_of
-from autoparallel.search.meshes import deeper_shapes, default_axis_names, mesh_shapes, wider_shapes
+from autoparallel.search.fastest import View, views_of
+from autoparallel.search.meshes import default_axis_names, mesh_shapes, wider_shapes
 from autoparallel.search.request import check_mesh_shape
 from autoparallel.search.settings import Constraints, Settings
 from compat.patching import without_collecting
@@ -45,11 +45,9 @@ def plan_offline(
             with mesh_scope(mesh, default_axis_names(mesh)) as scope:
                 workload = driver.capture_to_plan(model, args, kwargs, settings)
             depends_on_mesh = scope.used
-        views += [View(workload, mesh)] if isinstance(mesh_shape, int) else views_of(workload, mesh, settings)
-    deeper = None
-    if isinstance(mesh_shape, int):
-        if views[0].workload.graph.of_kind(ROUTE) and not depends_on_mesh and len(meshes[-1]) == 2:
-            views[1:1] = [View(views[0].workload, mesh) for mesh in wider_shapes(mesh_shape, settings.cluster)]
-        shapes = [] if depends_on_mesh else deeper_shapes(mesh_shape, settings.cluster)
-        deeper = [mesh for mesh in shapes if not pins or len(mesh) == len(meshes[0])]
-    return driver.solve(views, settings, constraints, search=functools.partial(fastest_plan, deeper=deeper))
+        is_searched = isinstance(mesh_shape, int)
+        views += [View(workload, mesh, (), not depends_on_mesh)] if is_searched else views_of(workload, mesh, settings)
+    first = views[0]
+    if first.may_reshape and len(meshes[-1]) == 2 and any(x.homes for x in first.workload.analysis.rules.values()):
+        views[1:1] = [replace(first, mesh=mesh) for mesh in wider_shapes(math.prod(first.mesh), settings.cluster)]
+    return driver.solve(views, settings, constraints)

@@ -4,11 +4,15 @@ This file imports no torch, so that `autoparallel --help` stays quick.
 """
 
 import inspect
+import numbers
 import re
 import textwrap
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar
+
+from autoparallel import limits
 
 AUTO = "auto"
 # What `rewrites=False` leaves out. A benchmark may leave out only some, to see what each one gives.
@@ -26,6 +30,7 @@ class Option(NamedTuple):
     doc: str  # for the docstring of each function that takes it
     flag_help: str
     metavar: str | None = None  # an option without one is a switch on the command line
+    most: int | None = None  # for a count, which may also be "auto"
 
 
 class PlanOptions(TypedDict, total=False):
@@ -61,6 +66,7 @@ class PlanOptions(TypedDict, total=False):
             "The model must return its loss.",
             "A count, or auto, which may also make a pipeline. It needs the model's loss.",
             "N",
+            limits.MAX_MICROBATCHES,
         ),
     ]
     microbatch_statistics: Annotated[
@@ -118,13 +124,40 @@ OF_WHOLE_MODEL: Mapping[str, Any] = {name: DEFAULTS[name] for name in ("outputs"
 # The search decides these if they are "auto", which is not their default. The command line asks for that by default,
 # and `parallelize` does if nothing fits otherwise.
 SEARCHED_ON_REQUEST = ("microbatches",)
+# These change what a step computes or how, so `autoparallel verify` takes them.
+VERIFIED = ("microbatches", "roles", "outputs", "compile", "rewrites")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedOptions:
+    """The values of the `PlanOptions` that the search's settings hold under the same names."""
+
+    optimizer: str | None = DEFAULTS["optimizer"]
+    recompute: str = DEFAULTS["recompute"]
+    time_limit: float = DEFAULTS["time_limit"]
+    microbatches: int | str = DEFAULTS["microbatches"]
+    microbatch_statistics: bool = DEFAULTS["microbatch_statistics"]
+    roles: tuple[str | None, ...] = ()
+    outputs: tuple[Any, ...] | None = None
+    compile: bool = DEFAULTS["compile"]
+
+
+def checked(name: str, value: Any) -> Any:
+    """Return the value of a switch as a `bool`, and that of a count as an `int` or "auto". Raise for a bad count."""
+    option = OPTIONS[name]
+    if option.most is None or value == AUTO:
+        return bool(value) if isinstance(option.default, bool) else value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f'{name} must be a positive whole number or "auto", not {value!r}.')
+    limits.require_within(int(value), option.most, "The step", name)
+    return int(value)
 
 
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a value for every option, or raise TypeError for an unknown keyword."""
+    """Return a checked value for every option, or raise TypeError for an unknown keyword."""
     for name in given.keys() - OPTIONS.keys():
         raise TypeError(f"Got an unexpected keyword argument {name!r}.")
-    return {**DEFAULTS, **given}
+    return {name: checked(name, value) for name, value in {**DEFAULTS, **given}.items()}
 
 
 def takes_options(function: Function) -> Function:

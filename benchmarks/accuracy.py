@@ -96,7 +96,9 @@ def language_model(model_type: str, options: dict[str, Any]) -> nn.Module:
 
 def steps() -> None:
     rows, time_errors, memory_errors = [], [], []
-    settings = Settings(resolve_cluster("h200"), None, "none", keeps_outputs=False, without=REWRITES)  # as measured
+    settings = Settings(
+        resolve_cluster("h200"), optimizer=None, recompute="none", keeps_outputs=False, without=REWRITES
+    )  # as measured
     for row in read("h200-steps.csv"):
         batch, length = int(row["batch"]), int(row["seq"])
         model = language_model(row["model_type"], json.loads(row["config"]))

@@ -16,11 +16,13 @@ from torch import nn
 from autoparallel import driver
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import stream_seconds
-from autoparallel.microbatches.configs import MicrobatchConfig, MicrobatchConfigs
+from autoparallel.microbatches.configs import MicrobatchConfigs
+from autoparallel.microbatches.loop import Order
+from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.offline import plan_offline
 from autoparallel.options import REWRITES
-from autoparallel.schedule.placed import Order
-from autoparallel.search.planner import Planner, PricedPlan
+from autoparallel.search.fastest import View
+from autoparallel.search.planner import PricedPlan
 from autoparallel.search.request import precision
 from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.workload import Workload
@@ -80,16 +82,16 @@ def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:
     roles, mesh = zip(*[(role, ranks) for role, ranks in layout.axes if ranks > 1], strict=True)
     asked = {"recompute": layout.recompute, "compile": layout.is_fused, "without": layout.without}
     settings = settings_for(cluster, roles=roles, microbatches=layout.microbatches, **asked)
-    workload, constraints, config = captured(job, cluster), Constraints(budget_nbytes=_NO_BUDGET), None
+    view, constraints = View(captured(job, cluster), mesh), Constraints(budget_nbytes=_NO_BUDGET)
     if layout.microbatches > 1 or "pipeline" in roles:
         stage_axis = roles.index("pipeline") if "pipeline" in roles else None
-        loop = MicrobatchConfigs(workload, settings, constraints).loop(mesh, stage_axis, layout.microbatches)
-        config = MicrobatchConfig(mesh, loop, Order(layout.rounds))
-    planner = Planner(workload, mesh, settings, constraints, config=config)
+        loop = MicrobatchConfigs([view], settings, constraints).loop(mesh, stage_axis, layout.microbatches)
+        view = MicrobatchConfig(view.workload, mesh, loop=loop, order=Order(layout.rounds))
+    planner = view.planner(settings, constraints)
     best = planner.best()
-    if config:
+    if isinstance(view, MicrobatchConfig):
         return best
-    # The ladder's last rung gathers every weight again in backward, as FSDP does.
+    # The last recomputation level gathers every weight again in backward, as FSDP does.
     return planner.priced(replace(best.solution, level=len(planner.recomputation.levels) - 1), planner.everything)
 
 

@@ -16,7 +16,7 @@ import typer
 
 from autoparallel import limits
 from autoparallel.ir.sharding.placements import Codes
-from autoparallel.options import AUTO, OPTIONS, SEARCHED_ON_REQUEST
+from autoparallel.options import AUTO, OPTIONS, SEARCHED_ON_REQUEST, checked
 
 TargetName = Annotated[
     str,
@@ -66,14 +66,13 @@ def parse_pins(texts: Sequence[str] | None) -> dict[str, Codes]:
     return pins
 
 
-def _parse_microbatches(text: str) -> int | str:
+def _parse_count(name: str, text: str) -> int | str:
     count = text.strip().lower()
     if count == AUTO:
         return count
     if not re.fullmatch("0*[1-9][0-9]{0,17}", count):
-        raise ValueError(f"--microbatches takes a positive whole number or auto; got {text!r}.")
-    limits.check_microbatches(int(count))
-    return int(count)
+        raise ValueError(f"--{name} takes a positive whole number or auto; got {text!r}.")
+    return checked(name, int(count))
 
 
 def _parse_roles(text: str | None) -> list[str | None] | None:
@@ -87,7 +86,7 @@ def _parse_outputs(text: str | None) -> list[str | int] | None:
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "optimizer": lambda text: None if text == "none" else text,
-    "microbatches": _parse_microbatches,
+    **{name: functools.partial(_parse_count, name) for name, option in OPTIONS.items() if option.most},
     "roles": _parse_roles,
     "outputs": _parse_outputs,
 }

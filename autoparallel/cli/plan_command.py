@@ -24,7 +24,7 @@ from autoparallel.cli.options import (
 )
 from autoparallel.cli.terminal import NO, answer, tell, working
 from autoparallel.files import write_atomically
-from autoparallel.options import AUTO, OPTIONS
+from autoparallel.options import AUTO, OPTIONS, SEARCHED_ON_REQUEST
 from autoparallel.plans.plan_file import plan_json
 from autoparallel.plans.report.diff import beside
 from autoparallel.preflight import require_environment
@@ -113,5 +113,6 @@ def plan(
     if any(options["roles"] or ()) and not json:
         with contextlib.suppress(InfeasibleError, TimeoutError):
             with working("Planning without those roles"):
-                ours = solve(mesh_shape=shape if pins else devices, roles=None, microbatches=AUTO, recompute=AUTO)
+                free: dict[str, Any] = dict.fromkeys([*SEARCHED_ON_REQUEST, "recompute"], AUTO)
+                ours = solve(mesh_shape=shape if pins else devices, roles=None, **free)
             answer(f"\n{beside(found, ours)}")

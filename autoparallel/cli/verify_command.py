@@ -17,6 +17,7 @@ from autoparallel.cli.options import (
     with_flags,
 )
 from autoparallel.cli.terminal import NO, answer, tell, working
+from autoparallel.options import VERIFIED
 from autoparallel.preflight import require_environment
 
 _MAX_RANKS = 16
@@ -27,7 +28,7 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
-@with_flags("microbatches", "roles", "outputs", "compile", "rewrites")
+@with_flags(*VERIFIED)
 def verify(
     target: TargetName,
     mesh: Annotated[str, typer.Option(metavar="SHAPE", help=f"At most {_MAX_RANKS} ranks in all.")] = "2,2",

@@ -17,7 +17,6 @@ KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 )
-ATTENTIONS = frozenset({ATTENTION, *KERNELS, "higher_order::flex_attention"})  # forward ops only
 GROUPED_PRODUCTS = frozenset({"aten::_grouped_mm", "transformers::grouped_mm_fallback"})
 MATRIX_PRODUCTS = aten_names("mm bmm addmm baddbmm addbmm _grouped_mm")
 AVERAGES = aten_names("mean var std var_mean std_mean median nanmedian")

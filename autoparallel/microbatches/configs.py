@@ -12,59 +12,59 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoparallel.cost.memory import default_budget
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import axes_of, by_batch
+from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.limits import MAX_MICROBATCHES, MAX_STAGES
 from autoparallel.microbatches.guess import Guess
-from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, batch_rows
+from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Order, stages_of
+from autoparallel.microbatches.planner import MicrobatchConfig
+from autoparallel.microbatches.workload import proof_of, require_loss
 from autoparallel.options import AUTO
-from autoparallel.schedule.placed import Order
+from autoparallel.search.fastest import View
+from autoparallel.search.meshes import mesh_shapes
 from autoparallel.search.roles import PIPELINE, TENSOR
 from autoparallel.search.settings import Constraints, Settings
-from autoparallel.search.workload import Workload
 
-_ROUNDS, _RUNNERS_UP = (1, 2, 4, 8), 3
-_TIE = 1.01
-_MOST_COUNTS = 48
+_ROUNDS = (1, 2, 4, 8)
+_MOST_COUNTS, _MOST_SEARCHED_STAGES = 48, 64
 
 
-class MicrobatchConfig(NamedTuple):
-    """One microbatch and pipeline configuration on a mesh, with the guess at its step time."""
+class Ranked(NamedTuple):
+    """A configuration with the guess at its step, which takes forever if it does not fit."""
 
-    mesh: MeshShape
-    loop: Loop
-    order: Order = Order()
-    guessed_seconds: float = 0.0
-    tensor_axis: int | None = None  # in the standard layout that the guess is for
+    seconds: float
+    least_nbytes: float
+    config: MicrobatchConfig
 
 
 class MicrobatchConfigs:
-    """The configurations that one workload allows. It raises NoMicrobatchesError if the request cannot be met."""
+    """The configurations that the first view allows. It raises NoMicrobatchesError if the request cannot be met."""
 
     def __init__(
         self,
-        workload: Workload,
+        views: Sequence[View],
         settings: Settings,
         constraints: Constraints,
         check_time: Callable[[], None] = lambda: None,
     ) -> None:
-        self._workload, self._settings, self._constraints = workload, settings, constraints
-        self._rows, asked = batch_rows(workload.graph), settings.microbatches
+        self._views, self._settings, self._constraints = views, settings, constraints
+        self._workload = workload = views[0].workload
+        self._rows, asked = workload.rows, settings.microbatches
         self.is_optional = asked in (1, AUTO) and PIPELINE not in settings.roles
         self._counts = [] if self.is_optional else [1]
         if not self.is_optional:
-            workload.require_loss()
+            require_loss(workload)
         if asked == AUTO:
             with contextlib.suppress(NoMicrobatchesError):
-                workload.require_loss()
+                require_loss(workload)
                 check_time()
-                workload.proof(self._rows, settings.microbatch_statistics)
+                proof_of(workload, self._rows, settings.microbatch_statistics)
                 self._counts += _even_counts(self._rows)
         elif isinstance(asked, int) and asked > 1:
             if asked > self._rows:
                 raise NoMicrobatchesError(f"The batch has {self._rows} rows, too few for {asked} microbatches.")
-            workload.proof(self._rows, settings.microbatch_statistics)
+            proof_of(workload, self._rows, settings.microbatch_statistics)
             self._counts = [asked]
         check_time()
 
@@ -85,52 +85,46 @@ class MicrobatchConfigs:
 
     @cached_property
     def _guess(self) -> Guess:
-        return Guess(self._workload, self._settings)
+        return Guess(self._workload, self._settings, self._views[0].mesh)
 
-    def _budget(self, mesh: MeshShape) -> int:
-        cluster, held = self._settings.cluster, self._settings.held_nbytes
-        return self._constraints.budget_nbytes or default_budget(cluster, mesh, True, 1, held)
+    def without_microbatches(self) -> float:
+        """Return a guess at the least time that any of the views takes without microbatches."""
+        budgets = ((view, self._constraints.budget(self._settings, view.mesh, 1)) for view in self._views)
+        return min(self._guess.at_best(SubAxes.of(view.mesh, view.sub_axes), budget) for view, budget in budgets)
 
-    def without_microbatches(self, mesh: MeshShape) -> float:
-        """Return the guessed time of a step without microbatches. The guess is rough, so it gets twice the budget."""
-        budget = 2 * self._budget(mesh)
-        return min(self._guess.seconds(mesh, None, wide, 1, Order(), budget) for wide in self._tensor_axes(mesh, None))
+    def _meshes(self) -> list[MeshShape]:
+        """Return the views' meshes and, if the shape is free, the further ones that have a first axis for stages."""
+        first, cluster = self._views[0], self._settings.cluster
+        meshes, devices = [view.mesh for view in self._views if view.workload is first.workload], math.prod(first.mesh)
+        for depth in range(2, min(devices, _MOST_SEARCHED_STAGES + 1)) if first.may_reshape else ():
+            deeper = [(depth, *mesh) for mesh in mesh_shapes(devices // depth, cluster) if devices % depth == 0]
+            meshes += [mesh for mesh in deeper if not self._constraints.pins or len(mesh) == len(first.mesh)]
+        return list(dict.fromkeys(meshes))
 
-    def ranked(
-        self, meshes: Sequence[MeshShape], searches_meshes: bool = False, deadline: float = math.inf
-    ) -> list[MicrobatchConfig]:
-        """Return the configurations, the most promising first.
+    def ranked(self, deadline: float) -> list[Ranked]:
+        """Return the configurations, the fastest by the guess first, and then those that do not fit, leanest first.
 
-        The best for each mesh, stage axis and count of microbatches come first, and then their runners-up. Once
+        The best for each mesh, stage axis and count of microbatches come before all their runners-up. Once
         `time.monotonic()` has passed the deadline, the remaining meshes are left out.
         """
-        if not self._counts:
-            return []
-        guess, found, spare = self._guess, list[MicrobatchConfig](), list[MicrobatchConfig]()
-        for mesh in meshes:
+        found, spare = list[Ranked](), list[Ranked]()
+        for mesh in self._meshes() if self._counts else ():
             if found and time.monotonic() > deadline:
                 break
-            budget = self._budget(mesh)
             for axis, count in itertools.product(self._stage_axes(mesh), self._counts):
-                if searches_meshes and axis not in ((0,) if len(mesh) == 3 else (None, 0)):
-                    continue
-                options = [
-                    (guess.seconds(mesh, axis, wide, count, order, budget), order, wide)
-                    for wide in self._tensor_axes(mesh, axis)
-                    for order in _orders(1 if axis is None else mesh[axis], count, guess.segments)
-                ]
-                options.sort(key=lambda option: option[:2])
-                best, *others = (
-                    MicrobatchConfig(mesh, self.loop(mesh, axis, count), o, s, w) for s, o, w in options[:_RUNNERS_UP]
-                )
-                found.append(best)
-                spare += others
-        tied = _TIE * min((config.guessed_seconds for config in found), default=0.0)
-        return [
-            config
-            for configs in (found, spare)
-            for config in sorted(configs, key=lambda config: _promise(config, tied))
-        ]
+                if not self._views[0].may_reshape or axis == 0 or (axis is None and len(mesh) < 3):
+                    best, *others = sorted(self._guessed(mesh, self.loop(mesh, axis, count)), key=_promise)
+                    found.append(best)
+                    spare += others
+        return sorted(found, key=_promise) + sorted(spare, key=_promise)
+
+    def _guessed(self, mesh: MeshShape, loop: Loop) -> Iterator[Ranked]:
+        stages = stages_of(mesh, loop.stage_axis)
+        budget = self._constraints.budget(self._settings, mesh, stages)
+        for axis in self._tensor_axes(mesh, loop.stage_axis):
+            for order in _orders(stages, loop.count, len(self._workload.segments.names)):
+                config = MicrobatchConfig(self._workload, mesh, loop=loop, order=order, tensor_axis=axis)
+                yield Ranked(*self._guess.of(config, budget), config)
 
     def _tensor_axes(self, mesh: MeshShape, stage_axis: int | None) -> list[int | None]:
         roles, last = self._settings.roles or (None,) * len(mesh), len(mesh) - 1
@@ -138,15 +132,17 @@ class MicrobatchConfigs:
             return [roles.index(TENSOR)]
         return [None, *[last] * (roles[last] is None and last != stage_axis and mesh[last] > 1)]
 
-    def drawn(self, mesh: MeshShape, rng: np.random.Generator) -> MicrobatchConfig | None:
+    def drawn(self, rng: np.random.Generator) -> MicrobatchConfig | None:
         """Return a random configuration, or None for a step without microbatches. Counts need not divide the rows."""
         if not self._counts or (self.is_optional and rng.random() < 0.15):
             return None
+        mesh = self._views[0].mesh
         axes, is_free = self._stage_axes(mesh), self._settings.microbatches == AUTO and self._counts[-1] > 1
         axis = axes[rng.integers(len(axes))]
         count = int(rng.integers(1 + (axis is None), min(self._rows, 7) + 1)) if is_free else self._counts[-1]
         order = Order(int(rng.choice([1, 1, 2, 3])), int(rng.choice([1, 2])), bool(rng.random() < 0.5))
-        return MicrobatchConfig(mesh, self.loop(mesh, axis, count), Order() if axis is None else order)
+        loop = self.loop(mesh, axis, count)
+        return MicrobatchConfig(self._workload, mesh, loop=loop, order=Order() if axis is None else order)
 
 
 def _even_counts(rows: int) -> list[int]:
@@ -155,12 +151,8 @@ def _even_counts(rows: int) -> list[int]:
     return counts[:: -math.ceil(len(counts) / _MOST_COUNTS) or 1][::-1]
 
 
-def _promise(config: MicrobatchConfig, tied: float) -> tuple[float, int, int]:
-    """Return a sort key: the guessed time, and among ties or where nothing fits, the most microbatches.
-
-    More microbatches take less memory.
-    """
-    return max(config.guessed_seconds, tied), -config.loop.count, -config.mesh[-1]
+def _promise(ranked: Ranked) -> tuple[float, float]:
+    return ranked.seconds, ranked.least_nbytes
 
 
 def _orders(stages: int, count: int, segments: int) -> Iterator[Order]:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoparallel.microbatches.loop import Loop, Parts
-from autoparallel.schedule.placed import Execution, Order, Placed
+from autoparallel.microbatches.loop import Loop, Order, Parts
+from autoparallel.plans.data import LoopPlan
+from autoparallel.schedule.placed import Execution, Placed
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Microbatching(Execution):
     @property
     def iterations(self) -> int:
         return len(self.parts.ranges)
+
+    def stored(self) -> dict[str, Any]:
+        loop, order = self.loop, self.order
+        stored = LoopPlan(loop.row_ranks, loop.estimates, loop.stage_axis, self.cuts, order.lead, order.defers)
+        return {"microbatches": loop.count, "loop": stored}
 
     def program_class(self) -> type[Any]:
         from autoparallel.microbatches.program import LoopProgram  # it imports this file

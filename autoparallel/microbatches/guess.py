@@ -1,157 +1,238 @@
-"""Guess a step's time in closed form under a standard layout, only to pick the configurations that are solved."""
+"""Guess a step's time and memory under a standard layout, only to pick the configurations that are solved.
+
+Ops, collectives and recomputation are priced as the solver prices them. Only their order in time is in closed form.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from autoparallel.cost.kernels import stream_seconds
+from autoparallel.cost.cluster import Cluster
+from autoparallel.cost.kernels import copy_seconds, stream_seconds
 from autoparallel.cost.memory import OPTIMIZER_STATES
-from autoparallel.cost.moves import collective_cost, send_cost
-from autoparallel.ir.nodes import SHARE
+from autoparallel.cost.moves import Interlude, collective_cost, send_cost
+from autoparallel.ir.nodes import SHARE, Node
 from autoparallel.ir.sharding.layout import MeshShape
-from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
+from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE
+from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.microbatches.cuts import balanced
-from autoparallel.microbatches.loop import batch_rows
-from autoparallel.ops.moe.kinds import ROUTE
-from autoparallel.ops.moe.rules import expert_stacks
-from autoparallel.schedule.placed import Order
-from autoparallel.search.recompute import kept_nbytes_range
+from autoparallel.microbatches.loop import Order, stages_of
+from autoparallel.microbatches.planner import MicrobatchConfig
+from autoparallel.microbatches.timetable import pace
+from autoparallel.ops.choices import Choice, ShardedOp, StrategySet
+from autoparallel.ops.cost import exposed_seconds, op_cost
+from autoparallel.ops.registry import is_heavy, spec_of
+from autoparallel.search.meshes import seen_by
+from autoparallel.search.recompute import kept_nbytes, recomputation_levels
 from autoparallel.search.settings import Settings
+from autoparallel.search.usage import in_flight, temporaries
 from autoparallel.search.workload import Workload
 
-_FORWARD_SHARE = 1 / 3
-_LIVE_LOGITS = 3  # tensors of the largest size that exist at once
-_LIVE_BLOCKS = 2  # backward holds one block's activations, and as much in their gradients
-_STALLING = 0.3  # the share that is lost, of the time that waiting for each round's longest chunk would take
-_DEFERRED_BUBBLE = 0.45  # the share of the usual bubble that remains if the weights' gradients are deferred
+_BLOCK_REDUCTIONS = 4  # tensor parallelism reduces a block's activations twice in forward, and twice in backward
+# A vector of seconds has those of forward and backward, of the weights' gradients among them, and then of each tier's
+# recomputation.
+_ALL, _WEIGHTS, _TIERS = 0, 1, slice(2, None)
+Axes = tuple[int, ...]
+
+
+class _Microbatch(NamedTuple):
+    """What one microbatch costs a rank that runs the whole model."""
+
+    seconds: np.ndarray
+    share: float  # of the batch's activations
+    weights: float  # the bytes of the gathered weights
+    gradients: float  # the bytes of the gradients before they are reduced
+    per_byte: float  # the seconds to gather or reduce one of those bytes
+    latency: float  # of doing that for all blocks
 
 
 class Guess:
-    """A closed-form model of a step's time. Its totals are for the whole batch on one device."""
+    """A closed-form model of a step on the devices of `mesh`, in any shape. Its totals are for the whole batch."""
 
-    def __init__(self, workload: Workload, settings: Settings) -> None:
-        graph, cluster, segments = workload.graph, settings.cluster, workload.segments
-        self._cluster, self._rows, self._seconds = cluster, batch_rows(graph), np.zeros(len(segments.names))
-        self._launches = self._largest = 0
-        for node in graph.nodes:
-            if not (
-                node.is_view or node.is_boundary or node.kind == SHARE or node in workload.idle or node in graph.weights
-            ):
-                self._seconds[segments.index[node]] += workload.seconds(node, settings)
-                self._launches += 1
-                self._largest = max(self._largest, node.result.nbytes * (not node.backward and not node.runs_in_chunks))
-        self._least_kept, self._most_kept = kept_nbytes_range(workload)
+    def __init__(self, workload: Workload, settings: Settings, mesh: MeshShape) -> None:
+        settings = replace(settings, cluster=seen_by(SubAxes.of(mesh, ()), settings.cluster))
+        graph, segments = workload.graph, workload.segments
+        self._workload, self._rows = workload, workload.rows
+        self._cluster, self._devices = settings.cluster, math.prod(mesh)
+        runs, kept = zip(*recomputation_levels(workload, settings).needs, strict=True)
+        self._ops, self._by_segment = _distinct_ops(workload, settings, runs)
+        self._kept = np.array([kept_nbytes(workload, each - graph.weights.keys()).sum() for each in kept])
         self._blocks = max(1, sum(map(bool, segments.names)))
+        self._working = sum(value.nbytes for value in temporaries(workload, kept[0])) + self._kept[0] / self._blocks
         crossing = [
             value.nbytes
             for value, users in graph.users.items()
             if not value.node.backward and segments.names[segments.index[value.node]]
             if any(not user.backward and segments.index[user] > segments.index[value.node] for user in users)
         ]
-        self._between = sum(crossing) / self._blocks or self._largest  # what one block hands to the next
-        parameters = graph.of_kind("parameter")
+        self._between = sum(crossing) / self._blocks or self._working  # what one block hands to the next
         itemsize = settings.param_dtype.itemsize if settings.param_dtype else None
-        self._weights = sum(node.result.numel * (itemsize or node.result.itemsize) for node in parameters)
+        self._weights = sum(x.result.numel * (itemsize or x.result.itemsize) for x in graph.of_kind("parameter"))
         self._gradients = sum(node.result.numel * max(4, node.result.itemsize) for node in graph.trained)
-        self._stored = graph.parameter_nbytes + OPTIMIZER_STATES[settings.optimizer] * self._gradients
-        self._outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output"))
-        stacks, routes = expert_stacks(graph), graph.of_kind(ROUTE)
-        self._stacked = sum(node.result.nbytes for node in stacks) / (graph.parameter_nbytes or 1)  # of the weights
-        self._experts = min((node["experts"] for node in routes), default=1)
-        self._routed = sum(node.result.numel * node["row_nbytes"] for node in routes)
-        self._imbalance = functools.cache(self._busiest_share)
+        self._in_flight = sum(value.nbytes for value in in_flight(workload)) / (self._weights + self._gradients or 1)
+        states = OPTIMIZER_STATES[settings.optimizer] * sum(node.result.nbytes for node in graph.trained)
+        outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output"))
+        self._stored = (graph.parameter_nbytes + states + outputs) / self._devices
+        self._stacked = sum(node.result.nbytes for node in workload.stacks) / (graph.parameter_nbytes or 1)
+        rules = (workload.analysis.rules[node] for node in self._ops)
+        self._most_homes = min((rule.sizes[rule.homes] for rule in rules if rule.homes), default=1)
+        self._op_costs, self._microbatches = functools.cache(self._price_ops), functools.cache(self._in_each_layout)
+        self._busiest = functools.cache(self._busiest_share)
 
-    @property
-    def segments(self) -> int:
-        return len(self._seconds)
+    def _price_ops(self, mesh: MeshShape) -> tuple[np.ndarray, dict[Interlude, np.ndarray]]:
+        """Return the ops' seconds, and how often they run each collective, under `_standard_choice` on `mesh`."""
+        seconds, collectives = np.zeros(2 + len(self._kept)), defaultdict[Interlude, np.ndarray](lambda: np.zeros(1))
+        for node, times in self._ops.items():
+            strategies = StrategySet(self._workload.analysis.rules[node], [self._standard_choice(node, mesh)], mesh)
+            cost = op_cost(ShardedOp(node, strategies, 0), self._cluster)
+            seconds += times * cost.seconds
+            for each in (each for each in cost.collectives if strategies.rule.homes):
+                collectives[each] = collectives[each] + times
+        return seconds, collectives
 
-    def _busiest_share(self, stages: int, rounds: int) -> float:
-        edges = [0, *balanced(list(self._seconds), stages, rounds), self.segments]
-        chunks = np.reshape([self._seconds[start:end].sum() for start, end in itertools.pairwise(edges)], (-1, stages))
-        busiest, in_step = chunks.sum(0).max(), chunks.max(1).sum()
-        return (busiest + _STALLING * (in_step - busiest)) / (self._seconds.sum() or 1)
+    def _standard_choice(self, node: Node, mesh: MeshShape) -> Choice:
+        """Return a choice on three axes: two that split the batch, and one for tensor parallelism.
 
-    def seconds(
-        self, mesh: MeshShape, stage_axis: int | None, tensor_axis: int | None, count: int, order: Order, budget: int
-    ) -> float:
-        """Return the guessed time of a step, or infinity if it does not fit the budget.
-
-        All axes but the stage and tensor axes split the batch. Weights are gathered once a step or for each use,
-        whichever is faster.
+        On the second axis, tokens go to their experts.
         """
-        data_axes = tuple(axis for axis in range(len(mesh)) if axis not in (stage_axis, tensor_axis) and mesh[axis] > 1)
-        ways = {(), data_axes[:1], data_axes[-1:], data_axes} if self._routed else {()}
-        sensible = [axes for axes in ways if math.prod(mesh[axis] for axis in axes) <= self._experts]
-        return min(self._under(mesh, stage_axis, tensor_axis, axes, count, order, budget) for axes in sensible)
+        rule, parts = self._workload.analysis.rules[node], self._workload.analysis.parts[node]
+        batch = next((part for part in parts if part.is_batch), None)
+        shunned = {batch and batch.factor, spec_of(node).positions, *rule.synced}
+        tensor = max(parts, key=lambda part: (part.factor not in shunned, part.size), default=None)
+        works = batch, batch and batch._replace(goes_home=bool(rule.homes)), tensor
+        return tuple(work if ranks > 1 else None for work, ranks in zip(works, mesh, strict=True))
 
-    def _under(
-        self,
-        mesh: MeshShape,
-        stage_axis: int | None,
-        tensor_axis: int | None,
-        expert_axes: tuple[int, ...],
-        count: int,
-        order: Order,
-        budget: int,
-    ) -> float:
-        cluster, devices = self._cluster, math.prod(mesh)
-        stages, wide = (1 if axis is None else mesh[axis] for axis in (stage_axis, tensor_axis))
+    def _in_each_layout(
+        self, mesh: MeshShape, stage_axis: int | None, tensor_axis: int | None, count: int
+    ) -> list[_Microbatch]:
+        """Price a microbatch for each usual way to spread experts. All other axes split the batch."""
+        cluster, found, tensor_axes = self._cluster, [], () if tensor_axis is None else (tensor_axis,)
         data_axes = tuple(axis for axis in range(len(mesh)) if axis not in (stage_axis, tensor_axis) and mesh[axis] > 1)
-        data = devices // (stages * wide)
-        share = math.ceil(math.ceil(self._rows / count) / data) / self._rows  # of the batch, in a rank's microbatch
-        busiest = self._imbalance(stages, order.rounds) if stages > 1 else 1.0
-        pace = cluster.pace(devices)
-        compute = busiest * (self._seconds.sum() * share / (wide * pace) + self._launches * cluster.launch_seconds)
-        exchange = send = handover = gather = lag = 0.0
-        if tensor_axis is not None and wide > 1:
-            latency, per_byte = collective_cost(ALL_REDUCE, (tensor_axis,), mesh, cluster)
-            exchange = 4 * self._blocks * busiest * (latency + self._between * share * per_byte)
-        if stage_axis is not None:
-            latency, per_byte = send_cost(stage_axis, mesh, cluster)
-            send = latency + self._between * share / wide * per_byte
-            handover = (self._weights + self._gradients) / devices * per_byte
-        homes = math.prod(mesh[axis] for axis in expert_axes)
-        held = busiest / wide * (1 - self._stacked + self._stacked / homes)
-        weights, gradients = self._weights * held, self._gradients * held
-        # An expert gets so few of a small microbatch's tokens that its weights and gradients bound the time.
-        stacks = busiest / wide * self._stacked / homes * (3 * self._weights + 2 * self._gradients)
-        compute += stream_seconds(stacks, cluster)
-        if expert_axes:
-            latency, per_byte = collective_cost(ALL_TO_ALL, expert_axes, mesh, cluster)
-            exchange += 4 * busiest * (self._blocks * latency + self._routed * share / wide * per_byte)
-        if data_axes:
-            latency, gather = collective_cost(ALL_GATHER, data_axes, mesh, cluster)
-            lag = latency * self._blocks * busiest
-        if expert_axes:
-            rest = tuple(axis for axis in data_axes if axis not in expert_axes)
-            of_stacks = collective_cost(ALL_GATHER, rest, mesh, cluster)[1] if rest else 0.0
-            gather += (of_stacks - gather) * busiest / wide * self._stacked / homes / held
-        flying = min(count * order.rounds, 1 + order.lead * (stages - 1) + (order.rounds - 1) * stages)
-        chunk = share / wide / (order.rounds * stages)
+        wide, rows = _ranks(mesh, tensor_axes), math.ceil(self._rows / count / _ranks(mesh, data_axes))
+        share = rows / max(self._rows, 1) / wide
+        for home_axes in dict.fromkeys([(), data_axes[:1], data_axes[-1:], data_axes]):
+            if (homes := _ranks(mesh, home_axes)) > self._most_homes:
+                continue
+            seconds, collectives = self._op_costs((max(1, self._rows // max(rows * homes, 1)), homes, wide))
+            for each, times in collectives.items():
+                seconds = seconds + times * exposed_seconds(each._replace(axes=home_axes), mesh, cluster)
+            exchange = self._exchange(mesh, tensor_axes, share * wide, cluster)
+            stacks, others = self._stacked / homes / wide, (1 - self._stacked) / wide
+            seconds = seconds * (1 + exchange / (seconds[_ALL] or 1))
+            seconds[_ALL] += copy_seconds(stacks * self._gradients, cluster)  # no product adds these to their sums
+            latency, per_byte = _gather(mesh, data_axes, cluster)
+            of_stacks = _gather(mesh, tuple(axis for axis in data_axes if axis not in home_axes), cluster)[1]
+            held = stacks + others
+            per_byte, latency = (stacks * of_stacks + others * per_byte) / held, latency * self._blocks
+            found.append(_Microbatch(seconds, share, held * self._weights, held * self._gradients, per_byte, latency))
+        return found
+
+    def _exchange(self, mesh: MeshShape, tensor_axes: Axes, share: float, cluster: Cluster) -> float:
+        """Return the seconds in which tensor parallelism reduces the activations of a share of the batch."""
+        if _ranks(mesh, tensor_axes) == 1:
+            return 0.0
+        latency, per_byte = collective_cost(ALL_REDUCE, tensor_axes, mesh, cluster)
+        return _BLOCK_REDUCTIONS * self._blocks * (latency + self._between * share * per_byte)
+
+    def _busiest_share(self, stages: int, rounds: int, lead: int) -> float:
+        """Return the time between two microbatches in the pipeline's steady state, as a share of one's whole time."""
+        shares = self._by_segment / (self._by_segment.sum() or 1)
+        edges = [0, *balanced(list(shares), stages, rounds), len(shares)]
+        chunks = [float(shares[start:end].sum()) for start, end in itertools.pairwise(edges)]
+        return pace(chunks, stages, Order(rounds, lead))
+
+    def _recomputing(self, seconds: np.ndarray, most_kept: float) -> float:
+        """Return the time of a pass that keeps at most `most_kept` of the batch's bytes, or infinity if none can."""
+        return seconds[_ALL] + float(np.interp(most_kept, self._kept[::-1], seconds[_TIERS][::-1], left=math.inf))
+
+    def of(self, config: MicrobatchConfig, budget: int) -> tuple[float, float]:
+        """Return the step's seconds, which are infinite if it does not fit, and the least bytes in which it would."""
+        layouts = self._microbatches(config.mesh, config.loop.stage_axis, config.tensor_axis, config.loop.count)
+        seconds, nbytes = zip(*(step for each in layouts for step in self._steps(config, each, budget)), strict=True)
+        return min(seconds), min(nbytes)
+
+    def _steps(self, config: MicrobatchConfig, one: _Microbatch, budget: int) -> Iterator[tuple[float, float]]:
+        """Yield the seconds and the least bytes with the weights gathered once a step, and then for each use."""
+        cluster, count, order, axis = self._cluster, config.loop.count, config.order, config.loop.stage_axis
+        stages, send, handover = stages_of(config.mesh, axis), 0.0, 0.0
+        if axis is not None:
+            latency, per_byte = send_cost(axis, config.mesh, cluster)
+            send = latency + self._between * one.share * per_byte
+            handover = (self._weights + self._gradients) / self._devices * per_byte
+        busiest = self._busiest(stages, order.rounds, order.lead) if stages > 1 else 1.0
+        weights, gradients, latency = busiest * one.weights, busiest * one.gradients, busiest * one.latency
         # The first stage has the most microbatches in flight, and the last the most gradients deferred.
-        deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._most_kept
+        chunk, flying = one.share / (order.rounds * stages), order.most_in_flight(count, stages)
+        deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._kept[0]
         loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
-        working = max(_LIVE_LOGITS * self._largest, _LIVE_BLOCKS * self._most_kept / self._blocks)
-        fixed = (self._stored + self._outputs) / devices + working * share / wide
-        options = []
-        for resident in (True, False) if count > 1 or stages > 1 else (False,):
-            room = budget - fixed - (weights + gradients) / (1 if resident else data)
-            spare = self._most_kept - self._least_kept or 1
-            redone = max(0, *((self._most_kept * held + extra - room) / (spare * held) for held, extra in loads))
-            if redone <= 1:
-                turn = (compute + exchange) * (1 + _FORWARD_SHARE * redone**1.5)
-                if not resident:  # its gradients are widened and packed, and the collectives slow what they hide behind
-                    flight = (2 * weights + gradients) * gather + 3 * lag
-                    turn = max(cluster.together(turn, flight), flight) + stream_seconds(weights + gradients, cluster)
-                sending = 2 * order.rounds * send
-                if not cluster.overlaps:
-                    turn += sending
-                else:
-                    turn = max(turn, sending) if order.lead > 1 else turn + sending * (stages - 1) / stages
-                bubble = (stages - 1) * (turn / order.rounds * (_DEFERRED_BUBBLE if order.defers else 1) + 2 * send)
-                options.append(count * turn + bubble + handover + resident * ((weights + gradients) * gather + 2 * lag))
-        return min(options, default=math.inf)
+        sharded = self._gradients / self._devices + self._in_flight * (one.weights + one.gradients)
+        for is_resident in (True, False):
+            fixed = self._stored + self._working * one.share + (weights + gradients if is_resident else sharded)
+            most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
+            turn, around = busiest * self._recomputing(one.seconds, most_kept), handover
+            if is_resident:
+                around += (weights + gradients) * one.per_byte + 2 * latency
+            else:  # its gradients are widened and packed, and the collectives slow what they hide behind
+                flight = (2 * weights + gradients) * one.per_byte + 3 * latency
+                turn = max(cluster.together(turn, flight), flight) + stream_seconds(weights + gradients, cluster)
+            sending = 2 * order.rounds * send
+            if not cluster.overlaps:
+                turn += sending
+            else:
+                turn = max(turn, sending) if order.lead > 1 else turn + sending * (stages - 1) / stages
+            # Deferred gradients of weights are not waited for as the pipeline drains, and fill as much of its bubble.
+            waited = max(turn - 2 * order.defers * busiest * one.seconds[_WEIGHTS], 0.0)
+            bubble = (stages - 1) * (waited / order.rounds + 2 * send) if stages > 1 else 0.0
+            yield count * turn + bubble + around, fixed + max(self._kept[-1] * held + extra for held, extra in loads)
+
+    def at_best(self, sub_axes: SubAxes, budget: int) -> float:
+        """Return a hopeful time for a step without microbatches, for which the solver has many more layouts.
+
+        All work and memory are split evenly, and only the busiest of the device and its links counts.
+        """
+        mesh, cluster, devices = sub_axes.shape, seen_by(sub_axes, self._cluster), self._devices
+        compute = self._recomputing(self._op_costs((1, 1, 1))[0] / devices, (budget - self._stored) * devices)
+        trained, links = self._gradients * (1 - self._stacked), []
+        for first in range(len(mesh) + 1):  # of the axes of tensor parallelism
+            data_axes, tensor_axes = tuple(range(first)), tuple(range(first, len(mesh)))
+            # Each gradient is reduced, and the weight that it updates is gathered, in half precision at least.
+            flight = 1.5 * trained / _ranks(mesh, tensor_axes) * _gather(mesh, data_axes, cluster)[1]
+            links.append(max(flight, self._exchange(mesh, tensor_axes, 1 / _ranks(mesh, data_axes), cluster)))
+        return max(compute, min(links))
+
+
+def _ranks(mesh: MeshShape, axes: Axes) -> int:
+    return math.prod(mesh[axis] for axis in axes)
+
+
+def _gather(mesh: MeshShape, axes: Axes, cluster: Cluster) -> tuple[float, float]:
+    return collective_cost(ALL_GATHER, axes, mesh, cluster) if _ranks(mesh, axes) > 1 else (0.0, 0.0)
+
+
+def _distinct_ops(
+    workload: Workload, settings: Settings, runs: Sequence[Set[Node]]
+) -> tuple[dict[Node, np.ndarray], np.ndarray]:
+    """Return one node for each op of a microbatch with how often it runs, and the seconds of each segment.
+
+    How often has the entries of a vector of seconds. `runs` has the nodes that each tier recomputes.
+    """
+    bodies, copies = workload.bodies, Counter(workload.bodies.of_segment)
+    examples, ops, seconds = dict[Hashable, Node](), dict[Node, np.ndarray](), defaultdict[int, float](float)
+    for body, members in dict(zip(bodies.of_segment, bodies.members, strict=True)).items():
+        for node in members:
+            is_free = node.is_view or node.is_boundary or node.kind == SHARE or node in workload.idle
+            for_weights = all(value in workload.gradients for value in node.values)
+            if not (is_free or node in workload.graph.weights or (for_weights and not is_heavy(node))):
+                example = examples.setdefault((workload.graph.signatures[node], workload.analysis.parts[node]), node)
+                times = np.array([1.0, for_weights, *(node in run for run in runs)]) * workload.share(node, settings)
+                ops[example] = ops.get(example, 0) + copies[body] * times
+                seconds[body] += workload.seconds(node, settings)
+    return ops, np.array([seconds[body] for body in bodies.of_segment], dtype=float)

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoparallel.ir.nodes import Graph
+from autoparallel.ir.sharding.layout import MeshShape
 
 
 class Parts(NamedTuple):
@@ -41,9 +41,20 @@ class Loop:
         return Parts(ways, tuple(itertools.starmap(range, itertools.pairwise(ends))))
 
 
-def batch_rows(graph: Graph) -> int:
-    """Return the batch size, which is the first dimension of the first input that has one."""
-    return next((node.result.shape[0] for node in graph.of_kind("input") if node.result.ndim), 1)
+class Order(NamedTuple):
+    """How the microbatches go through a pipeline."""
+
+    rounds: int = 1  # how many chunks each stage has
+    lead: int = 1  # how many more forwards a stage starts with than the next one. A second hides slow sends.
+    defers: bool = False  # whether the weights' gradients wait, to fill the bubbles
+
+    def most_in_flight(self, count: int, stages: int) -> int:
+        """Return how many chunks' activations the first stage holds at once, with `count` microbatches."""
+        return min(count * self.rounds, 1 + self.lead * (stages - 1) + (self.rounds - 1) * stages)
+
+
+def stages_of(mesh: MeshShape, stage_axis: int | None) -> int:
+    return 1 if stage_axis is None else mesh[stage_axis]
 
 
 class NoMicrobatchesError(ValueError):

@@ -27,13 +27,6 @@ class OneLoss(NamedTuple):
     loss: int | None  # its place among the outputs
 
 
-def loss_tangent(graph: Graph, output_names: Sequence[str]) -> Node | None:
-    """Return the tangent of the returned scalar that is named `loss`, or else of the first scalar, or None."""
-    scalars = [node for node in graph.of_kind("tangent") if not node.stored and not node.result.ndim]
-    named = [node for node in scalars if output_names[int(node.key or 0)].endswith((".loss", "['loss']"))]
-    return next(iter(named or scalars), None)
-
-
 def with_one_loss(graph: Graph, rules: Mapping[Node, Rule], tangent: Node | None) -> OneLoss:
     """Return a copy of the graph whose backward starts from `tangent` alone."""
     if graph.of_kind("observed_gradient"):

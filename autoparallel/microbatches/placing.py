@@ -1,4 +1,4 @@
-"""Put microbatches and pipeline stages on a placed graph, store them in a plan, and read them back."""
+"""Put microbatches and pipeline stages on a placed graph, as a stored plan or another placed graph has them."""
 
 from __future__ import annotations
 
@@ -6,49 +6,46 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from autoparallel.ir.nodes import ACCUMULATORS, LOOP, TAKE_PART, Node
-from autoparallel.microbatches.configs import MicrobatchConfig
 from autoparallel.microbatches.execution import Microbatching
-from autoparallel.microbatches.loop import Loop
+from autoparallel.microbatches.loop import Loop, Order, stages_of
+from autoparallel.microbatches.planner import MicrobatchConfig
+from autoparallel.microbatches.workload import LoopWorkload, looped, one_loss
 from autoparallel.ops.choices import StrategySet
 from autoparallel.plans.data import LoopPlan, PlanData
-from autoparallel.schedule.placed import Order, Placed
+from autoparallel.schedule.placed import Placed
 from autoparallel.search.workload import Workload
 
 
-def loop_plan(placed: Placed) -> LoopPlan | None:
-    """Return what a plan stores of the loop over microbatches, or None if the step has none."""
-    if not isinstance(chosen := placed.execution, Microbatching):
-        return None
-    loop, order = chosen.loop, chosen.order
-    return LoopPlan(loop.row_ranks, loop.estimates, loop.stage_axis, chosen.cuts, order.lead, order.defers)
+def _loop_of(plan: PlanData, stored: LoopPlan) -> Loop:
+    return Loop(plan.microbatches, stored.stage_axis, stored.row_ranks, stored.estimates)
 
 
-def config_of(plan: PlanData) -> MicrobatchConfig | None:
-    if (loop := plan.loop) is None:
+def _order_of(plan: PlanData, stored: LoopPlan) -> Order:
+    return Order((len(stored.cuts) + 1) // stages_of(plan.mesh_shape, stored.stage_axis), stored.lead, stored.defers)
+
+
+def config_of(plan: PlanData, workload: Workload) -> MicrobatchConfig | None:
+    if (stored := plan.loop) is None:
         return None
-    stages = 1 if loop.stage_axis is None else plan.mesh_shape[loop.stage_axis]
-    order = Order((len(loop.cuts) + 1) // stages, loop.lead, loop.defers)
-    return MicrobatchConfig(
-        plan.mesh_shape, Loop(plan.microbatches, loop.stage_axis, loop.row_ranks, loop.estimates), order
-    )
+    return MicrobatchConfig(workload, plan.mesh_shape, loop=_loop_of(plan, stored), order=_order_of(plan, stored))
 
 
 def as_planned(plan: PlanData, workload: Workload) -> Workload:
     """Return the workload under the plan's microbatch and pipeline configuration."""
-    return workload.looped(config.loop) if (config := config_of(plan)) else workload.whole
+    return looped(workload, _loop_of(plan, plan.loop)) if plan.loop else workload.whole
 
 
 def as_placed(placed: Placed, workload: Workload) -> Workload:
     """Return the workload under the microbatch and pipeline configuration of another placed graph."""
-    return workload.looped(placed.execution.loop) if isinstance(placed.execution, Microbatching) else workload.whole
+    return looped(workload, placed.execution.loop) if isinstance(placed.execution, Microbatching) else workload.whole
 
 
 def read_loop(plan: PlanData, placed: Placed, workload: Workload, nodes: Sequence[Node]) -> Placed:
     """Return `placed` with the plan's loop, if it has one. `nodes` are the graph's, in the order of the plan's ops."""
-    if not (plan.loop and (config := config_of(plan))):
+    if not plan.loop:
         return placed
     cuts = [placed.graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts]
-    return _with_loop(placed, workload, config.order, cuts)
+    return _with_loop(placed, workload, _order_of(plan, plan.loop), cuts)
 
 
 def carry_loop(old: Placed, new: Placed, workload: Workload, twins: Mapping[Node, Node]) -> Placed:
@@ -62,8 +59,8 @@ def carry_loop(old: Placed, new: Placed, workload: Workload, twins: Mapping[Node
 
 
 def _with_loop(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
-    assert workload.loop is not None
-    chosen = Microbatching(workload.loop, workload.parts, workload.whole.one_loss.loss, order, tuple(sorted(cuts)))
+    assert isinstance(workload, LoopWorkload)
+    chosen = Microbatching(workload.loop, workload.parts, one_loss(workload.whole).loss, order, tuple(sorted(cuts)))
     placed = replace(placed, execution=chosen)
     smaller = {size: _for_smaller(placed, other) for size, other in workload.smaller().items()}
     return replace(placed, execution=replace(chosen, smaller=smaller))

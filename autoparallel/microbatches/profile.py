@@ -11,10 +11,10 @@ from autoparallel.ir.nodes import LOOP
 from autoparallel.microbatches.simulation import LoopSimulation, PlayedPhase
 from autoparallel.microbatches.timetable import BACKWARD, FORWARD, WEIGHTS
 from autoparallel.plans.details import Collective, Lane, Stage
-from autoparallel.plans.record.profile import Profile, letters_of, memory_slices
 from autoparallel.plans.report.reading import fold_paths
 from autoparallel.schedule.instructions import Instruction
 from autoparallel.schedule.simulator import Flight
+from autoparallel.search.profile import Profile, letters_of, memory_slices
 from autoparallel.search.simulation import Simulation
 from autoparallel.search.workload import Workload
 
@@ -91,6 +91,8 @@ class LoopProfile(Profile):
 
     def stages(self) -> list[Stage]:
         looped, segments = self._looped, self._workload.segments
+        if len(looped.ends) == 1:
+            return []
         names: list[dict[str, None]] = [{} for _ in looped.ends]
         weights = self._workload.graph.weights
         for node, chunk in looped.schedule.largest.body.chunks.of.items():

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from autoparallel.schedule.placed import Order
+from autoparallel.microbatches.loop import Order
 
 FORWARD, BACKWARD, WEIGHTS = "forward", "backward", "weights"
 RUN, POST, SEND, SETTLE = "run", "post", "send", "settle"
@@ -62,13 +62,15 @@ def _turns_of(stage: int, stages: int, count: int, order: Order, turns: Set[Turn
             yield each
 
 
-def _ends(runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn]) -> dict[tuple[Turn, int], int]:
-    """Return when each turn of each microbatch ends, if forward and either half of backward take one unit of time."""
+def _ends(
+    runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn], costs: Mapping[int, float]
+) -> dict[tuple[Turn, int], float]:
+    """Return when each turn of each microbatch ends, if forward and either half of backward take their chunk's cost."""
     chain = [turn for turn in turns if turn.kind != WEIGHTS]
     before = dict(zip(chain[1:], chain, strict=False))
-    length = {turn: 1 + (turn.kind == BACKWARD and turn._replace(kind=WEIGHTS) not in turns) for turn in turns}
-    ends: dict[tuple[Turn, int], int] = {}
-    done, clocks = [0] * len(runs), [0] * len(runs)
+    units = {turn: 1 + (turn.kind == BACKWARD and turn._replace(kind=WEIGHTS) not in turns) for turn in turns}
+    ends: dict[tuple[Turn, int], float] = {}
+    done, clocks = [0] * len(runs), [0.0] * len(runs)
     while len(ends) < sum(map(len, runs)):
         known = len(ends)
         for stage, own in enumerate(runs):
@@ -77,11 +79,24 @@ def _ends(runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn]) -> dict[tup
                 ready = ends.get((before[turn], at)) if turn in before else 0
                 if ready is None:
                     break
-                clocks[stage] = ends[turn, at] = max(clocks[stage], ready) + length[turn]
+                clocks[stage] = ends[turn, at] = max(clocks[stage], ready) + units[turn] * costs[turn.chunk]
                 done[stage] += 1
         if len(ends) == known:
             raise _deadlock([own[at : at + 1] for own, at in zip(runs, done, strict=True)])
     return ends
+
+
+def pace(costs: Sequence[float], stages: int, order: Order) -> float:
+    """Return the time that one more microbatch adds to a step, if the chunks have these costs and sends are free.
+
+    It is that of the busiest stage, or more where uneven chunks make the stages wait for each other.
+    """
+    chunks, count = range(len(costs)), 2 * stages
+    turns = [*(Turn(FORWARD, chunk) for chunk in chunks), *(Turn(BACKWARD, chunk) for chunk in reversed(chunks))]
+    runs = [list(_turns_of(stage, stages, count, order, set(turns))) for stage in range(stages)]
+    step = max(_ends(runs, turns, {chunk: cost / 3 for chunk, cost in enumerate(costs)}).values())
+    bubble = (stages - 1) * sum(costs) / len(costs)
+    return max((step - bubble) / count, *(sum(costs[stage::stages]) for stage in range(stages)))
 
 
 @functools.lru_cache(maxsize=8)
@@ -92,9 +107,9 @@ def timetable(stages: int, count: int, order: Order, turns: tuple[Turn, ...], li
     """
     known = frozenset(turns)
     runs = [list(_turns_of(stage, stages, count, order, known)) for stage in range(stages)]
-    ends = _ends(runs, turns)
+    ends = _ends(runs, turns, {turn.chunk: 1 for turn in turns})
     outgoing: dict[Turn, list[Link]] = defaultdict(list)
-    incoming: list[list[tuple[tuple[int, int], int, Action]]] = [[] for _ in range(stages)]
+    incoming: list[list[tuple[tuple[float, int], int, Action]]] = [[] for _ in range(stages)]
     for number, link in enumerate(links):
         source, target = link.source.chunk % stages, link.target.chunk % stages
         outgoing[link.source].append(link)

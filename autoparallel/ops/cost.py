@@ -13,7 +13,7 @@ from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.moves import Cost, Interlude, collective_cost
 from autoparallel.ir.kinds import MATRIX_PRODUCTS
 from autoparallel.ir.nodes import SHARE, Node, Value
-from autoparallel.ir.sharding.layout import Shape, local_shape
+from autoparallel.ir.sharding.layout import MeshShape, Shape, local_shape
 from autoparallel.ir.sharding.route import ALL_REDUCE
 from autoparallel.ops.choices import ShardedOp
 from autoparallel.ops.registry import spec_of
@@ -69,11 +69,14 @@ class CostCache:
 def op_seconds(op: ShardedOp, cluster: Cluster) -> float:
     """Return the time of an op with its collectives, if nothing else uses their links."""
     seconds, collectives = op_cost(op, cluster)
-    for kind, axes, nbytes, beside in collectives:
-        latency, per_byte = collective_cost(kind, axes, op.strategies.mesh, cluster)
-        flight = latency + nbytes * per_byte
-        seconds += max(flight, cluster.together(beside, flight)) - beside
-    return seconds
+    return sum((exposed_seconds(each, op.strategies.mesh, cluster) for each in collectives), seconds)
+
+
+def exposed_seconds(collective: Interlude, mesh: MeshShape, cluster: Cluster) -> float:
+    """Return the time that one of an op's collectives adds to the op's own work."""
+    latency, per_byte = collective_cost(collective.kind, collective.axes, mesh, cluster)
+    flight = latency + collective.nbytes * per_byte
+    return max(flight, cluster.together(collective.beside, flight)) - collective.beside
 
 
 def workspace_nbytes(op: ShardedOp, cluster: Cluster) -> int:

@@ -25,6 +25,8 @@ class OpSpec:
     Attributes:
         rule: Returns how a node may be split and what a rank then runs, or None if it knows no split.
         is_heavy: Whether arithmetic bounds the op's time. Memory bounds that of the others.
+        positions: For attention, the factor of the queries' positions. Its other factors are the batch and the heads.
+        takes_stacks: Whether the op multiplies by each matrix of a three-dimensional operand separately.
         cost: Returns a rank's time and its collectives. By default they follow from the rule and the sizes.
         workspace: Returns the bytes that the op holds while it runs, besides its operands and results.
         may_recompute: Whether backward may run the op again instead of keeping its results.
@@ -32,11 +34,15 @@ class OpSpec:
         makes_state_alone: Whether the op does less work when only its last result, the state, is read.
         is_random: Returns whether a node draws random numbers, by position and whatever its operands' strides.
         follow_padding: Takes the place of the rule in the proof that padding changes nothing.
-        is_proportional: Takes the place of the op's linearity in the proof that microbatches are exact.
+        is_proportional: Takes the place of the op's linearity in the proof that backward is proportional to the loss's
+            gradient.
+        details: Returns entries for `Plan.details`, once for each plan whose graph has the op.
     """
 
     rule: Builder | None = None
     is_heavy: bool = False
+    positions: str = ""
+    takes_stacks: bool = False
     cost: Callable[[ShardedOp, Cluster], Cost] | None = None
     workspace: Callable[[ShardedOp, Cluster], int] | None = None
     may_recompute: bool = True
@@ -45,6 +51,7 @@ class OpSpec:
     is_random: Callable[[Node], bool] | None = None
     follow_padding: Callable[..., Any] | None = None
     is_proportional: Callable[..., bool] | None = None
+    details: Callable[..., Any] | None = None
 
 
 SPECS: dict[str, OpSpec] = {}  # keyed by the operator's name without its overload

@@ -23,11 +23,11 @@ class Slot(NamedTuple):
 
 
 class Shrinking(NamedTuple):
-    """The stretch that holds a microbatch's rows in each operand and result, or None where a tensor stays whole."""
+    """The stretch that holds the rows in each operand and result of a call on fewer rows, or None for a whole one."""
 
     operands: list[Stretch | None]
     values: list[Stretch | None]
-    counter: int | None = None  # the operand that numbers the rows, and so must number the microbatch's rows
+    counter: int | None = None  # the operand that numbers the rows, and so must number only those of the smaller call
 
 
 def slot_of(rule: Rule, dims: Dims, stretch: Stretch) -> Slot | None:

@@ -105,3 +105,14 @@ class PlanData:
         later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products, *["compiles"] * self.compiles)
         later += tuple(sorted((path, each.digest()) for path, each in self.regions.items()))
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]
+
+
+def check_loop(plan: PlanData) -> None:
+    """Raise ValueError if a plan's microbatches or its pipeline do not fit the rest of it."""
+    if (loop := plan.loop) is None:
+        if plan.microbatches > 1:
+            raise ValueError("it has microbatches, but no loop over them")
+        return
+    stages = 1 if loop.stage_axis is None else dict(enumerate(plan.mesh_shape)).get(loop.stage_axis)
+    if not stages or (len(loop.cuts) + 1) % stages or list(loop.cuts) != sorted(loop.cuts) or plan.sub_axes:
+        raise ValueError(f"its pipeline, cut at {loop.cuts}, does not fit the mesh {plan.mesh_shape}")

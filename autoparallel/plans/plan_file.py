@@ -11,7 +11,7 @@ import msgspec
 
 from autoparallel.files import write_atomically
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.plans.data import LoopPlan, PlanData, Positive
+from autoparallel.plans.data import PlanData, Positive, check_loop
 
 FORMAT, VERSION = "autoparallel-plan", 3
 
@@ -62,17 +62,9 @@ def _checked(plan: PlanData) -> PlanData:
         raise ValueError("it does not have one op for each choice")
     if max(plan.recomputed, default=-1) >= len(plan.choices):
         raise ValueError("it recomputes an op that it does not have")
-    loop, axes = plan.loop or LoopPlan(), len(plan.mesh_shape)
-    if len(plan.roles) not in (0, axes) or (plan.microbatches > 1 and not plan.loop):
-        raise ValueError("its roles or its microbatches do not match the rest")
-    stages = 1 if loop.stage_axis is None else plan.mesh_shape[loop.stage_axis] if loop.stage_axis < axes else 0
-    if (
-        not stages
-        or (len(loop.cuts) + 1) % stages
-        or list(loop.cuts) != sorted(loop.cuts)
-        or (plan.loop and plan.sub_axes)
-    ):
-        raise ValueError(f"its pipeline, cut at {loop.cuts}, does not fit the mesh {plan.mesh_shape}")
+    if len(plan.roles) not in (0, len(plan.mesh_shape)):
+        raise ValueError("it does not have one role for each axis")
+    check_loop(plan)
     for region in plan.regions.values():
         _checked(region)
     if not plan.delivered.keys() <= plan.outputs.keys():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,14 +16,6 @@ from autoparallel.ir.sharding.placements import Codes
 from autoparallel.ir.sharding.route import Move, route
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.ops.choices import ShardedOp, StrategySet, choice_codes
-
-
-class Order(NamedTuple):
-    """How the microbatches go through a pipeline."""
-
-    rounds: int = 1  # how many chunks each stage has
-    lead: int = 1  # how many more forwards a stage starts with than the next one. A second hides slow sends.
-    defers: bool = False  # whether the weights' gradients wait, to fill the bubbles
 
 
 @dataclass(frozen=True)
@@ -39,6 +31,10 @@ class Execution:
     def iterations(self) -> int | None:
         """How often a step runs the graph's loop, or None if the graph has none."""
         return None
+
+    def stored(self) -> dict[str, Any]:
+        """Return the fields in which a plan stores this."""
+        return {}
 
     def program_class(self) -> type[Any] | None:
         """Return the subclass of the runtime's `BaseProgram` that runs the graph, or None for the usual one."""

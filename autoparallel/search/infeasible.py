@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.ir.names import output_names
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ir.sharding.layout import layout_of
 from autoparallel.ir.sharding.placements import spell
-from autoparallel.microbatches.loop import NoMicrobatchesError, batch_rows
-from autoparallel.microbatches.one_loss import loss_tangent
-from autoparallel.microbatches.simulation import LoopSimulation
-from autoparallel.options import AUTO
 from autoparallel.schedule.placed import Placed
 from autoparallel.search.restrictions import pinned
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
-from autoparallel.search.simulation import Simulation
+from autoparallel.search.simulation import Prediction
 from autoparallel.search.solver.problem import Problem
 from autoparallel.search.usage import MOST_STORED
 from autoparallel.search.workload import Workload
 from autoparallel.units import format_nbytes
 
 _NOTABLE_SHARE = 0.05
+# A feature that saves memory adds a function here, which returns advice to use it, or "" if it would not help.
+REMEDIES: list[Callable[[Workload, Settings], str]] = []
 
 
 def out_of_time() -> TimeoutError:
@@ -46,7 +43,7 @@ def no_fit(
     constraints: Constraints,
     budget: int,
     leanest: Placed,
-    simulation: Simulation | LoopSimulation,
+    simulation: Prediction,
 ) -> InfeasibleError:
     kind, nbytes = max(simulation.peak_by_kind.items(), key=lambda item: item[1])
     message = (
@@ -80,20 +77,11 @@ def _remedies(workload: Workload, settings: Settings, budget: int, leanest: Plac
         return f"add devices: the parameters, their gradients and the optimizer alone take {format_nbytes(state)}."
     sinks, whole, found = workload.graph.of_kind("output"), workload.whole, []
     returned = sum(local_nbytes(node.operands[0], leanest.operand_layout(node, 0), leanest.mesh) for node in sinks)
-    if (
-        settings.outputs is None
-        and returned > _NOTABLE_SHARE * budget
-        and (tangent := loss_tangent(whole.graph, output_names(whole.joint)))
-    ):
+    if settings.outputs is None and returned > _NOTABLE_SHARE * budget and (tangent := whole.loss_tangent):
         tree = whole.joint.output_tree
         keys = [key for key, child in zip(tree.keys, tree.children, strict=True) for _ in child.paths]
         found += [f"compute only the loss, with outputs=({key!r},)" for key in keys[int(tangent.key or 0) :][:1]]
-    rows = batch_rows(whole.graph)
-    if settings.microbatches != AUTO and rows > (workload.loop.count if workload.loop else 1):
-        with contextlib.suppress(NoMicrobatchesError):
-            whole.require_loss()
-            whole.proof(rows, settings.microbatch_statistics)
-            found.append('split the batch, with microbatches="auto"')
+    found += [text for remedy in REMEDIES if (text := remedy(workload, settings))]
     return (
         f"{'; '.join([*found, 'add devices'])}; or shrink the batch." if found else "add devices, or shrink the batch."
     )

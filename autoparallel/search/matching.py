@@ -15,13 +15,14 @@ from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import Codes, spell
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.microbatches.placing import as_placed, as_planned, carry_loop, read_loop
+from autoparallel.microbatches.placing import as_placed, as_planned, carry_loop, config_of, read_loop
 from autoparallel.ops.choices import StrategySet, choice_codes
 from autoparallel.ops.registry import is_heavy
 from autoparallel.options import AUTO, REWRITES
 from autoparallel.plans.data import TensorPlan
 from autoparallel.plans.report.plan import Plan
 from autoparallel.schedule.placed import Execution, Placed, stored_options
+from autoparallel.search.fastest import View, views_of
 from autoparallel.search.recompute import may_run_again
 from autoparallel.search.restrictions import holder_of, pinned, restrict
 from autoparallel.search.rows import handed_layouts
@@ -70,6 +71,11 @@ def _planned_ops(plan: Plan, workload: Workload) -> Sequence[str]:
         zip(node_names(workload.graph, workload.joint, as_traced=True), workload.names.values(), strict=True)
     )
     return [present.get(name, f"{name} of an earlier graph") for name in plan.ops]
+
+
+def planned_views(plan: Plan, workload: Workload, settings: Settings) -> list[View]:
+    """Return the views of a workload on the plan's mesh that execute it as the plan does."""
+    return [config] if (config := config_of(plan, workload)) else views_of(workload, plan.mesh_shape, settings)
 
 
 def has_planned_ops(plan: Plan, workload: Workload) -> bool:

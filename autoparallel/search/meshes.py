@@ -13,8 +13,6 @@ from autoparallel.ir.sharding.placements import Codes
 from autoparallel.ir.sharding.route import ALL_GATHER
 from autoparallel.ir.sharding.sub_axes import SubAxes
 
-_MOST_STAGES = 64
-
 
 def mesh_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
     """Return the one-axis shape, and then the two-axis shapes whose second axis lies inside a node, widest first."""
@@ -29,13 +27,6 @@ def wider_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
     """
     sizes = [nodes * cluster.devices_per_node for nodes in (2, 4)]
     return [(devices // size, size) for size in sizes if devices % size == 0 and size < devices]
-
-
-def deeper_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
-    """Return the further shapes that have a first axis for the stages of a pipeline."""
-    depths = [depth for depth in range(2, min(devices, _MOST_STAGES + 1)) if devices % depth == 0]
-    found = [(depth, *mesh) for depth in depths for mesh in mesh_shapes(devices // depth, cluster)]
-    return [mesh for mesh in found if mesh not in mesh_shapes(devices, cluster)]
 
 
 def default_axis_names(mesh: MeshShape, stage_axis: int | None = None) -> tuple[str, ...]:

@@ -2,42 +2,37 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
-from autoparallel.cost.moves import pays_to_flatten, send_cost
+from autoparallel.cost.memory import OPTIMIZER_STATES
+from autoparallel.cost.moves import pays_to_flatten
 from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import MeshShape, within_stage
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.microbatches.configs import MicrobatchConfig
-from autoparallel.microbatches.cuts import Cutter
-from autoparallel.microbatches.execution import Microbatching
-from autoparallel.microbatches.simulation import LoopSimulation, simulate_loop
 from autoparallel.options import ASYNC_TP
 from autoparallel.passes.async_tp import AsyncProduct
 from autoparallel.schedule.liveness import Training
-from autoparallel.schedule.placed import Execution, Order, Placed
+from autoparallel.schedule.placed import Execution, Placed
 from autoparallel.schedule.simulator import Simulator
 from autoparallel.search.clock import Clock
 from autoparallel.search.infeasible import no_fit, out_of_time, share_out_of_reach
 from autoparallel.search.meshes import join_axes, seen_by
-from autoparallel.search.pricing import Pricing
+from autoparallel.search.pricing import Cadence, Pricing
+from autoparallel.search.profile import Profile
 from autoparallel.search.recompute import recomputation_levels
 from autoparallel.search.restrictions import restrict
 from autoparallel.search.roles import PIPELINE, hold_to_roles
 from autoparallel.search.settings import Constraints, Settings
-from autoparallel.search.simulation import Simulation, simulate_step
+from autoparallel.search.simulation import Prediction, Simulation, simulate_step
 from autoparallel.search.solver.problem import Solution
 from autoparallel.search.solver.search import Search
-from autoparallel.search.styles import candidates_in_style, looped_style, standard_styles
+from autoparallel.search.styles import Style, candidates_in_style, standard_styles
 from autoparallel.search.usage import EARLY, LATE
 from autoparallel.search.variables import Variables
 from autoparallel.search.workload import Workload
@@ -57,12 +52,17 @@ class PricedPlan:
     """A placed graph with its simulation, and the solver's solution that it came from."""
 
     placed: Placed
-    simulation: Simulation | LoopSimulation
+    simulation: Prediction
     solution: Solution  # with candidates of the whole problem, and the bound over all of it
 
 
 class Planner:
-    """The search for one workload's plan on one mesh, under one set of constraints. Its time starts when it is made."""
+    """The search for one workload's plan on one mesh, under one set of constraints. Its time starts when it is made.
+
+    It plans a step that runs forward once and then backward once. A subclass plans another `Execution`.
+    """
+
+    _simulates_slowly = False  # if so, a fit ends at the first plan that is no faster than the one before
 
     @without_collecting()
     def __init__(
@@ -72,22 +72,18 @@ class Planner:
         settings: Settings,
         constraints: Constraints,
         sub_axes: Sequence[Sequence[int]] = (),
-        config: MicrobatchConfig | None = None,
         clock: Clock | None = None,
+        cadence: Cadence = Cadence(),  # noqa: B008
     ) -> None:
         self._check_time = clock.check if clock else lambda: None
         self._check_time()
-        workload = workload.looped(config.loop) if config else workload
-        self._check_time()
-        self.order, self.stage_axis = (config.order, config.loop.stage_axis) if config else (Order(), None)
+        self.cadence, self.stage_axis = cadence, workload.stage_axis
         self.sub_axes = SubAxes.of(mesh, sub_axes)
         mesh, settings = self.sub_axes.shape, replace(settings, cluster=seen_by(self.sub_axes, settings.cluster))
         self.workload, self.mesh, self.settings, self.constraints = workload, mesh, settings, constraints
         began = time.monotonic()
         self.deadline, self.ran_ilp = began + _SOLVING_SHARE * settings.time_limit, False
-        stages = 1 if self.stage_axis is None else mesh[self.stage_axis]
-        room = default_budget(settings.cluster, mesh, settings.expandable_segments, stages, settings.held_nbytes)
-        self.budget = constraints.budget_nbytes or room
+        self.budget = constraints.budget(settings, mesh, cadence.stages)
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
         self.recomputation = recomputation_levels(workload, settings)
@@ -106,12 +102,13 @@ class Planner:
         self.simulator = Simulator(settings.cluster, Training(states, steps_optimizer, *keeps))
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
-        styles = [looped_style(workload, inner, config.tensor_axis)] if config else standard_styles(workload, mesh)
-        self.styles = (
-            {} if constraints.kept or workload.per_rank or {*settings.roles} - {None, PIPELINE} else dict(styles)
-        )
+        is_free = not (constraints.kept or workload.per_rank or {*settings.roles} - {None, PIPELINE})
+        self.styles = self._standard_styles() if is_free else {}
         self.styled: dict[str, PricedPlan | None] = {}  # the best plan in each standard style
-        self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Simulation | LoopSimulation]] = {}
+        self._simulated: dict[tuple[tuple[int, ...], int, bool], tuple[Placed, Prediction]] = {}
+
+    def _standard_styles(self) -> dict[str, Style]:
+        return dict(standard_styles(self.workload, self.mesh))
 
     def _pose(self, joined_axes: tuple[int, ...], deadline: float) -> None:
         self._check_time()
@@ -120,10 +117,17 @@ class Planner:
         masks = restrict(workload, self.strategy_sets, self.sub_axes, self.constraints, joined_axes)
         roles = settings.roles or (None,) * len(mesh)
         roles = tuple(PIPELINE if axis == self.stage_axis else role for axis, role in enumerate(roles))
-        hold_to_roles(workload.graph, self.strategy_sets, roles, masks)
+        hold_to_roles(workload, self.strategy_sets, roles, masks)
         self.variables = Variables(workload, self.strategy_sets, masks, settings.tie_blocks)
         self.pricing = Pricing(
-            workload, mesh, settings, self.variables, self.recomputation, self.bucket_nbytes, self.flattens, self.order
+            workload,
+            mesh,
+            settings,
+            self.variables,
+            self.recomputation,
+            self.bucket_nbytes,
+            self.flattens,
+            self.cadence,
         )
         self.problem = self.pricing.problem(deadline)
 
@@ -148,7 +152,7 @@ class Planner:
             strategy_sets=self.strategy_sets,
             choices=choices,
             recomputed=recomputed,
-            execution=self._microbatching(choices, recomputed),
+            execution=self._execution(choices, recomputed),
             reduce_dtype=settings.reduce_dtype,
             for_gpu=settings.for_gpu,
             prefetch=prefetch,
@@ -160,31 +164,19 @@ class Planner:
             per_rank=self.workload.per_rank,
         )
 
-    def _microbatching(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Execution:
-        workload, pricing = self.workload, self.pricing
-        if not workload.loop:
-            return Execution()
+    def _execution(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Execution:
+        return Execution()
 
-        def seconds(node: Node) -> float:
-            own = float(pricing.by_choice(node)[choices[node]]) * workload.share(node, self.settings)
-            return own * (1 + (node in recomputed))
-
-        cuts: tuple[int, ...] = ()
-        if self.stage_axis is not None:
-            per_byte = (
-                send_cost(self.stage_axis, self.mesh, self.settings.cluster)[1] * pricing.stages / math.prod(self.mesh)
-            )
-            cuts = self.cutter.cuts(pricing.stages, self.order.rounds, seconds, per_byte)
-        return Microbatching(workload.loop, workload.parts, workload.whole.one_loss.loss, self.order, cuts)
-
-    @cached_property
-    def cutter(self) -> Cutter:
-        return Cutter(self.workload)
-
-    def simulate(self, placed: Placed) -> Simulation | LoopSimulation:
-        if placed.execution.iterations:
-            return simulate_loop(placed, self.simulator)
+    def simulate(self, placed: Placed) -> Prediction:
         return simulate_step(placed, self.workload.bodies, self.simulator)
+
+    def profile(self, simulation: Prediction) -> Profile:
+        assert isinstance(simulation, Simulation)
+        return Profile(simulation)
+
+    def varied(self, priced: PricedPlan, placed: Placed, rng: np.random.Generator) -> PricedPlan:
+        """Return a random plan with `placed` in place of its own. A subclass draws its own decisions here too."""
+        return replace(priced, placed=placed, simulation=self.simulate(placed))
 
     def priced(self, solution: Solution, kept: Sequence[np.ndarray], prefetch: bool = True) -> PricedPlan:
         candidates = tuple(int(among[candidate]) for among, candidate in zip(kept, solution.candidates, strict=True))
@@ -223,7 +215,7 @@ class Planner:
                 continue
             if best is None or found.simulation.step_time < best.simulation.step_time:
                 best, self.unmodelled = found, unmodelled
-                rival = best if self.workload.loop else None  # every stage is simulated, which is slow
+                rival = best if self._simulates_slowly else None
             unbound = solution.cost <= search.unconstrained_cost * (1 + self.settings.tolerance)
             settled = (previous + margin - unmodelled).max() <= (1 - _CLOSE_FIT) * self.budget
             if unbound or settled or self.is_late:
@@ -238,13 +230,19 @@ class Planner:
     @without_collecting()
     def best(self) -> PricedPlan:
         search = Search(self.problem, self.settings.tolerance, self.deadline)
-        self.styled = {name: self.in_style(name) for name in self.styles if self.workload.loop}
-        rival = next(iter(self.styled.values()), None)
-        best = self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
-        if self.flattens and not self.workload.loop:  # one long ring may still lose to several short ones
+        best = self._fastest_found(search)
+        self.ran_ilp = search.ran_ilp
+        if any(isinstance(instr, AsyncProduct) for instr in best.simulation.instructions):
+            best = self._or_else(best, overlaps_products=False)
+        return best
+
+    def _fastest_found(self, search: Search) -> PricedPlan:
+        """Return the fastest of the solver's own plan and those in the standard styles."""
+        best = self.fit(search, self.everything) or self._fit_from_leanest(search)
+        if self.flattens:  # one long ring may still lose to several short ones
             best = self._or_else(best, flattens=False)
-        bound, self.ran_ilp = best.solution.bound, search.ran_ilp
-        for name in () if self.workload.loop else self.styles:
+        bound = best.solution.bound
+        for name in self.styles:
             if self.is_late:
                 break
             found = self.in_style(name)
@@ -252,8 +250,6 @@ class Planner:
                 self.styled[name] = found
             if found and found.simulation.step_time < best.simulation.step_time:
                 best = found
-        if any(isinstance(instr, AsyncProduct) for instr in best.simulation.instructions):
-            best = self._or_else(best, overlaps_products=False)
         return replace(best, solution=replace(best.solution, bound=bound))
 
     def _or_else(self, best: PricedPlan, **changes: Any) -> PricedPlan:

@@ -14,7 +14,6 @@ from autoparallel.ir.nodes import ADD_PART, BEFORE, LOOP, TAKE_PART, Node
 from autoparallel.ir.sharding.layout import MeshShape, share
 from autoparallel.ops.choices import ShardedOp, StrategySet
 from autoparallel.ops.cost import op_seconds
-from autoparallel.schedule.placed import Order
 from autoparallel.search.recompute import RecomputeLevels
 from autoparallel.search.settings import Settings
 from autoparallel.search.solver.problem import FORBIDDEN, Problem
@@ -24,6 +23,14 @@ from autoparallel.search.workload import Workload
 
 _LEAST_HIDDEN_SHARE = 0.02  # a hidden collective still costs this share of its time, which keeps needless ones out
 _IDLE_WEIGHT = 1e-3
+
+
+class Cadence(NamedTuple):
+    """How much of the graph the average rank runs and holds in one step."""
+
+    stages: int = 1  # each rank has the nodes of one stage
+    passes: float = 1.0  # how often it runs its part of the graph's loop, or waits as long in a bubble
+    flying: float = 1.0  # the most activations that it holds, in units of one forward's through the whole graph
 
 
 class _Edge(NamedTuple):
@@ -51,17 +58,11 @@ class Pricing:
         recomputation: RecomputeLevels,
         bucket_nbytes: int,
         flattens: bool,
-        order: Order,
+        cadence: Cadence,
     ) -> None:
         self.workload, self.mesh, self.settings = workload, mesh, settings
-        self.variables, self.recomputation = variables, recomputation
-        stage_axis = workload.loop.stage_axis if workload.loop else None
-        self.tables = MoveTables(mesh, settings.cluster, flattens, stage_axis)
-        self.stages = stages = 1 if stage_axis is None else mesh[stage_axis]
-        count, chunks = len(workload.parts.ranges) if workload.loop else 1, stages * order.rounds
-        # How often the average stage runs a node, or waits as long in a bubble.
-        self.often = {True: (count + (stages - 1) / order.rounds) / stages, False: 1 / stages}
-        self.flying = min(count * order.rounds, 1 + order.lead * (stages - 1) + chunks - stages) / chunks
+        self.variables, self.recomputation, self.cadence = variables, recomputation, cadence
+        self.tables = MoveTables(mesh, settings.cluster, flattens, workload.stage_axis)
         self.seconds: dict[StrategySet, np.ndarray] = {}
         self.runs, self.kept = zip(*recomputation.needs, strict=True)
         self.cover = self._cover(bucket_nbytes)
@@ -153,7 +154,7 @@ class Pricing:
         """Return how often the node runs in a step, at each recomputation tier."""
         if node in self.workload.idle:
             return (_IDLE_WEIGHT,) * len(self.runs)
-        often = self.often[node.time == LOOP and node.kind != TAKE_PART]
+        often = (self.cadence.passes if node.time == LOOP and node.kind != TAKE_PART else 1) / self.cadence.stages
         return tuple([often * (1.0 + (node in run)) for run in self.runs])
 
     def problem(self, deadline: float) -> Problem:
@@ -182,5 +183,6 @@ class Pricing:
             else:
                 key, table = ((u, v), table) if u < v else ((v, u), table.transpose(0, 2, 1))
                 pairs[key] = pairs[key] + table if key in pairs else table
-        usage = usage_rows(self.workload, self.variables, self.kept, self.settings, self.stages, self.flying)
+        stages, _, flying = self.cadence
+        usage = usage_rows(self.workload, self.variables, self.kept, self.settings, stages, flying)
         return Problem(unary, pairs, usage, self.recomputation.levels)

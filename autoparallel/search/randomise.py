@@ -8,11 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from autoparallel.microbatches.configs import MicrobatchConfigs
-from autoparallel.microbatches.execution import Microbatching
-from autoparallel.microbatches.loop import NoMicrobatchesError
-from autoparallel.options import ASYNC_TP, AUTO
-from autoparallel.search.fastest import View, fastest_plan
+from autoparallel.options import ASYNC_TP
+from autoparallel.search.fastest import View
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.recompute import may_run_again, recomputable
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
@@ -41,15 +38,6 @@ def random_of(
     views: Sequence[View], settings: Settings, constraints: Constraints, seed: int
 ) -> tuple[Planner, PricedPlan]:
     """Return a planner and a random feasible plan. Odd seeds divide the mesh's axis, if the constraints allow."""
-    workload, mesh, *_ = views[0]
-    allowed = MicrobatchConfigs(workload, settings, constraints)
-    if config := allowed.drawn(mesh, np.random.default_rng([seed, 1])):
-        with contextlib.suppress(*[InfeasibleError] * (settings.microbatches == AUTO)):
-            planner = View(workload, mesh, (), config).planner(settings, constraints)
-            return planner, random_plan(planner, seed)
-    if settings.microbatches == AUTO and (config or constraints.budget_nbytes):  # a random configuration may not fit
-        planner, _ = fastest_plan(views, settings, constraints)
-        return planner, random_plan(planner, seed)
     for view in views[1:] if seed % 2 else ():
         with contextlib.suppress(InfeasibleError):
             planner = view.planner(settings, constraints)
@@ -79,11 +67,5 @@ def random_plan(planner: Planner, seed: int) -> PricedPlan:
         flattens=bool(rng.random() < 0.6) and settings.can_flatten,
     )
     placed = replace(placed, overlaps_products=seed % 3 != 1 and ASYNC_TP not in settings.without)
-    if isinstance(placed.execution, Microbatching) and planner.cutter.places:
-        cuts = sorted(map(int, rng.choice(list(planner.cutter.places), len(placed.execution.cuts))))
-        placed = replace(placed, execution=replace(placed.execution, cuts=tuple(cuts)))
-    try:
-        varied = replace(found, placed=placed, simulation=planner.simulate(placed))
-    except NoMicrobatchesError:  # backward would send a size that depends on data over one of those cuts
-        return found
+    varied = planner.varied(found, placed, rng)
     return varied if planner.fits(varied) else found

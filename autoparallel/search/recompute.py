@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autoparallel.ir.kinds import ATTENTIONS
 from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Graph, Node, viewed
 from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.options import MIN_CUT_RECOMPUTATION
@@ -20,7 +18,6 @@ from autoparallel.search.worth import tiers_by_worth
 # What the fixed modes recompute. Each depth also recomputes all that the ones before it do.
 NOTHING, LIGHT_OPS, SELECTIVE, MATMULS, FULL = range(5)
 _DEPTHS = {"none": NOTHING, "selective": SELECTIVE, "full": FULL}
-_KNOWN: weakref.WeakKeyDictionary[Workload, dict[Settings, RecomputeLevels]] = weakref.WeakKeyDictionary()
 
 
 def may_run_again(node: Node) -> bool:
@@ -48,7 +45,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
                 depths[node] = NOTHING if node.checkpointed else SELECTIVE
             continue
         depth = LIGHT_OPS
-        if node.kind in ATTENTIONS:
+        if spec_of(node).positions:  # attention takes the most time for the bytes that it keeps
             depth = FULL
         elif is_heavy(node):
             matmuls[segment] += 1
@@ -103,10 +100,7 @@ class RecomputeLevels:
 
 def recomputation_levels(workload: Workload, settings: Settings) -> RecomputeLevels:
     """Return the levels of a workload. No mesh changes them, so a search over meshes finds them once."""
-    known, key = _KNOWN.setdefault(workload, {}), replace(settings, time_limit=1)
-    if key not in known:
-        known[key] = _find_levels(workload, settings)
-    return known[key]
+    return workload.remembered(replace(settings, time_limit=1), lambda: _find_levels(workload, settings))
 
 
 def _find_levels(workload: Workload, settings: Settings) -> RecomputeLevels:
@@ -118,11 +112,11 @@ def _find_levels(workload: Workload, settings: Settings) -> RecomputeLevels:
     if settings.recompute == "auto" and MIN_CUT_RECOMPUTATION not in settings.without:
         by_depth = tiers_by_worth(workload, by_depth[-1], by_depth[0], lambda node: workload.seconds(node, settings))
     tiers, needs = [by_depth[0]], [needed_again(workload.graph, by_depth[0])]
-    kept = [_kept_nbytes(workload, needs[0][1])]
+    kept = [kept_nbytes(workload, needs[0][1])]
     levels, steps = [0.0], [(0, 0)]
     for redone in by_depth:
         needed = needed_again(workload.graph, redone | weights)
-        kept_now = _kept_nbytes(workload, needed[1])
+        kept_now = kept_nbytes(workload, needed[1])
         freed = np.maximum(kept[-1] - kept_now, 0)
         if not freed.any():
             continue
@@ -138,14 +132,8 @@ def _find_levels(workload: Workload, settings: Settings) -> RecomputeLevels:
     return RecomputeLevels(tiers, needs, levels, steps)
 
 
-def kept_nbytes_range(workload: Workload) -> tuple[float, float]:
-    """Return the bytes of all kept activations when everything is recomputed, and when nothing is."""
-    weights = set(workload.graph.weights)
-    least, most = (needed_again(workload.graph, redone)[1] - weights for redone in (set(recomputable(workload)), set()))
-    return float(_kept_nbytes(workload, least).sum()), float(_kept_nbytes(workload, most).sum())
-
-
-def _kept_nbytes(workload: Workload, kept: Set[Node]) -> np.ndarray:
+def kept_nbytes(workload: Workload, kept: Set[Node]) -> np.ndarray:
+    """Return the bytes of the kept nodes' results, by segment."""
     by_segment = np.zeros(len(workload.segments.names))
     for node in kept:
         if not node.is_boundary:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from autoparallel import limits
 from autoparallel.ir.names import argument_names, input_names, output_names
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import Codes, encode, for_ndim
-from autoparallel.options import AUTO, REWRITES, with_defaults
+from autoparallel.options import REWRITES, with_defaults
 from autoparallel.search.roles import PIPELINE, ROLES
 from autoparallel.search.settings import Settings
 from compat import JointGraph
@@ -68,11 +67,7 @@ def precision(mp_policy: Any) -> dict[str, Any]:
 def settings_for(options: Mapping[str, Any], mp_policy: Any, mesh: MeshShape | None, **others: Any) -> Settings:
     """Return the settings that the user's `PlanOptions` stand for. `mesh` is None where the shape is searched."""
     given = with_defaults(options)
-    microbatches, roles, outputs = given["microbatches"], given["roles"], given["outputs"]
-    if microbatches != AUTO:
-        if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral) or microbatches < 1:
-            raise ValueError(f'microbatches must be a positive whole number or "auto", not {microbatches!r}.')
-        limits.check_microbatches(microbatches := int(microbatches))
+    roles, outputs = given["roles"], given["outputs"]
     roles = () if roles is None else tuple(roles) if isinstance(roles, list | tuple) else (roles,)
     for role in (role for role in roles if role is not None and role not in ROLES):
         raise ValueError(f"Unknown role {role!r}; choose from {', '.join(ROLES)}, or None.")
@@ -87,8 +82,7 @@ def settings_for(options: Mapping[str, Any], mp_policy: Any, mesh: MeshShape | N
         outputs = tuple(outputs) if isinstance(outputs, list | tuple | set | frozenset) else (outputs,)
         if not outputs:
             raise ValueError("outputs must name at least one output, or be None for all.")
-    given |= {"microbatches": microbatches, "roles": roles, "outputs": outputs}
-    given |= {name: bool(given[name]) for name in ("microbatch_statistics", "compile")}
+    given |= {"roles": roles, "outputs": outputs}
     without = () if given.pop("rewrites") else REWRITES
     return Settings(**given, without=without, **precision(mp_policy), **others)
 

@@ -7,20 +7,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from autoparallel.ir.kinds import ATTENTION, GROUPED_PRODUCTS, MATRIX_PRODUCTS
 from autoparallel.ir.nodes import Graph, Node
 from autoparallel.ops.choices import AxisWork, Part, StrategySet
-from autoparallel.ops.moe.kinds import ROUTE
-from autoparallel.ops.moe.rules import expert_stacks
-from autoparallel.ops.registry import is_heavy
+from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.ops.rule import Rule
 from autoparallel.schedule.placed import Placed
+from autoparallel.search.workload import Workload
 
 DATA, FSDP, TENSOR, CONTEXT, EXPERT, PIPELINE = ROLES = ("data", "fsdp", "tensor", "context", "expert", "pipeline")
 Roles = tuple[str | None, ...]
 
 
-def _splits(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
+def role_in(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
     """Return the role of an axis that does `work` in a heavy op.
 
     Return None if the axis splits nothing, and "" if the op alone does not tell.
@@ -29,12 +27,12 @@ def _splits(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
         return None
     if work.goes_home:
         return EXPERT
-    if node.kind == ATTENTION and not work.is_batch:
-        return CONTEXT if work.factor == "s" else TENSOR
+    spec = spec_of(node)
+    if spec.positions and not work.is_batch:
+        return CONTEXT if work.factor == spec.positions else TENSOR
     weights = [dims for value, dims in zip(node.operands, rule.operands, strict=True) if value.node in graph.weights]
     if weights and any(work.factor in dim for dim in weights[-1]):
-        is_stack = len(weights[-1]) == 3 and node.kind in MATRIX_PRODUCTS | GROUPED_PRODUCTS
-        return EXPERT if is_stack and work.factor in weights[-1][0] else TENSOR
+        return EXPERT if spec.takes_stacks and len(weights[-1]) == 3 and work.factor in weights[-1][0] else TENSOR
     return DATA if work.is_batch else CONTEXT if weights else ""
 
 
@@ -49,18 +47,18 @@ def _fits(role: str, node: Node, strategies: StrategySet, axis: int, graph: Grap
         if role in ((EXPERT,) if is_stack else (FSDP, CONTEXT, EXPERT)) and node.result.shape[:1] > (1,):
             return np.array([isinstance(work, Part) and work.factor == "d0" for work in works])
         return ~is_split if role == DATA else is_split | (role == TENSOR)
-    found = np.array([_splits(node, strategies.rule, work, graph) for work in works], dtype=object)
-    if role == EXPERT or (role == TENSOR and node.kind == ROUTE):
+    found = np.array([role_in(node, strategies.rule, work, graph) for work in works], dtype=object)
+    if role == EXPERT or (role == TENSOR and strategies.rule.homes):
         return found == (EXPERT if EXPERT in found else DATA)
     return found == DATA if role in (DATA, FSDP) else (found == role) | (found == "")
 
 
 def hold_to_roles(
-    graph: Graph, strategy_sets: Mapping[Node, StrategySet], roles: Roles, masks: dict[Node, np.ndarray]
+    workload: Workload, strategy_sets: Mapping[Node, StrategySet], roles: Roles, masks: dict[Node, np.ndarray]
 ) -> None:
     """Narrow the `masks` of parameters and heavy ops to the roles, as far as shapes and other constraints allow."""
     known: dict[tuple[object, ...], np.ndarray] = {}
-    stacks = expert_stacks(graph) if EXPERT in roles else set()
+    graph, stacks = workload.graph, workload.stacks if EXPERT in roles else set()
     for node in graph.nodes if any(roles) else ():
         if node.kind == "parameter" or (is_heavy(node) and not node.leader):
             strategies = strategy_sets[node]
@@ -83,7 +81,7 @@ def roles_of(placed: Placed, asked: Sequence[str | None]) -> tuple[str, ...]:
         if weights and not node.differentiates and is_heavy(node):
             strategies, stored = placed.strategy_sets[node], placed.codes(weights[-1])
             for axis, work in zip(placed.sub_axes.parents, strategies.choices[placed.choices[node]], strict=True):
-                role = _splits(node, strategies.rule, work, graph) or DATA
+                role = role_in(node, strategies.rule, work, graph) or DATA
                 votes[axis][FSDP if role == DATA and stored[axis] != "R" else role] += int(strategies.rule.flops) + 1
     found = [max(counts, key=counts.__getitem__, default=DATA) for counts in votes]
     given = dict(enumerate(asked)) | {placed.stage_axis: PIPELINE}

@@ -25,7 +25,7 @@ class Handed(NamedTuple):
 
 
 def handed_layouts(workload: Workload, mesh: MeshShape, constraints: Constraints) -> Handed:
-    if workload.loop:
+    if workload.whole is not workload:
         own = {(node.kind, node.key): node for kind in HANDED for node in workload.graph.of_kind(kind)}
         found = handed_layouts(workload.whole, mesh, constraints)
         return Handed(*({own[node.kind, node.key]: codes for node, codes in each.items()} for each in found))

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.memory import OPTIMIZER_STATES
+from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
+from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import Codes
-from autoparallel.options import DEFAULTS
+from autoparallel.options import CheckedOptions
 
 RECOMPUTE_MODES = ("auto", "none", "selective", "full")
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(CheckedOptions):
     cluster: Cluster
-    optimizer: str | None = DEFAULTS["optimizer"]
-    recompute: str = DEFAULTS["recompute"]
-    time_limit: float = DEFAULTS["time_limit"]
     reshard_after_forward: bool = True
     tie_blocks: bool = True
     param_dtype: torch.dtype | None = None
@@ -37,11 +34,6 @@ class Settings:
     held_nbytes: int = 0  # of the tensors that are on a device before the plan is made
     keeps_outputs: bool = True  # whether the caller holds a step's outputs until it has the next step's
     keeps_gradients: bool = False  # whether a step starts with the gradients of an earlier one in `.grad`
-    microbatches: int | str = DEFAULTS["microbatches"]
-    microbatch_statistics: bool = False
-    roles: tuple[str | None, ...] = ()
-    outputs: tuple[Any, ...] | None = None
-    compile: bool = False
     per_rank: bool = False  # whether the graph is of each rank's own batch, and not of all ranks' together
     without: tuple[str, ...] = ()  # the rewrites that are left out, of `options.REWRITES`
 
@@ -72,6 +64,11 @@ class Constraints:
     @property
     def placements(self) -> list[Codes]:
         return [*self.inputs.values(), *self.outputs.values(), *self.pins.values(), *self.parameters.values()]
+
+    def budget(self, settings: Settings, mesh: MeshShape, stages: int) -> int:
+        """Return the bytes that a step may take on one device: those given, or else all that it has room for."""
+        room = default_budget(settings.cluster, mesh, settings.expandable_segments, stages, settings.held_nbytes)
+        return self.budget_nbytes or room
 
 
 class InfeasibleError(ValueError):

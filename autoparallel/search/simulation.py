@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,9 +28,24 @@ class Event(NamedTuple):
     end: float
 
 
+class Prediction(Protocol):
+    """What the search reads of a step's simulation, however the step is executed."""
+
+    @property
+    def step_time(self) -> float: ...
+    @property
+    def peak_memory(self) -> int: ...
+    @property
+    def peak_by_kind(self) -> dict[str, int]: ...
+    @property
+    def peaks(self) -> np.ndarray: ...
+    @property
+    def instructions(self) -> list[Instruction]: ...
+
+
 @dataclass(frozen=True)
 class Simulation:
-    """The predicted time and memory of a step without microbatches.
+    """The predicted time and memory of a step that runs forward once and then backward once.
 
     `instructions` are those of the shortened graph. `order` lists the whole model's instructions as positions in them.
     """

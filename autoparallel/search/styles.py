@@ -1,4 +1,4 @@
-"""The layouts that experts write by hand, as restrictions of the same problem.
+"""The layouts that people write by hand, as restrictions of the same problem.
 
 The solver's costs are additive and the simulator's are not, so these compete with its optimum in the simulator.
 """
@@ -10,19 +10,17 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD
 from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import MeshShape
-from autoparallel.microbatches.loop import batch_rows
 from autoparallel.ops.choices import Choice, Part
-from autoparallel.ops.registry import is_heavy
+from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.search.variables import Variables
 from autoparallel.search.workload import Workload
 
 Style = Callable[[Node, Choice], bool]
 
 
-def _sharded_data_parallel(
+def sharded_data_parallel(
     workload: Workload, mesh: MeshShape, replicated_axis: int | None, tensor_axis: int | None
 ) -> Style:
     axes = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
@@ -33,8 +31,8 @@ def _sharded_data_parallel(
             return all(_factor(choice[axis]) == (None if axis == replicated_axis else "d0") for axis in data_axes)
         if not all(isinstance(work := choice[axis], Part) and work.is_batch == (axis != tensor_axis) for axis in axes):
             return False
-        if node.kind in (ATTENTION, ATTENTION_BACKWARD):
-            return "s" not in map(_factor, choice)
+        if positions := spec_of(node).positions:
+            return positions not in map(_factor, choice)
         if any(isinstance(work, Part) and work.goes_home for work in choice):
             return False
         operands = zip(node.operands, workload.analysis.rules[node].operands, strict=True)
@@ -50,19 +48,13 @@ def _factor(work: Part | int | None) -> str | None:
 
 def standard_styles(workload: Workload, mesh: MeshShape) -> Iterator[tuple[str, Style]]:
     """Yield the name and the style of each standard layout for whose ranks the batch has enough rows."""
-    axes, rows = [axis for axis, ranks in enumerate(mesh) if ranks > 1], batch_rows(workload.graph)
+    axes, rows = [axis for axis, ranks in enumerate(mesh) if ranks > 1], workload.rows
     if axes and 2 * rows > math.prod(mesh):
-        yield "FSDP", _sharded_data_parallel(workload, mesh, None, None)
+        yield "FSDP", sharded_data_parallel(workload, mesh, None, None)
         if len(axes) > 1:
-            yield "HSDP", _sharded_data_parallel(workload, mesh, axes[0], None)
+            yield "HSDP", sharded_data_parallel(workload, mesh, axes[0], None)
     if len(axes) > 1 and 2 * rows > math.prod(mesh) // mesh[axes[-1]]:
-        yield "FSDP with tensor parallelism", _sharded_data_parallel(workload, mesh, None, axes[-1])
-
-
-def looped_style(workload: Workload, mesh: MeshShape, tensor_axis: int | None) -> tuple[str, Style]:
-    """Return the name and the style of the standard layout within each stage of a step with microbatches."""
-    name = "FSDP" if tensor_axis is None else "FSDP with tensor parallelism"
-    return f"{name}, with the same microbatches", _sharded_data_parallel(workload, mesh, None, tensor_axis)
+        yield "FSDP with tensor parallelism", sharded_data_parallel(workload, mesh, None, axes[-1])
 
 
 def candidates_in_style(variables: Variables, style: Style) -> list[np.ndarray]:

@@ -24,8 +24,8 @@ def usage_rows(
     """Return each variable's bytes on one rank, as an array of shape (tiers, rows, candidates).
 
     Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects. A pipeline
-    stage holds its share of what lasts through the loop, and `flying` times the whole model's activations for one
-    microbatch.
+    stage holds its share of what lasts through the loop, and `flying` times the activations of one forward through the
+    whole graph.
     """
     graph, tiers = workload.graph, len(kept)
     copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((tiers, 4)))
@@ -56,9 +56,9 @@ def usage_rows(
     for value in returned:
         held(value)[:, EARLY] += [value.node not in tier for tier in kept]
         held(value)[:, LATE] += 1
-    for value in _temporaries(workload, kept[0]):
+    for value in temporaries(workload, kept[0]):
         held(value)[:, EARLY] += value not in returned
-    for value in _in_flight(workload):
+    for value in in_flight(workload):
         passing = [value.node not in tier for tier in kept]
         held(value)[:, EARLY] += passing
         held(value)[:, LATE] += 1
@@ -80,7 +80,7 @@ def _returned(workload: Workload) -> set[Value]:
     return {value for value in values if not value.node.is_boundary}
 
 
-def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
+def temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
     """Return the largest values around the turn from forward to backward, such as the logits."""
     last = len(workload.segments.names) - 1
     values = [
@@ -95,7 +95,7 @@ def _temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
     return sorted(values, key=lambda value: -value.nbytes)[:_LIVE_TEMPORARIES]
 
 
-def _in_flight(workload: Workload) -> list[Value]:
+def in_flight(workload: Workload) -> list[Value]:
     """Return the gathered weights and the unreduced gradients of the segment with the most parameter bytes."""
     graph, index = workload.graph, workload.segments.index
     nbytes: Counter[int] = Counter()

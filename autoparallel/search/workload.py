@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from autoparallel.cost.kernels import stream_seconds
 from autoparallel.ir.blocks import find_segments
 from autoparallel.ir.bodies import Bodies
 from autoparallel.ir.kinds import SCALE
 from autoparallel.ir.names import node_names, output_names
-from autoparallel.ir.nodes import SHARE, Graph, Node, Value
+from autoparallel.ir.nodes import Graph, Node, Value
 from autoparallel.ir.per_rank import with_own_terms
 from autoparallel.ir.tangents import expected_tangents, idle_nodes
 from autoparallel.ir.unroll import unroll
-from autoparallel.microbatches.build import looped_graph
-from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Parts, batch_rows
-from autoparallel.microbatches.one_loss import OneLoss, loss_tangent, with_one_loss
-from autoparallel.microbatches.proof import Proof, prove
-from autoparallel.microbatches.sums import product_of
 from autoparallel.ops.analysis import Analysis
+from autoparallel.ops.choices import ShardedOp, StrategySet
+from autoparallel.ops.cost import op_seconds
 from autoparallel.ops.fusible import fused_share
 from autoparallel.ops.registry import is_heavy
 from autoparallel.passes.order import build_graph
@@ -33,19 +29,16 @@ from compat.eager.autocast import without_autocast
 from compat.patching import without_collecting
 from compat.python.guards import Guards
 
-_BESIDE_A_PRODUCT = 0.2
+T = TypeVar("T")
 
 
 class Workload:
     """A captured model's graph, with its segments and the analysis that holds for any mesh.
 
-    `evaluate` fixes the sizes of a dynamic capture; by default they are the sample's. A workload that `looped` returns
-    has the graph of a microbatch, and its `whole` is the workload that it was made from.
+    `evaluate` fixes the sizes of a dynamic capture; by default they are the sample's.
     """
 
-    loop: Loop | None = None
-    parts: Parts
-    _whole: Workload
+    stage_axis: int | None = None  # no op is split over this axis
 
     @without_collecting()
     def __init__(
@@ -66,10 +59,14 @@ class Workload:
     def _analyse(self, graph: Graph) -> None:
         self.graph, self.segments = graph, find_segments(graph, is_heavy)
         self.bodies = Bodies(graph, self.segments)
-        stage_axis = self.loop.stage_axis if self.loop else None
-        self.analysis = Analysis(graph, self.bodies.shortened(self.bodies.repeats()), stage_axis, self.per_rank)
-        self._proofs: dict[tuple[int | None, bool], Proof] = {}
-        self._last_looped: Workload | None = None
+        self.analysis = Analysis(graph, self.bodies.shortened(self.bodies.repeats()), self.stage_axis, self.per_rank)
+        self._remembered: dict[Hashable, Any] = {}
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gave when this key was first asked for. It lives as long as the workload does."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
 
     def add_skipped(self, run: Run) -> None:
         """Add the blocks that the trace has skipped. The result can be planned, but not run.
@@ -90,66 +87,47 @@ class Workload:
 
     @property
     def whole(self) -> Workload:
-        return self._whole if self.loop else self
+        """The workload as it was captured, from which a subclass derives its graph."""
+        return self
 
-    @cached_property
-    def one_loss(self) -> OneLoss:
-        return with_one_loss(self.graph, self.analysis.rules, loss_tangent(self.graph, output_names(self.joint)))
+    @property
+    def rows(self) -> int:
+        """The batch size, which is the first dimension of the first input that has one."""
+        return next((node.result.shape[0] for node in self.graph.of_kind("input") if node.result.ndim), 1)
+
+    @property
+    def loss_tangent(self) -> Node | None:
+        """The tangent of the returned scalar that is named `loss`, or else of the first scalar, or None."""
+        names = output_names(self.joint)
+        scalars = [node for node in self.graph.of_kind("tangent") if not node.stored and not node.result.ndim]
+        named = [node for node in scalars if names[int(node.key or 0)].endswith((".loss", "['loss']"))]
+        return next(iter(named or scalars), None)
 
     @property
     def has_regions(self) -> bool:
         """Whether the model names the mesh's axes itself."""
         return any(rule.fixed for rule in self.analysis.rules.values())
 
-    def require_loss(self) -> None:
-        if self.graph.of_kind("tangent") and self.one_loss.loss is None:
-            raise NoMicrobatchesError(
-                "With microbatches or a pipeline, the model must return its loss, as one scalar that requires grad."
-            )
-
-    def proof(self, rows: int | None, estimates: bool) -> Proof:
-        if (rows, estimates) not in self._proofs:
-            self._proofs[rows, estimates] = prove(self.one_loss.nodes, self.one_loss.rules, rows, estimates)
-        return self._proofs[rows, estimates]
-
-    @without_collecting()
-    def looped(self, loop: Loop) -> Workload:
-        whole = self.whole
-        if not (whole._last_looped and whole._last_looped.loop == loop):
-            if loop.stage_axis is not None and whole.has_regions:
-                raise NoMicrobatchesError("A model with hand-sharded regions or constraints cannot be a pipeline.")
-            whole._last_looped = whole._for_microbatch(loop, 0)
-        return whole._last_looped
-
-    def smaller(self) -> dict[int, Workload]:
-        """Return the workloads of the microbatches that are smaller than this one's, by their number of rows."""
-        sizes = self.parts.sizes
-        return {sizes[-1]: self.whole._for_microbatch(self.loop, -1)} if self.loop and sizes[-1] < sizes[0] else {}
-
-    def _for_microbatch(self, loop: Loop, at: int) -> Workload:
-        other = object.__new__(Workload)
-        other.model, other.joint, other.loop, other._whole = self.model, self.joint, loop, self
-        other.per_rank = self.per_rank
-        other.parts = parts = loop.parts(batch_rows(self.graph))
-        proof = self.proof(parts.rows if len(parts.ranges) > 1 else None, loop.estimates)
-        other._analyse(looped_graph(self.one_loss, proof, loop, parts, parts.sizes[at], self.graph.evaluated))
-        return other
+    @cached_property
+    def stacks(self) -> set[Node]:
+        """The parameters along whose first dimension an op's rule has its `homes`."""
+        return {
+            self.graph.weights[value.node]
+            for node, rule in self.analysis.rules.items()
+            if rule.homes
+            for value, dims in zip(node.operands, rule.operands, strict=True)
+            if value.node in self.graph.weights and dims[:1] == ((rule.homes,),)
+        }
 
     def share(self, node: Node, settings: Settings) -> float:
-        """Return the fraction of the node's time that remains after fusion, by a compiler or into a matrix product."""
-        if product_of(node, settings.for_gpu):
-            return _BESIDE_A_PRODUCT
+        """Return the fraction of the node's time that remains after fusion."""
         return fused_share(node, self.graph, self.analysis.rules) if settings.compile else 1.0
 
     def seconds(self, node: Node, settings: Settings) -> float:
-        """Return a rough time for the node, on whole tensors on one device."""
-        if node.is_view or node.is_boundary or node.kind == SHARE:
-            return 0.0
-        cluster, flops = settings.cluster, self.analysis.rules[node].flops
-        if flops:
-            return flops / (cluster.peak_flops(node.working_itemsize) * cluster.matmul_efficiency)
-        nbytes = sum(value.nbytes for value in (*node.operands, *node.values))
-        return stream_seconds(nbytes, cluster) * self.share(node, settings)
+        """Return the cost model's time for the node, on whole tensors on one device."""
+        op = ShardedOp(node, StrategySet(self.analysis.rules[node], [(None,)], (1,)), 0)
+        key = self.graph.signatures[node], settings.cluster, *(value.stride for value in (*node.operands, *node.values))
+        return self.remembered(key, lambda: op_seconds(op, settings.cluster)) * self.share(node, settings)
 
     @cached_property
     def names(self) -> dict[Node, str]:
@@ -162,7 +140,7 @@ class Workload:
     @cached_property
     def idle(self) -> set[Node]:
         """The part of backward that training is not expected to run."""
-        return set() if self.loop else idle_nodes(self.graph, expected_tangents(self.graph))
+        return idle_nodes(self.graph, expected_tangents(self.graph))
 
     @cached_property
     def gradients(self) -> dict[Value, int]:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from autoparallel.ir.bodies import Bodies
-from autoparallel.plans.record.profile import Profile
+from autoparallel.search.profile import Profile
 from tests import models
 from tests.graph.graphs import workload_of
 from tests.planner.planning import planner_for

@@ -16,6 +16,7 @@ from autoparallel import CaptureError, ForwardInputs, auto_parallel, plan
 from autoparallel.collectives import local_map
 from autoparallel.ir.nodes import PUT_PART
 from autoparallel.microbatches.loop import Loop
+from autoparallel.microbatches.workload import looped
 from autoparallel.runtime.module import runner_of
 from autoparallel.schedule.compute import Compute
 from tests.module.telling import Net, gradients
@@ -116,7 +117,7 @@ def test_checks_gather_nothing_and_are_not_recomputed():
 def test_checks_keep_no_microbatchs_activations():
     planner = planner_for(*tagger(), (1,))
     assert plan(*tagger(), (1,), microbatches=4).microbatches == 4
-    assert not planner.workload.looped(Loop(4)).graph.of_kind(PUT_PART)
+    assert not looped(planner.workload, Loop(4)).graph.of_kind(PUT_PART)
 
 
 def _padded(mesh, body, is_rounded):

@@ -9,9 +9,9 @@ import torch
 
 from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, plan
 from autoparallel.cost.cluster import PRESETS
+from autoparallel.microbatches import search
 from autoparallel.microbatches.guess import Guess
 from autoparallel.plans.report.html import render
-from autoparallel.search import fastest
 from tests import models
 from tests.models import BF16
 from tests.parity import assert_same, step
@@ -46,8 +46,8 @@ def test_a_job_that_does_not_fit_says_what_would_and_then_does():
 def test_more_microbatches_are_tried_when_the_guess_misses_memory():
     job = (*large(256, 2048, layers=2), (8,), "h100", BF16, "2GiB")
     with (
-        mock.patch.object(Guess, "seconds", lambda self, mesh, stage_axis, wide, count, *_: count),
-        mock.patch.object(fastest, "_MOST_CONFIGS", 1),
+        mock.patch.object(Guess, "of", lambda self, config, budget: (config.loop.count, 1 / config.loop.count)),
+        mock.patch.object(search, "_MOST_CONFIGS", 1),
     ):
         found = plan(*job, microbatches="auto", outputs=("loss",), roles=("fsdp",))
     assert found.microbatches >= 8 and found.peak_memory <= 2 << 30

@@ -6,12 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from autoparallel.microbatches.configs import MicrobatchConfig
 from autoparallel.microbatches.loop import Loop
+from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.microbatches.rows import Accumulator
 from autoparallel.microbatches.sums import AccumulateProduct
 from autoparallel.options import CHUNKED_LOSS
-from autoparallel.search.planner import Planner
 from autoparallel.search.request import precision
 from compat import kernels
 from tests.models import BF16, llama
@@ -87,9 +86,7 @@ def test_every_matrix_of_a_block_is_summed_so(compiles):
         model, inputs = llama(4, 2048, hidden_size=2048, intermediate_size=8192, use_cache=False)
     settings = {"compile": compiles, "without": (CHUNKED_LOSS,), **precision(BF16)}
     whole = planner_for(model, inputs, (1,), settings=settings)
-    looped = Planner(
-        whole.workload, (1,), whole.settings, whole.constraints, config=MicrobatchConfig((1,), Loop(4, None, 1))
-    )
+    looped = MicrobatchConfig(whole.workload, (1,), loop=Loop(4)).planner(whole.settings, whole.constraints)
     turns = looped.best().simulation.turns
     assert (
         sum(isinstance(each, AccumulateProduct) for played in turns.values() for each in played.phase.instructions)

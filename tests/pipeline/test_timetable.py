@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from autoparallel.microbatches.cuts import balanced
+from autoparallel.microbatches.loop import Order
 from autoparallel.microbatches.timetable import (
     BACKWARD,
     FORWARD,
@@ -15,10 +16,10 @@ from autoparallel.microbatches.timetable import (
     Action,
     Link,
     Turn,
+    pace,
     played_in_lockstep,
     timetable,
 )
-from autoparallel.schedule.placed import Order
 
 
 def table_of(stages, count, order, skips=False):
@@ -71,3 +72,9 @@ def test_cuts_count_the_head():
 def test_chunks_stay_even_where_no_cut_relieves_the_busiest_stage():
     costs = [0.0] * 4 + [0.25] * 60  # the first of sixteen blocks is free
     assert balanced(costs, 8, 2, usual=range(0, 64, 4))[1:] == list(range(8, 64, 4))
+
+
+def test_uneven_chunks_slow_a_pipeline_whose_stages_are_even():
+    assert pace([1.0] * 8, 4, Order(2)) == pytest.approx(2)
+    assert pace([1.0, 1.0, 3.0, 1.0], 4, Order()) == pytest.approx(3)
+    assert pace([2.0, 1.0, 1.0, 1.0, 1.0, 2.0, 2.0, 2.0], 4, Order(2)) > 3.1

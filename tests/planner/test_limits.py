@@ -11,12 +11,10 @@ from torch import nn
 
 from autoparallel import AutoParallel, ForwardInputs, auto_parallel, driver, limits, plan
 from autoparallel.microbatches import schedule, simulation
-from autoparallel.microbatches.configs import MicrobatchConfig
 from autoparallel.microbatches.guess import Guess
-from autoparallel.microbatches.loop import Loop
-from autoparallel.schedule.placed import Order
+from autoparallel.microbatches.loop import Loop, Order
+from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.search import clock
-from autoparallel.search.planner import Planner
 from autoparallel.search.settings import Constraints
 from tests.paths import ROOT
 from tests.planner.planning import planner_for
@@ -101,10 +99,10 @@ def test_the_work_does_not_grow_with_rows_or_microbatches():
 
     with (
         mock.patch.object(schedule, "timetable", timetable),
-        mock.patch.object(Guess, "seconds", autospec=True, side_effect=Guess.seconds) as guessed,
+        mock.patch.object(Guess, "of", autospec=True, side_effect=Guess.of) as guessed,
     ):
         plan(Stack(4, 8), torch.empty(735_134_400, 8, device="meta"), (2,), microbatches="auto")
-        assert 1 < len({call.args[4] for call in guessed.call_args_list}) < 50  # of the rows' 1,344 divisors
+        assert 1 < len({call.args[1].loop.count for call in guessed.call_args_list}) < 50  # of the rows' 1,344 divisors
         most = limits.MAX_MICROBATCHES
         found = plan(Stack(), rows(most), (2,), microbatches=most, roles=("pipeline",))
     assert found.microbatches == most and sum(found.details["seconds"].values()) == pytest.approx(found.step_time)
@@ -115,8 +113,8 @@ def test_the_work_does_not_grow_with_rows_or_microbatches():
 )
 def test_a_long_pipeline_is_priced_as_if_every_microbatch_were_played(stages, count, order):
     whole = planner_for(Stack(8), rows(64 * count), (stages,))
-    config = MicrobatchConfig((stages,), Loop(count, 0), order)
-    planner = Planner(whole.workload, (stages,), whole.settings, Constraints(), config=config)
+    config = MicrobatchConfig(whole.workload, (stages,), loop=Loop(count, 0), order=order)
+    planner = config.planner(whole.settings, Constraints())
     best = planner.best()
     with mock.patch.object(simulation, "_MOST_TURNS", 1):
         assert len(simulation.counts_to_play(count, stages, order.rounds)) == 2

@@ -69,8 +69,8 @@ def check_plans(
                 plan = autop.optimize_placement() if seed is None else autop.random_placement(seed)
                 if is_looped == bool(plan.loop):
                     errors = reference.errors(run_step(autop.apply_placement(plan), map_inputs(inputs, distribute))[0])
-                    name = f"{'Best plan' if seed is None else f'Random plan {seed}'}, {phrases.microbatching(plan)}"
-                    lines.append(f"{name.removesuffix(', ')}: {reference.tally(errors)}.")
+                    name = "Best plan" if seed is None else f"Random plan {seed}"
+                    lines.append(f"{', '.join([name, *phrases.execution(plan).values()])}: {reference.tally(errors)}.")
                     if wrong := peers.gather(reference.wrong(errors))[0]:
                         break
         return plan, wrong

@@ -23,7 +23,7 @@ def _product(names: str, left: str, right: str, result: str) -> None:
             found = make(node, [bias, left, right], [result], linear=[(0, 1), (0, 2)], addends=[0])
         return replace(found, flops=2.0 * math.prod(found.sizes.values()))
 
-    rule(names, heavy=True)(build)
+    rule(names, heavy=True, takes_stacks=right.startswith("b"))(build)
 
 
 _product("mm addmm", "i k", "k j", "i j")

@@ -11,6 +11,7 @@ from autoparallel.ops.registry import OpSpec, is_last_result, register
 _BACKWARD = OpSpec(
     rules.attention_backward,
     is_heavy=True,
+    positions="s",
     cost=attention_cost,
     workspace=attention_workspace,
     follow_padding=follow_padding,
@@ -21,5 +22,5 @@ register(
     replace(_BACKWARD, rule=rules.attention, is_state=is_last_result, is_random=lambda node: bool(node["dropout_p"])),
 )
 for _kernel in KERNELS:
-    register(_kernel, OpSpec(rules.named_kernel, is_heavy=True, is_state=lambda value: value.index > 1))
+    register(_kernel, OpSpec(rules.named_kernel, is_heavy=True, positions="s", is_state=lambda value: value.index > 1))
     register(f"{_kernel}_backward", OpSpec(rules.named_kernel, is_heavy=True))

@@ -83,7 +83,7 @@ def _is_per_head(table: Value, batch: int, heads: int) -> bool:
     return table.ndim > 2 and table.shape[0] in (1, batch) and table.shape[1] in (1, heads)
 
 
-@rule("higher_order::flex_attention", heavy=True)
+@rule("higher_order::flex_attention", heavy=True, positions="s")
 def flex_attention(node: Node) -> Rule:
     statistics = [_LSE if value and value.ndim == 3 else "_" for value in node.results[1:]]
     return _flex(node, _FORWARD, 1, [_OUT, *statistics], node.op)

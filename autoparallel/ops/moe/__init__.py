@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from autoparallel.ops.moe import groups, rules  # noqa: F401
 from autoparallel.ops.moe.cost import routed_cost, routed_workspace
+from autoparallel.ops.moe.imbalance import imbalance_details
 from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
 from autoparallel.ops.moe.padding import follow_padding
 from autoparallel.ops.registry import OpSpec, is_last_result, register
@@ -12,5 +13,5 @@ _ROUTED = OpSpec(rules.routes, is_heavy=True, cost=routed_cost, workspace=routed
 _EXPERTS = replace(_ROUTED, rule=rules.experts, follow_padding=follow_padding)
 # Routing is never recomputed, since that would make the host wait for the device again.
 register(ROUTE, replace(_ROUTED, is_state=is_last_result, may_recompute=False))
-register(EXPERTS, replace(_EXPERTS, is_state=is_last_result, makes_state_alone=True))
+register(EXPERTS, replace(_EXPERTS, is_state=is_last_result, makes_state_alone=True, details=imbalance_details))
 register(EXPERTS_BACKWARD, replace(_EXPERTS, is_proportional=rules.is_proportional))

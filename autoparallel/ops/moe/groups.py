@@ -99,7 +99,7 @@ def matrices_gradient(
     return kernel(grad.mT, rows, offs).mT if matrices.stride(2) != 1 else kernel(rows.mT, grad, offs)
 
 
-@rule("_grouped_mm", heavy=True)
+@rule("_grouped_mm", heavy=True, takes_stacks=True)
 def grouped_mm(node: Node) -> Rule | None:
     if node["offs"] is None or node["bias"] is not None or node["self"].ndim != 2:
         return None
@@ -110,7 +110,7 @@ def grouped_mm(node: Node) -> Rule | None:
     return _grouped(node, _product, {"self": "k n", "mat2": "n j"}, ["e k j"])
 
 
-@rule("transformers::grouped_mm_fallback", heavy=True)
+@rule("transformers::grouped_mm_fallback", heavy=True, takes_stacks=True)
 def looped_mm(node: Node) -> Rule:
     return _grouped(node, _product, {"input": "n k", "weight": "e k j"}, ["n j"])
 

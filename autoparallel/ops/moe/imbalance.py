@@ -15,17 +15,17 @@ from autoparallel.ops.moe.rules import IMBALANCE
 from autoparallel.plans.details import Imbalance
 
 
-def imbalance_of(
+def imbalance_details(
     graph: Graph, op_of: Callable[[Node], ShardedOp], recomputed: Set[Node], cluster: Cluster, flying: float, spare: int
-) -> Imbalance | None:
-    """Return the imbalance that a plan is priced for and has room for, or None if no token is sent.
+) -> dict[str, Imbalance]:
+    """Return the imbalance that a plan is priced for and has room for, or nothing if no token is sent.
 
     A rank keeps the activations of `flying` forwards at once, and has `spare` bytes left at its peak. All memory that
     grows with a rank's rows is taken to be alive at that peak.
     """
     ops = [op_of(node) for kind in (EXPERTS, EXPERTS_BACKWARD) for node in graph.of_kind(kind)]
     if not (ops := [op for op in ops if op.strategies.group_axes[op.choice]]):
-        return None
+        return {}
     lasting = passing = worst = 0.0
     for op in ops:
         node, load = op.node, Load.of(op)
@@ -36,6 +36,5 @@ def imbalance_of(
         passing = max(passing, kept * is_redone + routed_workspace(op, cluster))
         worst = max(worst, node["experts"] / max(load.experts, node["per_token"]))
     room = min(IMBALANCE * (1 + spare / (lasting + passing)), worst)
-    return Imbalance(
-        priced=min(IMBALANCE, worst), room=math.floor(100 * room) / 100, worst=math.floor(100 * worst) / 100
-    )
+    room, most = (math.floor(100 * ratio) / 100 for ratio in (room, worst))
+    return {"imbalance": Imbalance(priced=min(IMBALANCE, worst), room=room, worst=most)}

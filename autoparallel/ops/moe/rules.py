@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoparallel.ir.nodes import Graph, Node, Value
+from autoparallel.ir.nodes import Node, Value
 from autoparallel.ops.local import LocalOp
-from autoparallel.ops.moe.kinds import EXPERTS
 from autoparallel.ops.moe.program import GROUPED, PLAIN, Half, Line, Program
 from autoparallel.ops.moe.routing import count_rounds, route
 from autoparallel.ops.moe.running import Experts
@@ -29,12 +28,6 @@ _SLOTS, _KEPT = "(t k)", "e t _"
 
 def half_of(node: Node) -> Half:
     return node["program"].backward if node.backward else node["program"].forward
-
-
-def expert_stacks(graph: Graph) -> set[Node]:
-    """Return the parameters that hold one matrix for each expert."""
-    stacks = (value.node for node in graph.of_kind(EXPERTS) for value in node["stacks"])
-    return {graph.weights[node] for node in stacks if node in graph.weights}
 
 
 def line_flops(line: Line, program: Program) -> float:

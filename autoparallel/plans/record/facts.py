@@ -6,13 +6,10 @@ import math
 from collections.abc import Sequence
 
 from autoparallel.ir.nodes import Graph, is_inexact
-from autoparallel.microbatches.profile import LoopProfile
-from autoparallel.microbatches.simulation import LoopSimulation
-from autoparallel.ops.moe.imbalance import imbalance_of
+from autoparallel.ops.registry import SPECS
 from autoparallel.options import REWRITES
 from autoparallel.plans.details import Baseline, Details, Fallback
 from autoparallel.plans.record.outline import Outline
-from autoparallel.plans.record.profile import Profile
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.settings import Settings
 from autoparallel.units import format_dtype
@@ -20,7 +17,7 @@ from autoparallel.units import format_dtype
 
 def write_details(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) -> Details:
     workload, simulation = planner.workload, priced.simulation
-    profile = LoopProfile(simulation, workload) if isinstance(simulation, LoopSimulation) else Profile(simulation)
+    profile = planner.profile(simulation)
     batch_size, batch_unit = _batch(workload.whole.graph)
     batches = math.prod(planner.mesh) if workload.per_rank else 1  # how many batches the graph stands for
     device_seconds = simulation.step_time * math.prod(planner.mesh) / batches
@@ -49,11 +46,11 @@ def write_details(planner: Planner, priced: PricedPlan, axis_names: Sequence[str
         ],
         model=Outline(planner, priced, axis_names, profile.by_module()).module(),
     )
-    if isinstance(profile, LoopProfile) and priced.placed.stages > 1:
-        details["stages"] = profile.stages()
+    if stages := profile.stages():
+        details["stages"] = stages
     placed, cluster, spare = priced.placed, planner.settings.cluster, max(planner.budget - simulation.peak_memory, 0)
-    if imbalance := imbalance_of(placed.graph, placed.op, placed.recomputed, cluster, planner.pricing.flying, spare):
-        details["imbalance"] = imbalance
+    for own in filter(None, (spec.details for kind, spec in SPECS.items() if placed.graph.of_kind(kind))):
+        details |= own(placed.graph, placed.op, placed.recomputed, cluster, planner.cadence.flying, spare)
     return details
 
 

@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autoparallel.microbatches.placing import config_of, loop_plan
 from autoparallel.plans.data import TensorPlan
 from autoparallel.plans.record.facts import write_details
 from autoparallel.plans.report.plan import Plan
 from autoparallel.schedule.placed import stored_options
 from autoparallel.search.clock import Clock
-from autoparallel.search.fastest import View, fastest, views_of
+from autoparallel.search.fastest import Fastest
 from autoparallel.search.matching import (
     boundary,
     delivered,
     kept_choices,
+    planned_views,
     reduction_name,
     settings_under,
     shape_and_dtype,
@@ -62,9 +62,8 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         **stored_options(placed),
         reduce_dtype=reduction_name(placed.reduce_dtype),
         rewrites=not planner.settings.without,
-        microbatches=workload.loop.count if workload.loop else 1,
         roles=roles_of(placed, planner.settings.roles),
-        loop=loop_plan(placed),
+        **placed.execution.stored(),
     )
 
 
@@ -73,11 +72,13 @@ def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints:
 
     It keeps each choice of `plan` whose op still exists, if a plan with those choices can be found.
     """
-    clock, config, settings = Clock(settings.time_limit), config_of(plan), settings_under(plan, settings)
-    views = [View(workload, plan.mesh_shape, (), config)] if config else views_of(workload, plan.mesh_shape, settings)
+    clock, settings = Clock(settings.time_limit), settings_under(plan, settings)
+    views = planned_views(plan, workload, settings)
     if (kept := kept_choices(plan, workload)) and (len(views) > 1 or not plan.sub_axes):
         with contextlib.suppress(InfeasibleError, TimeoutError):
-            planner = views[0]._replace(sub_axes=plan.sub_axes).planner(settings, replace(constraints, kept=kept))
+            planner = replace(views[0], sub_axes=plan.sub_axes).planner(settings, replace(constraints, kept=kept))
             return write_plan(planner, planner.best(), plan.axis_names)
-    clock = Clock(clock.seconds_left)  # start a new clock, so that the attempt above cannot leave a job with no plan
-    return write_plan(*fastest(views, settings, constraints, clock), plan.axis_names)
+    # This starts a new clock, so that the attempt above cannot leave a job with no plan.
+    fastest = Fastest(settings, constraints, Clock(clock.seconds_left))
+    fastest.solve_each(views)
+    return write_plan(*fastest.result(), plan.axis_names)

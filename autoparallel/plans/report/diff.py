@@ -66,7 +66,7 @@ def _facts(plan: PlanData, details: Details) -> dict[str, str]:
         "roles": ", ".join(plan.roles) or "not recorded",
         "memory budget": format_nbytes(plan.memory_budget),
         "batch": f"{details['batch_size']:,} {details['batch_unit']}",
-        "microbatches": phrases.microbatching(plan) or "none",
+        **phrases.execution(plan),
         **details["settings"],
     }
 

@@ -45,17 +45,17 @@ def setup(details: Details) -> str:
     return ", ".join([f"{details['batch_size']:,} {details['batch_unit']} a step", *settings])
 
 
-def microbatching(plan: PlanData) -> str:
-    """Describe the plan's microbatch and pipeline configuration, or return "" if it has none."""
+def execution(plan: PlanData) -> dict[str, str]:
+    """Describe the plan's microbatch and pipeline configuration under its title, or return nothing if it has none."""
     if (loop := plan.loop) is None:
-        return ""
+        return {}
     words = [f"{plan.microbatches} microbatch{'es' * (plan.microbatches > 1)}"]
     if loop.stage_axis is not None:
         stages = plan.mesh_shape[loop.stage_axis]
         rounds = (len(loop.cuts) + 1) // stages
         words[0] += f" through {stages} stages over {plan.axis_names[loop.stage_axis]}"
         words += [f"{rounds} chunks a stage"] * (rounds > 1) + ["weight gradients deferred"] * loop.defers
-    return ", ".join(words + ["statistics per microbatch allowed"] * loop.estimates)
+    return {"microbatches": ", ".join(words + ["statistics per microbatch allowed"] * loop.estimates)}
 
 
 def imbalance(details: Details) -> str:

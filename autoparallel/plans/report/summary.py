@@ -41,7 +41,7 @@ def summarise(plan: PlanData) -> str:
         [
             title,
             f"  {phrases.setup(details)}",
-            *[f"  {phrases.microbatching(plan)}"] * bool(plan.loop),
+            *(f"  {text}" for text in phrases.execution(plan).values()),
             "",
             memory,
             "  " + ", ".join(f"{kind} {format_nbytes(n)}" for kind, n in details["peak_nbytes"].items() if n),

@@ -10,7 +10,7 @@ import numpy as np
 
 from autoparallel.ir.nodes import LOOP, SHARE, Node
 from autoparallel.ir.sharding.route import ALL_GATHER
-from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane
+from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane, Stage
 from autoparallel.schedule import collectives
 from autoparallel.schedule.instructions import Instruction
 from autoparallel.schedule.liveness import KINDS
@@ -112,6 +112,10 @@ class Profile:
                 if axis in flight.axes:
                     lanes[f"{name} collectives"][_LETTERS[flight.kind]].append((flight.start, flight.end))
         return [Lane(name=name, samples=letters_of(lane, self.simulation.step_time)) for name, lane in lanes.items()]
+
+    def stages(self) -> list[Stage]:
+        """Return an entry for each stage, or none if all ranks run the whole graph."""
+        return []
 
     def memory(self) -> dict[str, list[int]]:
         simulation = self.simulation

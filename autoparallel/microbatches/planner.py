@@ -1,0 +1,106 @@
+"""Plan a step under one microbatch and pipeline configuration."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from autoparallel.cost.moves import send_cost
+from autoparallel.ir.nodes import Node
+from autoparallel.ir.sharding.layout import within_stage
+from autoparallel.microbatches.cuts import Cutter
+from autoparallel.microbatches.execution import Microbatching
+from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Order, stages_of
+from autoparallel.microbatches.profile import LoopProfile
+from autoparallel.microbatches.simulation import LoopSimulation, simulate_loop
+from autoparallel.microbatches.workload import LoopWorkload, looped, one_loss
+from autoparallel.schedule.placed import Placed
+from autoparallel.search.clock import Clock
+from autoparallel.search.fastest import View
+from autoparallel.search.planner import Planner, PricedPlan
+from autoparallel.search.pricing import Cadence
+from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.simulation import Prediction
+from autoparallel.search.solver.search import Search
+from autoparallel.search.styles import Style, sharded_data_parallel
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicrobatchConfig(View):
+    """A whole workload on a mesh, under one microbatch and pipeline configuration."""
+
+    loop: Loop
+    order: Order = Order()  # noqa: RUF009
+    tensor_axis: int | None = None  # in the standard layout that the solver's plan competes with
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def planner(self, settings: Settings, constraints: Constraints, clock: Clock | None = None) -> Planner:
+        if clock:
+            clock.check()
+        return LoopPlanner(self, settings, constraints, clock)
+
+
+class LoopPlanner(Planner):
+    workload: LoopWorkload
+    _simulates_slowly = True  # every stage is simulated
+
+    def __init__(
+        self, config: MicrobatchConfig, settings: Settings, constraints: Constraints, clock: Clock | None
+    ) -> None:
+        self.config, workload, order = config, looped(config.workload, config.loop), config.order
+        count, stages = len(workload.parts.ranges), stages_of(config.mesh, workload.stage_axis)
+        flying = order.most_in_flight(count, stages) / (stages * order.rounds)
+        cadence = Cadence(stages, count + (stages - 1) / order.rounds, flying)
+        super().__init__(workload, config.mesh, settings, constraints, (), clock, cadence)
+
+    def _standard_styles(self) -> dict[str, Style]:
+        axis, inner = self.config.tensor_axis, within_stage(self.mesh, self.stage_axis)
+        name = "FSDP" if axis is None else "FSDP with tensor parallelism"
+        return {f"{name}, with the same microbatches": sharded_data_parallel(self.workload, inner, None, axis)}
+
+    def _fastest_found(self, search: Search) -> PricedPlan:
+        """Solve the standard style first, so that the free search can stop as soon as it is no faster."""
+        self.styled = {name: self.in_style(name) for name in self.styles}
+        rival = next(iter(self.styled.values()), None)
+        return self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
+
+    @cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(self.workload)
+
+    def _execution(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Microbatching:
+        workload, order, stages = self.workload, self.config.order, self.cadence.stages
+
+        def seconds(node: Node) -> float:
+            own = float(self.pricing.by_choice(node)[choices[node]]) * workload.share(node, self.settings)
+            return own * (1 + (node in recomputed))
+
+        cuts: tuple[int, ...] = ()
+        if self.stage_axis is not None:
+            per_byte = send_cost(self.stage_axis, self.mesh, self.settings.cluster)[1] * stages / math.prod(self.mesh)
+            cuts = self._cutter.cuts(stages, order.rounds, seconds, per_byte)
+        return Microbatching(workload.loop, workload.parts, one_loss(workload.whole).loss, order, cuts)
+
+    def simulate(self, placed: Placed) -> LoopSimulation:
+        return simulate_loop(placed, self.simulator)
+
+    def profile(self, simulation: Prediction) -> LoopProfile:
+        assert isinstance(simulation, LoopSimulation)
+        return LoopProfile(simulation, self.workload)
+
+    def varied(self, priced: PricedPlan, placed: Placed, rng: np.random.Generator) -> PricedPlan:
+        if places := list(self._cutter.places):
+            chosen = Microbatching.of(placed)
+            cuts = sorted(map(int, rng.choice(places, len(chosen.cuts))))
+            placed = replace(placed, execution=replace(chosen, cuts=tuple(cuts)))
+        try:
+            return super().varied(priced, placed, rng)
+        except NoMicrobatchesError:  # backward would send a size that depends on data over one of those cuts
+            return priced

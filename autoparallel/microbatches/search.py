@@ -1,0 +1,97 @@
+"""Search the microbatch and pipeline configurations, beside the plans that have neither."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from autoparallel.microbatches.configs import MicrobatchConfigs, Ranked
+from autoparallel.microbatches.loop import NoMicrobatchesError, stages_of
+from autoparallel.microbatches.workload import LoopWorkload, proof_of, require_loss
+from autoparallel.options import AUTO
+from autoparallel.search.clock import Clock
+from autoparallel.search.fastest import Fastest, View
+from autoparallel.search.infeasible import REMEDIES
+from autoparallel.search.planner import Planner, PricedPlan
+from autoparallel.search.randomise import random_of, random_plan
+from autoparallel.search.settings import Constraints, InfeasibleError, Settings
+from autoparallel.search.workload import Workload
+
+# This many configurations are solved, or fewer once the graphs with a plan have this many nodes.
+_MOST_CONFIGS, _SOLVED_NODES = 3, 15_000
+_RANKING_SHARE = 0.4  # the share of the time limit that ranking the configurations may take
+
+
+def fastest_plan(views: Sequence[View], settings: Settings, constraints: Constraints) -> tuple[Planner, PricedPlan]:
+    """Return the planner and the fastest plan over the views and their microbatch and pipeline configurations.
+
+    Each is solved only if its guess is faster than the best plan so far.
+    """
+    clock = Clock(settings.time_limit)
+    fastest = Fastest(settings, constraints, clock)
+    allowed = MicrobatchConfigs(views, settings, constraints, clock.check)
+    ranked = allowed.ranked(clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
+    plain = views if allowed.is_optional else ()
+    plain_seconds = allowed.without_microbatches() if plain and ranked else 0.0
+    if not ranked or plain_seconds <= ranked[0].seconds:
+        fastest.solve_each(plain, min(len(ranked), _MOST_CONFIGS))
+        plain = ()
+    _solve_configs(ranked, fastest, settings, constraints)
+    if plain_seconds <= fastest.step_time:
+        fastest.solve_each(plain)
+    return fastest.result()
+
+
+def _solve_configs(ranked: list[Ranked], fastest: Fastest, settings: Settings, constraints: Constraints) -> None:
+    """Solve the first few configurations, and then ever leaner ones for as long as none fits.
+
+    One that does not fit shows how much memory the guess misses. Those that would then be over the budget go last.
+    """
+    tried, nodes, leanest = 0, 0, 0.0
+    while ranked and nodes <= _SOLVED_NODES:
+        seconds, least_nbytes, config = ranked.pop(0)
+        if (tried := tried + 1) > _MOST_CONFIGS and (fastest.best or least_nbytes >= leanest):
+            break
+        if fastest.best and seconds >= fastest.step_time:
+            continue
+        error = fastest.solve(config, min(len(ranked), max(_MOST_CONFIGS - tried, 0)))
+        nodes += 0 if error else len(config.workload.graph.nodes)
+        if (needed := getattr(error, "smallest_nbytes", math.inf)) < math.inf:
+            budget = constraints.budget(settings, config.mesh, stages_of(config.mesh, config.loop.stage_axis))
+            leanest = min(leanest or math.inf, least_nbytes)
+            ranked = _fitting_first(ranked, least_nbytes * budget / needed)
+
+
+def _fitting_first(ranked: list[Ranked], most_nbytes: float) -> list[Ranked]:
+    """Return those that are guessed to need at most `most_nbytes` in the same order, and then the leanest first."""
+    return sorted(ranked, key=lambda each: max(each.least_nbytes, most_nbytes))
+
+
+def any_plan(
+    views: Sequence[View], settings: Settings, constraints: Constraints, seed: int
+) -> tuple[Planner, PricedPlan]:
+    """Return a planner and a random feasible plan, under a random one of the configurations that are allowed."""
+    if config := MicrobatchConfigs(views, settings, constraints).drawn(np.random.default_rng([seed, 1])):
+        with contextlib.suppress(*[InfeasibleError] * (settings.microbatches == AUTO)):
+            planner = config.planner(settings, constraints)
+            return planner, random_plan(planner, seed)
+    if settings.microbatches == AUTO and (config or constraints.budget_nbytes):  # a random configuration may not fit
+        planner, _ = fastest_plan(views, settings, constraints)
+        return planner, random_plan(planner, seed)
+    return random_of(views, settings, constraints, seed)
+
+
+def _advice(workload: Workload, settings: Settings) -> str:
+    whole, count = workload.whole, workload.loop.count if isinstance(workload, LoopWorkload) else 1
+    if settings.microbatches != AUTO and whole.rows > count:
+        with contextlib.suppress(NoMicrobatchesError):
+            require_loss(whole)
+            proof_of(whole, whole.rows, settings.microbatch_statistics)
+            return 'split the batch, with microbatches="auto"'
+    return ""
+
+
+REMEDIES.append(_advice)
