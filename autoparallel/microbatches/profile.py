@@ -26,7 +26,7 @@ def _as_one_step(simulation: LoopSimulation, workload: Workload) -> tuple[Simula
 
     Each phase appears once, and lasts as long as it keeps the average stage busy.
     """
-    stages, count = len(simulation.ends), len(simulation.schedule.microbatching.parts.ranges)
+    stages, count = len(simulation.ends), simulation.schedule.microbatching.iterations
     turns = sorted(simulation.turns.items(), key=lambda item: item[0].kind != FORWARD)
     phases: list[tuple[PlayedPhase, float]] = [(prologue, 1 / stages) for prologue, _ in simulation.ends]
     phases += [(played, count / stages) for _, played in turns]
@@ -64,10 +64,7 @@ class LoopProfile(Profile):
     def collectives(self, axis_names: Sequence[str]) -> list[Collective]:
         found, schedule = super().collectives(axis_names), self._looped.schedule
         if (axis := schedule.placed.stage_axis) is not None:
-            often, sends = (
-                len(schedule.microbatching.parts.ranges) / schedule.placed.stages,
-                self._looped.sends.values(),
-            )
+            often, sends = schedule.microbatching.iterations / schedule.placed.stages, self._looped.sends.values()
             nbytes, seconds = (often * sum(each[at] for each in sends) for at in range(2))
             calls = round(often * len(sends))
             found.append(

@@ -78,6 +78,6 @@ class LoopSchedule:
         self.ends = Phase(largest.before.phase.sources, sinks=after.sinks)
 
     def timetable(self, links: Mapping[Link, object] | None = None, count: int | None = None) -> Timetable:
-        body, count = self.largest.body, count or len(self.microbatching.parts.ranges)
+        body, count = self.largest.body, count or self.microbatching.iterations
         ordered = tuple(sorted(body.crossings if links is None else links))
         return timetable(self.placed.stages, count, self.microbatching.order, tuple(body.phases), ordered)

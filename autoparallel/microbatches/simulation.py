@@ -198,7 +198,7 @@ class _Player:
             latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, cluster)
             nbytes, is_local = sum(each.sent.nbytes for each in crossings), self._is_local(link)
             sends[link] = nbytes, 0.0 if is_local else len(crossings) * latency + nbytes * per_byte
-        count = len(self.schedule.microbatching.parts.ranges)
+        count = self.schedule.microbatching.iterations
         played = counts_to_play(count, placed.stages, self.schedule.microbatching.order.rounds)
         step_times = []
         for each in played:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -164,6 +164,15 @@ def mismatch(plan: Plan, workload: Workload, mesh: MeshShape, settings: Settings
     return ""
 
 
+def _inherited(strategy_sets: Mapping[Node, StrategySet], text_of: Callable[[Node], str | None]) -> dict[Node, int]:
+    """Return each node's nearest choice to its earlier one, or else to the choice of its first operand."""
+    choices: dict[Node, int] = {}
+    for node, strategies in strategy_sets.items():
+        operands = (strategy_sets[value.node].texts[choices[value.node]] for value in node.operands)
+        choices[node] = choices[node.leader] if node.leader else strategies.nearest(text_of(node) or next(operands, ""))
+    return choices
+
+
 def adapted(plan: Plan, workload: Workload) -> Plan:
     """Return a plan with the same decisions for another graph of the same model, with no solving.
 
@@ -172,11 +181,8 @@ def adapted(plan: Plan, workload: Workload) -> Plan:
     workload = as_planned(plan, workload)
     strategy_sets, names = _strategy_sets(plan, workload), workload.names
     planned, redone = dict(zip(plan.ops, plan.choices, strict=True)), {plan.ops[at] for at in plan.recomputed}
-    texts: dict[Node, str] = {}
-    for node in workload.graph.nodes:
-        inherited = planned.get(names[node]) or next((texts[value.node] for value in node.operands), "")
-        strategies = strategy_sets[node]
-        texts[node] = texts[node.leader] if node.leader else strategies.texts[strategies.nearest(inherited)]
+    choices = _inherited(strategy_sets, lambda node: planned.get(names[node]))
+    texts = {node: strategy_sets[node].texts[at] for node, at in choices.items()}
     recomputed = (at for at, node in enumerate(texts) if names[node] in redone and may_run_again(node))
     ends = {
         f"{kind}s": {
@@ -219,13 +225,9 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
         **stored_options(replace(plan, compiles=settings_under(plan, settings).compile)),
     )
     placed = read_loop(plan, placed, workload, nodes)
-    for node in graph.nodes if sub_axes.divides else ():
-        codes = (
-            choice_codes(strategy_sets[node].choices[choices[node]], strategy_sets[node].rule)
-            if node.is_boundary
-            else ()
-        )
-        if codes and not sub_axes.admits(codes, shape_and_dtype(node)[0]):
+    for node in (node for node in graph.nodes if sub_axes.divides and node.is_boundary):
+        codes = choice_codes(strategy_sets[node].choices[choices[node]], strategy_sets[node].rule)
+        if not sub_axes.admits(codes, shape_and_dtype(node)[0]):
             raise ValueError(f"The plan is damaged: no DTensor can be laid out as its {workload.names[node]}.")
     for kind, planned in _listed(plan).items():
         for name, node in boundary(workload, kind).items():
@@ -270,10 +272,8 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
     old, graph = placed.graph, workload.graph
     if old.digest != graph.digest:
         return None
-    strategy_sets, twins = (
-        workload.analysis.strategy_sets(placed.mesh, placed.joined_axes),
-        dict(zip(old.nodes, graph.nodes, strict=True)),
-    )
+    strategy_sets = workload.analysis.strategy_sets(placed.mesh, placed.joined_axes)
+    twins = dict(zip(old.nodes, graph.nodes, strict=True))
     texts = {twins[node]: placed.strategy_sets[node].texts[at] for node, at in placed.choices.items()}
     choices = {node: strategy_sets[node].by_text.get(text, -1) for node, text in texts.items()}
     try:
@@ -295,10 +295,7 @@ def resize(placed: Placed, workload: Workload) -> Placed:
     workload = as_placed(placed, workload)
     strategy_sets = workload.analysis.strategy_sets(placed.mesh, placed.joined_axes)
     texts = {node.name: placed.strategy_sets[node].texts[at] for node, at in placed.choices.items()}
-    choices: dict[Node, int] = {}
-    for node in workload.graph.nodes:
-        inherited = texts.get(node.name) or next((texts.get(v.node.name) for v in node.operands), None) or ""
-        choices[node] = choices[node.leader] if node.leader else strategy_sets[node].nearest(inherited)
+    choices = _inherited(strategy_sets, lambda node: texts.get(node.name))
     by_name = {node.name: node for node in workload.graph.nodes}
     twins = {node: by_name[node.name] for node in placed.graph.nodes if node.name in by_name}
     names = {node.name for node in placed.recomputed}

@@ -62,7 +62,11 @@ def _code(sink: Node, found: Mapping[Value, Stretch], ranks: int) -> str:
 
 
 def _follow(workload: Workload, inputs: Mapping[Value, Codes], axis: int, backward: bool) -> dict[Value, Stretch]:
-    dims = {value: int(codes[axis][1:]) for value, codes in inputs.items() if codes[axis][0] == "S"}
+    dims = tuple((value, int(codes[axis][1:])) for value, codes in inputs.items() if codes[axis][0] == "S")
+    return workload.remembered((_follow, dims, backward), lambda: _stretches(workload, dict(dims), backward))
+
+
+def _stretches(workload: Workload, dims: Mapping[Value, int], backward: bool) -> dict[Value, Stretch]:
     found = {value: Stretch(dim, 1, value.shape[dim]) for value, dim in dims.items()}
     for node in workload.graph.nodes if found else ():
         if node.backward and not backward:

@@ -36,20 +36,21 @@ def usage_rows(
         examples[key] = value
         return copies[key]
 
-    for node in graph.nodes:
+    for node, count in variables.counts.items():
         if node.kind == "parameter":
             trained = node in graph.trained
             states = 1 + OPTIMIZER_STATES[settings.optimizer] * trained
             scratch = trained and settings.optimizer is not None and settings.cluster.is_gpu
             earlier = trained and settings.keeps_gradients
-            held(node.result)[:] += (states + earlier, states + trained + max(scratch, earlier), 1, -1)
+            early, late = states + earlier, states + trained + max(scratch, earlier)
+            held(node.result)[:] += count * np.array([early, late, 1, -1])
         elif node.kind in ("buffer", "constant", "input"):
-            held(node.result)[:, : LATE + 1] += 1
+            held(node.result)[:, : LATE + 1] += count
         elif node.kind in ACCUMULATORS or _enters_loop(node, graph):
             for value in node.values:
-                held(value)[:, EARLY] += 1 / stages
+                held(value)[:, EARLY] += count / stages
         elif not node.backward:
-            keeps = [flying * (node in tier) for tier in kept]
+            keeps = [count * flying * (node in tier) for tier in kept]
             for value in node.values if any(keeps) else ():
                 held(value)[:, EARLY] += keeps
     returned = _returned(workload) if settings.keeps_outputs else set()
@@ -58,7 +59,7 @@ def usage_rows(
         held(value)[:, LATE] += 1
     for value in temporaries(workload, kept[0]):
         held(value)[:, EARLY] += value not in returned
-    for value in in_flight(workload):
+    for value in workload.remembered(in_flight, lambda: in_flight(workload)):
         passing = [value.node not in tier for tier in kept]
         held(value)[:, EARLY] += passing
         held(value)[:, LATE] += 1
@@ -82,11 +83,10 @@ def _returned(workload: Workload) -> set[Value]:
 
 def temporaries(workload: Workload, kept: Set[Node]) -> list[Value]:
     """Return the largest values around the turn from forward to backward, such as the logits."""
-    last = len(workload.segments.names) - 1
     values = [
         value
-        for node in workload.graph.nodes
-        if workload.segments.index[node] == last and node not in kept and node not in workload.graph.weights
+        for node in workload.segments.members[-1]
+        if node not in kept and node not in workload.graph.weights
         if not (node.is_view or node.is_boundary or node.kind == SHARE or node.runs_in_chunks or node in workload.idle)
         if node.time == LOOP and node.kind not in ACCUMULATORS
         for value in node.values

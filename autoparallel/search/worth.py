@@ -17,6 +17,7 @@ from autoparallel.ops.registry import is_heavy
 from autoparallel.search.workload import Workload
 
 _TRIES = 3  # each may add a tier between the least and the most, and every tier is one more for the solver
+_CLEARLY_CHEAPER = 0.97  # a tier must free its bytes for less time than the levels between its neighbours do
 
 
 class _Item(NamedTuple):
@@ -104,8 +105,9 @@ def tiers_by_worth(
         if not gaps or gaps[-1][1].seconds <= gaps[-1][0].seconds:
             break
         low, high = gaps.pop()
-        middle = tier((low.nbytes - high.nbytes) / (high.seconds - low.seconds))
-        if high.nbytes < middle.nbytes < low.nbytes:
+        middle = tier(price := (low.nbytes - high.nbytes) / (high.seconds - low.seconds))
+        is_cheaper = (middle.seconds - low.seconds) * price < _CLEARLY_CHEAPER * (low.nbytes - middle.nbytes)
+        if high.nbytes < middle.nbytes < low.nbytes and is_cheaper:
             tiers.append(middle)
             gaps += (low, middle), (middle, high)
     found = [set(forced)]

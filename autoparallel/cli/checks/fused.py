@@ -54,6 +54,19 @@ def _compare(what: object, actual: Sequence[Tensor], expected: Sequence[Tensor])
             raise ValueError(f"{result} in {actual[0].dtype} is off by {error:.1e} for {what}")
 
 
+def _plain_attention(leaves: Sequence[Tensor], seen: Tensor, out: Tensor, p: float, grad: Tensor) -> list[Tensor]:
+    """Return attention's output and the gradients of its queries, keys, values and, if there is one, learned mask.
+
+    With dropout the values are an identity matrix, so that the kernel's `out` shows which weights it dropped.
+    """
+    leaves = [x.double().requires_grad_() for x in leaves]
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in leaves[:3])
+    logits = q @ k.mT / q.shape[-1] ** 0.5 + sum(leaves[3:])
+    weights = logits.masked_fill(~seen, -1e30).softmax(-1) * seen
+    plain = (weights * (out != 0) / (1 - p) if p else weights) @ v
+    return [plain, *torch.autograd.grad(plain, leaves, grad.double())]
+
+
 def _attention(kernel: str, case: _Case, dtype: torch.dtype, device: torch.device) -> bool:
     """Check one attention case against plain arithmetic. Return False if the kernel does not support the case."""
     queries, keys = ((2, heads, case.length, case.width) for heads in (4, case.key_heads))
@@ -61,7 +74,7 @@ def _attention(kernel: str, case: _Case, dtype: torch.dtype, device: torch.devic
     mask, learned, causal, p = None, case.mask == torch.float32, case.mask is None, case.dropout_p
     if case.mask:
         mask = scores if learned else (scores > -1).index_fill(2, torch.tensor([3], device=device), False)
-    if p:  # the output then shows which weights were dropped
+    if p:
         v = torch.eye(case.length, dtype=dtype, device=device).expand(keys)
     only = "flash" if kernel == "cpu" else kernel
     if kernels.choose_attention(q, k, v, mask, p, causal, device=device, mask_grad=learned, backends=only) != kernel:
@@ -71,15 +84,9 @@ def _attention(kernel: str, case: _Case, dtype: torch.dtype, device: torch.devic
     gradients = kernels.attention_backward(
         _awkward(grad), given[0], given[1], given[2], mask, _awkward(out), state, p, causal, None, learned
     )
-
-    leaves = [x.double().requires_grad_() for x in (q, k, v, scores)[: 3 + learned]]
-    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in leaves[:3])
     seen = torch.ones_like(scores, dtype=torch.bool) if mask is None or learned else mask
-    seen = seen.tril() if causal else seen
-    logits = q @ k.mT / case.width**0.5 + (leaves[3] if learned else 0)
-    weights = logits.masked_fill(~seen, -1e30).softmax(-1) * seen
-    plain = (weights * (out != 0) / (1 - p) if p else weights) @ v
-    _compare(case, [out, *gradients[: len(leaves)]], [plain, *torch.autograd.grad(plain, leaves, grad.double())])
+    expected = _plain_attention((q, k, v, scores)[: 3 + learned], seen.tril() if causal else seen, out, p, grad)
+    _compare(case, [out, *gradients[: 3 + learned]], expected)
     return True
 
 
@@ -104,12 +111,7 @@ def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> b
         return False
     out, state = masked.forward(q, k, v, [shown], tiling._replace(scores=scores))
     gradients = masked.backward(grad, q, k, v, [shown], out, state)
-
-    leaves = [x.double().requires_grad_() for x in (q, k, v)]
-    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in leaves)
-    weights = (q @ k.mT / length**0.5).masked_fill(~seen, -1e30).softmax(-1) * seen
-    whole = (weights * (out != 0) / (1 - p) if p else weights) @ v
-    expected = [whole, *torch.autograd.grad(whole, leaves, grad.double())]
+    expected = _plain_attention((q, k, v), seen, out, p, grad)
     _compare(f"a padded batch in tiles, with dropout {p}", [out, *gradients[:3]], expected)
     return True
 

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from autoparallel.ir.nodes import Graph, is_inexact
+from autoparallel.ir.nodes import is_inexact
 from autoparallel.ops.registry import SPECS
 from autoparallel.options import REWRITES
 from autoparallel.plans.details import Baseline, Details, Fallback
 from autoparallel.plans.record.outline import Outline
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.settings import Settings
+from autoparallel.search.workload import Workload
 from autoparallel.units import format_dtype
 
 
 def write_details(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) -> Details:
     workload, simulation = planner.workload, priced.simulation
     profile = planner.profile(simulation)
-    batch_size, batch_unit = _batch(workload.whole.graph)
+    batch_size, batch_unit = _batch(workload.whole)
     batches = math.prod(planner.mesh) if workload.per_rank else 1  # how many batches the graph stands for
     device_seconds = simulation.step_time * math.prod(planner.mesh) / batches
     details = Details(
@@ -62,16 +63,16 @@ def _settings(settings: Settings) -> dict[str, str]:
     return named | {"kernels": "compiled"} if settings.compile else named
 
 
-def _batch(graph: Graph) -> tuple[int, str]:
+def _batch(workload: Workload) -> tuple[int, str]:
     """Return the batch's size and its unit.
 
     It counts tokens if an input is an integer matrix and the model has an embedding, or else the first input's rows.
     """
-    inputs = [node.result for node in graph.of_kind("input") if node.result.ndim]
+    inputs = (node.result for node in workload.graph.of_kind("input"))
     ids = [v for v in inputs if v.ndim == 2 and not is_inexact(v.dtype)]
-    if ids and graph.of_kind("aten::embedding"):
+    if ids and workload.graph.of_kind("aten::embedding"):
         return ids[0].numel, "tokens"
-    return inputs[0].shape[0] if inputs else 1, "samples"
+    return workload.rows, "samples"
 
 
 def _seconds_at_peak(planner: Planner) -> float:
