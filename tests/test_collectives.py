@@ -9,7 +9,7 @@ from autoparallel import CaptureError, plan, with_sharding_constraint
 from autoparallel import collectives as c
 from examples import moe_all_to_all
 from tests.parity import TOLERANCE, check_parity
-from tests.planner.planning import planner_for
+from tests.search.planning import planner_for
 
 S0, S1, R, P = Shard(0), Shard(1), Replicate(), Partial()
 

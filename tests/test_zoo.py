@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import zoo
-from tests.graph.graphs import workload_of
+from tests.ir.graphs import workload_of
 from tests.parity import check_parity
 from tests.paths import ROOT
 

@@ -17,7 +17,7 @@ from tests import models
 from tests.compat.cases import Net, rows
 from tests.models import BF16
 from tests.parity import as_inputs, assert_same, by_batch, mapped, step, whole
-from tests.planner.planning import planner_for
+from tests.search.planning import planner_for
 
 pytestmark = pytest.mark.quick
 BFLOAT, HALF, FLOAT = torch.bfloat16, torch.float16, torch.float32

@@ -18,16 +18,15 @@ from tests import models, zoo
 from tests.gpu.stand_ins import cuda_kernels
 from tests.gpu.test_autocast import Diffusion
 from tests.gpu.waits import host_waits
-from tests.heads import test_heads
-from tests.heads.losses import CLUSTER, small_heads
 from tests.in_place import test_models
-from tests.lower import test_async_tp
-from tests.masks.samples import decoder
 from tests.models import BF16
 from tests.module import test_checks, test_eager, test_effects, test_guards
 from tests.module.telling import gradients, tell
+from tests.ops.attention.samples import decoder
+from tests.ops.test_splits import densely, flex
 from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, step, whole
-from tests.rules.test_splits import densely, flex
+from tests.passes import test_async_tp, test_chunked_loss
+from tests.passes.losses import CLUSTER, small_heads
 from tests.runtime import test_padding
 from tests.runtime.tools import parallel, seeded_step
 
@@ -102,7 +101,7 @@ def test_products_in_strips_equal_one_process(pool):
 
 
 def test_a_head_in_chunks_equals_one_process(pool):
-    assert pool.run(test_heads._losses, (2,), ["plain", "z-loss"], (0,))[0] == [1, 1]
+    assert pool.run(test_chunked_loss._losses, (2,), ["plain", "z-loss"], (0,))[0] == [1, 1]
 
 
 def every_expert(name):

@@ -11,10 +11,10 @@ from autoparallel.ops.attention.attend import MaskedAttention
 from autoparallel.ops.attention.formula import TRUE, Comparison, Flag, Mask, all_of
 from compat import kernels
 from tests.gpu.stand_ins import cuda_kernels
-from tests.masks import samples
-from tests.masks.test_context import attending, context
-from tests.masks.test_models import small_tiles
 from tests.models import BF16
+from tests.ops.attention import samples
+from tests.ops.attention.test_context import attending, context
+from tests.ops.attention.test_models import small_tiles
 from tests.parity import as_inputs, assert_same, relative_error, step
 from tests.runtime.tools import parallel, seeded_step
 

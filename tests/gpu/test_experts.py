@@ -10,9 +10,9 @@ from torch import nn
 from autoparallel import AutoParallel, plan
 from autoparallel.cost.cluster import PRESETS
 from compat.kernels import grouped
-from tests.experts import forms
-from tests.experts.test_forms import require_sent
 from tests.models import BF16
+from tests.ops.moe import forms
+from tests.ops.moe.test_forms import require_sent
 from tests.parity import as_inputs, relative_error, step
 from tests.runtime.tools import seeded_step
 

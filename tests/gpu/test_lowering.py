@@ -14,7 +14,7 @@ from autoparallel.ops.local import LocalOp, bind
 from autoparallel.ops.oracle import check_rule, sample_node
 from autoparallel.ops.registry import rule_of
 from compat import CaptureError, capture_joint, ops
-from tests.graph.graphs import workload_of
+from tests.ir.graphs import workload_of
 
 pytestmark = pytest.mark.quick
 aten = torch.ops.aten

@@ -22,7 +22,7 @@ from tests import models
 from tests.models import Function
 from tests.parity import by_batch, mapped
 from tests.paths import ROOT
-from tests.planner.planning import LiveBytes
+from tests.search.planning import LiveBytes
 
 
 def test_the_default_budget_leaves_room_for_cuda_nccl_and_the_allocator():

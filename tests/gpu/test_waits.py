@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoparallel.runtime.ranks.replicas import FIRST_CALLS
-from tests.experts.forms import mixture
 from tests.gpu.stand_ins import cuda_kernels
 from tests.gpu.waits import host_waits
-from tests.masks import samples
 from tests.models import BF16
 from tests.module.test_checks import tagger
+from tests.ops.attention import samples
+from tests.ops.moe.forms import mixture
 from tests.parity import as_inputs, assert_same, step
 from tests.runtime.tools import parallel, seeded_step
 

@@ -14,8 +14,8 @@ from tests.in_place import stock
 from tests.in_place.test_loops import REGIONS, WIDTH, Net
 from tests.in_place.tools import assert_alike, call, pair, snapshot, train_both, under_ddp
 from tests.module.telling import Stories
-from tests.planner.planning import LiveBytes
 from tests.runtime import test_save_pretrained as saving
+from tests.search.planning import LiveBytes
 
 case = Stories()
 

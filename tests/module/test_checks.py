@@ -21,8 +21,8 @@ from autoparallel.runtime.module import runner_of
 from autoparallel.schedule.compute import Compute
 from tests.module.telling import Net, gradients
 from tests.parity import as_inputs, assert_same, by_batch, step, whole
-from tests.planner.planning import collectives, planner_for
 from tests.runtime.tools import parallel, seeded_step, state_of
+from tests.search.planning import collectives, planner_for
 
 CLASSES, WIDTH = 12, 8
 

@@ -9,9 +9,9 @@ import torch
 import autoparallel
 from autoparallel.runtime.measuring import Measurement
 from compat.compile import pieces
-from tests.heads.losses import CLUSTER, predictor, small_heads
 from tests.models import llama
 from tests.parity import as_inputs, by_batch, check_parity
+from tests.passes.losses import CLUSTER, predictor, small_heads
 from tests.runtime.tools import parallel
 
 
