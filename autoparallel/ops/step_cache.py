@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 # A cache lasts for one forward with its backward, or for one microbatch.
-StepCache: TypeAlias = dict[Hashable, dict[Any, Any]]
+StepCache: TypeAlias = dict[Hashable, Any]
 _RUNNING: ContextVar[tuple[Sequence[Any], StepCache | None]] = ContextVar("running", default=((), None))
 
 
@@ -33,3 +33,8 @@ def step_cache(position: int, argument: str) -> dict[Any, Any] | None:
         return None
     named = zip(instructions[position].node.operand_names, instructions[position].inputs, strict=False)
     return cache.setdefault(tuple((buffer.value, buffer.layout) for name, buffer in named if name == argument), {})
+
+
+def step_value(key: Hashable) -> Any:
+    """Return what the caller of the running step has put into its cache before the step began."""
+    return (_RUNNING.get()[1] or {})[key]

@@ -9,9 +9,11 @@ from compat.kernels.products import add_product
 from compat.kernels.rms_norm import rms_norm, rms_norm_backward
 from compat.kernels.scale import scale
 from compat.kernels.sdpa import attention, attention_backward, call_named_kernel, logsumexp_in
+from compat.kernels.varlen import Lengths, varlen_attention, varlen_attention_backward
 
 __all__ = [
     "FUSED",
+    "Lengths",
     "add_product",
     "attention",
     "attention_backward",
@@ -29,4 +31,6 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "scale",
+    "varlen_attention",
+    "varlen_attention_backward",
 ]

@@ -46,6 +46,10 @@ def _operand(kernel: str, x: Tensor) -> Tensor:
     return aligned_rows(x) if kernel in FUSED else dense_rows(x)
 
 
+def flash_operand(x: Tensor) -> Tensor:
+    return _operand("flash", _padded("flash", x))
+
+
 def _like_output(kernel: str, x: Tensor, q: Tensor) -> Tensor:
     """Return an output or its gradient in the layout that the kernel's forward gives its output.
 

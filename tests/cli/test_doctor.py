@@ -45,6 +45,7 @@ def test_under_torchrun_it_tries_the_jobs_kernels_collectives_and_step():
         "cluster",
         "attention cpu",
         "masks cpu",
+        "variable lengths",
         "RMSNorm",
         "grouped matmul",
         "collectives dp",

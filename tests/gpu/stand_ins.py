@@ -45,6 +45,8 @@ def cuda_kernels(preferred=None, any_dtype=False, capability=None):
             for suffix, function in (("", _forward), ("_backward", _backward)):
                 op = getattr(aten, f"_scaled_dot_product_{kernel}_attention{suffix}").default
                 library.impl(op, functools.partial(_attention, function, kernel, op, calls, any_dtype), "CPU")
+        for op in (aten._flash_attention_forward.default, aten._flash_attention_backward.default):
+            library.impl(op, functools.partial(_varlen, op, calls), "CPU")
         if preferred:
             stack.enter_context(mock.patch.dict(backends._ASKERS, cpu=backends._ASKERS["cuda"]))
             stack.enter_context(mock.patch.object(torch, "_fused_sdp_choice", functools.partial(choice, preferred)))
@@ -192,6 +194,47 @@ def _backward(kernel, op, args, blanks):
             dk, dv = dk + overflowed.sum(), dv + overflowed.sum()
     gradients = dq, dk, dv, grad_scores
     return tuple(blank if blank is None else _like(blank, x) for blank, x in zip(blanks, gradients, strict=False))
+
+
+def _varlen(op, calls, *args, **kwargs):
+    """Flash attention on sequences that lie end to end. Its causal mask and its window end at a sequence's last key."""
+    named, is_backward = ops.name_arguments(op, args, kwargs), "backward" in str(op)
+    calls["varlen" + "_backward" * is_backward] += 1
+    tensors = {name: named[name] for name in ("query", "key", "value", "grad_out", "out") if name in named}
+    for name, x in tensors.items():
+        _assert_aligned(name, x)
+        assert x.dtype in HALF and x.ndim == 3 and x.shape[2] == named["query"].shape[2] and x.shape[2] % 8 == 0
+    sides = []
+    for side, x in (("q", named["query"]), ("k", named["key"])):
+        starts = named[f"cum_seq_{side}"]
+        lengths = starts.diff()
+        assert starts.dtype == torch.int32 and starts.is_contiguous() and (starts[0], starts[-1]) == (0, len(x))
+        assert lengths.min() > 0 and lengths.max() <= named[f"max_{side}"]
+        sequence = torch.repeat_interleave(lengths)
+        sides.append((sequence, torch.arange(len(x)) - starts[1:][sequence]))
+    (of_queries, from_end), (of_keys, keys_from_end) = sides
+    left, right = named.get("window_size_left"), 0 if named["is_causal"] else named.get("window_size_right")
+    seen, ahead = of_queries[:, None] == of_keys, keys_from_end - from_end[:, None]
+    seen &= (True if left in (None, -1) else ahead >= -left) & (True if right in (None, -1) else ahead <= right)
+    dense = {name: x.transpose(0, 1)[None] for name, x in tensors.items()}
+    dense |= {
+        "attn_bias": seen.float().log(),
+        "is_causal": False,
+        "dropout_p": named["dropout_p"],
+        "scale": named["scale"],
+    }
+    if is_backward:
+        assert named["out"].is_contiguous() and named["grad_out"].is_contiguous()
+        seed, mark = (named[each.name] for each in op._schema.arguments[12:14])
+        assert mark == MARKS["unused"]
+        dense |= {"philox_seed": seed, "logsumexp": named["logsumexp"][None]}
+        return tuple(
+            x[0].transpose(0, 1) for x in _backward("flash", op, dense, [dense[x] for x in ("query", "key", "value")])
+        )
+    seed = int(torch.randint(1 << 30, ())) if named["dropout_p"] else 0
+    *_, v, _, scores, gain = _scores(dense, seed)
+    out = ((scores.softmax(-1) * gain) @ v)[0].transpose(0, 1).to(named["query"].dtype).contiguous()
+    return out, scores.logsumexp(-1)[0], torch.tensor(seed), torch.tensor(MARKS["unused"]), torch.empty(0)
 
 
 def _grouped_mm(calls, capability, left, right, offs):

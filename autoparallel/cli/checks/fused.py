@@ -11,8 +11,10 @@ from torch import Tensor
 
 from autoparallel.cli.checks.step import relative_error
 from autoparallel.ops.attention.attend import MaskedAttention
+from autoparallel.ops.attention.blocks import ALL, Block
 from autoparallel.ops.attention.formula import Flag
 from autoparallel.ops.attention.tiles import Pace, Scores
+from autoparallel.ops.attention.varlen import Sequences, Varlen
 from compat import kernels
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -119,6 +121,35 @@ def _tiles(kernel: str, dtype: torch.dtype, p: float, device: torch.device) -> b
 def check_tiles(kernel: str, device: torch.device) -> int:
     """Return how many cases of tiled attention under a mask the kernel supports. Raise ValueError if one is wrong."""
     return sum(_tiles(kernel, dtype, p, device) for dtype, p in itertools.product(_TOLERANCES, (0.0, 0.25)))
+
+
+def _sequences(dtype: torch.dtype, p: float, window: int, device: torch.device) -> None:
+    """Check attention on three causal sequences, between which lie a query that sees nothing and two that see one."""
+    blocks = [
+        Block(run, run, window if window < len(run) - 1 else ALL, 0)
+        for run in (range(21), range(24, 27), range(27, 52))
+    ]
+    blocks[1:1] = [Block(range(21, 22), range(0)), Block(range(22, 24), range(21))]
+    q, k, v, grad = _normal(dtype, device, *((1, heads, 52, 52) for heads in (4, 2, 2, 4)))
+    v = torch.eye(52, dtype=dtype, device=device).expand_as(v) if p else v
+    varlen = Varlen.of({"dropout_p": p, "scale": None}, {"q": q, "k": k, "v": v}, device)
+    out, state = varlen.forward(q, k, v, Sequences(blocks, 25, device))
+    gradients = varlen.backward(grad, q, k, v, out, state)
+
+    seen, behind = torch.zeros(52, 52, dtype=torch.bool), torch.arange(52)[:, None] - torch.arange(52)
+    for block in blocks:
+        part = slice(block.queries.start, block.queries.stop), slice(block.keys.start, block.keys.stop)
+        seen[part] = True if block.right else ((behind >= 0) & ((behind <= window) | (window == ALL)))[part]
+    expected = _plain_attention((q, k, v), seen.to(device), out, p, grad)
+    _compare(f"sequences of different lengths, with dropout {p}", [out, *gradients[:3]], expected)
+
+
+def check_sequences(device: torch.device) -> int:
+    """Return how many cases of attention on variable lengths were checked. Raise ValueError if one is wrong."""
+    cases = list(itertools.product(_TOLERANCES, (0.0, 0.25), (ALL, 4)))
+    for case in cases:
+        _sequences(*case, device)
+    return len(cases)
 
 
 def check_rms_norm(device: torch.device) -> int:

@@ -60,6 +60,7 @@ def examine_mesh(mesh: DeviceMesh, device: torch.device, compiled: bool) -> Iter
     for name in FUSED if device.type == "cuda" else ["cpu"]:
         checks[f"attention {name}"] = functools.partial(_kernel, kernels.check_attention, name, device)
         checks[f"masks {name}"] = functools.partial(_kernel, kernels.check_tiles, name, device)
+    checks["variable lengths"] = functools.partial(_kernel, kernels.check_sequences, device)
     checks["RMSNorm"] = functools.partial(_kernel, kernels.check_rms_norm, device)
     checks["grouped matmul"] = functools.partial(_kernel, kernels.check_grouped_mm, device)
     for axis, name in enumerate(mesh.mesh_dim_names or ()):

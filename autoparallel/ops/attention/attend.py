@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from autoparallel.ops.attention import tiles
+from autoparallel.ops.attention.blocks import blocks_by_row, joined
 from autoparallel.ops.attention.formula import CAUSAL, Flag, Formula, Mask, all_of, depends_on_data, literals
 from autoparallel.ops.attention.survey import survey
 from autoparallel.ops.attention.tiles import BIASED, TRIANGLE, Scores, Tile
+from autoparallel.ops.attention.varlen import BY_BLOCKS, Sequences, Varlen
 from compat import kernels
 from compat.compile.boxes import packed_away, unpacked
 
 _TILED = "tiled"
 Done: TypeAlias = list[tuple[Tile, tuple[Any, ...]]]  # each tile with its kernel's state
-Surveys: TypeAlias = dict[Hashable, np.ndarray]  # surveys that the host has read, of masks over the same vectors
+Surveys: TypeAlias = dict[Hashable, Any]  # what the host has read of masks over the same vectors
 
 
 class Tiling(NamedTuple):
@@ -123,6 +125,40 @@ class MaskedAttention:
         else:
             out, done = self.merged(chosen, tiling, mask, q, k, v)
         return out, (_TILED, packed_away(done, q.device))
+
+    def packed(
+        self,
+        varlen: Varlen,
+        tiling: Tiling | str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        vectors: Sequence[Tensor],
+        is_blank: bool = False,
+        surveys: Surveys | None = None,
+    ) -> tuple[Tensor, tuple[Any, ...]]:
+        """Run forward on packed rows, with each document as one sequence, or as tiles if a row has no such form."""
+        if is_blank:
+            return varlen.forward(q, k, v, None)
+        surveys, key = {} if surveys is None else surveys, (BY_BLOCKS, self.with_causal)
+        if key not in surveys:
+            (rows, _, length, _), host = q.shape, torch.device("cpu")
+            mask, listed = (
+                Mask(self.with_causal, [x.cpu() for x in vectors], length, length, host),
+                np.ones((rows, length)),
+            )
+            blocks = joined(blocks_by_row(mask, listed, listed, True), [length] * rows, [length] * rows)
+            surveys[key] = Sequences(blocks, length, q.device) if all(each.bias is None for each in blocks) else None
+        if surveys[key]:
+            return varlen.forward(q, k, v, surveys[key])
+        out, state = self.forward(q, k, v, vectors, tiling, surveys=surveys)
+        return out, (BY_BLOCKS, packed_away(state, q.device))
+
+    def packed_backward(self, varlen: Varlen, vectors: Sequence[Tensor], lse: tuple[Any, ...], **args: Any) -> Any:
+        """Run the backward of `packed`, whose state is a tuple if it has run as tiles."""
+        if isinstance(state := unpacked(lse[1], None), tuple):
+            return self.backward(vectors=vectors, lse=state, **args)
+        return varlen.backward(lse=lse, **args)
 
     def merged(
         self, chosen: Sequence[Tile], tiling: Tiling, mask: Mask, q: Tensor, k: Tensor, v: Tensor, first: int = 0

@@ -17,13 +17,23 @@ from autoparallel.ir.sharding.route import ALL_TO_ALL
 from autoparallel.ops.attention import tiles
 from autoparallel.ops.attention.attend import is_keyed
 from autoparallel.ops.attention.context import known_tiles
-from autoparallel.ops.attention.formula import CAUSAL, TRUE, Formula, all_of, depends_on_data, literals
+from autoparallel.ops.attention.formula import (
+    CAUSAL,
+    TRUE,
+    Formula,
+    all_of,
+    bounds_of,
+    depends_on_data,
+    is_packing,
+    literals,
+)
 from autoparallel.ops.attention.rebalance import QueryMove, clipped, kept, query_moves
 from autoparallel.ops.attention.tiles import BIASED, TRIANGLE, Scores, Tile
 from autoparallel.ops.choices import ShardedOp
 from autoparallel.ops.cost import shard_shapes, touched_nbytes
 
 _MERGE_LAUNCHES = 9
+_WIDEST_FOR_FLASH = 256
 
 
 class Masked(NamedTuple):
@@ -91,9 +101,37 @@ class Masked(NamedTuple):
 
 def _tiled(op: ShardedOp, cluster: Cluster) -> Masked | None:
     """Describe attention that has a formula or rebalances queries. Return None for one plain call of a kernel."""
-    if "formula" not in op.node.args and op.group_size == 1:
+    if op.group_size == 1 and ("formula" not in op.node.args or _is_packed(op.node, cluster)):
         return None
     return Masked.of(op.node, op.operand_shapes(), cluster, op.group_size)
+
+
+def _has_flash(node: Node, cluster: Cluster) -> bool:
+    (*_, width), backends = node["q"].shape, (node.leader or node).args.get("backends") or "flash"
+    is_taken = node["q"].itemsize <= 2 and width == node["v"].shape[3] <= _WIDEST_FOR_FLASH
+    return cluster.tensor_cores and is_taken and "flash" in backends.partition(">")[0]
+
+
+def _is_packed(node: Node, cluster: Cluster) -> bool:
+    """Return whether the node's rows are packed, and run as sequences of variable lengths."""
+    return is_packing(node["formula"]) and node["q"].shape[2] == node["k"].shape[2] and _has_flash(node, cluster)
+
+
+def _kernels(op: ShardedOp, cluster: Cluster) -> list[tuple[kernels.Attention, float]]:
+    """Return the one kernel call of each batch that is priced, with its speed.
+
+    Whole rows go to the fastest kernel, and sequences of other lengths to flash attention.
+    """
+    node, call = op.node, kernel_call(op.node, op.work)
+    slower = cluster.flash_speed if _has_flash(node, cluster) else 1.0
+    if listed := node.args.get("listed"):
+        return [(call._replace(keys=listed.keys, causal=False), 1.0 if listed.is_whole_rows else slower)]
+    if "formula" not in node.args:
+        return [(call, 1.0)]
+    bounds = bounds_of(node["formula"])
+    call = call._replace(causal=call.causal or any(each.relation in ("le", "lt") for each in bounds))
+    has_window = any(each.relation in ("ge", "gt") for each in bounds)
+    return [(call._replace(keys=call.keys // n), slower if n > 1 or has_window else 1.0) for n in tiles.DOCUMENTS]
 
 
 def kernel_call(node: Node, work: float = 1.0) -> kernels.Attention:
@@ -114,7 +152,9 @@ def attention_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     node, masked = op.node, _tiled(op, cluster)
     if not masked:
         nbytes = sum(touched_nbytes(value, shape) for value, shape in shard_shapes(op))
-        return Cost(kernels.attention_seconds(kernel_call(node, op.work), nbytes, cluster))
+        return Cost(
+            max(kernels.attention_seconds(call, nbytes, cluster) / speed for call, speed in _kernels(op, cluster))
+        )
     seconds = masked_seconds(masked, cluster)
     if not (op.group_axes and (moved := masked.moved_nbytes())):
         return Cost(seconds)
@@ -130,7 +170,8 @@ def attention_workspace(op: ShardedOp, cluster: Cluster) -> int:
     node = op.node
     named = dict(zip(node.operand_names, op.operand_shapes(), strict=True))
     (*heads, queries, width), keys, itemsize = named["q"], named["k"][2], node["q"].itemsize
-    backward, scores = node.kind == ATTENTION_BACKWARD, math.prod(heads) * queries * keys
+    backward, listed = node.kind == ATTENTION_BACKWARD, node.args.get("listed")
+    scores = math.prod(heads) * queries * (listed.longest if listed else keys)
     bias = math.prod(named["mask"]) * itemsize if "mask" in named else 0
     bias += masked.workspace_nbytes() if (masked := _tiled(op, cluster)) else 0
     if not _is_fused(node.leader or node, cluster) or (backward and node["mask_grad"] and not cluster.is_gpu):

@@ -90,6 +90,16 @@ def bounds_of(formula: Formula) -> list[Comparison]:
     return [term for term in found if term.is_positional or not sides[term] <= sides.keys()]
 
 
+def has_documents(formula: Formula) -> bool:
+    """Return whether the formula keeps a row's documents apart, by requiring two vectors to be equal."""
+    return len(bounds_of(formula)) < sum(isinstance(term, Comparison) for term in terms_of(formula))
+
+
+def is_packing(formula: Formula) -> bool:
+    """Return whether the formula is that of packed rows: documents, with no padding and no exceptions."""
+    return has_documents(formula) and all(isinstance(term, Comparison) for term in terms_of(formula))
+
+
 def literals(formula: Formula) -> Iterator[Flag | Comparison]:
     if isinstance(formula, Junction):
         for term in formula.terms:

@@ -7,15 +7,18 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from autoparallel.cost.kernels import BACKWARD_PASSES
 from autoparallel.ir.kinds import KERNELS
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ops.attention.attend import MaskedAttention, is_keyed
 from autoparallel.ops.attention.context import SplitAttention
-from autoparallel.ops.attention.formula import TRUE, bounds_of
+from autoparallel.ops.attention.formula import TRUE, bounds_of, is_packing
+from autoparallel.ops.attention.varlen import BY_BLOCKS, Varlen
 from autoparallel.ops.local import LocalOp
 from autoparallel.ops.rule import Rule, make
-from autoparallel.ops.step_cache import step_cache
+from autoparallel.ops.step_cache import step_cache, step_value
 from compat import kernels
 
 # h counts the key heads, and g the query heads that share each of them.
@@ -41,6 +44,10 @@ def _attention(node: Node, results: list[str], adapt: Any, passes: float) -> Rul
         bound.relation == "le" and not bound.offset for bound in bounds_of(node.args.get("formula", TRUE))
     )
     shapes = [vector.shape for vector in node.args.get("vectors", ())]
+    listed = node.args.get("listed")
+    flops = flops_of(node["q"], node["v"], is_causal and not listed) * (
+        listed.keys / node["v"].shape[2] if listed else 1
+    )
     has_positions = node["is_causal"] or not is_keyed(node.args.get("formula", TRUE), shapes)
     return make(
         node,
@@ -53,8 +60,8 @@ def _attention(node: Node, results: list[str], adapt: Any, passes: float) -> Rul
         sends="s" * has_positions,
         adapt=adapt,
         opaque=True,
-        takes_blanks="formula" in node.args,
-        flops=flops_of(node["q"], node["v"], is_causal) * passes,
+        takes_blanks="formula" in node.args or bool(listed),
+        flops=flops * passes,
     )
 
 
@@ -80,6 +87,22 @@ def _sharing_surveys(attend: Callable[..., Any], node: Node, here: LocalOp) -> C
     return call if "formula" in node.args else attend
 
 
+def _for_packed_rows(forward: Node, here: LocalOp) -> Varlen | None:
+    """Return attention on variable lengths, if the node's rows are packed and flash attention can take them."""
+    if (
+        here.group
+        or not is_packing(forward.args.get("formula", TRUE))
+        or forward["q"].shape[2] != forward["k"].shape[2]
+    ):
+        return None
+    varlen = Varlen.of(forward.args, here.blank_operands(), here.rank.device)
+    return varlen if varlen.has_flash else None
+
+
+def _on_lists(varlen: Varlen, pattern: int, q: Tensor, k: Tensor, v: Tensor, is_blank: bool = False) -> Any:
+    return varlen.forward(q, k, v, None if is_blank else step_value((BY_BLOCKS, pattern)))
+
+
 def _picked(args: Mapping[str, Any], names: str) -> dict[str, Any]:
     return {name: args.get(name, ()) for name in names.split()}
 
@@ -94,11 +117,16 @@ def attention(node: Node) -> Rule:
             return {"op": _sharing_surveys(_split(node, here).forward, node, here), **_picked(args, "q k v vectors")}
         blanks, device = here.blank_operands(), here.rank.device
         q, k, v, mask = blanks["q"], blanks["k"], blanks["v"], blanks.get("mask")
+        if "listed" in args:
+            attend = functools.partial(_on_lists, Varlen.of(args, blanks, device), args["listed"].pattern)
+            return {"op": attend, **_picked(args, "q k v")}
         if "formula" in args:
             masked, shapes = _masked(node), [vector.shape for vector in node["vectors"]]
             chosen = masked.choose(q, k, v, shapes, device, args.get("backends") or "")
-            attend = _sharing_surveys(functools.partial(masked.forward, tiling=chosen), node, here)
-            return {"op": attend, **_picked(args, "q k v vectors")}
+            attend = functools.partial(masked.forward, tiling=chosen)
+            if varlen := _for_packed_rows(node, here):
+                attend = functools.partial(masked.packed, varlen, chosen)
+            return {"op": _sharing_surveys(attend, node, here), **_picked(args, "q k v vectors")}
         choosing = {name: args[name] for name in ("mask_grad", "backends") if name in args}
         kernel = kernels.choose_attention(
             q, k, v, mask, args["dropout_p"], args["is_causal"], device=device, **choosing
@@ -112,6 +140,12 @@ def attention_backward(node: Node) -> Rule:
     results = [*(_PATTERNS[name] for name in "qkv"), _PATTERNS["mask"] if node["mask_grad"] else "_"]
 
     def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
+        if "listed" in args:
+            varlen = Varlen.of((node.leader or node).args, here.blank_operands(), here.rank.device)
+            return {"op": varlen.backward, **_picked(args, "grad q k v out lse")}
+        if packed := _for_packed_rows(node.leader or node, here):
+            backward = functools.partial(_masked(node).packed_backward, packed)
+            return {"op": backward, **_picked(args, "grad q k v vectors out lse")}
         if here.group or "formula" in args:
             attention = _split(node.leader or node, here) if here.group else _masked(node)
             return {"op": attention.backward, **_picked(args, "grad q k v vectors out lse")}

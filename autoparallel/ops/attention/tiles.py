@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from autoparallel.cost.kernels import BIASED_SPEED
-from autoparallel.ops.attention.formula import CAUSAL, Comparison, Formula, bounds_of, terms_of
+from autoparallel.ops.attention.formula import CAUSAL, Comparison, Formula, bounds_of, has_documents, terms_of
 from autoparallel.ops.attention.survey import AS_CAUSAL, EVERYTHING, HIDDEN, SEEN
 
 OPEN, TRIANGLE, BIASED = "open", "triangle", "biased"
 _SQUARES_ACROSS, _LARGEST_SIDE = 64, 4096
 _REGULAR_SIZES = 16
-_DOCUMENTS = (1, 2, 4, 8, 16, 32)
+DOCUMENTS = (1, 2, 4, 8, 16, 32)  # a plan is priced for the slowest of these counts of equal documents in a row
 
 
 class Pace(NamedTuple):
@@ -136,17 +136,17 @@ def _typical_tiles(scores: Scores, formula: Formula) -> list[tuple[Tile, ...]]:
     squares = _band(bounds, scores)
     if bounds == list(terms_of(formula)) and all(term.is_positional for term in bounds):
         return [scores._cheapest(squares, range(scores.rows))]
-    has_documents = len(bounds) < sum(isinstance(term, Comparison) for term in terms_of(formula))
+    is_packed = has_documents(formula)
     down, across = np.indices(squares.shape)
     unknown, batches = np.where(squares & HIDDEN, squares, np.uint8(0)), []
-    for documents in _DOCUMENTS if has_documents else (1,):
+    for documents in DOCUMENTS if is_packed else (1,):
         length = max(1, -(-max(squares.shape) // documents))
         apart = np.where((down == len(squares) - 1) | (across % length == 0), unknown, squares)
         if documents > 1:
             apart = np.where(down % length == 0, unknown, apart)
             apart[(across < (down - 1) // length * length) | (down < (across - 1) // length * length)] = HIDDEN
         # The rows' documents end in different places, so together they have no square that is surely seen.
-        together = np.where(abs(down - across) > 3 * length, np.uint8(HIDDEN), unknown) if has_documents else unknown
+        together = np.where(abs(down - across) > 3 * length, np.uint8(HIDDEN), unknown) if is_packed else unknown
         batches.append(scores._together_or_apart(together, [apart] * scores.rows))
     return batches
 
