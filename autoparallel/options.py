@@ -16,11 +16,12 @@ from autoparallel import limits
 
 AUTO = "auto"
 # What `rewrites=False` leaves out. A benchmark may leave out only some, to see what each one gives.
-FUSED_KERNELS, CHUNKED_LOSS, MIN_CUT_RECOMPUTATION, ASYNC_TP = REWRITES = (
+FUSED_KERNELS, CHUNKED_LOSS, MIN_CUT_RECOMPUTATION, ASYNC_TP, UNPADDING = REWRITES = (
     "fused kernels",
     "chunked loss",
     "min-cut recomputation",
     "async tensor parallelism",
+    "unpadding",
 )
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -109,8 +110,8 @@ class PlanOptions(TypedDict, total=False):
         Option(
             True,
             "False prices and runs the model's ops as written, with no fused norms or activations, chunked loss, async "
-            "tensor parallelism or min-cut recomputation. Use it to find a difference in numbers, or to price another "
-            "trainer's run.",
+            "tensor parallelism, min-cut recomputation or unpadding, and with every output. Use it to find a "
+            "difference in numbers, or to price another trainer's run.",
             "With --no-rewrites, the model's ops are priced and run as written.",
         ),
     ]

@@ -95,6 +95,7 @@ class Node:
     stored: bool = False  # an output, or its tangent, that forward kept and did not return
     time: int = LOOP
     runs_in_chunks: bool = False  # it may run on a few rows at a time, so that its result is never whole
+    elastic_dim: int | None = None  # the dimension of its first result that counts tokens, and differs in each step
     hoisted: bool = False  # it belongs to backward, but runs in forward for a gradient of 1
     zeros_for: frozenset[Any] = frozenset()  # for `zeros_like(gradient)`, the keys of the tangents that reach it
     leader: Node | None = None  # the node whose strategy this one must repeat
@@ -187,7 +188,7 @@ class Node:
     @property
     def signature(self) -> str:
         """A text of all that the node's arithmetic depends on, apart from which values it reads."""
-        return f"{self.op or self.kind}{self.args}{self.results}{'!' * self.manual}"
+        return f"{self.op or self.kind}{self.args}{self.results}{'!' * self.manual}{self.elastic_dim}"
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]

@@ -60,6 +60,8 @@ class LocalOp:
             local_shape(value.shape, layouts[choice], self.mesh, rank.coords) if value else ()
             for value, layouts in zip(node.results, strategies.result_layouts, strict=True)
         ]
+        if (dim := node.elastic_dim) is not None and node.kind.startswith("aten::"):
+            self.result_shapes[0] = (*self.result_shapes[0][:dim], -1, *self.result_shapes[0][dim + 1 :])
 
     def blank_operands(self) -> dict[str, torch.Tensor]:
         """Return `meta` tensors shaped like this rank's operand shards, keyed by argument name."""
@@ -154,6 +156,8 @@ def bind(node: Node, here: LocalOp, args: dict[str, Any]) -> KernelCall:
         op, args = (changes.pop("op"), changes) if "op" in changes else (op, args | changes)
     elif node.kind in ("aten::view", "aten::_unsafe_view") and "size" in args:
         op, args = torch.ops.aten.reshape.default, {"self": args["self"], "shape": args["size"]}
+    if -1 in args.get("input_sizes", ()):
+        op = functools.partial(_with_all_tokens, op)
     local = rule.local
     if local and (rule.special is None or split & rule.special):
         names = list(args)
@@ -163,6 +167,13 @@ def bind(node: Node, here: LocalOp, args: dict[str, Any]) -> KernelCall:
 
         return KernelCall(on_shard, tuple(args.values()), {})
     return KernelCall(op, *ops.call_arguments(op, args))
+
+
+def _with_all_tokens(op: Any, grad_output: torch.Tensor, input_sizes: Sequence[int], dim: int, **args: Any) -> Any:
+    """Run the backward of a slice or a select, with the gradient's count of tokens for the -1 in `input_sizes`."""
+    at = input_sizes.index(-1)
+    count = grad_output.shape[at - (grad_output.ndim < len(input_sizes) and dim % len(input_sizes) < at)]
+    return op(grad_output, [count if size == -1 else size for size in input_sizes], dim, *args.values())
 
 
 def zeros_for(node: Node, here: LocalOp) -> Any:

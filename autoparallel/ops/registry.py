@@ -30,6 +30,7 @@ class OpSpec:
         cost: Returns a rank's time and its collectives. By default they follow from the rule and the sizes.
         workspace: Returns the bytes that the op holds while it runs, besides its operands and results.
         may_recompute: Whether backward may run the op again instead of keeping its results.
+        may_send: Whether the op decides in each step to communicate, so that it is never compiled or reordered.
         is_state: Returns whether a result is opaque, so that only later ops on the same shard can read it.
         makes_state_alone: Whether the op does less work when only its last result, the state, is read.
         is_random: Returns whether a node draws random numbers, by position and whatever its operands' strides.
@@ -46,6 +47,7 @@ class OpSpec:
     cost: Callable[[ShardedOp, Cluster], Cost] | None = None
     workspace: Callable[[ShardedOp, Cluster], int] | None = None
     may_recompute: bool = True
+    may_send: bool = False
     is_state: Callable[[Value], bool] | None = None
     makes_state_alone: bool = False
     is_random: Callable[[Node], bool] | None = None

@@ -24,6 +24,8 @@ from autoparallel.passes.async_tp import overlap_reductions
 from autoparallel.passes.chunked_loss.chunks import run_in_chunks
 from autoparallel.passes.chunked_loss.find import find_chunked_losses
 from autoparallel.passes.norms import restore_norms
+from autoparallel.passes.unpadding.unpad import Unpadding
+from autoparallel.passes.unread import leave_out
 from autoparallel.schedule.instructions import Buffer, Phase
 from autoparallel.schedule.placed import Placed
 from compat import JointGraph
@@ -48,9 +50,22 @@ class Pass(NamedTuple):
     rewrite: str | None = None  # for a pass that `rewrites=False` leaves out, which of `options.REWRITES` it is
 
 
-def graph_passes(joint: JointGraph, stored_dtypes: Mapping[str, torch.dtype], evaluated: set[str]) -> list[Pass]:
+class Savings(NamedTuple):
+    """What `parallelize` saves beyond the usual passes: the outputs that it leaves out, and the batch's padding."""
+
+    left_out: frozenset[int] = frozenset()
+    unpadding: Unpadding | None = None
+
+
+NO_SAVINGS = Savings()
+
+
+def graph_passes(
+    joint: JointGraph, stored_dtypes: Mapping[str, torch.dtype], evaluated: set[str], savings: Savings
+) -> list[Pass]:
     """Return the passes that turn a captured graph into the one that is planned."""
     return [
+        *([Pass("leave out unread outputs", partial(leave_out, savings.left_out))] if savings.left_out else ()),
         Pass("spell out strides", _on_each_node(spell_out_strides)),
         Pass("drop identities", _on_each_node(cleanup.drop_identity)),
         Pass("drop empty parts", _on_each_node(cleanup.drop_empty_parts)),
@@ -64,6 +79,7 @@ def graph_passes(joint: JointGraph, stored_dtypes: Mapping[str, torch.dtype], ev
         Pass("fuse experts", fuse_experts),
         Pass("fuse norms", restore_norms, FUSED_KERNELS),
         Pass("fuse activations", restore_activations, FUSED_KERNELS),
+        *([Pass("unpad", savings.unpadding.run)] if savings.unpadding is not None else ()),
         Pass("find chunked losses", find_chunked_losses, CHUNKED_LOSS),
         Pass("redo views in backward", sharing.redo_views_in_backward),
         Pass("drop identities again", _on_each_node(cleanup.drop_identity)),
@@ -81,6 +97,7 @@ def build_graph(
     stored_dtypes: Mapping[str, torch.dtype],
     evaluate: Callable[[Any], Any],
     without: Collection[str],
+    savings: Savings = NO_SAVINGS,
 ) -> Graph:
     """Convert a captured graph at the sizes that `evaluate` gives, and run all passes but the rewrites in `without`."""
     converter, evaluated = Converter(joint, evaluate, has_rule), set[str]()
@@ -88,7 +105,7 @@ def build_graph(
     _mark_manual(nodes)
     mark_zero_gradients(nodes)
     outputs = converter.module_outputs()
-    for each in graph_passes(joint, stored_dtypes, evaluated):
+    for each in graph_passes(joint, stored_dtypes, evaluated, savings):
         if each.rewrite not in without:
             replaced: dict[Value, Value] = {}
             nodes = each.run(nodes, replaced)

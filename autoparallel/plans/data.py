@@ -40,6 +40,16 @@ class LoopPlan:
     defers: bool = False
 
 
+@dataclass(frozen=True)
+class PaddingPlan:
+    """The lists of tokens that a graph runs on in place of the padded batch, at the lengths that it is priced for."""
+
+    counts: tuple[Positive, ...]
+    losses: tuple[Count, ...]  # the lists that hold a loss's labelled tokens
+    given: Positive  # the positions of that batch, padding included
+    is_free: bool  # whether a longer padded batch would cost next to nothing
+
+
 @dataclass(frozen=True, repr=False)
 class PlanData:
     """The fields of a plan, as its file stores them. `Plan` adds the methods that users call.
@@ -86,6 +96,8 @@ class PlanData:
     per_rank: bool = False
     regions: dict[str, PlanData] = field(default_factory=dict)  # each region's plan by path, if not planned as a whole
     python: dict[str, str] = field(default_factory=dict)  # why each part that was tried runs as Python, by path
+    left_out: tuple[str, ...] = ()  # the outputs that nobody reads, and that it does not compute
+    padding: PaddingPlan | None = None  # None if it runs on the padded batch
     advice: str = ""  # what the report suggests
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoparallel.ir.nodes import Node
+from autoparallel.ops.step_cache import StepCache
 from autoparallel.runtime.accumulation import reduce_pending
 from autoparallel.runtime.base_program import BaseProgram, Gradients, Leaves
 from autoparallel.runtime.captured import Match
@@ -54,6 +55,8 @@ class Effects:
 
     def __init__(self, match: Match, watch: Watch, peers: Peers) -> None:
         self.match, self.watch, self.peers = match, watch, peers
+        self.cache: StepCache = {}  # what the step's cache starts with
+        self.handed: Callable[[dict[int, Tensor]], dict[int, Tensor]] = dict  # gives the outputs that the caller gets
 
     def keep(self, anchor: Tensor) -> None:
         """Receive the empty output through which a backward can reach the call even if no result gets a gradient."""

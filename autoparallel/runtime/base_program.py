@@ -108,7 +108,7 @@ class BaseProgram(ABC):
         if call.compiler and self._reads_data:
             warnings.warn("The model takes sizes or numbers from its data, so it runs uncompiled.", stacklevel=1)
             call = call._replace(compiler=None)
-        return call._replace(cache={})
+        return call._replace(cache=dict(call.cache or {}))
 
     @property
     @abstractmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -173,16 +173,24 @@ class Capture:
             self.wirings.move_to_end(key)
         return self.wirings.get(key)
 
-    def bind(self, shapes: Shapes, workload: Workload, placed: Placed, programs: Programs) -> Wiring:
+    def bind(
+        self, shapes: Shapes, workload: Workload, placed: Placed, programs: Programs, fed: Collection[str] = ()
+    ) -> Wiring:
+        """Return the wiring of a placed graph. `fed` names the constants that each call adds after the capture's."""
         joint, job, program = self.joint, programs.job, programs.get(placed, self.plan)
-        keys = [*self.state, *(("input", at) for at in range(len(shapes))), *(("constant", n) for n in joint.constants)]
+        keys = [*self.state, *(("input", at) for at in range(len(shapes)))]
+        keys += [("constant", name) for name in (*joint.constants, *fed)]
         numbers: dict[Any, int] = {key: at for at, key in enumerate(keys)}
         positions = [numbers[node.kind, node.key] for node in program.sources]
         dtypes = [(at, node.result.dtype) for at, node in enumerate(program.sources) if node.kind == "input"]
         delivery, trimmer = Delivery(joint, program, self._delivered, self.output_name), None
         if job.fills or placed.per_rank:
             place = ((), ()) if placed.per_rank else (job.plan.mesh_shape, job.rank.coords)
-            trimmer = Trimmer(marks_of_outputs(workload.whole), self.inputs, delivery.shardings, *place)
+            shardings = {
+                int(node.key or 0): Sharding(node.operands[0].shape, ("R",) * job.mesh.ndim, job.mesh)
+                for node in workload.whole.graph.of_kind("output")  # also those that are left out
+            }
+            trimmer = Trimmer(marks_of_outputs(workload.whole), self.inputs, shardings | delivery.shardings, *place)
         wiring = Wiring(program, delivery, positions, dtypes, trimmer)
         self.wirings[shapes, kernel_flags()] = wiring
         if len(self.wirings) > _MAX_WIRINGS:

@@ -57,6 +57,7 @@ class Delivery:
     ) -> None:
         relations, shardings = joint.relations, program.shardings
         outputs = {int(node.key or 0): node for node in program.sinks if node.kind == "output"}
+        relations = relations.among(outputs)
         codes = {_slot(node): sharding.codes for node, sharding in shardings.items()}
         self._relations, self._sources = relations, {_slot(node): at for node, at in program.positions.items()}
         self._codes = codes

@@ -54,7 +54,7 @@ def run_wired(
     changed = {*padded.moves, *(name for name, _ in padded.sizes)}
     for name in changed.intersection(capture.inputs[at].name for at in capture.updated_inputs):
         raise ValueError(f"Forward changes its input {name} in place, so it cannot be padded. Clone it in forward.")
-    trims = trimmer.trims(padded) if trimmer and changed else {}
+    trims = trimmer.trims(padded, delivery.shardings) if trimmer and changed else {}
     given = [*live[: len(capture.state)], *leaves, *constants.values()]
     targets = [given[at] for at in positions]
     tensors = list(targets)
@@ -63,7 +63,7 @@ def run_wired(
             tensors[at] = tensors[at].to(dtype)
     as_dtensors = any(isinstance(leaf, DTensor) for leaf in leaves)
     drawn = torch.tensor(seed, device="cpu") if capture.is_random else None
-    call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers, averaging)
+    call = Call(drawn, compiler, delivery.wrapped[as_dtensors], delivery.copied, peers, averaging, effects.cache)
     results, produced = {}, run_program(program, call, effects, tensors)
     _require_checks_passed(capture.joint, program.sinks, produced, peers)
     for node, result in zip(program.sinks, produced, strict=True):
@@ -76,7 +76,7 @@ def run_wired(
     sources = [padded.originals.get(id(target), target) for target in targets] if trims else targets
     outputs = delivery.finish(results, sources, trims, as_dtensors, peers)
     effects.after_forward(outputs)
-    joint = capture.joint
+    joint, outputs = capture.joint, effects.handed(outputs)
     return joint.output_tree.unflatten(outputs.get(at, leaf) for at, leaf in enumerate(joint.output_leaves))
 
 

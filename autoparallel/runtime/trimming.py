@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoparallel.ir.sharding.layout import Coords, MeshShape, span
+from autoparallel.ir.sharding.layout import Coords, MeshShape, Shape, span
 from autoparallel.ir.sharding.placements import axes_of
 from autoparallel.runtime.inputs import Expected
 from autoparallel.runtime.padding import Padded
@@ -89,8 +89,17 @@ class Trimmer:
             if any(cut(at, dims) != verdict.outputs.get(at) for at in self._marks)
         ]
 
-    def trims(self, padded: Padded) -> dict[int, Trim]:
-        return {at: self._trim(at, padded) for at in self._marks}
+    def trims(self, padded: Padded, outputs: Iterable[int]) -> dict[int, Trim]:
+        return {at: self._trim(at, padded) for at in outputs}
+
+    def shapes(self, padded: Padded, outputs: Iterable[int]) -> dict[int, Shape]:
+        """Return the shapes that outputs have once they are cut. Those of a key-value cache are worked out once."""
+        keys = {at: (self._outputs[at].shape, *self._marks[at]) for at in outputs}
+        found = {
+            key: self._trim(at, padded).shape(self._outputs[at].shape)
+            for key, at in {y: x for x, y in keys.items()}.items()
+        }
+        return {at: tuple(found[key]) for at, key in keys.items()}
 
     def _moves(self, marks: Sequence[Mark], output: Sharding, padded: Padded) -> dict[int, RowMove]:
         """Return the move that takes an output's rows back to the ranks that gave them."""

@@ -15,7 +15,7 @@ from autoparallel.ir.nodes import Node, map_args
 from autoparallel.ops.cost import CostCache, workspace_nbytes
 from autoparallel.ops.fusible import is_fusible
 from autoparallel.ops.local import KernelCall, LocalOp, bind, laid_out_as
-from autoparallel.ops.registry import is_random
+from autoparallel.ops.registry import is_random, spec_of
 from autoparallel.schedule.instructions import Instruction
 from autoparallel.schedule.lower.calls import wrapped
 from autoparallel.schedule.placed import Placed
@@ -58,7 +58,7 @@ class Compute(Instruction):
         return node.is_view or (is_fusible(node, strategies.rule) and not strategies.exchanges[placed.choices[node]])
 
     def sends(self, placed: Placed) -> bool:
-        return bool(placed.group_axes(self.node))
+        return bool(placed.group_axes(self.node)) or spec_of(self.node).may_send
 
     def code_key(self, placed: Placed, first_draw: int) -> Hashable:
         node = self.node

@@ -43,7 +43,7 @@ class CodeCache:
         if key not in self._known:
             functional, spent = functools.partial(emit, piece, self.placed, self._rank), overwritten(piece, self.placed)
             must_agree = has_replicas_to_keep_equal(piece, self.placed)
-            self._known[key] = AnnotatedCode(functional(spent), functional if spent else None, must_agree)
+            self._known[key] = AnnotatedCode(functional(spent), functional, must_agree)
         return self._known[key]
 
     def of_loop(self, instr: Instruction, is_backward: bool) -> Looped:
@@ -54,7 +54,9 @@ class CodeCache:
     @property
     def met_inductor_backend(self) -> bool:
         inner = (cache.met_inductor_backend for loop in self._loops.values() for cache in loop.code_caches)
-        return any(each.met_inductor_backend for each in self._known.values()) or any(inner)
+        return any(x.met_inductor_backend for each in self._known.values() for x in each.compiled.values()) or any(
+            inner
+        )
 
 
 class Routine:
@@ -108,7 +110,7 @@ class Routine:
                 if not isinstance(code, AnnotatedCode):
                     results = code.run(inputs, compiled)
                 elif compiled and computes:
-                    results = compiled(code, own_seed, inputs)
+                    results = compiled(code.to_compile(inputs), own_seed, inputs)
                 else:
                     results = code.run_eagerly(own_seed, inputs, piece.instructions, self._is_backward)
             held.update(zip(piece.outputs, results, strict=True))

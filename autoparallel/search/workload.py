@@ -21,7 +21,7 @@ from autoparallel.ops.choices import ShardedOp, StrategySet
 from autoparallel.ops.cost import op_seconds
 from autoparallel.ops.fusible import fused_share
 from autoparallel.ops.registry import is_heavy
-from autoparallel.passes.order import build_graph
+from autoparallel.passes.order import NO_SAVINGS, Savings, build_graph
 from autoparallel.search.settings import Settings
 from autoparallel.search.skipping import NotRepeated, Run
 from compat import JointGraph
@@ -47,13 +47,14 @@ class Workload:
         joint: JointGraph,
         settings: Settings,
         evaluate: Callable[[Any], Any] | None = None,
+        savings: Savings = NO_SAVINGS,
     ) -> None:
         self.model, self.joint, self.per_rank = model, joint, settings.per_rank
         dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
-            graph = build_graph(joint, dtypes, evaluate, settings.without)
+            graph = build_graph(joint, dtypes, evaluate, settings.without, savings)
             self._analyse(with_own_terms(graph) if self.per_rank else graph)
 
     def _analyse(self, graph: Graph) -> None:

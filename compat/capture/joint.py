@@ -73,6 +73,7 @@ class JointGraph:
     module_outputs: dict[str, list[fx.Node]]
     python: Python
     relations: Relations
+    has_custom_backward: bool  # whether an autograd.Function or a hook has a part in backward
     number_inputs: dict[str, int]  # the leaf index of each varying argument, by the name of its constant
     _options: Options
     _model: torch.nn.Module

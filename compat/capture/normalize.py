@@ -83,6 +83,7 @@ def normalize(trace: Trace, forward: Forward, route: str, failures: dict[str, Ex
         module_outputs=module_outputs,
         python=forward.follower.result(values, forward.calls, route == "functorch"),
         relations=forward.relations,
+        has_custom_backward=bool(forward.custom_backward),
         number_inputs={
             name: forward.numbers[id(value)] for name, value in values.items() if id(value) in forward.numbers
         },

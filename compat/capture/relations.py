@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,6 +21,19 @@ class Relations(NamedTuple):
     aliases: dict[int, list[Slot]]  # the slots that share its memory
     upstream: dict[int, list[int]]  # the nearest outputs that its gradient flows into
     retained: frozenset[int]  # the outputs on which forward called retain_grad
+
+    def among(self, outputs: Container[int]) -> Relations:
+        """Return the relations of some outputs, which share no memory with the others."""
+
+        @functools.cache
+        def nearest(at: int) -> set[int]:
+            return {x for each in self.upstream.get(at, ()) for x in ({each} if each in outputs else nearest(each))}
+
+        return self._replace(
+            same={at: slot for at, slot in self.same.items() if at in outputs},
+            aliases={at: slots for at, slots in self.aliases.items() if at in outputs},
+            upstream={at: sorted(nearest(at)) for at in self.upstream if at in outputs},
+        )
 
 
 def relate(outputs: Mapping[int, Tensor], given: Mapping[Slot, Tensor], sources: Mapping[int, Tensor]) -> Relations:

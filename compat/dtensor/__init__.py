@@ -5,6 +5,7 @@ to a copy. An op runs on shards only where a rule here says that it may, and oth
 """
 
 from compat.dtensor.layouts import Layout, layout_for, splits_of, with_own_losses
+from compat.dtensor.mirrors import write_watcher
 from compat.dtensor.tensor import FromWhole, ToWhole, after_write, read_only, wrap
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "splits_of",
     "with_own_losses",
     "wrap",
+    "write_watcher",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from compat.dtensor.layouts import layout_of
 from compat.eager.subclasses import change_watcher
 
 _alive: dict[int, weakref.ref[Mirror]] = {}
+_watching: weakref.WeakSet[_Writes] = weakref.WeakSet()
 
 
 class Mirror:
@@ -63,10 +64,38 @@ def are_same_strides(tensor: Tensor, stride: Sequence[int]) -> bool:
     return all(size == 1 or one == other for size, one, other in dims)
 
 
+class _Writes:
+    """Whether an op on a DTensor has written to some memory. It sees what no version counts, such as `.data`."""
+
+    def __init__(self, shards: Iterable[Tensor]) -> None:
+        self.memories, self.is_written = _memories(shards), False
+
+
+def _memories(shards: Iterable[Tensor]) -> set[int]:
+    return {shard.untyped_storage()._cdata for shard in shards}
+
+
+def write_watcher(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Return a function that tells whether one of these tensors or DTensors has been written to, or given new data."""
+    sharded = [each for each in tensors if isinstance(each, DTensor)]
+    shards = [each._local_tensor for each in sharded]
+    watchers, writes = list(map(change_watcher, (*tensors, *shards))), _Writes(shards)
+    _watching.add(writes)
+
+    def has_changed() -> bool:
+        is_replaced = any(each._local_tensor is not shard for each, shard in zip(sharded, shards, strict=True))
+        return writes.is_written or is_replaced or any(watcher() for watcher in watchers)
+
+    return has_changed
+
+
 def note_writes(shards: Iterable[Tensor]) -> None:
-    """Mark the mirrors of these local tensors' memory as stale. Every rank calls this."""
-    if _alive:
-        memories = {shard.untyped_storage()._cdata for shard in shards}
+    """Tell the mirrors and the watchers of these local tensors' memory that it has changed. Every rank calls this."""
+    if _alive or _watching:
+        memories = _memories(shards)
         for reference in list(_alive.values()):
             if (mirror := reference()) and mirror.shard.untyped_storage()._cdata in memories:
                 mirror._is_stale = True
+        for writes in [each for each in _watching if not memories.isdisjoint(each.memories)]:
+            writes.is_written = True
+            _watching.discard(writes)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compat.python.holders import put
 from compat.python.hooks import versions
 from compat.python.raising import Failure
 from compat.trees import Tree
@@ -39,6 +40,11 @@ class Effect:
     hook: str = ""
     observes: bool = False  # the graph assumes that the hook changes nothing
     failure: str = ""  # why the hook could not be traced
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it only assigns something that was not computed, so that doing it twice is as doing it once."""
+        return self.leaves[0] is put and not any(type(leaf) is Computed for leaf in self.leaves)
 
 
 def raise_first_failure(failures: Sequence[Failure], flags: Sequence[Tensor]) -> None:

@@ -46,7 +46,10 @@ def _select(names):
 
 def _read(path):
     rows = map(json.loads, path.read_text().splitlines() if path.exists() else ())
-    return {row["name"]: Result(row["outcome"], row["detail"], tuple(row["captures"])) for row in rows}
+    return {
+        row["name"]: Result(row["outcome"], row["detail"], tuple(row["captures"]), row.get("attention", ""))
+        for row in rows
+    }
 
 
 def _report(results):
@@ -55,6 +58,10 @@ def _report(results):
     exact = [name for name, result in results.items() if len(result.captures) > 1 and not result.rounds_lengths]
     rounded = sum(result.rounds_lengths for result in results.values())
     print(f"Lengths were rounded up for {rounded}, and not for {len(exact)}: {' '.join(exact)}")
+    decoders = {name: x.attention for name, x in results.items() if name.startswith("causal/") and x.attention}
+    if decoders:
+        padded = [name for name, attention in decoders.items() if attention == trial.PADDED]
+        print(f"Of {len(decoders)} decoders with attention, all are unpadded but {len(padded)}: {' '.join(padded)}")
     for name, result in results.items():
         if result.outcome in (WRONG, CRASHED):
             print(f"{name}: {result.outcome}: {result.detail}")

@@ -20,6 +20,7 @@ from tests.paths import ROOT
 
 # From the best to the worst.
 EQUAL, REFUSED, NOT_BUILDABLE, WRONG, CRASHED = OUTCOMES = "equal", "refused", "not buildable", "wrong", "crashed"
+UNPADDED, PADDED = "unpadded", "padded"
 _MOST_NBYTES = 6 << 30  # for each rank
 _LEARNING_RATE = 0.01
 
@@ -28,6 +29,7 @@ class Result(NamedTuple):
     outcome: str
     detail: str = ""
     captures: tuple[int, ...] = ()  # how many the module held after each step
+    attention: str = ""  # under `parallelize`, for a model that has any: UNPADDED or PADDED
 
     @property
     def rounds_lengths(self):
@@ -41,10 +43,10 @@ class EntryPoint(NamedTuple):
     count_captures: Callable  # (module)
 
 
-def step(model, batch):
+def step(model, batch, reads_logits=True):
     output = model(**batch)
     output.loss.backward()
-    return {"loss": output.loss, "logits": output.logits}
+    return {"loss": output.loss} | ({"logits": output.logits.clone()} if reads_logits else {})
 
 
 def _on_joined_batch(model, by_rank, rank):
@@ -124,8 +126,11 @@ def train(mesh, name, entry_point):
             model, reference = models.build(name), models.build(name)
             module = entry.parallelize(model, mesh, batches.batch(model, name.partition("/")[0], batches.SAMPLE))
             for number, by_rank in enumerate(_steps_of(name, model), 1):
-                actual = _update(module, step(module, by_rank[rank]))
+                # `parallelize` leaves out what no step has read yet, and only then can it skip the padding.
+                reads_logits = entry_point != "parallelize" or number == len(batches.STEPS)
+                actual = _update(module, step(module, by_rank[rank], reads_logits))
                 expected = _update(reference, entry.reference(reference, by_rank, rank))
+                expected = {name: x for name, x in expected.items() if reads_logits or name != "logits"}
                 captures.append(entry.count_captures(module))
                 try:
                     assert_same(actual, expected, note=f"step {number}")
@@ -135,7 +140,19 @@ def train(mesh, name, entry_point):
         if not differences:
             may_refuse = entry_point != "parallelize"
             return Result(REFUSED if may_refuse and is_refusal(error) else CRASHED, _summary(error), tuple(captures))
-    return Result(WRONG if differences else EQUAL, "".join(differences[:1]), tuple(captures))
+    return Result(WRONG if differences else EQUAL, "".join(differences[:1]), tuple(captures), _attention_of(module))
+
+
+def _attention_of(model):
+    """Return whether the blocks of a model with attention ran on fewer tokens than the batch has, or else ""."""
+    if not (runtime := in_place_of(model)) or not any("atten" in type(x).__name__.lower() for x in model.modules()):
+        return ""
+    graphs = [graph for region in runtime.regions.values() for graph in region.graphs.recent if graph.form]
+    for workload in (graph.form.workload for graph in graphs if graph.form.unpadding):
+        products = [x for x in workload.graph.nodes if x.kind in ("aten::mm", "aten::addmm") and not x.backward]
+        if sum(node.elastic_dim is not None for node in products) > len(products) / 2:
+            return UNPADDED
+    return PADDED
 
 
 def _update(model, outputs):

@@ -105,7 +105,7 @@ def _compiled(code, seed, values, spy):
 
 def _eager(code, seed, values, spy):
     with spy, mock.patch.object(Opaque, "__call__", lambda self, *args, **kwargs: self._shapes(*args, **kwargs)):
-        return code._emitted.forward(seed, values)
+        return (code._emitted.forward if isinstance(code, AnnotatedCode) else code.function)(seed, values)
 
 
 def rehearse(build, args, kernel, seeds, compiled=False, carries=False, **options):

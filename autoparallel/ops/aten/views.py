@@ -169,8 +169,14 @@ def pad(node: Node) -> Rule:
 
 @rule("repeat")
 def repeat(node: Node) -> Rule:
-    ndim = node.result.ndim
-    return along(node, [dim for dim, times in enumerate(node["repeats"]) if times != 1 and ndim], linear=LINEAR)
+    labels = letters(node.result.ndim)
+    sizes = {f"_n{dim}": times for dim, times in enumerate(node["repeats"])}
+    added = len(labels) - node["self"].ndim
+    result = [
+        (copies,) if dim < added else (copies, label)
+        for dim, (copies, label) in enumerate(zip(sizes, labels, strict=True))
+    ]
+    return make(node, [labels[added:]], [result], sizes=sizes, linear=LINEAR)
 
 
 @rule("unfold unfold_backward")

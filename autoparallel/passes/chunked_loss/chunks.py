@@ -63,6 +63,8 @@ def _splits(instructions: Sequence[Instruction], placed: Placed) -> Iterator[tup
     wanted = round(sizes[-1] / max(LEAST_NUMEL[placed.for_gpu], sizes[-2] / 2))
     own = strategies.choices[placed.choices[first.node]]
     offered = dict.fromkeys(part for choice in strategies.choices for part in choice if isinstance(part, Part))
+    if (dim := first.node.elastic_dim) is not None:
+        offered = {Part(strategies.rule.results[0][dim][0], 1, first.node.result.shape[dim]): None}
     counts = {}
     for part in offered if wanted > 1 else ():
         held = span(part.size, [axis for axis, each in enumerate(own) if each == part], placed.mesh, (0,) * len(own))[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import stream_seconds
 from autoparallel.cost.moves import Cost
-from autoparallel.ir.sharding.layout import PENDING, Cut, Split, cut, local_shape, splits_of
+from autoparallel.ir.sharding.layout import PENDING, Cut, Shape, Split, cut, local_shape, splits_of
 from autoparallel.ops.aten.matmul import sum_dtype
 from autoparallel.ops.cost import CostCache
 from autoparallel.schedule.executor import CodeCache, Compiled, Routine
@@ -23,6 +23,8 @@ from autoparallel.schedule.lower.rank import MeshRank
 from autoparallel.schedule.lower.transfer import take_piece
 from autoparallel.schedule.placed import Placed
 from compat import kernels
+
+Cuts = list[list[Cut | None]]  # by chunk and buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,23 +129,52 @@ class ChunkLoop:
             for buffers in (chunks.inputs, chunks.outputs)
         )
         self._shapes = [local_shape(each.value.shape, each.layout[:-1], mesh[:-1], coords) for each in chunks.outputs]
+        self._is_elastic = any(instr.node.elastic_dim is not None for instr in chunks.instructions)
 
     def run(self, inputs: list[Any], compiled: Compiled | None) -> list[Tensor]:
         chunks = self._chunks
         given = [x.contiguous() if where else x for x, where in zip(inputs, self._taken[0], strict=True)]
         wholes: list[Any] = [None] * len(chunks.outputs)
-        for chunk, cuts in enumerate(self._taken):
+        taken, put, shapes = self._resized(given) if self._is_elastic else (self._taken, self._put, self._shapes)
+        for chunk, cuts in enumerate(taken):
             pieces = [take_piece(x, where) if where else x for x, where in zip(given, cuts, strict=True)]
-            self._add(wholes, chunk, self._routines[chunk].run(None, pieces, compiled)[1])
+            results = self._routines[0 if self._is_elastic else chunk].run(None, pieces, compiled)[1]
+            self._add(wholes, chunk, results, put[chunk], shapes)
         return [whole.to(buffer.dtype) for whole, buffer in zip(wholes, chunks.outputs, strict=True)]
 
-    def _add(self, wholes: list[Any], chunk: int, results: list[Tensor]) -> None:
-        for at, (buffer, where) in enumerate(zip(self._chunks.outputs, self._put[chunk], strict=True)):
+    def _resized(self, given: Sequence[Tensor]) -> tuple[Cuts, Cuts, list[Shape]]:
+        """Return the inputs' cuts, the outputs' cuts and the outputs' shapes for this step's count of tokens."""
+        planned, x = next((where, x) for where, x in zip(self._taken[0], given, strict=True) if where)
+        length = x.numel() // (planned.before * planned.after)
+        count = -(-length // planned.chunk)
+
+        def sized(shape: Shape, buffer: Buffer, size: int) -> Shape:
+            dim = split.dim if isinstance(split := buffer.layout[-1], Split) else -1
+            return tuple(
+                size * buffer.value.shape[at] // planned.length if at == dim else n for at, n in enumerate(shape)
+            )
+
+        def cuts(first: Sequence[Cut | None], buffers: Sequence[Buffer], chunk: int) -> list[Cut | None]:
+            found = (where and where._replace(length=length, ranks=count, coord=chunk) for where in first)
+            pairs = zip(found, buffers, strict=True)
+            return [x and x._replace(piece_shape=sized(x.piece_shape, buffer, x.held)) for x, buffer in pairs]
+
+        inputs, outputs = self._chunks.inputs, self._chunks.outputs
+        taken, put = (
+            [cuts(self._taken[0], inputs, at) for at in range(count)],
+            [cuts(self._put[0], outputs, at) for at in range(count)],
+        )
+        return taken, put, [sized(shape, buffer, length) for shape, buffer in zip(self._shapes, outputs, strict=True)]
+
+    def _add(
+        self, wholes: list[Any], chunk: int, results: list[Tensor], cuts: Sequence[Cut | None], shapes: Sequence[Shape]
+    ) -> None:
+        for at, (buffer, where) in enumerate(zip(self._chunks.outputs, cuts, strict=True)):
             result = results.pop(0)
             if buffer in self._chunks.products:
                 wholes[at] = kernels.add_product(wholes[at], result, results.pop(0), sum_dtype(result.dtype))
             elif where:
-                wholes[at] = wholes[at] if chunk else result.new_empty(self._shapes[at])
+                wholes[at] = wholes[at] if chunk else result.new_empty(shapes[at])
                 place = wholes[at].view(where.before, where.length, where.after).narrow(1, where.start, where.held)
                 place.copy_(result.reshape(place.shape))
             elif not chunk:

@@ -7,6 +7,7 @@ import math
 from autoparallel.plans.data import PlanData
 from autoparallel.plans.details import Alternative, Baseline, Details
 from autoparallel.plans.report.reading import Row
+from autoparallel.plans.report.text import abridge
 from autoparallel.units import format_count, format_nbytes, format_seconds
 
 HELD_FIXED = (
@@ -38,6 +39,23 @@ def parameter_count(plan: PlanData) -> str:
 
 def throughput(plan: PlanData, details: Details) -> str:
     return f"{format_count(ratio(details['batch_size'], plan.step_time))} {details['batch_unit']}/s"
+
+
+def savings(plan: PlanData) -> list[str]:
+    """Describe the tokens and the outputs that the plan does not compute."""
+    lines = []
+    if padding := plan.padding:
+        labelled = [count for at, count in enumerate(padding.counts) if at in padding.losses]
+        others = [count for at, count in enumerate(padding.counts) if at not in padding.losses]
+        computed = min(max(others, default=padding.given), padding.given)
+        loss = "".join(f", and the loss on {count:,}" for count in labelled[:1])
+        share = f"{1 - computed / padding.given:.0%} padding"
+        lines.append(
+            f"Unpadded: priced for {share}, with {computed:,} of a rank's {padding.given:,} tokens computed{loss}"
+        )
+    if plan.left_out:
+        lines.append(f"Left out until read: {abridge([name.removeprefix('output.') for name in plan.left_out], 70)[0]}")
+    return lines
 
 
 def setup(details: Details) -> str:

@@ -41,6 +41,7 @@ def summarise(plan: PlanData) -> str:
         [
             title,
             f"  {phrases.setup(details)}",
+            *(f"  {line}" for line in phrases.savings(plan)),
             *(f"  {text}" for text in phrases.execution(plan).values()),
             "",
             memory,
@@ -70,8 +71,12 @@ def _parts(plan: PlanData) -> list[str]:
     if not (plan.regions or plan.python):
         return ["Nothing is planned yet: the first call does that."]
     rows = [
-        (path, f"{phrases.parameter_count(each)} parameters", f"predicted step {format_seconds(each.step_time)}")
+        row
         for path, each in plan.regions.items()
+        for row in (
+            (path, f"{phrases.parameter_count(each)} parameters", f"predicted step {format_seconds(each.step_time)}"),
+            *((f"  {line}",) for line in phrases.savings(each)),
+        )
     ]
     paths = defaultdict(list)
     for path, reason in plan.python.items():

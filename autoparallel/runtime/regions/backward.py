@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,12 +28,15 @@ from compat.trees import flatten
 if TYPE_CHECKING:
     from autoparallel.runtime.regions.model import InPlace
 
-_SIGNATURES: weakref.WeakKeyDictionary[Program, dict[frozenset[Node], int]] = weakref.WeakKeyDictionary()
+_SIGNATURES: weakref.WeakKeyDictionary[Program, dict[Hashable, int]] = weakref.WeakKeyDictionary()
 
 
 class RegionEffects(Effects):
     def __init__(self, match: Match, watch: Watch, owner: InPlace, module: nn.Module, point: Point) -> None:
         super().__init__(match, watch, owner.team.peers)
+        self.moves_rows = False  # whether the ranks may have exchanged rows
+        # This is told whether all ranks start from one loss alone, and scale it alike.
+        self.tell_scales: Callable[[bool], None] | None = None
         self._owner, self._during, self._where = owner, owner.during, point.description
         self._module, self._token, self._autocast = module, owner.token, match.capture.mode.autocast
         needs_gradient = any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in match.leaves)
@@ -57,7 +60,11 @@ class RegionEffects(Effects):
         self.require_unchanged()
         server, point = self._during.gatherer.server, Point(f"the backward of {self._where}")
         own = self._signature(tangents, program)
-        highest, lowest = server.wait(point, [own, -own]) or (0, 0)
+        is_from_loss = self.tell_scales and [each.ndim for each in tangents.values()] == [0]
+        scale = stable_hash(*map(float, tangents.values())) if is_from_loss else 0
+        highest, lowest, *scaled = server.wait(point, [own, -own, scale, -scale, not is_from_loss]) or (0, 0, 1)
+        if self.tell_scales:
+            self.tell_scales(not sum(scaled))
         if highest != -lowest:
             self._complete(tangents, program)
         return NOTHING_CARRIED, {}
@@ -92,9 +99,11 @@ class RegionEffects(Effects):
     def _signature(self, tangents: Mapping[Node, Tensor], program: BaseProgram) -> int:
         if isinstance(program, Program):
             known, present = _SIGNATURES.setdefault(program, {}), frozenset(tangents)
-            if present not in known:
-                known[present] = stable_hash(collectives_of(program.backward(present).phase, program.placed))
-            return known[present]
+            if (key := (present, self.moves_rows)) not in known:
+                known[key] = stable_hash(
+                    collectives_of(program.backward(present).phase, program.placed, self.moves_rows)
+                )
+            return known[key]
         # Forward has already reduced the gradients, so every rank must scale them alike.
         return stable_hash([float(each) for each in tangents.values()])
 

@@ -62,6 +62,8 @@ class Buckets:
     def __init__(self, prover: Prover) -> None:
         self._prover = prover
         self._histories: dict[Hashable, _History] = {}
+        # Whether padding costs nothing, in calls with gradients and without. One capture then serves all smaller calls.
+        self.is_free = {True: False, False: False}
 
     @property
     def reason(self) -> str:
@@ -77,6 +79,7 @@ class Buckets:
         if real in history.captured:
             return Padded(given.args, given.kwargs)
         most = _NEAR * max(numel_of(_rounded_up(real, history.varying - history.exact.keys())), largest_numel)
+        most = math.inf if self.is_free[given.mode.grad] else most
         for shapes in sorted((each for each in history.captured if numel_of(each) <= most), key=numel_of):
             if padded := self._padded(given, history, shapes):
                 return padded
@@ -87,8 +90,9 @@ class Buckets:
         history, real = self._history(given), given.shapes
         if history.captured and _kind(given.mode, largest) == _kind(given.mode, real):
             history.varying |= {dim for dim in _dims(real) if _size(largest, dim) != _size(real, dim)}
-            if padded := self._padded(given, history, _rounded_up(largest, history.varying - history.exact.keys())):
-                return padded
+            for round_up in (_doubled, _rounded_up)[not self.is_free[given.mode.grad] :]:
+                if padded := self._padded(given, history, round_up(largest, history.varying - history.exact.keys())):
+                    return padded
         for _ in range(2):  # the first attempt may find a dimension that has to stay exact
             if padded := self._padded(given, history, _rounded_up(real, history.varying - history.exact.keys())):
                 return padded
@@ -171,6 +175,11 @@ def _size(shapes: Shapes, dim: Dim) -> int:
 
 def _with(shapes: Shapes, sizes: Mapping[Dim, int]) -> dict[str, Shape]:
     return {name: tuple(sizes.get((name, dim), n) for dim, n in enumerate(shape)) for name, shape in shapes.items()}
+
+
+def _doubled(shapes: Shapes, dims: set[Dim]) -> dict[str, Shape]:
+    """Round the lengths among `dims` up to powers of two."""
+    return _with(shapes, {dim: max(_UNIT, 1 << (_size(shapes, dim) - 1).bit_length()) for dim in dims if dim[1]})
 
 
 def _rounded_up(shapes: Shapes, dims: set[Dim]) -> dict[str, Shape]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from autoparallel.ir.names import input_names
+from autoparallel.passes.unpadding.selection import Selection
+from autoparallel.passes.weightless import Sources
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.captured import Capture, Wiring, shapes_of
 from autoparallel.runtime.inputs import Mode, check_updates, sample_of
@@ -17,6 +19,7 @@ from autoparallel.runtime.padding import Padded
 from autoparallel.runtime.proofs import Prover, Shapes
 from autoparallel.runtime.regions.buckets import Buckets, Given
 from autoparallel.runtime.regions.fills import proposed_fills
+from autoparallel.runtime.regions.lean import Form, Forms, sources_of
 from autoparallel.runtime.tracing import Tracer
 from autoparallel.search.workload import Workload
 from compat import CaptureError
@@ -39,10 +42,13 @@ class Graph:
     workload: Workload
     watch: Watch
     flags: Any
+    forms: Forms
     plan: Plan | None = None
+    form: Form | None = None
     capture: Capture | None = None
     wiring: Wiring | None = None
-    signature: int = 0
+    signature: int = 0  # of its collectives
+    moving_signature: int = 0  # of those and of the ops that move rows
 
 
 class Found(NamedTuple):
@@ -52,15 +58,24 @@ class Found(NamedTuple):
     padded: Padded
     leaves: list[Any]
     live: list[Any]
+    tokens: Selection | None = None
+
+    @property
+    def sources(self) -> Sources:
+        return sources_of(self.graph.workload.joint, self.leaves, self.live)
 
 
 class Graphs:
     """This rank's captures of one region. Its methods start no collective.
 
-    If it `is_patient`, it captures as often as the calls need, and never gives up for that reason.
+    If it `is_patient`, it captures as often as the calls need, and never gives up for that reason. `is_model` says
+    that the region is the whole model.
     """
 
-    def __init__(self, module: nn.Module, tracer: Tracer, device: torch.device, is_patient: bool) -> None:
+    def __init__(
+        self, module: nn.Module, tracer: Tracer, device: torch.device, is_patient: bool, is_model: bool
+    ) -> None:
+        self._is_model = is_model
         self._module, self._tracer, self._device, self._is_patient = module, tracer, device, is_patient
         self.buckets = Buckets(Prover(module, proposed_fills, tracer.for_proof))
         self.recent: list[Graph] = []
@@ -111,7 +126,8 @@ class Graphs:
         except CaptureError as error:
             return error.cause
         self.count += 1
-        graph, joint = Graph(given.mode, workload, Watch(workload.guards, self._module), kernel_flags()), workload.joint
+        forms, joint = Forms(workload, self._tracer.settings, self._is_model), workload.joint
+        graph = Graph(given.mode, workload, Watch(workload.guards, self._module), kernel_flags(), forms)
         if (live := joint.python.values()(self._module)) is None:
             return "Something that forward uses changes each time that it is read."
         own = set(map(id, self._module.parameters()))

@@ -19,13 +19,13 @@ from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTE
 from autoparallel.plans.report.plan import Plan
 from autoparallel.plans.report.text import suggestion
 from autoparallel.runtime.python.units import blocks_of
+from autoparallel.runtime.regions.lean import Forms, positions_in, sources_of
 from autoparallel.runtime.regions.memory import state_nbytes
-from autoparallel.runtime.regions.planning import solve
+from autoparallel.runtime.regions.planning import CLEARLY_FASTER, Task, solve
 from autoparallel.search import request
 from autoparallel.search.meshes import default_axis_names, mesh_shapes, wider_shapes
 from autoparallel.search.roles import DATA, FSDP
 from autoparallel.search.settings import InfeasibleError, Settings
-from autoparallel.search.workload import Workload
 from compat import CaptureError
 from compat.eager.autocast import autocast_dtype, without_autocast
 from compat.eager.fakes import call_without_allocating
@@ -33,8 +33,6 @@ from compat.eager.fakes import call_without_allocating
 _USUAL_TOKENS = 8192  # assumed per rank. They take as long at a GPU's peak rate as 4,096 do at a real rate.
 # A model is replicated across nodes only if a rank's state then takes at most this fraction of the budget.
 _REPLICATED_SHARE = 0.3
-# The default layout leaves the most room for larger calls, so another must take under this fraction of its time.
-CLEARLY_FASTER = 0.97
 
 
 def axis_names(mesh: MeshShape) -> tuple[str, ...]:
@@ -69,11 +67,17 @@ class Layout:
                 raise
             return None
         mesh, storage = self.choose(None)
-        usual = solve(workload, mesh, axis_names(mesh), settings, storage, self.budget_nbytes)
-        best = self.fastest(workload, settings, usual)
+        joint, forms = workload.joint, Forms(workload, settings, is_model=True)
+        leaves, left_out = joint.flatten_inputs(args, kwargs), tuple(forms.optional)
+        sources = sources_of(joint, leaves, joint.python.values()(self.model) or ())
+        with without_autocast():
+            form = forms.unpadded(left_out, sources, torch.device("cpu"))
+        task = Task(forms, form, left_out, positions_in(x.shape for x in leaves if torch.is_tensor(x)))
+        usual = solve(task, mesh, axis_names(mesh), settings, storage, self.budget_nbytes)
+        best = self.fastest(task, settings, usual)  # the usual layout leaves the most room for larger calls
         return best if best.step_time < CLEARLY_FASTER * usual.step_time else usual
 
-    def fastest(self, workload: Workload, settings: Settings, usual: Plan) -> Plan:
+    def fastest(self, task: Task, settings: Settings, usual: Plan) -> Plan:
         """Return the fastest plan among the layouts that replicate more, or less, than `usual` does."""
         cluster, plans = settings.cluster, [usual]
         meshes = (
@@ -91,7 +95,7 @@ class Layout:
                     {n: x.placements for n, x in usual.parameters.items()},
                 ):
                     try:
-                        plans.append(solve(workload, mesh, axis_names(mesh), settings, storage, self.budget_nbytes))
+                        plans.append(solve(task, mesh, axis_names(mesh), settings, storage, self.budget_nbytes))
                     except InfeasibleError:
                         break
         return min(plans, key=lambda plan: plan.step_time)

@@ -34,6 +34,7 @@ from autoparallel.runtime.state.initialise import Initialiser
 from compat.compile.pieces import INDUCTOR, Compiler
 from compat.eager.autograd import in_backward, in_checkpoint
 from compat.eager.modules import intercept, interceptor_of, stop_intercepting, uncompiled
+from compat.eager.pending import Pending, fetched
 from compat.patching import setting
 from compat.trees import map_tensors, tensors_in
 
@@ -200,7 +201,7 @@ class InPlace(Calls):
         if self.gatherer.server.is_backward and in_backward():  # a checkpoint repeats a part of an earlier call
             with self.outermost(1.0):
                 return self.run(function, *self.cast_inputs(args, kwargs))
-        args, kwargs = on_device(args, kwargs, self.state.device)
+        args, kwargs = on_device(*_read(args, kwargs), self.state.device)
         inputs = [x for x in tensors_in((args, kwargs)) if x.requires_grad and torch.is_grad_enabled()]
         what = f"a call of {self._paths.get(part) or type(part).__name__}{'.' * bool(method)}{method}"
         self.gatherer.room = self.room.free_nbytes // 2 if loops else 0
@@ -318,6 +319,13 @@ class InPlace(Calls):
             return function(*args, **kwargs)
         with self.outermost(1.0):
             return self.run(function, args, kwargs)
+
+
+def _read(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Replace the stand-ins for another call's outputs among the arguments with those outputs."""
+    if not any(isinstance(tensor, Pending) for tensor in tensors_in((args, kwargs))):
+        return args, kwargs
+    return map_tensors(fetched, (tuple(args), dict(kwargs)))
 
 
 def on_device(args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Any:

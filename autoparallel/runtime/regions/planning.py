@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoparallel import driver
-from autoparallel.ir.sharding.layout import MeshShape
+from autoparallel.ir.sharding.layout import MeshShape, Shape
 from autoparallel.ir.sharding.placements import Codes
 from autoparallel.options import AUTO, DEFAULTS, SEARCHED_ON_REQUEST
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.base_program import BaseProgram
+from autoparallel.runtime.regions.lean import Form, Forms, positions_in
 from autoparallel.schedule.collectives import Start
 from autoparallel.schedule.instructions import Phase
 from autoparallel.schedule.placed import Placed
@@ -20,9 +24,25 @@ from autoparallel.search.matching import adapted, mismatch, read_plan
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
 from autoparallel.search.workload import Workload
 
+CLEARLY_FASTER = 0.97  # a plan with some drawback is chosen only if it takes under this fraction of the time
+
+
+class Task(NamedTuple):
+    """What a region is planned for: the leanest form of a graph, which leaves out some outputs.
+
+    `given` counts the positions of the call's batch. With `may_widen`, the options in `SEARCHED_ON_REQUEST` are also
+    searched where they might save recomputation.
+    """
+
+    forms: Forms
+    form: Form
+    left_out: tuple[str, ...] = ()
+    given: int = 1
+    may_widen: bool = False
+
 
 def solve(
-    workload: Workload,
+    task: Task,
     mesh: MeshShape,
     axis_names: tuple[str, ...],
     settings: Settings,
@@ -31,20 +51,48 @@ def solve(
 ) -> Plan:
     """Return the fastest plan for a region. If none fits, it tries again with `SEARCHED_ON_REQUEST` at "auto".
 
-    `storage` has the placements of the parameters that are already stored.
+    Those options work on the padded batch. `storage` has the placements of the parameters that are already stored.
     """
-    settings = replace(settings, roles=())  # `storage` already says all that the roles would
-    inputs = {int(node.key or 0): ("R",) * len(mesh) for node in workload.graph.of_kind("input")}
-    constraints = Constraints(inputs=inputs, parameters=dict(storage), budget_nbytes=max(budget_nbytes, 1))
-    try:
-        return driver.solve([View(workload, mesh)], settings, constraints, axis_names)
-    except InfeasibleError:
-        wider: dict[str, Any] = {
-            name: AUTO for name in SEARCHED_ON_REQUEST if getattr(settings, name) == DEFAULTS[name]
-        }
-        if not wider:
-            raise
-        return driver.solve([View(workload, mesh)], replace(settings, **wider), constraints, axis_names)
+
+    def attempt(form: Form, options: Mapping[str, Any]) -> Plan:
+        inputs = {int(node.key or 0): ("R",) * len(mesh) for node in form.workload.graph.of_kind("input")}
+        constraints = Constraints(inputs=inputs, parameters=dict(storage), budget_nbytes=max(budget_nbytes, 1))
+        # `storage` already says all that the roles would.
+        plan = driver.solve(
+            [View(form.workload, mesh)], replace(settings, roles=(), **options), constraints, axis_names
+        )
+        details = plan.details | ({"batch_size": task.given * math.prod(mesh)} if form.unpadding else {})
+        return replace(plan, left_out=task.left_out, padding=form.padding(task.given), details=details)
+
+    plain, asked = ({name: source[name] for name in SEARCHED_ON_REQUEST} for source in (DEFAULTS, vars(settings)))
+    best = None
+    if asked == plain or (task.form.unpadding and all(asked[name] in (plain[name], AUTO) for name in asked)):
+        with contextlib.suppress(InfeasibleError):
+            best = attempt(task.form, plain)
+    recomputes = best and best.details["seconds"].get("recomputation", 0) > (1 - CLEARLY_FASTER) * best.step_time
+    if best and asked == plain and not (task.may_widen and recomputes):
+        return best
+    padded = task.forms.padded(task.left_out) if task.form.unpadding else task.form
+    with contextlib.suppress(*[InfeasibleError] * bool(best)):
+        wide = attempt(padded, {name: AUTO if asked[name] == plain[name] else asked[name] for name in asked})
+        best = wide if not best or wide.step_time < CLEARLY_FASTER * best.step_time else best
+    assert best is not None
+    return best
+
+
+def growth_of(plan: Plan, shapes: Iterable[Shape], counts: Sequence[int]) -> float:
+    """Return how many times as large a call is as the planned one. `counts` are the lengths of its lists of tokens."""
+    growth = max(sum(map(math.prod, shapes)), 1) / max(sum(math.prod(each.shape) for each in plan.inputs.values()), 1)
+    if not plan.padding:
+        return growth
+    if len(counts) != len(plan.padding.counts):
+        return growth * max(positions_in(each.shape for each in plan.inputs.values()) / max(plan.padding.counts), 1)
+    return max(*map(operator.truediv, counts, plan.padding.counts), 0 if plan.padding.is_free else growth)
+
+
+def state_nbytes_of(plan: Plan) -> int:
+    """Return the part of a plan's peak that does not grow with the batch."""
+    return sum(plan.details.get("peak_nbytes", {}).get(kind, 0) for kind in ("parameters", "optimizer"))
 
 
 def placed_under(plan: Plan, workload: Workload, settings: Settings) -> Placed:
@@ -53,8 +101,8 @@ def placed_under(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     return read_plan(plan if is_own else adapted(plan, workload), workload, settings)
 
 
-def collectives_of(phase: Phase, placed: Placed) -> list[Any]:
-    """Return all that the ranks must have in common to run a phase together."""
+def collectives_of(phase: Phase, placed: Placed, moves_rows: bool) -> list[Any]:
+    """Return all that the ranks must have in common to run a phase together, with or without moving their rows."""
     weights = placed.graph.weights
 
     def moved(instr: Any) -> Any:
@@ -62,9 +110,16 @@ def collectives_of(phase: Phase, placed: Placed) -> list[Any]:
         name = weights[value.node].key if value.node in weights else value.node.name
         return name, value.shape, str(instr.outputs[0].dtype), instr.inputs[0].layout, instr.outputs[0].layout
 
-    transfers = (instr.transfer for instr in phase.instructions if isinstance(instr, Start))
-    return [(each.kind, each.axes, [list(map(moved, packet)) for packet in each.packets]) for each in transfers]
+    found: list[Any] = []
+    for instr in phase.instructions:
+        if isinstance(instr, Start):
+            transfer = instr.transfer
+            found.append((transfer.kind, transfer.axes, [list(map(moved, packet)) for packet in transfer.packets]))
+        elif moves_rows and instr.sends(placed):
+            found.append((instr.node.kind, instr.node.module, instr.node.backward))
+    return found
 
 
-def all_collectives(program: BaseProgram) -> list[Any]:
-    return [program.placed.execution.iterations, *(collectives_of(phase, program.placed) for phase in program.phases)]
+def all_collectives(program: BaseProgram, moves_rows: bool) -> list[Any]:
+    placed = program.placed
+    return [placed.execution.iterations, *(collectives_of(phase, placed, moves_rows) for phase in program.phases)]

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import fx
 
 from autoparallel.schedule.instructions import Instruction
+from compat.compile.boxes import tensors_of
 from compat.compile.pieces import PieceCode
 from compat.eager.autograd import is_profiling
 
 
-class AnnotatedCode(PieceCode):
+class AnnotatedCode:
     """The code of a piece, which names the user's modules in profiler traces and errors.
 
     It serves every copy of a piece, so each call says which instructions it runs.
     """
 
     def __init__(
-        self, emitted: fx.GraphModule, functional: Callable[[], fx.GraphModule] | None, is_deterministic: bool
+        self, emitted: fx.GraphModule, functional: Callable[[], fx.GraphModule], is_deterministic: bool
     ) -> None:
-        """Wrap the `emitted` graph.
+        """Wrap the `emitted` graph. `functional` emits it without in-place ops, which torch 2.6 cannot compile."""
+        self._emitted, self._functional, self._is_deterministic = emitted, functional, is_deterministic
+        self.compiled: dict[Hashable, PieceCode] = {}
 
-        If that has in-place ops, `functional` emits a graph without them, since torch 2.6 cannot compile them.
-        """
-        super().__init__(emitted.forward, is_deterministic)
-        self._emitted, self._functional = emitted, functional
-
-    def _take(self, seed: torch.Tensor | None, values: list[Any]) -> list[torch.Tensor]:
-        if self._functional:
-            self.function, self._functional = self._functional().forward, None
-        return super()._take(seed, values)
+    def to_compile(self, values: list[Any]) -> PieceCode:
+        """Return the code that a compiler gets for values of these sizes, which vary on a list of tokens."""
+        sizes = tuple(tensor.shape for tensor in tensors_of(values))
+        if sizes not in self.compiled:
+            self.compiled[sizes] = PieceCode(self._functional().forward, self._is_deterministic)
+        return self.compiled[sizes]
 
     def run_eagerly(
         self, seed: torch.Tensor | None, values: list[Any], instructions: list[Instruction], is_backward: bool
