@@ -45,14 +45,15 @@ class Sharded(transformers.Trainer):
         self.accelerator.prepare_model = lambda model, **_: model
 
 
-def step(trainer: Any, batch: Any) -> None:
-    """As `Trainer.train` takes it."""
+def step(trainer: Any, batch: Any) -> float:
+    """Take a step as `Trainer.train` does, and return this rank's loss."""
     model = trainer.model_wrapped
     _, count = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
-    trainer.training_step(model, batch, count)
+    loss = trainer.training_step(model, batch, count)
     trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
     trainer.optimizer.step()
     model.zero_grad()
+    return float(loss)
 
 
 def seconds_of(function: Callable[..., Any], *args: Any) -> float:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from autoparallel import plan_of
 from autoparallel.runtime.regions.model import in_place_of
 from tests import zoo
 from tests.huggingface import jobs
@@ -169,9 +170,32 @@ def test_it_trains_evaluates_saves_resumes_and_loads_the_best(launch, tmp_path, 
     launch(_life, name, tmp_path, False, ranks=ranks)
 
 
-@pytest.mark.parametrize("name", ["sft, packed", pytest.param("dpo, synced", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["sft, packed", "dpo, synced"])
 def test_it_equals_the_stock_trainer(launch, tmp_path, name):
     launch(_life, name, tmp_path, True)
+
+
+def _unpadded(name, folder):
+    trainers = []
+
+    def make(wrap, folder):
+        trainers.append(TRAINERS[name](wrap, folder, **jobs.NO_CHECKPOINTS | {"max_steps": 3}))
+        return trainers[-1]
+
+    def check(trainer, runtime):
+        plan = plan_of(trainer.model)
+        assert any(each.padding for each in (plan, *plan.regions.values())), plan
+
+    jobs.check_training(make, folder, check=check)
+    assert all("forward" not in vars(each.model.base_model) for each in trainers)
+
+
+@pytest.mark.parametrize(
+    "name", ["sft", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("dpo with lora", "grpo"))]
+)
+def test_the_backbone_skips_the_padding(launch, tmp_path, name):
+    launch(_unpadded, name, tmp_path)
 
 
 def _sent_to_vllm(wrap, folder, lora):

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from autoparallel.in_place import parallelize
 from autoparallel.integrations.trainers.optimizers import point_at
+from autoparallel.integrations.trainers.trl_losses import reading_labelled_positions
 from autoparallel.options import OF_WHOLE_MODEL
 from autoparallel.runtime.module import ParallelModule
 from autoparallel.runtime.python.units import nbytes_of
@@ -69,7 +70,7 @@ class Models:
         self._to_gather: list[nn.Module] = []  # those that were whole, and will be so again
         self._has_main = self._stays = False
         self._mesh: DeviceMesh | None = None
-        self._depth, self._is_sharding = 0, False
+        self._depth, self._is_sharding, self._patches = 0, False, contextlib.ExitStack()
 
     @functools.cached_property
     def peers(self) -> Peers:
@@ -129,11 +130,14 @@ class Models:
         if stays and not self._depth:
             self._stays, self._to_gather = True, []
         runtimes = [self._shard(each) for each in self._all]
+        for each in self._all:
+            self._patches.enter_context(reading_labelled_positions(each))
         return runtimes[0]
 
     def restore(self, device: torch.device | None = None) -> None:
         """Make whole again the models that were whole before: by default on the trainer's device, if there is room."""
         device = device or (self._device if fits_whole(self._all, self._device) else torch.device("cpu"))
+        self._patches.close()
         while self._to_gather:
             if runtime := in_place_of(self._to_gather.pop()):
                 keep_plan(runtime)
