@@ -41,8 +41,9 @@ class PlanOptions(TypedDict, total=False):
         str | None,
         Option(
             "adam",
-            'The optimizer whose state the memory budget counts: "adam", "adamw", "momentum", "sgd" or None.',
-            "adam, adamw, momentum, sgd or none.",
+            'The optimizer whose state and update are priced: "adam", "adamw", "adamw8bit", "adafactor", "muon", '
+            '"momentum", "sgd" or None. You still make your own.',
+            "adam, adamw, adamw8bit, adafactor, muon, momentum, sgd or none.",
             "NAME",
         ),
     ]

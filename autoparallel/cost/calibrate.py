@@ -21,8 +21,9 @@ from autoparallel.torchrun import joined
 def calibrate(path: str | os.PathLike[str]) -> Cluster:
     """Measure the hardware at hand, and write it to a cluster file.
 
-    It times a few kernels on a GPU if there is one, and otherwise on the CPU. The file holds the rates at which the
-    cost model predicts those times, so they differ from the vendor's peaks.
+    It times a few kernels on a GPU if there is one, and otherwise on the CPU. It also times a copy to the host, and
+    Adam on the host. The file holds the rates at which the cost model predicts those times, so they differ from the
+    vendor's peaks.
 
     Under `torchrun`, or in a process group, every rank calls this. The ranks then measure their links too, and rank 0
     writes the file. Links that are not measured keep the values of the nearest preset.
@@ -47,9 +48,10 @@ def calibrate(path: str | os.PathLike[str]) -> Cluster:
         preset = detect_cluster(device.type, warn=False)
         cluster = probes.measure_arithmetic(device, probes.measure_memory(device, preset))
         cluster, links = _with_links(device, cluster)
+        sharing = cluster.devices_per_node if _world_size() > 1 or any(links) else 1
+        cluster = replace(probes.measure_host(device, cluster), host_memory_nbytes=host_nbytes() // sharing)
         if device.type == "cpu":
-            sharing = cluster.devices_per_node if _world_size() > 1 else 1
-            cluster = replace(cluster, memory_nbytes=host_nbytes() // sharing)
+            cluster = replace(cluster, memory_nbytes=cluster.host_memory_nbytes)
         notes = [f"Measured on {_describe(device)}.", *_link_notes(links, preset.name)]
         return _write(path, replace(cluster, name=Path(path).stem), notes)
 

@@ -16,6 +16,7 @@ from autoparallel.cost.links import PCIE_LANE, gpu_link_rate
 
 GIB = 1 << 30
 _NVLINK = 25e9  # bytes per second over one link of an A100 or an H100; a B200's links carry twice that
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Cluster:
         clock_spread: The standard deviation of the GPUs' rates of arithmetic, divided by their mean.
         flash_speed: The rate of flash attention, divided by that of the GPU's fastest attention kernel.
         grouped_matmul: Whether torch has a grouped matmul kernel for bf16 on the GPU.
+        host_memory_nbytes: One device's share of its host's memory.
+        host_bandwidth: The bytes per second that a large copy reaches between a device and pinned memory on its host.
+        host_update_rate: The fp32 parameters per second that one device's share of the host updates with Adam.
 
     Example:
         >>> import dataclasses
@@ -87,6 +91,9 @@ class Cluster:
     clock_spread: float = 0.04
     flash_speed: float = 0.55
     grouped_matmul: bool = True
+    host_memory_nbytes: int = 128 * GIB
+    host_bandwidth: float = 25e9
+    host_update_rate: float = 1e9
 
     @property
     def is_gpu(self) -> bool:
@@ -127,8 +134,8 @@ PRESETS = {
         flash_speed=1.0,
         grouped_matmul=False,
     ),
-    "h100": Cluster("h100", 79 * GIB, 989e12, 67e12, 3.35e12, 450e9),
-    "h200": Cluster("h200", 139 * GIB, 989e12, 67e12, 4.8e12, 450e9),
+    "h100": Cluster("h100", 79 * GIB, 989e12, 67e12, 3.35e12, 450e9, host_memory_nbytes=256 * GIB, host_bandwidth=50e9),
+    "h200": Cluster("h200", 139 * GIB, 989e12, 67e12, 4.8e12, 450e9, host_memory_nbytes=256 * GIB, host_bandwidth=50e9),
     "b200": Cluster(
         "b200",
         178 * GIB,
@@ -139,6 +146,37 @@ PRESETS = {
         element_rate=394e9,
         matmul_efficiency=0.65,
         attention_efficiency=0.55,
+        host_memory_nbytes=256 * GIB,
+        host_bandwidth=50e9,
+    ),
+    "l40s": Cluster(
+        "l40s",
+        44 * GIB,
+        362e12,
+        91.6e12,
+        864e9,
+        31.5e9,
+        network_bandwidth=12.5e9,
+        element_rate=484e9,
+        matmul_efficiency=0.65,
+        attention_efficiency=0.55,
+        flash_speed=1.0,
+        grouped_matmul=False,
+    ),
+    "rtx4090": Cluster(
+        "rtx4090",
+        47 * GIB // 2,
+        165e12,
+        82.6e12,
+        1008e9,
+        15.75e9,  # it has no peer-to-peer copies, so a message crosses PCIe twice
+        network_bandwidth=1.25e9,
+        element_rate=437e9,
+        matmul_efficiency=0.9,
+        attention_efficiency=0.8,
+        flash_speed=1.0,
+        grouped_matmul=False,
+        host_memory_nbytes=64 * GIB,
     ),
     "cpu": Cluster(
         "cpu",
@@ -191,7 +229,8 @@ def detect_cluster(device_type: str, warn: bool = True) -> Cluster:
 
 def _detect_gpu(warn: bool) -> Cluster:
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    known = next((name for name in PRESETS if re.search(rf"{name}(?!\d)", gpu.name.lower())), None)
+    model = gpu.name.lower().replace("rtx ", "rtx")
+    known = next((name for name in PRESETS if re.search(rf"{name}(?!\d)", model)), None)
     generation = {9: "h100", 10: "b200"}.get(gpu.major)
     preset = PRESETS[known or generation or "a100"]
     uuid = getattr(gpu, "uuid", None)
@@ -199,6 +238,8 @@ def _detect_gpu(warn: bool) -> Cluster:
     if link is None:
         has_nvlink = (known or generation) and "pcie" not in gpu.name.lower()
         link = preset.node_bandwidth if has_nvlink else 16 * 2 * PCIE_LANE
+    if known == "rtx4090":
+        link = min(link, preset.node_bandwidth)
     if warn and not known:
         warnings.warn(
             f"AutoParallel does not know the {gpu.name}, and prices it as the {preset.name} preset with links of "
@@ -210,5 +251,7 @@ def _detect_gpu(warn: bool) -> Cluster:
 
 
 def host_nbytes() -> int:
-    """Return the bytes of physical memory of this machine."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """Return the bytes of physical memory of this machine, or the limit of its container if that is less."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if os.access(path, os.R_OK))
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])

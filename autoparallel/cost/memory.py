@@ -1,16 +1,12 @@
-"""The memory that shards, the optimizer and kernels take, and how much of a device is left for them."""
+"""The memory that shards take, and how much of a device is left for them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from autoparallel.cost.cluster import GIB, Cluster
 from autoparallel.ir.nodes import Value
 from autoparallel.ir.sharding.layout import Layout, MeshShape, local_shape
-
-# How many tensors of a parameter's size and dtype each optimizer keeps for each trained parameter.
-OPTIMIZER_STATES = {"adam": 2, "adamw": 2, "momentum": 1, "sgd": 0, None: 0}
 
 # `docs/cost-model.md` gives the reasons for these.
 _CONTEXT_NBYTES, _COMMUNICATOR_NBYTES = GIB, GIB // 2
@@ -34,14 +30,6 @@ def default_budget(cluster: Cluster, mesh: MeshShape, expandable_segments: bool,
     if cluster.is_gpu:
         return room_nbytes(cluster.memory_nbytes, mesh, expandable_segments, stages, held_nbytes)
     return int(_USABLE_SHARE * cluster.memory_nbytes)
-
-
-def optimizer_scratch_nbytes(shards: Sequence[int], cluster: Cluster) -> int:
-    """Return the temporary memory of an optimizer's update, given the bytes of each parameter's shard.
-
-    On a GPU torch's optimizers take one more copy of all shards at once. On the CPU they go shard by shard.
-    """
-    return sum(shards) if cluster.is_gpu else 2 * max(shards, default=0)
 
 
 def local_nbytes(value: Value, layout: Layout, mesh: MeshShape) -> int:

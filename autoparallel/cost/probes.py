@@ -101,6 +101,26 @@ def measure_arithmetic(device: torch.device, cluster: Cluster) -> Cluster:
     return replace(cluster, attention_efficiency=min(1.0, cluster.attention_efficiency * speedup))
 
 
+def measure_host(device: torch.device, cluster: Cluster) -> Cluster:
+    """Return the cluster with the rates of a copy to the host and of Adam on the host.
+
+    Ranks that call this together share the host's links and memory, as they do in a step.
+    """
+    host, numel = torch.device("cpu"), _STREAM_NUMEL["cpu"]
+    weights = torch.ones(numel, device=host, pin_memory=device.type == "cuda")
+    message = torch.ones(numel, device=device)
+    bandwidth = message.nbytes / _seconds(lambda: weights.copy_(message, non_blocking=True), device)
+    weights.grad = torch.ones(numel, device=host)
+    adam = torch.optim.AdamW([weights], fused=True)
+
+    def update() -> torch.Tensor:
+        adam.step()
+        return weights
+
+    rate = numel / _seconds(update, host, calls=1, rounds=3)
+    return replace(cluster, host_bandwidth=bandwidth, host_update_rate=rate)
+
+
 def measure_peer_copy(device: torch.device, peer: torch.device, cluster: Cluster) -> Cluster:
     """Return the cluster with its node bandwidth measured by a copy between two GPUs.
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from autoparallel.cost.cluster import Cluster, detect_cluster
+from autoparallel.cost.cluster import Cluster, detect_cluster, host_nbytes
 from autoparallel.cost.links import network_rate
 from autoparallel.ir.sharding.layout import MeshShape
 
@@ -25,6 +25,7 @@ class Seat(NamedTuple):
     gpu: str | None
     cluster: Cluster
     network_bandwidth: float | None  # the rank's share of the machine's network bandwidth
+    host_nbytes: int | None = None  # all of the machine's memory
 
 
 def own_seat(device_type: str) -> Seat:
@@ -34,7 +35,7 @@ def own_seat(device_type: str) -> Seat:
     gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
     network = network_rate()
     share = network and network / max(torch.cuda.device_count(), cluster.devices_per_node)
-    return Seat(os.environ.get("NCCL_HOSTID", host), gpu, cluster, share)
+    return Seat(os.environ.get("NCCL_HOSTID", host), gpu, cluster, share, host_nbytes())
 
 
 def cluster_of_seats(seats: Sequence[Seat], mesh: MeshShape) -> Cluster:
@@ -43,12 +44,18 @@ def cluster_of_seats(seats: Sequence[Seat], mesh: MeshShape) -> Cluster:
     It has the slowest GPU, the slowest links and the least memory of any rank.
     """
     hosts, sharers = [seat.host for seat in seats], Counter(seat.gpu for seat in seats if seat.gpu)
+    mates = Counter(hosts)
+
+    def host_share(seat: Seat) -> int:
+        return seat.host_nbytes // mates[seat.host] if seat.host_nbytes else seat.cluster.host_memory_nbytes
+
     cluster = replace(
         min((seat.cluster for seat in seats), key=lambda cluster: cluster.half_flops),
         memory_nbytes=min(seat.cluster.memory_nbytes // max(1, sharers[seat.gpu or ""]) for seat in seats),
         node_bandwidth=min(seat.cluster.node_bandwidth for seat in seats),
         network_bandwidth=min(seat.network_bandwidth or seat.cluster.network_bandwidth for seat in seats),
-        devices_per_node=max(Counter(hosts).values()),
+        devices_per_node=max(mates.values()),
+        host_memory_nbytes=min(map(host_share, seats)),
     )
     return replace(cluster, neighbours=_neighbours(hosts, mesh))
 

@@ -17,8 +17,8 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import copy_seconds, stream_seconds
-from autoparallel.cost.memory import OPTIMIZER_STATES
 from autoparallel.cost.moves import Interlude, collective_cost, send_cost
+from autoparallel.cost.optimizer import OPTIMIZERS, Shard
 from autoparallel.ir.nodes import SHARE, Node
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE
@@ -78,7 +78,8 @@ class Guess:
         self._weights = sum(x.result.numel * (itemsize or x.result.itemsize) for x in graph.of_kind("parameter"))
         self._gradients = sum(node.result.numel * max(4, node.result.itemsize) for node in graph.trained)
         self._in_flight = sum(value.nbytes for value in in_flight(workload)) / (self._weights + self._gradients or 1)
-        states = OPTIMIZER_STATES[settings.optimizer] * sum(node.result.nbytes for node in graph.trained)
+        wholes = (Shard.of(node.result, (), ()) for node in graph.trained)
+        states = sum(map(OPTIMIZERS[settings.optimizer].state_nbytes, wholes))
         outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output"))
         self._stored = (graph.parameter_nbytes + states + outputs) / self._devices
         self._stacked = sum(node.result.nbytes for node in workload.stacks) / (graph.parameter_nbytes or 1)

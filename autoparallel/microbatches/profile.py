@@ -44,7 +44,7 @@ def _as_one_step(simulation: LoopSimulation, workload: Workload) -> tuple[Simula
         times += [often] * len(played.phase.instructions)
     seconds = np.concatenate([played.seconds for played, _ in phases]) * times
     short, order = workload.bodies.shortened(()), np.arange(len(instructions))
-    return Simulation(short, instructions, forward, seconds, flights, order, np.zeros(0)), times
+    return Simulation(short, instructions, forward, seconds, flights, order, np.zeros(0), 0.0), times
 
 
 class LoopProfile(Profile):

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from autoparallel.cost.moves import send_cost
+from autoparallel.cost.optimizer import Update
 from autoparallel.microbatches.handover import HandOver
 from autoparallel.microbatches.schedule import LoopSchedule
 from autoparallel.microbatches.timetable import POST, RUN, SEND, SETTLE, Action, Link, Turn
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase
-from autoparallel.schedule.liveness import KINDS, changes_of, optimizer_nbytes
+from autoparallel.schedule.liveness import KINDS, changes_of, optimizer_update
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.simulator import Flight, Simulator
 
@@ -55,6 +56,7 @@ class LoopSimulation:
     memory: list[np.ndarray]
     moments: list[list[float]]
     sends: dict[Link, tuple[int, float]]  # the bytes and the seconds of each, for one microbatch
+    optimizer_time: float
 
     @property
     def step_time(self) -> float:
@@ -208,8 +210,13 @@ class _Player:
         if left_out := count - played[-1]:
             period = (step_times[1] - step_times[0]) / (played[1] - played[0])
             _lengthen(busy, moments, turns, left_out, period)
-        memory = [self._memory(stage, own, turns, *ends[stage]) for stage, own in enumerate(table.by_stage)]
-        return LoopSimulation(self.schedule, turns, ends, busy, memory, moments, sends)
+        update = optimizer_update(self._trained(), placed, self.simulator.training, cluster)
+        memory = [self._memory(stage, own, turns, *ends[stage], update) for stage, own in enumerate(table.by_stage)]
+        return LoopSimulation(self.schedule, turns, ends, busy, memory, moments, sends, update.seconds)
+
+    def _trained(self) -> list[Buffer]:
+        ends = self.schedule.ends
+        return [ends.sources[n.leader] for n in ends.sinks if n.kind == "parameter_gradient" and n.leader]
 
     def _is_local(self, link: Link) -> bool:
         return (link.source.chunk - link.target.chunk) % self.placed.stages == 0
@@ -271,10 +278,10 @@ class _Player:
         turns: dict[Turn, PlayedPhase],
         prologue: PlayedPhase,
         epilogue: PlayedPhase,
+        update: Update,
     ) -> np.ndarray:
         schedule, loop, ends = self.schedule, self.simulator.training, self.schedule.ends
-        trained = [ends.sources[n.leader] for n in ends.sinks if n.kind == "parameter_gradient" and n.leader]
-        states, scratch = optimizer_nbytes([buffer.nbytes for buffer in trained], loop, self.simulator.cluster)
+        trained, states, scratch = self._trained(), update.state_nbytes, update.scratch_nbytes
         outputs = {sink.root for node, sink in ends.sinks.items() if sink and node.kind == "output"} - self.given
         start = self._nbytes(self.given) + self._nbytes(outputs) * loop.keeps_outputs  # the last step's outputs
         start[KINDS.index("optimizer")] = states

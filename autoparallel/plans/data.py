@@ -99,11 +99,17 @@ class PlanData:
     left_out: tuple[str, ...] = ()  # the outputs that nobody reads, and that it does not compute
     padding: PaddingPlan | None = None  # None if it runs on the padded batch
     advice: str = ""  # what the report suggests
+    optimizer_time: Amount = 0.0  # the predicted seconds of the optimizer's update
 
     def __repr__(self) -> str:
         return (
             f"Plan({self.model} on {self.mesh_shape}, step_time={self.step_time:.3g}, peak_memory={self.peak_memory})"
         )
+
+    @property
+    def total_time(self) -> float:
+        """The predicted seconds of forward, backward and the optimizer's update, which the search minimises."""
+        return self.step_time + self.optimizer_time
 
     @property
     def is_in_parts(self) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.memory import optimizer_scratch_nbytes
+from autoparallel.cost.optimizer import Optimizer, Shard, Update, update_of
 from autoparallel.schedule.collectives import Staging, Start, Transfer, Wait
 from autoparallel.schedule.fusion import Group
 from autoparallel.schedule.instructions import Buffer, Instruction
@@ -22,8 +22,7 @@ Span = tuple[str, int, int, int]  # one of the kinds, its bytes, and the first a
 class Training(NamedTuple):
     """The memory that the training loop holds around forward and backward."""
 
-    optimizer_states: int
-    steps_optimizer: bool
+    optimizer: Optimizer
     keeps_outputs: bool
     keeps_gradients: bool  # backward's own are added to those, and freed before the optimizer's step
 
@@ -68,9 +67,10 @@ class Lifetimes:
             del born[buffer], dies[buffer]
 
 
-def optimizer_nbytes(shards: Sequence[int], loop: Training, cluster: Cluster) -> tuple[int, int]:
-    """Return the bytes of the optimizer's state, and the temporary bytes that its step takes."""
-    return loop.optimizer_states * sum(shards), optimizer_scratch_nbytes(shards, cluster) * loop.steps_optimizer
+def optimizer_update(trained: Iterable[Buffer], placed: Placed, loop: Training, cluster: Cluster) -> Update:
+    """Return what the optimizer costs a rank that holds these shards of parameters."""
+    shards = (Shard.of(buffer.value, buffer.layout, placed.mesh) for buffer in trained)
+    return update_of(loop.optimizer, shards, placed.mesh, cluster)
 
 
 def changes_of(spans: Sequence[Span], length: int) -> np.ndarray:

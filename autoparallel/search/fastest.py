@@ -60,6 +60,10 @@ class Fastest:
     def step_time(self) -> float:
         return self.best[1].simulation.step_time if self.best else math.inf
 
+    @property
+    def _seconds(self) -> float:
+        return self.best[1].seconds if self.best else math.inf
+
     def solve(self, view: View, later: int) -> InfeasibleError | TimeoutError | None:
         """Solve a view, leaving time for `later` others, and return its error if it has no plan."""
         seconds = self._clock.seconds_left / min(1 + later, _MOST_SHARES)
@@ -72,7 +76,7 @@ class Fastest:
         except (InfeasibleError, TimeoutError) as error:
             self._failures.append(error)
             return error
-        if found.simulation.step_time < self.step_time * (_CLEARLY_FASTER if self._is_plain > view.is_plain else 1):
+        if found.seconds < self._seconds * (_CLEARLY_FASTER if self._is_plain > view.is_plain else 1):
             self.best, self._is_plain = (planner, found), view.is_plain
         return None
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from autoparallel.cost.memory import OPTIMIZER_STATES
 from autoparallel.cost.moves import pays_to_flatten
+from autoparallel.cost.optimizer import OPTIMIZERS
 from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import MeshShape, within_stage
 from autoparallel.ir.sharding.sub_axes import SubAxes
@@ -29,7 +29,7 @@ from autoparallel.search.recompute import recomputation_levels
 from autoparallel.search.restrictions import restrict
 from autoparallel.search.roles import PIPELINE, hold_to_roles
 from autoparallel.search.settings import Constraints, Settings
-from autoparallel.search.simulation import Prediction, Simulation, simulate_step
+from autoparallel.search.simulation import Prediction, Simulation, simulate_step, total_time
 from autoparallel.search.solver.problem import Solution
 from autoparallel.search.solver.search import Search
 from autoparallel.search.styles import Style, candidates_in_style, standard_styles
@@ -54,6 +54,10 @@ class PricedPlan:
     placed: Placed
     simulation: Prediction
     solution: Solution  # with candidates of the whole problem, and the bound over all of it
+
+    @property
+    def seconds(self) -> float:
+        return total_time(self.simulation)
 
 
 class Planner:
@@ -97,9 +101,8 @@ class Planner:
             self._pose(usual, np.inf if usual == hurried else began + _POSING_SHARE * settings.time_limit)
         except TimeoutError:
             self._pose(hurried, np.inf)
-        states, steps_optimizer = OPTIMIZER_STATES[settings.optimizer], settings.optimizer is not None
         keeps = settings.keeps_outputs, settings.keeps_gradients
-        self.simulator = Simulator(settings.cluster, Training(states, steps_optimizer, *keeps))
+        self.simulator = Simulator(settings.cluster, Training(OPTIMIZERS[settings.optimizer], *keeps))
         self.everything = [np.arange(size) for size in self.variables.sizes]
         self.unmodelled = np.zeros(2)  # simulated peaks less the rows' usage, at the last simulation
         is_free = not (constraints.kept or workload.per_rank or {*settings.roles} - {None, PIPELINE})
@@ -204,7 +207,7 @@ class Planner:
             if rival and self.is_late:  # simulating every stage again would overrun the limit
                 return replace(rival, solution=replace(rival.solution, bound=solution.bound))
             found = self.priced(solution, kept)
-            if rival and found.simulation.step_time >= rival.simulation.step_time:
+            if rival and found.seconds >= rival.seconds:
                 return replace(rival, solution=replace(rival.solution, bound=solution.bound))
             previous, unmodelled = unmodelled, found.simulation.peaks - solution.usage[_MEMORY]
             if not self.fits(found):
@@ -213,7 +216,7 @@ class Planner:
                 if attempt and (self.is_late or (rival and not is_between)):
                     break
                 continue
-            if best is None or found.simulation.step_time < best.simulation.step_time:
+            if best is None or found.seconds < best.seconds:
                 best, self.unmodelled = found, unmodelled
                 rival = best if self._simulates_slowly else None
             unbound = solution.cost <= search.unconstrained_cost * (1 + self.settings.tolerance)
@@ -248,7 +251,7 @@ class Planner:
             found = self.in_style(name)
             if found or not self.is_late:  # running out of time does not show that nothing fits
                 self.styled[name] = found
-            if found and found.simulation.step_time < best.simulation.step_time:
+            if found and found.seconds < best.seconds:
                 best = found
         return replace(best, solution=replace(best.solution, bound=bound))
 
@@ -258,7 +261,7 @@ class Planner:
             return best
         placed = replace(best.placed, **changes)
         other = replace(best, placed=placed, simulation=self.simulate(placed))
-        return min(filter(self.fits, [best, other]), key=_step_time)
+        return min(filter(self.fits, [best, other]), key=_seconds)
 
     def _fit_from_leanest(self, search: Search) -> PricedPlan:
         """Return the best plan that fits, starting from the solutions with the least memory, or raise if none does.
@@ -277,13 +280,13 @@ class Planner:
             raise no_fit(
                 self.workload, self.settings, self.constraints, self.budget, leanest.placed, leanest.simulation
             )
-        best = min(fitting, key=_step_time)
+        best = min(fitting, key=_seconds)
         overlapped = self.priced(best.solution, self.everything)
         if not self.fits(overlapped):
             return best
         self.unmodelled = overlapped.simulation.peaks - best.solution.usage[_MEMORY]
-        return min(filter(None, [overlapped, self.fit(search, self.everything)]), key=_step_time)
+        return min(filter(None, [overlapped, self.fit(search, self.everything)]), key=_seconds)
 
 
-def _step_time(priced: PricedPlan) -> float:
-    return priced.simulation.step_time
+def _seconds(priced: PricedPlan) -> float:
+    return priced.seconds

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.memory import OPTIMIZER_STATES, default_budget
+from autoparallel.cost.memory import default_budget
+from autoparallel.cost.optimizer import OPTIMIZERS
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import Codes
 from autoparallel.options import CheckedOptions
@@ -42,8 +43,8 @@ class Settings(CheckedOptions):
         return self.device_type != "cpu" or self.cluster.is_gpu
 
     def __post_init__(self) -> None:
-        if self.optimizer not in OPTIMIZER_STATES:
-            raise ValueError(f"Unknown optimizer {self.optimizer!r}; choose from {list(OPTIMIZER_STATES)}.")
+        if self.optimizer not in OPTIMIZERS:
+            raise ValueError(f"Unknown optimizer {self.optimizer!r}; choose from {list(OPTIMIZERS)}.")
         if self.recompute not in RECOMPUTE_MODES:
             raise ValueError(f"Unknown recompute mode {self.recompute!r}; choose from {list(RECOMPUTE_MODES)}.")
         if not self.time_limit > 0:

@@ -12,12 +12,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from autoparallel.cost.optimizer import Update
 from autoparallel.ir.bodies import Bodies, Repeat, Shortened
 from autoparallel.ir.nodes import Node
 from autoparallel.ir.tangents import expected_tangents
 from autoparallel.passes.scheduling import Schedule
-from autoparallel.schedule.instructions import Instruction, Phase
-from autoparallel.schedule.liveness import KINDS, Lifetimes, changes_of, optimizer_nbytes
+from autoparallel.schedule.instructions import Buffer, Instruction, Phase
+from autoparallel.schedule.liveness import KINDS, Lifetimes, changes_of, optimizer_update
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.simulator import Flight, Simulator
 
@@ -34,6 +35,8 @@ class Prediction(Protocol):
     @property
     def step_time(self) -> float: ...
     @property
+    def optimizer_time(self) -> float: ...
+    @property
     def peak_memory(self) -> int: ...
     @property
     def peak_by_kind(self) -> dict[str, int]: ...
@@ -41,6 +44,11 @@ class Prediction(Protocol):
     def peaks(self) -> np.ndarray: ...
     @property
     def instructions(self) -> list[Instruction]: ...
+
+
+def total_time(prediction: Prediction) -> float:
+    """Return the seconds that the search minimises: forward, backward and the optimizer's update."""
+    return prediction.step_time + prediction.optimizer_time
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class Simulation:
     flights: dict[int, list[Flight]]  # by the instruction that starts them, timed from its start
     order: np.ndarray
     memory: np.ndarray  # bytes by (kind, instruction in order); one more column is the optimizer's step
+    optimizer_time: float
 
     @cached_property
     def _clock(self) -> list[float]:
@@ -120,15 +129,23 @@ def simulate_schedule(schedule: Schedule, short: Shortened, simulator: Simulator
     order = np.array([*orders[0], *(turn + at for at in orders[1])], dtype=int)
     kept = {each.root for each in (*(forward.sinks | backward.sinks).values(), *schedule.saved) if each}
     played = simulator.play(instructions, schedule.placed, forward.sources.values(), kept.__contains__, turn)
-    changes = _memory_changes(schedule, backward, played.lifetimes, simulator, short.counts)
+    parameters = [node.leader for node in backward.sinks if node.kind == "parameter_gradient" and node.leader]
+    trained = [forward.sources[node] for node in parameters for _ in range(short.counts.get(node, 1))]
+    update = optimizer_update(trained, schedule.placed, simulator.training, simulator.cluster)
+    changes = _memory_changes(schedule, backward, played.lifetimes, simulator, short.counts, trained, update)
     taken, freed = changes[:, :, [*order, len(instructions)]]
-    return Simulation(
-        short, instructions, turn, played.seconds, played.flights, order, (taken - freed).cumsum(1) + freed
-    )
+    memory = (taken - freed).cumsum(1) + freed
+    return Simulation(short, instructions, turn, played.seconds, played.flights, order, memory, update.seconds)
 
 
 def _memory_changes(
-    schedule: Schedule, backward: Phase, lives: Lifetimes, simulator: Simulator, counts: Mapping[Node, int]
+    schedule: Schedule,
+    backward: Phase,
+    lives: Lifetimes,
+    simulator: Simulator,
+    counts: Mapping[Node, int],
+    trained: Sequence[Buffer],
+    update: Update,
 ) -> np.ndarray:
     """Return the bytes taken before, and freed after, each instruction, with shape (2, kinds, instructions + 1).
 
@@ -158,10 +175,7 @@ def _memory_changes(
         kind = "gathered weights" if buffer.is_weight else kind
         kind = "parameters" if buffer in stored else "gradients" if buffer in gradients else kind
         spans.append((kind, buffer.nbytes * copies.get(buffer, 1), birth, dies[buffer]))
-    trained = [forward.sources[n.leader] for n in backward.sinks if n.kind == "parameter_gradient" and n.leader]
-    trained = [buffer for buffer in trained for _ in range(copies[buffer])]
-    states, scratch = optimizer_nbytes([buffer.nbytes for buffer in trained], loop, simulator.cluster)
-    spans += [("optimizer", states, 0, end), ("temporaries", scratch, end, end)]
+    spans += [("optimizer", update.state_nbytes, 0, end), ("temporaries", update.scratch_nbytes, end, end)]
     spans.append(("gradients", sum(buffer.nbytes for buffer in trained) * loop.keeps_gradients, 0, max(end - 1, 0)))
     return changes_of(spans, end + 1)
 

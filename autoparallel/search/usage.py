@@ -7,7 +7,8 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
-from autoparallel.cost.memory import OPTIMIZER_STATES, local_nbytes
+from autoparallel.cost.memory import local_nbytes
+from autoparallel.cost.optimizer import OPTIMIZERS, Shard
 from autoparallel.ir.nodes import ACCUMULATORS, ADD_PART, BEFORE, LOOP, SHARE, Graph, Node, Value, viewed
 from autoparallel.search.settings import Settings
 from autoparallel.search.variables import Binding, Variables
@@ -27,7 +28,7 @@ def usage_rows(
     stage holds its share of what lasts through the loop, and `flying` times the activations of one forward through the
     whole graph.
     """
-    graph, tiers = workload.graph, len(kept)
+    graph, tiers, optimizer = workload.graph, len(kept), OPTIMIZERS[settings.optimizer]
     copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((tiers, 4)))
     examples: dict[tuple[Binding, int], Value] = {}
 
@@ -39,10 +40,9 @@ def usage_rows(
     for node, count in variables.counts.items():
         if node.kind == "parameter":
             trained = node in graph.trained
-            states = 1 + OPTIMIZER_STATES[settings.optimizer] * trained
-            scratch = trained and settings.optimizer is not None and settings.cluster.is_gpu
+            scratch = trained and optimizer.copies_all(settings.cluster)
             earlier = trained and settings.keeps_gradients
-            early, late = states + earlier, states + trained + max(scratch, earlier)
+            early, late = 1 + earlier, 1 + trained + max(scratch, earlier)
             held(node.result)[:] += count * np.array([early, late, 1, -1])
         elif node.kind in ("buffer", "constant", "input"):
             held(node.result)[:, : LATE + 1] += count
@@ -68,7 +68,21 @@ def usage_rows(
         layouts, value = binding.strategies.result_layouts[result], examples[binding, result]
         nbytes = [local_nbytes(value, layouts[choice], binding.strategies.mesh) for choice in binding.choices]
         usage[binding.variable] += np.multiply.outer(counts, nbytes)
+    for node, (count, shards) in trained_shards(graph, variables).items():
+        states = np.array([optimizer.state_nbytes(shard) for shard in shards])
+        usage[variables.bindings[node].variable][:, : LATE + 1] += count * states
     return usage
+
+
+def trained_shards(graph: Graph, variables: Variables) -> dict[Node, tuple[int, list[Shard]]]:
+    """Return, for each trained parameter, how many it stands for, and its largest shard under each candidate."""
+    found = {}
+    for node, count in variables.counts.items():
+        if node in graph.trained:
+            binding = variables.bindings[node]
+            layouts, mesh = binding.strategies.result_layouts[0], binding.strategies.mesh
+            found[node] = count, [Shard.of(node.result, layouts[choice], mesh) for choice in binding.choices]
+    return found
 
 
 def _enters_loop(node: Node, graph: Graph) -> bool:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from autoparallel.cost.optimizer import OPTIMIZERS
 from autoparallel.ir.bodies import Shortened
 from autoparallel.ir.nodes import Graph, Node
 from autoparallel.ir.sharding.layout import PENDING, Split
@@ -21,8 +22,8 @@ ROWS, COLUMNS, WHOLE = (Split(0, 1, 4),), (Split(1, 1, 4),), (None,)
 NODE = Node("op", "aten::clone")
 
 
-def buffer(megabytes, layout=WHOLE, dtype=torch.float32, kind="aten::clone", **fields):
-    return Buffer(Node("x", kind).add_result((4, 4), dtype), layout, dtype, megabytes * MB, **fields)
+def buffer(megabytes, layout=WHOLE, dtype=torch.float32, kind="aten::clone", shape=(4, 4), **fields):
+    return Buffer(Node("x", kind).add_result(shape, dtype), layout, dtype, megabytes * MB, **fields)
 
 
 def work(result, *inputs):
@@ -38,7 +39,7 @@ def exchange(kind, *pairs):
     return start, Wait(NODE, [handle], targets, transfer)
 
 
-def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer_states=0):
+def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer=None):
     schedule = SimpleNamespace(
         placed=SimpleNamespace(
             graph=Graph([], {}), mesh=(4,), compiles=False, segments=SimpleNamespace(index={NODE: 0})
@@ -47,7 +48,7 @@ def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer_states=0
         backward=lambda present: backward or Phase(),
         saved=saved,
     )
-    simulator = Simulator(cluster, Training(optimizer_states, False, False, False))
+    simulator = Simulator(cluster, Training(OPTIMIZERS[optimizer], False, False))
     return simulate_schedule(schedule, Shortened(Graph([], {}), None, (), {}, {}), simulator)
 
 
@@ -109,14 +110,14 @@ def test_without_a_native_reduce_scatter_every_term_is_received():
 
 
 def test_the_peak_of_a_step_is_split_by_kind():
-    weight, gathered = buffer(1, ROWS, kind="parameter"), buffer(4, is_weight=True)
+    weight, gathered = buffer(1, ROWS, kind="parameter", shape=(4, MB // 4)), buffer(4, is_weight=True)
     kept, dropped, temporary, gradient = buffer(10), buffer(3), buffer(20), buffer(1, ROWS)
     parameter = weight.value.node
     steps = [*exchange(ALL_GATHER, (weight, gathered)), work(kept, gathered), work(dropped, kept)]
     forward = Phase({parameter: weight}, steps)
     sink = Node("grad", "parameter_gradient", backward=True, leader=parameter)
     backward = Phase({}, [work(temporary, kept, gathered), work(gradient, temporary)], {sink: gradient})
-    simulation = simulate(forward, backward, saved=[kept, gathered], optimizer_states=2)
+    simulation = simulate(forward, backward, saved=[kept, gathered], optimizer="adam")
     assert megabytes_by_step(simulation) == [7, 7, 17, 20, 37, 24]
     assert {kind: nbytes / MB for kind, nbytes in simulation.peak_by_kind.items()} == {
         "parameters": 1,

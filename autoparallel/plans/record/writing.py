@@ -44,6 +44,7 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         axis_names=tuple(axis_names),
         cluster=planner.settings.cluster.name,
         step_time=float(priced.simulation.step_time),
+        optimizer_time=float(priced.simulation.optimizer_time),
         peak_memory=priced.simulation.peak_memory,
         memory_budget=planner.budget,
         gap=priced.solution.gap,

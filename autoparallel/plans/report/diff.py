@@ -30,13 +30,14 @@ def compare(first: PlanData, second: PlanData, names: tuple[str, str]) -> str:
 
 def beside(theirs: PlanData, ours: PlanData) -> str:
     """Return a text that compares a plan held to the user's layout with the best plan found without it."""
-    if ours.step_time >= _CLEARLY_FASTER * theirs.step_time:
+    if ours.total_time >= _CLEARLY_FASTER * theirs.total_time:
         return "No other layout was found that is predicted faster."
     old, new = details_of(theirs)["seconds"], details_of(ours)["seconds"]
     gains = {name: old.get(name, 0) - new.get(name, 0) for name in {**old, **new}}
+    gains["the optimizer's update"] = theirs.optimizer_time - ours.optimizer_time
     most = max(gains, key=gains.__getitem__)
     verdict = (
-        f"Without your layout, the step is predicted {theirs.step_time / ours.step_time:.2f} times as fast. "
+        f"Without your layout, the step is predicted {theirs.total_time / ours.total_time:.2f} times as fast. "
         f"The largest gain is {format_seconds(gains[most])} less of {most}."
     )
     return printable([verdict, "", *_figures(theirs, ours, ("yours", "ours"))])
@@ -51,6 +52,9 @@ def _figures(first: PlanData, second: PlanData, names: tuple[str, str]) -> list[
         {"predicted step time": first.step_time}, {"predicted step time": second.step_time}, format_seconds
     )
     rows += _amounts(a["seconds"], b["seconds"], format_seconds, "  ")
+    if first.optimizer_time or second.optimizer_time:
+        updates = ({"predicted optimizer update": plan.optimizer_time} for plan in (first, second))
+        rows += _amounts(next(updates), next(updates), format_seconds)
     rows.append(("predicted throughput", phrases.throughput(first, a), phrases.throughput(second, b), ""))
     peaks = ({"predicted peak memory": plan.peak_memory} for plan in (first, second))
     rows += _amounts(next(peaks), next(peaks), format_nbytes)

@@ -26,6 +26,7 @@ class Plan(PlanData):
         axis_names (tuple[str, ...]): The name of each mesh axis.
         roles (tuple[str, ...]): The word that best describes the parallelism on each mesh axis.
         step_time (float): The seconds of forward and backward, without the optimizer's update or data loading.
+        optimizer_time (float): The seconds of the optimizer's update. The search minimises its sum with `step_time`.
         peak_memory (int): The most bytes that one device holds during the step or the optimizer's update.
         memory_budget (int): The bytes that one device may hold.
         gap (float): The proven distance from the optimum of the solver's costs, as a fraction.

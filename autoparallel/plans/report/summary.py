@@ -52,6 +52,7 @@ def summarise(plan: PlanData) -> str:
             f"  proven within {plan.gap:.1%} of the cheapest plan in the solver's cost model{proof}",
             *(f"  among those in which {names[axis]} does what {names[axis - 1]} does" for axis in plan.joined_axes),
             *(f"  plain {style['name']}: {phrases.versus(plan, style)}" for style in details["baselines"][:1]),
+            *[f"Predicted optimizer update: {format_seconds(plan.optimizer_time)}"] * bool(plan.optimizer_time),
             *_stages(plan, details),
             "",
             "Layout"

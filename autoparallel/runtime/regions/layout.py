@@ -75,7 +75,7 @@ class Layout:
         task = Task(forms, form, left_out, positions_in(x.shape for x in leaves if torch.is_tensor(x)))
         usual = solve(task, mesh, axis_names(mesh), settings, storage, self.budget_nbytes)
         best = self.fastest(task, settings, usual)  # the usual layout leaves the most room for larger calls
-        return best if best.step_time < CLEARLY_FASTER * usual.step_time else usual
+        return best if best.total_time < CLEARLY_FASTER * usual.total_time else usual
 
     def fastest(self, task: Task, settings: Settings, usual: Plan) -> Plan:
         """Return the fastest plan among the layouts that replicate more, or less, than `usual` does."""
@@ -98,7 +98,7 @@ class Layout:
                         plans.append(solve(task, mesh, axis_names(mesh), settings, storage, self.budget_nbytes))
                     except InfeasibleError:
                         break
-        return min(plans, key=lambda plan: plan.step_time)
+        return min(plans, key=lambda plan: plan.total_time)
 
     def _default_mesh(self) -> MeshShape:
         """Return one axis over all ranks, which leaves the most memory, unless a usual step cannot hide collectives.

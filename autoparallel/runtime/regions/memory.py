@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from autoparallel.cost.memory import OPTIMIZER_STATES
+from autoparallel.cost.optimizer import OPTIMIZERS, Shard
 from autoparallel.runtime.python.saved import Activations
 from autoparallel.runtime.python.units import nbytes_of
 from autoparallel.search.settings import Settings
@@ -24,7 +24,14 @@ _FROZEN_SHARE = 1 / 4  # a frozen model is expected to need this fraction of wha
 def state_nbytes(parameters: Iterable[Tensor], settings: Settings) -> int:
     """Return this rank's bytes of some parameters, their gradients and their optimizer's state."""
     parameters = list(parameters)
-    return nbytes_of(shards_of(parameters)) + _trained_nbytes(parameters) * (1 + OPTIMIZER_STATES[settings.optimizer])
+    states = sum(map(OPTIMIZERS[settings.optimizer].state_nbytes, trained_shards(parameters)))
+    return nbytes_of(shards_of(parameters)) + _trained_nbytes(parameters) + states
+
+
+def trained_shards(parameters: Iterable[Tensor]) -> list[Shard]:
+    trained = [each for each in parameters if each.requires_grad]
+    pairs = zip(trained, shards_of(trained), strict=True)
+    return [Shard(tuple(each.shape), tuple(local.shape), each.itemsize) for each, local in pairs]
 
 
 def _trained_nbytes(parameters: Iterable[Tensor]) -> int:

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from torch import nn
 
+from autoparallel.cost.optimizer import OPTIMIZERS, update_of
 from autoparallel.plans.data import TensorPlan
 from autoparallel.plans.report.plan import Plan
+from autoparallel.runtime.regions.memory import trained_shards
 from autoparallel.runtime.regions.model import InPlace
 from autoparallel.units import format_dtype
 
@@ -40,12 +42,15 @@ def plan_in_use(runtime: InPlace, advises: bool = True) -> Plan:
         name: TensorPlan(tuple(each.shape), format_dtype(each.dtype), state.sharding_of(each).codes)
         for name, each in runtime.model.named_parameters()
     }
+    settings, shards = runtime.team.settings, trained_shards(runtime.model.parameters())
+    update = update_of(OPTIMIZERS[settings.optimizer], shards, tuple(mesh.shape), settings.cluster)
     return Plan(
         model=type(runtime.model).__name__,
         mesh_shape=tuple(mesh.shape),
         axis_names=runtime.axis_names,
         cluster=runtime.team.settings.cluster.name,
         step_time=sum(plan.step_time for plan in plans.values()),
+        optimizer_time=update.seconds,
         peak_memory=max([room.own_nbytes + room.transient_nbytes, *(plan.peak_memory for plan in plans.values())]),
         memory_budget=room.budget,
         gap=max((plan.gap for plan in plans.values()), default=0.0),
