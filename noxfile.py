@@ -26,6 +26,7 @@ COMPATIBILITY_PAGE = ROOT / "docs" / "compatibility.md"
 PINS = read_pins(CONSTRAINTS)
 RELEASES = [pin for pin in PINS if not pin.version.is_devrelease]
 TAGS = {"oldest": RELEASES[0], "newest": RELEASES[-1]}
+TORCHAO_NEEDS = (2, 11)  # the oldest torch that its present release supports
 
 ROUTE_TESTS = "tests/compat/test_routes.py"
 MATRIX_SUITES = {"routes": ["-m", "", ROUTE_TESTS], "quick": ["-m", "quick", f"--ignore={ROUTE_TESTS}"]}
@@ -48,6 +49,8 @@ def install_checkout(session: nox.Session, pin: Pin = TAGS["newest"]) -> None:
         index.require_nightly(pin.version)
         links = ["--find-links", index.nightly_links()]
     session.install("-r", str(pin.path), *links, "-e", ".[dev]")
+    if pin.version.release < TORCHAO_NEEDS:  # transformers imports torchao if it is there, and would fail with it
+        session.run_install("uv", "pip", "uninstall", "--python", session.virtualenv.location, "torchao")
 
 
 @nox.session
