@@ -13,6 +13,7 @@ nav:
   - Guides:
       - Training with parallelize: parallelize.md
       - Fine-tuning: fine-tuning.md
+      - Skipping padding: padding.md
       - Splitting every tensor: api.md
       - The training loop: training.md
       - Microbatches and pipelines: microbatches.md

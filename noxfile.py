@@ -189,6 +189,7 @@ GPU_PARTS = {
     ],
     "eager": ["benchmarks/step.py gpu --rounds 3 --eager-only"],
     "compiled": ["benchmarks/step.py gpu --rounds 3 --compiled-only"],
+    "padding": ["benchmarks/padding.py random full"],
     "card": ["benchmarks/one_gpu.py"],
 }
 

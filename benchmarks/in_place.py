@@ -4,7 +4,7 @@ python benchmarks/in_place.py python     # a model of which nothing can be captu
 python benchmarks/in_place.py vision     # a vision-language model, with other images on each rank
 python benchmarks/in_place.py generate   # against the unsharded model too
 python benchmarks/in_place.py loading    # the peak of `weights=`
-python benchmarks/in_place.py samples    # predicted: Llama-3-8B on H100s, planned with a sample and without
+python benchmarks/in_place.py defaults   # predicted: Llama-3-8B on H100s, with no option against the best options
 """
 
 from __future__ import annotations
@@ -186,25 +186,27 @@ def loading() -> None:
     on_two_ranks(loading_rank, takes_folder=True)
 
 
-def samples() -> None:
-    print_header("GPUs", "rows on each", "no sample", "with a sample", "any layout of the whole batch", "over the best")
-    for devices, rows in itertools.product((8, 64), (1, 2)):
+def defaults() -> None:
+    header = "GPUs", "rows on each", "default", "with a sample", "best under any options", "default over the best"
+    print_header(*header)
+    for devices, rows in itertools.product((8, 64), (1, 4)):
         init_fake_group(devices)
         ids = torch.zeros(rows, SEQUENCE, dtype=torch.long, device="meta")
-        batch, options = {"input_ids": ids, "labels": ids}, {"cluster": "h100", "mp_policy": BF16}
-        sampled = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), **options))
-        # A sample on the mesh and with the placements that were chosen without one gets the first call's plan.
-        chosen = plan_of(parallelize(llama("8B"), **options))
-        roles = tuple("data" if code == "R" else "fsdp" for code in chosen.parameters["lm_head.weight"].placements)
-        options |= {"mesh_shape": chosen.mesh_shape, "roles": roles}
-        unsampled = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), **options))
+        batch = {"input_ids": ids, "labels": ids}
+        with torch.autocast("cpu", torch.bfloat16):  # as the Trainer calls a model with bf16=True
+            sampled = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), cluster="h100"))
+            # A sample on the mesh and with the placements that were chosen without one gets the plan of a warm job.
+            chosen = plan_of(parallelize(llama("8B"), cluster="h100"))
+            roles = tuple("data" if code == "R" else "fsdp" for code in chosen.parameters["lm_head.weight"].placements)
+            options = {"cluster": "h100", "mesh_shape": chosen.mesh_shape, "roles": roles}
+            default = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), **options))
         whole = ForwardInputs((), {name: each.repeat(devices, 1) for name, each in batch.items()})
-        free = plan(llama("8B"), whole, devices, "h100", BF16)
-        cells = (f"{format_seconds(each.step_time)} on {each.mesh_shape}" for each in (unsampled, sampled, free))
-        print_row(devices, rows, *cells, f"{unsampled.step_time / min(sampled.step_time, free.step_time):.3f}")
+        free = plan(llama("8B"), whole, devices, "h100", BF16, microbatches="auto", outputs=["loss"])
+        cells = (f"{format_seconds(each.step_time)} on {each.mesh_shape}" for each in (default, sampled, free))
+        print_row(devices, rows, *cells, f"{default.step_time / min(sampled.step_time, free.step_time):.3f}")
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    for part in chosen_parts(__doc__, python, vision, generate, loading, samples):
+    for part in chosen_parts(__doc__, python, vision, generate, loading, defaults):
         part()

@@ -166,19 +166,17 @@ def quality() -> None:
 
 
 def masks() -> None:
-    """One sequence of 32k tokens for each of 64 GPUs, over the same job with no mask."""
-    model, unmasked = llama("8B"), tokens(64, 1 << 15).kwargs
-    print_header("mask", "predicted step s", "ratio", "predicted peak GiB", "ratio", "both ratios with no budget")
-    plain = None
-    for extra in ((), ("attention_mask",), ("position_ids",)):
-        inputs = autoparallel.ForwardInputs((), {**unmasked, **{name: unmasked["labels"].clone() for name in extra}})
-        plan = autoparallel.plan(model, inputs, (8, 8), "h100", BF16)
-        roomy = autoparallel.plan(model, inputs, (8, 8), "h100", BF16, "1TiB")
-        plain = plain or (plan, roomy)
-        times = f"{plan.step_time:.3f}", f"{plan.step_time / plain[0].step_time:.3f}"
-        peaks = f"{plan.peak_memory / 2**30:.1f}", f"{plan.peak_memory / plain[0].peak_memory:.3f}"
-        ratios = f"{roomy.step_time / plain[1].step_time:.3f}, {roomy.peak_memory / plain[1].peak_memory:.3f}"
-        print_row(extra[0] if extra else "none", *times, *peaks, ratios)
+    """32k tokens for each of 64 GPUs, as one row or as eight, over the same job with no mask."""
+    print_header("row", "mask", "predicted step s", "ratio", "predicted peak GiB", "ratio")
+    for length in (1 << 15, 1 << 12):
+        model, unmasked, plain = llama("8B"), tokens((64 << 15) // length, length).kwargs, None
+        for extra in ((), ("attention_mask",), ("position_ids",)):
+            inputs = autoparallel.ForwardInputs((), {**unmasked, **{x: unmasked["labels"].clone() for x in extra}})
+            plan = autoparallel.plan(model, inputs, (8, 8), "h100", BF16)
+            plain = plain or plan
+            times = f"{plan.step_time:.3f}", f"{plan.step_time / plain.step_time:.3f}"
+            peaks = f"{plan.peak_memory / 2**30:.1f}", f"{plan.peak_memory / plain.peak_memory:.3f}"
+            print_row(length, extra[0] if extra else "none", *times, *peaks)
 
 
 def timed_loops(case: Case) -> tuple[float, autoparallel.Plan]:

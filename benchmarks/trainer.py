@@ -67,6 +67,7 @@ def seconds_of(function: Callable[..., Any], *args: Any) -> float:
 def captures_of(trainer: Any) -> int:
     runtime = in_place_of(trainer.model)
     count = torch.tensor(sum(region.graphs.count for region in runtime.regions.values()) if runtime else 0)
+    count = count.to(trainer.args.device)
     dist.all_reduce(count)
     return int(count)
 

@@ -64,6 +64,11 @@ class Found(NamedTuple):
     def sources(self) -> Sources:
         return sources_of(self.graph.workload.joint, self.leaves, self.live)
 
+    def selected(self, form: Form | None, device: torch.device) -> Found:
+        """Return the call with the tokens that a form of its graph needs, if that runs on lists of them."""
+        unpadding = form and form.unpadding
+        return self._replace(tokens=Selection(unpadding, self.sources, device) if unpadding else None)
+
 
 class Graphs:
     """This rank's captures of one region. Its methods start no collective.

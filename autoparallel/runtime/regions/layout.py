@@ -72,7 +72,8 @@ class Layout:
         sources = sources_of(joint, leaves, joint.python.values()(self.model) or ())
         with without_autocast():
             form = forms.unpadded(left_out, sources, torch.device("cpu"))
-        task = Task(forms, form, left_out, positions_in(x.shape for x in leaves if torch.is_tensor(x)))
+        # A first call that computes all outputs has a plan of its own, and shows whether this one may be widened.
+        task = Task(forms, form, left_out, positions_in(x.shape for x in leaves if torch.is_tensor(x)), bool(left_out))
         usual = solve(task, mesh, axis_names(mesh), settings, storage, self.budget_nbytes)
         best = self.fastest(task, settings, usual)  # the usual layout leaves the most room for larger calls
         return best if best.total_time < CLEARLY_FASTER * usual.total_time else usual

@@ -42,7 +42,7 @@ class Forms:
 
     def __init__(self, whole: Workload, settings: Settings, is_model: bool) -> None:
         self.whole, self._settings = whole, settings
-        self._last: tuple[Any, Form] | None = None
+        self._built: dict[Any, Form] = {}
         is_lean = UNPADDING not in settings.without
         self.optional = optional_outputs(whole) if is_lean and is_model and settings.outputs is None else {}
         # Tokens come as a matrix of integers, or as vectors with a mask.
@@ -50,25 +50,28 @@ class Forms:
         has_vectors = any(value.ndim == 3 for value in inputs)
         self._may_unpad = is_lean and any(x.ndim == 2 and (has_vectors or not is_inexact(x.dtype)) for x in inputs)
 
+    def built_for(self, plan: PlanData) -> Form | None:
+        return self._built.get((plan.left_out, plan.padding))
+
     def under(self, plan: PlanData, sources: Sources, device: torch.device) -> Form:
         """Return the form that a plan is for."""
-        key = plan.left_out, plan.padding
-        if self._last is None or self._last[0] != key:
+        if not (form := self.built_for(plan)):
             counts = plan.padding.counts if plan.padding else None
-            self._last = (
-                key,
-                self.unpadded(plan.left_out, sources, device, counts) if counts else self.padded(plan.left_out),
-            )
-        return self._last[1]
+            form = self.unpadded(plan.left_out, sources, device, counts) if counts else self.padded(plan.left_out)
+            self._remember(plan, form)
+        return form
 
     def keep(self, plan: PlanData, form: Form) -> None:
-        """Note that a form is the one for a plan, if it is, so that it need not be built again."""
-        if form.unpadding and plan.padding and form.unpadding.counts == plan.padding.counts:
-            self._last = (plan.left_out, plan.padding), form
+        """Remember a form for a plan that leaves the same outputs out, unless that is for other lists of tokens."""
+        if (form.unpadding and form.unpadding.counts) == (plan.padding and plan.padding.counts):
+            self._remember(plan, form)
+
+    def _remember(self, plan: PlanData, form: Form) -> None:
+        self._built = dict([*self._built.items(), ((plan.left_out, plan.padding), form)][-2:])  # one may be a trial's
 
     def padded(self, left_out: Collection[str]) -> Form:
         outputs = self._left_out(left_out)
-        return Form(self._built(Savings(frozenset(outputs.values()))) if outputs else self.whole, outputs)
+        return Form(self._workload(Savings(frozenset(outputs.values()))) if outputs else self.whole, outputs)
 
     def unpadded(
         self, left_out: Collection[str], sources: Sources, device: torch.device, counts: Sequence[int] = ()
@@ -78,14 +81,14 @@ class Forms:
             return self.padded(left_out)
         outputs, trusts = self._left_out(left_out), not self.whole.joint.has_custom_backward
         unpadding = Unpadding(sources, device, counts, trusts, self._settings.compile)
-        workload = self._built(Savings(frozenset(outputs.values()), unpadding))
+        workload = self._workload(Savings(frozenset(outputs.values()), unpadding))
         return Form(workload if outputs or unpadding else self.whole, outputs, unpadding or None)
 
     def _left_out(self, names: Collection[str]) -> dict[str, int]:
         found = with_their_aliases([at for name, at in self.optional.items() if name in names], self.whole.joint)
         return {name: at for name, at in self.optional.items() if at in found}
 
-    def _built(self, savings: Savings) -> Workload:
+    def _workload(self, savings: Savings) -> Workload:
         return Workload(self.whole.model, self.whole.joint, self._settings, savings=savings)
 
 

@@ -86,7 +86,7 @@ class InPlace(Calls):
         if (plan := self.options.plan) and plan.per_rank:
             plans = plan.regions if plan.is_in_parts else {"": plan}
             for region in (region for region in self.regions.values() if region.path in plans):
-                region.take(Plan(**vars(plans[region.path])), self.options.is_sampled)
+                region.planning[True].take(Plan(**vars(plans[region.path])), self.options.is_sampled)
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> InPlace:

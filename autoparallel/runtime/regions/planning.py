@@ -69,8 +69,7 @@ def solve(
     if asked == plain or (task.form.unpadding and all(asked[name] in (plain[name], AUTO) for name in asked)):
         with contextlib.suppress(InfeasibleError):
             best = attempt(task.form, plain)
-    recomputes = best and best.details["seconds"].get("recomputation", 0) > (1 - CLEARLY_FASTER) * best.step_time
-    if best and asked == plain and not (task.may_widen and recomputes):
+    if best and asked == plain and not (task.may_widen and recomputes(best)):
         return best
     padded = task.forms.padded(task.left_out) if task.form.unpadding else task.form
     with contextlib.suppress(*[InfeasibleError] * bool(best)):
@@ -78,6 +77,11 @@ def solve(
         best = wide if not best or wide.step_time < CLEARLY_FASTER * best.step_time else best
     assert best is not None
     return best
+
+
+def recomputes(plan: Plan) -> bool:
+    """Return whether a plan would be clearly faster if it recomputed nothing."""
+    return plan.details.get("seconds", {}).get("recomputation", 0) > (1 - CLEARLY_FASTER) * plan.step_time
 
 
 def growth_of(plan: Plan, shapes: Iterable[Shape], counts: Sequence[int]) -> float:

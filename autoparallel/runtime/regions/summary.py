@@ -36,7 +36,7 @@ def plan_in_use(runtime: InPlace, advises: bool = True) -> Plan:
     plans = {region.path: region.plans[trains] for region in regions if trains in region.plans}
     python = {region.path: region.reasons[trains] for region in regions if trains in region.reasons}
     if "" in plans:
-        return replace(plans[""], advice=runtime.regions[runtime.model].advice() if advises else "")
+        return replace(plans[""], advice=runtime.regions[runtime.model].planning[True].advice() if advises else "")
     state, mesh, room = runtime.state, runtime.team.mesh, runtime.room
     parameters = {
         name: TensorPlan(tuple(each.shape), format_dtype(each.dtype), state.sharding_of(each).codes)
