@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 
 from autoparallel.checkpoint.side_files import Item
-from autoparallel.runtime.state.entries import State
+from autoparallel.integrations.optimizers.packed import repacked, unpacked
+from autoparallel.runtime.state.entries import Entry, State
 from compat.eager.moved import successor_of
+
+_TABLES = ("qmap", "qmap1", "qmap2")
 
 
 def _group_names(optimizer: Optimizer, state: State) -> list[list[str]]:
@@ -26,7 +29,7 @@ def named_state(optimizer: Optimizer, state: State) -> dict[str, Any]:
     groups, packed = _group_names(optimizer, state), optimizer.state_dict()
     names = dict(enumerate(name for group in groups for name in group))
     return packed | {
-        "state": {names.get(key, key): values for key, values in packed["state"].items()},
+        "state": {names.get(key, key): _each(unpacked, values) for key, values in packed["state"].items()},
         "param_groups": [group | {"params": each} for group, each in zip(packed["param_groups"], groups, strict=True)],
     }
 
@@ -37,10 +40,22 @@ def items_of(named: Mapping[str, Any], state: State) -> list[Item]:
     items = [Item(f"optimizer.{key}", value) for key, value in named.items() if key != "state"]
     for name, values in sorted(named["state"].items(), key=lambda pair: str(pair[0])):
         if name in entries:
-            items += [Item(f"optimizer.state.{name}.{key}", value, entries[name]) for key, value in values.items()]
+            items += _items(f"optimizer.state.{name}", values, entries[name])
         else:
             items.append(Item(f"optimizer.state.{name}", values))
     return items
+
+
+def _items(prefix: str, values: Mapping[Any, Any], parameter: Entry) -> Iterator[Item]:
+    for key, value in values.items():
+        if type(value) is dict and value:
+            yield from _items(f"{prefix}.{key}", value, parameter)
+        else:  # the table of an 8-bit optimizer belongs to no shard, though it may have the shape of one
+            yield Item(f"{prefix}.{key}", value, None if key in _TABLES else parameter)
+
+
+def _each(function: Callable[[Any], Any], values: Any) -> Any:
+    return {key: function(value) for key, value in values.items()} if type(values) is dict else values
 
 
 def require_same_groups(optimizer: Optimizer, named: Mapping[str, Any], path: Path, state: State) -> None:
@@ -51,7 +66,7 @@ def require_same_groups(optimizer: Optimizer, named: Mapping[str, Any], path: Pa
 def load_named_state(optimizer: Optimizer, named: Mapping[str, Any], state: State) -> None:
     groups = _group_names(optimizer, state)
     positions = {name: at for at, name in enumerate(name for group in groups for name in group)}
-    states = {positions.get(name, name): values for name, values in named["state"].items()}
+    states = {positions.get(name, name): _each(repacked, values) for name, values in named["state"].items()}
     saved = zip(named["param_groups"], groups, strict=True)
     param_groups = [group | {"params": [positions[name] for name in names]} for group, names in saved]
     optimizer.load_state_dict({**named, "state": states, "param_groups": param_groups})

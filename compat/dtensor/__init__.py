@@ -4,18 +4,28 @@ Torch's own sharding rules are never used: they change with every release, and s
 to a copy. An op runs on shards only where a rule here says that it may, and otherwise on whole tensors.
 """
 
-from compat.dtensor.layouts import Layout, layout_for, splits_of, with_own_losses
+from compat.dtensor.blocks import equalise_replicas, scales_layout, update_in_blocks
+from compat.dtensor.layouts import Layout, layout_for, layout_of, splits_of, with_own_losses
 from compat.dtensor.mirrors import write_watcher
-from compat.dtensor.tensor import FromWhole, ToWhole, after_write, read_only, wrap
+from compat.dtensor.muon import step_muon
+from compat.dtensor.tensor import ExactDTensor, FromWhole, ToWhole, after_write, laid_out, plain, read_only, wrap
 
 __all__ = [
+    "ExactDTensor",
     "FromWhole",
     "Layout",
     "ToWhole",
     "after_write",
+    "equalise_replicas",
+    "laid_out",
     "layout_for",
+    "layout_of",
+    "plain",
     "read_only",
+    "scales_layout",
     "splits_of",
+    "step_muon",
+    "update_in_blocks",
     "with_own_losses",
     "wrap",
     "write_watcher",

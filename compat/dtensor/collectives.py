@@ -19,13 +19,13 @@ def wide_axes(mesh: DeviceMesh) -> list[int]:
     return [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1]
 
 
-def _on_device(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+def on_device(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     return tensor if tensor.is_meta or tensor.device.type == mesh.device_type else tensor.to(mesh.device_type)
 
 
 def _sendable(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """Return a flat tensor on the mesh's device. The dtypes that some backend lacks travel as bytes."""
-    flat = _on_device(tensor, mesh).resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = on_device(tensor, mesh).resolve_conj().resolve_neg().contiguous().view(-1)
     if flat.dtype == torch.bool:  # Inductor cannot reinterpret these
         return flat.to(torch.uint8)
     is_common = flat.dtype in (torch.float32, torch.bfloat16, torch.int64)
@@ -51,15 +51,22 @@ def summed(tensor: Tensor, mesh: DeviceMesh, axis: int) -> Tensor:
         return torch.view_as_complex(summed(torch.view_as_real(tensor.resolve_conj()), mesh, axis))
     if not tensor.numel():
         return tensor
-    return _received(all_reduce([_on_device(tensor, mesh).contiguous()], mesh.get_group(axis))[0], tensor)
+    return _received(all_reduce([on_device(tensor, mesh).contiguous()], mesh.get_group(axis))[0], tensor)
 
 
 def from_first(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """Return the tensor of the mesh's first rank."""
-    for axis in wide_axes(mesh) if tensor.numel() else ():
-        flat = torch.ops._c10d_functional.broadcast(_sendable(tensor, mesh), 0, mesh.get_group(axis).group_name)
-        tensor = _received(flat, tensor).view(tensor.shape)
+    for axis in wide_axes(mesh):
+        tensor = broadcast(tensor, mesh, axis, 0)
     return tensor
+
+
+def broadcast(tensor: Tensor, mesh: DeviceMesh, axis: int, source: int) -> Tensor:
+    """Return the tensor of the rank at `source` along a mesh axis."""
+    if not tensor.numel():
+        return tensor
+    flat = torch.ops._c10d_functional.broadcast(_sendable(tensor, mesh), source, mesh.get_group(axis).group_name)
+    return _received(flat, tensor).view(tensor.shape)
 
 
 def _gathered(local: Tensor, layout: Layout, axis: int, dim: int) -> Tensor:

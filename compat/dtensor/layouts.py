@@ -52,13 +52,16 @@ class Layout:
         """Return the mesh axes of more than one rank that split one of `dims`."""
         return [axis for axis, dim in enumerate(self.splits) if dim in dims and self.mesh.size(axis) > 1]
 
-    def span(self, dim: int, before: int | None = None) -> tuple[int, int]:
-        """Return the start and length of this rank's part of `dim`. With `before`, only earlier mesh axes count."""
+    def span(self, dim: int, before: int | None = None, coords: Sequence[int] = ()) -> tuple[int, int]:
+        """Return the start and length of this rank's part of `dim`, or of that of the rank at `coords`.
+
+        With `before`, only earlier mesh axes count.
+        """
         start, length = 0, self.shape[dim]
         for axis, split in enumerate(self.splits[:before]):
             if split == dim:
                 chunk = -(-length // self.mesh.size(axis))
-                skipped = min(chunk * self.coords[axis], length)
+                skipped = min(chunk * (coords or self.coords)[axis], length)
                 start, length = start + skipped, min(chunk, length - skipped)
         return start, length
 

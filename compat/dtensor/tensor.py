@@ -243,6 +243,19 @@ def whole_of(tensor: DTensor) -> Tensor:
     return moved(tensor._local_tensor, layout, layout.replicated())
 
 
+def laid_out(tensor: Tensor, layout: Layout) -> DTensor:
+    """Return `tensor` if it has the layout, and otherwise a copy that does. A plain one is the same on all ranks."""
+    if tuple(tensor.shape) != layout.shape:
+        raise ValueError(f"Expected a tensor of shape {layout.shape}, but got one of shape {tuple(tensor.shape)}.")
+    if not (isinstance(tensor, DTensor) and tensor.device_mesh == layout.mesh):
+        return wrap(moved_copy(plain(tensor), layout.replicated(), layout), layout)
+    if type(tensor) is ExactDTensor and layout_of(tensor) is layout:
+        return tensor
+    source = layout_of(tensor := supported(tensor, layout))
+    local = tensor._local_tensor
+    return wrap(local if source.splits == layout.splits else moved_copy(local, source, layout), layout)
+
+
 def after_write(tensor: Tensor) -> None:
     """Let everything that views the same tensor see what was written to its local tensor. Every rank calls this."""
     if isinstance(tensor, GatheredView):

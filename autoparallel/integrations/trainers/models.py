@@ -72,6 +72,10 @@ class Models:
         self._mesh: DeviceMesh | None = None
         self._depth, self._is_sharding, self._patches = 0, False, contextlib.ExitStack()
 
+    def set_default(self, name: str, value: Any) -> None:
+        """Set one of `parallelize`'s keywords, unless the user has."""
+        self._options.setdefault(name, value)
+
     @functools.cached_property
     def peers(self) -> Peers:
         """The peers of all ranks of the job, whether or not a model is sharded."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from autoparallel.integrations.optimizers.packed import map_state
 from autoparallel.runtime.ranks.shards import Sharding
 
 _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -26,11 +27,6 @@ def innermost(optimizer: Any) -> Optimizer:
 def point_at(optimizer: Optimizer, replacement: Callable[[Tensor], Tensor]) -> None:
     """Replace each of an optimizer's parameters. Its state is sharded as they are, and so is any that it loads."""
     optimizer = innermost(optimizer)
-    if type(optimizer).__module__.startswith("bitsandbytes"):  # it hands its kernels pointers, and a DTensor has none
-        raise ValueError(
-            f"The optimizer {type(optimizer).__name__} of bitsandbytes needs whole parameters. Use one of torch's or "
-            "transformers'."
-        )
     for group in optimizer.param_groups:
         for at, old in enumerate(group["params"]):
             group["params"][at] = new = replacement(old)
@@ -38,7 +34,16 @@ def point_at(optimizer: Optimizer, replacement: Callable[[Tensor], Tensor]) -> N
                 optimizer.state[new] = _sharded(optimizer.state.pop(old), new)
     if optimizer not in _HOOKED:
         _HOOKED.add(optimizer)
-        optimizer.register_load_state_dict_pre_hook(_shard_loaded)
+        if any(cls.__module__.startswith("bitsandbytes") for cls in type(optimizer).__mro__):
+            vars(optimizer)["load_state_dict"] = functools.partial(_load_sharded, weakref.ref(optimizer))
+        else:
+            optimizer.register_load_state_dict_pre_hook(_shard_loaded)
+
+
+def _load_sharded(reference: Callable[[], Any], packed: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    """Load a state dict into an optimizer of bitsandbytes, which calls no hooks and copies all that it is given."""
+    optimizer = reference()
+    type(optimizer).load_state_dict(optimizer, _shard_loaded(optimizer, packed), *args, **kwargs)
 
 
 def _shard_loaded(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
@@ -55,8 +60,8 @@ def _shard_loaded(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any
 def _sharded(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
     """Shard the state's tensors that have the parameter's shape like the parameter. Any other stays whole."""
 
-    def shard(name: str, value: Any) -> Any:
-        if not (torch.is_tensor(value) and isinstance(parameter, DTensor)):
+    def shard(name: str, value: Tensor) -> Tensor:
+        if not isinstance(parameter, DTensor):
             return value
         sharding = Sharding.of(parameter)
         if isinstance(value, DTensor):
@@ -67,7 +72,23 @@ def _sharded(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
             return value.clone()
         return sharding.wrap(value[sharding.piece].to(parameter.device, copy=True))
 
-    return {name: shard(name, value) for name, value in state.items()}
+    return map_state(shard, state)
+
+
+def priced_as(name: str) -> str:
+    """Return the `optimizer=` that prices an optimizer, given the Trainer's name for it or the name of its class."""
+    name = name.lower()
+    if "8bit" in name and not any(word in name for word in ("ademamix", "galore")):
+        return "adamw8bit"
+    return name if name in ("adafactor", "muon", "sgd") else "adam"
+
+
+def priced_class(cls: Any, settings: Mapping[str, Any]) -> str:
+    """Return the `optimizer=` that prices a class of optimizers with these settings."""
+    name = priced_as(getattr(cls, "__name__", "") + "8bit" * (settings.get("optim_bits") == 8))
+    if name == "adafactor" and settings.get("beta1") is not None:  # it then keeps a whole first moment
+        return "adam"
+    return "momentum" if name == "sgd" and settings.get("momentum") else name
 
 
 def state_in_order(optimizer: Optimizer) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from autoparallel.integrations.trainers.accelerator import require_plain_ddp
 from autoparallel.integrations.trainers.callbacks import standing_by
 from autoparallel.integrations.trainers.checkpoints import Checkpointing
 from autoparallel.integrations.trainers.models import Models, require_options, take_options
-from autoparallel.integrations.trainers.optimizers import point_at
+from autoparallel.integrations.trainers.optimizers import innermost, point_at, priced_as, priced_class
 from autoparallel.integrations.trainers.vllm import send_whole_weights
 from autoparallel.runtime.regions.model import InPlace, in_place_of
 from compat.eager.moved import successor_of
@@ -59,6 +59,7 @@ class Trainer(Checkpointing):
         self._parallel_options = {**self._parallel_options, **take_options(kwargs)}
         super().__init__(*args, **kwargs)
         if self._models:
+            self._models.set_default("optimizer", self._priced_optimizer())
             self._models.adopt(self.model, is_main=True)
             self.evaluation_loop = functools.partial(self._around_evaluation, self.evaluation_loop)  # type: ignore[method-assign]
 
@@ -74,10 +75,18 @@ class Trainer(Checkpointing):
         if is_ours or accelerator.num_processes == 1:
             require_plain_ddp(accelerator)
         if is_ours:
-            priced = {"optimizer": "sgd" if args.optim == "sgd" else "adam", "compile": bool(args.torch_compile)}
-            self._models = Models(args.device, {**priced, **options}, self._own_optimizers)
+            self._models = Models(args.device, {"compile": bool(args.torch_compile), **options}, self._own_optimizers)
             accelerator.prepare_model = functools.partial(self._prepare_model, accelerator.prepare_model)
             accelerator.wait_for_everyone = functools.partial(self._wait_for_everyone, accelerator.wait_for_everyone)
+
+    def _priced_optimizer(self) -> str:
+        if self.optimizer is not None:
+            optimizer = innermost(self.optimizer)
+            bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
+            return priced_class(type(optimizer), {**getattr(optimizer, "defaults", {}), "optim_bits": bits})
+        if self.optimizer_cls_and_kwargs is not None:
+            return priced_class(*self.optimizer_cls_and_kwargs)
+        return priced_as(self.args.optim)
 
     def _own_optimizers(self) -> list[Any]:
         return [each for each in (getattr(self, "optimizer", None), *self.accelerator._optimizers) if each is not None]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from autoparallel.integrations.optimizers.steps import watch_optimizers
 from autoparallel.ir.sharding.placements import Codes, spell
 from autoparallel.runtime.ranks.blanks import blank_, is_blank
 from autoparallel.runtime.ranks.job import Team
@@ -80,6 +81,7 @@ class State:
         self.model, self.device, self.job = model, job.rank.device, job
         self.entries: list[Entry] = []
         self._admitted: dict[int, torch.Tensor] = {}
+        watch_optimizers()
         self.reread()
         self.unfilled = {entry.name for entry in self.entries if entry.tensor.is_meta}
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from autoparallel.integrations.optimizers.packed import is_packed, parts_of, with_parts
 from compat.distributed.dtensors import shards_of
 from compat.python.guards import checksum
 
@@ -39,7 +40,15 @@ def unpickled(content: bytes, resolve: Callable[[Any], Any]) -> Any:
 
 
 def tensors_within(value: Any) -> list[Tensor]:
-    """Return the distinct tensors that saving the value would write, in that order."""
+    """Return the distinct tensors that saving the value would write, in that order.
+
+    An optimizer's packed state counts as the tensors inside it.
+    """
+    parts = (part for each in _outermost(value) for part in (parts_of(each).values() if is_packed(each) else [each]))
+    return list({id(part): part for part in parts}.values())
+
+
+def _outermost(value: Any) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     pickled(value, lambda each: id(found.setdefault(id(each), each)) if isinstance(each, Tensor) else None)
     return list(found.values())
@@ -47,7 +56,13 @@ def tensors_within(value: Any) -> list[Tensor]:
 
 def with_tensors(value: Any, replacements: Mapping[int, Any]) -> Any:
     """Copy a value, replacing tensors by their ids. The other tensors are shared with the copy."""
-    return copy.deepcopy(value, {id(tensor): tensor for tensor in tensors_within(value)} | dict(replacements))
+
+    def kept(tensor: Tensor) -> Tensor:
+        if not is_packed(tensor):
+            return tensor
+        return with_parts(tensor, {name: replacements.get(id(x), x) for name, x in parts_of(tensor).items()})
+
+    return copy.deepcopy(value, {id(tensor): kept(tensor) for tensor in _outermost(value)} | dict(replacements))
 
 
 def is_dense(value: Any) -> bool:
