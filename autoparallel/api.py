@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel import driver
 from autoparallel.cost.cluster import PRESETS, Cluster, resolve_cluster
+from autoparallel.integrations.quantized.layers import with_packed_layers
 from autoparallel.integrations.wrappers import refuse_wrappers
 from autoparallel.ir.sharding.placements import encode
 from autoparallel.offline import plan_offline
@@ -131,7 +132,7 @@ class AutoParallel:
         with self._peers.together():
             self._rank = MeshRank(self._mesh, self._peers.agree)
             self._settings = replace(self._settings, can_flatten=self._rank.can_flatten)
-            model = module_of(self._model)
+            model = with_packed_layers(module_of(self._model), device_type)
             args, kwargs = request.split_inputs(call_without_allocating(self._input_fn))
         workload = self._capture(model, args, kwargs)
         if register_in_first_order(model, self._peers):
@@ -497,4 +498,5 @@ def plan(
     settings = replace(settings, autocast=autocast_dtype(*["cuda"] * settings.for_gpu, "cpu"))
     budget = None if memory_budget is None else parse_nbytes(memory_budget)
     inputs = call_without_allocating(sample_inputs) if callable(sample_inputs) else sample_inputs
-    return plan_offline(module_of(model), *request.split_inputs(inputs), mesh_shape, settings, pins or {}, budget)
+    packed = with_packed_layers(module_of(model), "cuda" if settings.for_gpu else "cpu")
+    return plan_offline(packed, *request.split_inputs(inputs), mesh_shape, settings, pins or {}, budget)

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from autoparallel.checkpoint.weights import load_weights
 from autoparallel.cost.cluster import PRESETS, Cluster, resolve_cluster
 from autoparallel.cost.memory import default_budget
+from autoparallel.integrations.quantized.layers import is_quantized, pack_layers, packed_layers
 from autoparallel.integrations.wrappers import refuse_wrappers
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.options import PlanOptions, takes_options, with_defaults
@@ -66,11 +67,13 @@ def parallelize(
     and placements from then on. Every rank calls this.
 
     Args:
-        model: The model, with real weights on any device, or on `meta`. The first rank's values count.
+        model: The model, with real weights on any device, or on `meta`. The first rank's values count. Frozen weights
+            that bitsandbytes or torchao has quantised stay packed.
         mesh: The devices. By default it joins the process group, or uses one device outside `torchrun`.
         sample_inputs: One rank's batch, as a tensor, a tuple or `ForwardInputs`, to plan for before the first call.
         mesh_shape: The shape of a mesh over all ranks, in place of `mesh`.
-        weights: A folder, a safetensors file or a name on the hub, from which each rank reads its own shards.
+        weights: A folder, a safetensors file or a name on the hub, from which each rank reads its own shards. The
+            weights of quantised layers are quantised as they load, and new LoRA adapters are initialised.
         fullgraph: Whether to raise where a part of the model would run as Python.
         mp_policy: An FSDP `MixedPrecisionPolicy`, with the dtypes to compute and to reduce in.
         reshard_after_forward: Whether backward may gather a weight again, so that forward can free it.
@@ -102,6 +105,7 @@ def parallelize(
     everyone = mesh or _new_mesh(device_type, (dist.get_world_size(),))
     peers = Peers(everyone)
     with peers.together():
+        pack_layers(model, device_of(everyone))
         stored = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
         if not isinstance(stored, Plan | None):
             raise TypeError(f"A plan must be a Plan or its path, not {type(stored).__name__}.")
@@ -181,6 +185,7 @@ def _require_same(model: nn.Module, options: Mapping[str, Any], peers: Peers) ->
     for name, each in tensors:
         tie = f", tied to {first_names[id(each)]}" * (first_names[id(each)] != name)
         facts[name] = f"{each.dtype}{list(each.shape)}{' with requires_grad' * each.requires_grad}{tie}"
+    facts |= {f"the format of {prefix}weight": repr(x.packing.form) for prefix, x in packed_layers(model).items()}
     peers.require_same(facts, "models")
     texts = {name: repr(sorted(x, key=repr) if isinstance(x, set | frozenset) else x) for name, x in options.items()}
     peers.require_same(texts, "options")
@@ -195,5 +200,5 @@ def _require_plain(model: Any) -> None:
             raise ValueError(f"{name} is already a DTensor. Call parallelize once, on the whole model.")
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} is not initialised yet. Run one forward before parallelize.")
-        if type(parameter) is not nn.Parameter:  # its bytes may not be its values
+        if type(parameter) is not nn.Parameter and not is_quantized(parameter):  # its bytes may not be its values
             raise TypeError(f"{name} is a {type(parameter).__name__}, and only a plain nn.Parameter can be sharded.")

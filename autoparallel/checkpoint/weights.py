@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import torch
 
 from autoparallel.checkpoint.stored import Stored, by_name, listed, open_all
-from autoparallel.integrations.weights.conversions import converted
+from autoparallel.integrations.weights.base_model import Quantizing, initialise_adapters, new_adapters, stored_for
 from autoparallel.runtime.ranks.blanks import as_bytes
 from autoparallel.runtime.state.entries import Entry, State
 from autoparallel.units import format_dtype
@@ -36,7 +36,7 @@ def load_weights(
         with peers.together():
             saved, opened = state.saved(), open_all(path, files)
             names = {old: rename(old) if rename else old for old in opened}
-            stored = converted(state.model, by_name((new, opened[old]) for old, new in names.items() if new))
+            stored = stored_for(state, by_name((new, opened[old]) for old, new in names.items() if new))
             require_shapes(saved, {name: each.shape for name, each in stored.items()}, path)
             keys: dict[Entry, list[str]] = {}
             for key in (key for key in saved if key in stored):
@@ -44,12 +44,15 @@ def load_weights(
             extra_state = stored.keys() & (state.model.state_dict().keys() - saved.keys())
             unused = stored.keys() - {name for entry in state.entries for name in entry.names} - {*saved, *extra_state}
             missing = [entry.name for entry in state.saved_entries() if entry not in keys]
+            adapters = new_adapters(state, missing)
+            missing = [name for name in missing if name not in adapters]
             if missing and (strict or not keys):
                 hint = f" It has {listed(unused)}, which the model has not; `rename` maps names." if unused else ""
                 raise ValueError(f"{path} lacks {listed(missing)}.{hint}")
             skipped = {old for old, new in names.items() if not new}
             for entry, own in keys.items():
-                _require_plain_values(entry, own[0], stored[own[0]].dtype, unused, skipped, path)
+                if not isinstance(stored[own[0]], Quantizing):
+                    _require_plain_values(entry, own[0], stored[own[0]].dtype, unused, skipped, path)
                 _require_equal(entry, {key: stored[key] for key in own}, path)
         if unused and peers.is_first:
             warnings.warn(f"{path} has {listed(unused)}, which the model has not.", stacklevel=3)
@@ -60,6 +63,9 @@ def load_weights(
                     entry.shard.copy_(stored[own[0]].read(entry.sharding.piece))
             if extra_state:
                 state.model.load_state_dict({key: stored[key].whole() for key in extra_state}, strict=False)
+        if adapters:
+            with torch.no_grad():
+                initialise_adapters(state, adapters)
 
 
 def _require_plain_values(

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoparallel.files import drafting
+from autoparallel.integrations.quantized.layers import unpacked_state_dict
 from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.state.entries import State, memory_of
 from autoparallel.runtime.state.values import tensors_within, with_tensors
@@ -56,7 +57,7 @@ def gather_state_dict(state: State, keeps: bool) -> dict[str, Any]:
         sharded = state.model.state_dict()
         tensors = tensors_within(sharded)
     wholes = gather_tensors(tensors, state.job.peers, keeps)
-    return with_tensors(sharded, wholes) if keeps else {}
+    return unpacked_state_dict(state.model, with_tensors(sharded, wholes)) if keeps else {}
 
 
 def save_whole(value: Any, file: Path, peers: Peers, writes: bool) -> None:

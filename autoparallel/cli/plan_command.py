@@ -37,6 +37,11 @@ class Dtype(StrEnum):
     float32 = "fp32"
 
 
+class Quantize(StrEnum):
+    nf4 = "nf4"
+    int8 = "int8"
+
+
 @with_flags(*OPTIONS)
 def plan(
     target: TargetName,
@@ -55,6 +60,11 @@ def plan(
             help="Compute in this dtype and reduce in fp32.  [default: bf16 for Hugging Face, else the model's]"
         ),
     ] = None,
+    lora: Annotated[
+        int | None,
+        typer.Option(min=1, max=1 << 16, metavar="RANK", help="Freeze the model in bf16, and train LoRA adapters."),
+    ] = None,
+    quantize: Annotated[Quantize | None, typer.Option(help="With --lora, quantise the frozen linear layers.")] = None,
     *,
     options: dict[str, Any],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as JSON.")] = None,
@@ -64,6 +74,8 @@ def plan(
     """Find the fastest layout that fits. Needs no GPU."""
     if (mesh is None) == (gpus is None):
         raise ValueError("Give either --mesh, as in --mesh 8,8, or --gpus, as in --gpus 64.")
+    if quantize and not lora:
+        raise ValueError("Quantised weights are frozen, so --quantize needs adapters to train, as in --lora 16.")
     shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
     budget = None if memory is None else parse_nbytes(memory)
     check_target(target, batch, seq)
@@ -84,7 +96,11 @@ def plan(
         asked = settings_for(options, None, None if gpus else shape, cluster=resolve_cluster(cluster))
         source = Target(target, batch, seq)
         model, inputs = source.load("meta")
-    dtype = dtype or (Dtype.bfloat16 if source.is_hugging_face else None)
+        if lora:
+            from autoparallel.cli.adapters import with_lora
+
+            model = with_lora(model, lora, quantize)
+    dtype = dtype or (Dtype.bfloat16 if source.is_hugging_face or lora else None)
     policy = MixedPrecisionPolicy(getattr(torch, dtype.name), torch.float32) if dtype else None
     job, began = f"{target} on {devices} x {asked.cluster.name}", time.monotonic()
     tell(f"Planning {job} ...")

@@ -13,6 +13,7 @@ ENTER, LEAVE = "autoparallel::enter_local", "autoparallel::leave_local"
 AXIS_INDEX = "autoparallel::axis_index"
 OWN_TERM = "autoparallel::own_term"  # marks a rank's gradient on its own batch as a term of the sum over ranks
 SCALE = "autoparallel::scale"  # multiplies a gradient computed in forward by the one that backward is given
+DEQUANTIZE = "autoparallel::dequantize"  # gives the values of a packed weight
 KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")

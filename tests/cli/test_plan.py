@@ -66,6 +66,24 @@ def test_a_config_saved_on_windows_is_planned_in_bf16_with_fp32_weights(cli, gpt
     assert (plan["details"]["batch_size"], plan["details"]["batch_unit"]) == (64, "tokens")
 
 
+def test_lora_freezes_the_model_in_bf16_and_quantize_packs_its_linear_layers(cli, gpt2):
+    def stored(flags):
+        code, _, err = cli(f"plan {gpt2} --batch 4 --seq 8 --mesh 2 --lora 2 --out plan.json {flags}")
+        assert code == 0, err
+        found = Plan.load("plan.json").parameters.items()
+        return {name.partition("h.0.mlp.c_proj.")[2]: (x.shape, x.dtype) for name, x in found if "0.mlp.c_proj" in name}
+
+    usual = {"lora_A.default.weight": ((2, 128), "float32"), "lora_B.default.weight": ((32, 2), "float32")}
+    usual["base_layer.bias"] = (32,), "bfloat16"
+    assert stored("") == usual | {"base_layer.weight": ((128, 32), "bfloat16")}
+    assert stored("--quantize nf4") == usual | {"base_layer.packed_bnb_nf4": ((32, 64 + 2 + 4 + 4), "uint8")}
+    assert stored("--quantize int8") == usual | {"base_layer.packed_torchao_int8": ((32, 128 + 4), "uint8")}
+
+
+def test_quantize_needs_lora(refuses, gpt2):
+    refuses(f"plan {gpt2} --batch 4 --seq 8 --mesh 2 --quantize nf4", "as in --lora 16")
+
+
 def test_an_op_without_a_rule_is_named_in_one_warning_and_in_the_summary(cli):
     _, out, err = cli("plan tests.cli.targets:no_rule --mesh 2")
     assert "Replicated for lack of a sharding rule: cli_tests::centre_without_rule" in out

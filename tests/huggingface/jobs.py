@@ -1,6 +1,5 @@
 """Tiny fine-tuning jobs, which run on the same ranks with a stock trainer under DDP and with ours."""
 
-import copy
 import shutil
 
 import pytest
@@ -14,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from autoparallel import plan_of
 from autoparallel.runtime.regions.model import in_place_of
 from tests import zoo
+from tests.quantized.models import plain_tensors
 
 
 def build(name="llama", lora=False):
@@ -126,7 +126,7 @@ def trained(make, wrap, folder, resume=None, check=None):
     assert not any(isinstance(each, DTensor) for each in trainer.model.parameters())
     if check and wrap is not stock:
         check(trainer, sharded[-1])
-    return history(trainer), copy.deepcopy(trainer.model.state_dict())
+    return history(trainer), plain_tensors(trainer.model.state_dict())
 
 
 def assert_same_run(actual, expected, tolerance=2e-4):

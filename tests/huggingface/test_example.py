@@ -56,7 +56,7 @@ def test_it_is_killed_resumes_and_equals_the_stock_trainer(lora, tmp_path, monke
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["sft_lora", "dpo", "grpo", "finetune_vision"])
+@pytest.mark.parametrize("name", ["sft_lora", "qlora", "dpo", "grpo", "finetune_vision"])
 def test_it_learns_and_saves(name, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")

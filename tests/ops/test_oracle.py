@@ -31,6 +31,7 @@ WITHOUT_ORACLE = {
     *SINKS,
 }
 WITHOUT_ORACLE |= {regions.CONSTRAIN, regions.COLLECTIVE, regions.ENTER, regions.LEAVE, regions.AXIS_INDEX}
+WITHOUT_ORACLE |= {"autoparallel::dequantize", "autoparallel::int8_product"}  # tests/quantized/ has their oracle
 WITHOUT_ORACLE |= {"higher_order::flex_attention", "higher_order::flex_attention_backward"}
 
 

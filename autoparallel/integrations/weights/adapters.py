@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoparallel.integrations.quantized.layers import packed_layers
 from autoparallel.runtime.state.entries import State
 from compat.eager.modules import place_of
 
@@ -31,6 +32,11 @@ def merging(state: State) -> Iterator[None]:
 
 
 def _on_whole(state: State, layer: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if packed_layers(layer):
+        raise RuntimeError(
+            "An adapter cannot be merged into quantised weights while they are sharded. Save it with save_pretrained, "
+            "and merge it into a model that is whole."
+        )
     entries = {id(entry.tensor): entry for entry in state.entries}
     own = [(place_of(layer, name), entries[id(x)], x) for name, x in layer.named_parameters() if id(x) in entries]
     with torch.no_grad():

@@ -28,14 +28,18 @@ def inherits(method: Callable[..., Any], package: str, kind: str) -> bool:
     return function is not None and getattr(owner, getattr(function, "__name__", ""), None) is function
 
 
-def converted(model: Any, stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Return the stored tensors under the model's names, converted as `from_pretrained` would convert them."""
+def converted(model: Any, stored: Mapping[str, Stored], wanted: Mapping[str, Any] | None = None) -> dict[str, Stored]:
+    """Return the stored tensors under the model's names, converted as `from_pretrained` would convert them.
+
+    `wanted` takes the place of the model's state dict, if its layers have been wrapped or replaced.
+    """
     if not is_from("transformers", "PreTrainedModel", type(model)):
         return dict(stored)
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    transforms, wanted, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    transforms, prefix = get_model_conversion_mapping(model), model.base_model_prefix
+    wanted = wanted or model.state_dict()
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}

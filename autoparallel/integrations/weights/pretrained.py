@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.checkpoint.wholes import gather_tensors
+from autoparallel.integrations.quantized.layers import unpack_layers, unpacked_state_dict
 from autoparallel.integrations.weights.conversions import inherits
 from autoparallel.integrations.weights.streaming import can_stream, stream
 from autoparallel.runtime.ranks.job import Team
@@ -199,6 +200,9 @@ class _Call:
         return memo[id(self._state.model)], rebind(self._method)
 
     def _save(self, wholes: Mapping[int, Tensor]) -> None:
-        method = self._copy(wholes)[1]
+        model, method = self._copy(wholes)
+        if given := self._options.get("state_dict"):
+            self._set("state_dict", unpacked_state_dict(model, given))
+        unpack_layers(model)
         with Alone(_NAME):
             self._result = method(*self._bound.args, **self._bound.kwargs)

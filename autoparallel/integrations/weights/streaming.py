@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autoparallel.files import write_atomically
+from autoparallel.integrations.quantized.layers import packed_layers
 from autoparallel.integrations.weights.conversions import inherits
 from autoparallel.runtime.state.entries import Entry, State, memory_of
 
@@ -28,6 +29,8 @@ def can_stream(state: State, method: Callable[..., Any], options: Mapping[str, A
     if not inherits(method, "transformers", "PreTrainedModel") or options["state_dict"] is not None:
         return False
     if any(map(options.get, _UNUSUAL_OPTIONS)) or any(getattr(model, name, None) for name in _UNUSUAL_ATTRIBUTES):
+        return False
+    if packed_layers(model):
         return False
     own = {name: memory_of(entry.tensor) for entry in state.entries for name in entry.names}
     return all(isinstance(x, Tensor) and own.get(key) == memory_of(x) for key, x in model.state_dict().items())

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from autoparallel.ir.kinds import DEQUANTIZE
 from autoparallel.ir.nodes import Node, Value, map_args
 from autoparallel.ops.rule import Rule
 from autoparallel.passes.unpadding.demands import TokenSet
@@ -90,6 +91,6 @@ class _Names:
             self.constants += [value] * (self._masks.number(value) not in map(self._masks.number, self.constants))
             return f"constant {value} {[*map(self._masks.number, self.constants)].index(self._masks.number(value))}"
         is_plain = node.kind.startswith("aten::") and not ops.has_tag(node.op, "nondeterministic_seeded")
-        self.are_shared &= is_plain and bool(node.operands)
+        self.are_shared &= (is_plain or node.kind == DEQUANTIZE) and bool(node.operands)
         text = f"{node.op}{map_args(node.args, self._name)}{value.index}" if self.are_shared else ""
         return self._names.setdefault(value, hashlib.sha256(text.encode()).hexdigest())

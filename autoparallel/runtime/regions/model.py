@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoparallel.integrations.quantized.layers import unpack_layers
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.eager import cast
 from autoparallel.runtime.python.calls import Calls
@@ -109,6 +110,8 @@ class InPlace(Calls):
         remove_methods(self.model)
         for module in self.model.modules():
             stop_intercepting(module)
+        with torch.inference_mode(False):
+            unpack_layers(self.model)
         self.room.close()
         return replaced
 

@@ -1,0 +1,33 @@
+"""QLoRA in the Trainer logs, learns, saves and resumes as the stock Trainer does under DDP."""
+
+import pytest
+import torch.distributed as dist
+
+from tests.huggingface import jobs
+from tests.quantized.models import assert_same_state, kinds, qlora
+
+
+def _life(kind, folder):
+    from transformers import Trainer
+
+    def make(wrap, folder):
+        data = {"train_dataset": jobs.rows(13), "eval_dataset": jobs.rows(5, seed=1), "data_collator": jobs.collate}
+        return wrap(Trainer)(qlora(kind), jobs.arguments(folder), **data)
+
+    def assert_same_run(actual, expected):
+        for logs, _ in (actual, expected):
+            logs[-1].pop("total_flos", None)  # it counts the elements of the parameters, which are bytes while packed
+        jobs.assert_same_history(actual[0], expected[0])
+        assert_same_state(actual[1], expected[1], rtol=2e-4, atol=2e-5)
+
+    expected = jobs.trained(make, jobs.stock, folder / "stock")
+    assert_same_run(jobs.trained(make, jobs.ours, folder / "ours", check=jobs.is_planned), expected)
+    dist.barrier()
+    jobs.assert_close(*(jobs.files_of(folder / each / "checkpoint-2")[0] for each in ("ours", "stock")))
+    expected = jobs.trained(make, jobs.stock, folder / "stock again", folder / "ours/checkpoint-2")
+    assert_same_run(jobs.trained(make, jobs.ours, folder / "ours again", folder / "stock/checkpoint-2"), expected)
+
+
+@pytest.mark.parametrize("kind", kinds(in_ci=["bnb_nf4"]))
+def test_it_equals_the_stock_trainer_and_ends_whole(launch, kind, tmp_path):
+    launch(_life, kind, tmp_path, ranks=3 if kind.startswith("torchao") else 2)
