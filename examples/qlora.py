@@ -7,6 +7,7 @@ import torch
 from common import paragraphs, parse, report
 from peft import LoraConfig, get_peft_model
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
@@ -14,15 +15,16 @@ from transformers import (
     TrainingArguments,
 )
 
-from autoparallel.huggingface import Trainer
+from autoparallel.huggingface import Trainer, quantize_on_load
 
 name, settings = parse(__doc__)
 dtype = torch.bfloat16 if settings["bf16"] else torch.float32
 nf4 = BitsAndBytesConfig(
     load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
 )
-model = AutoModelForCausalLM.from_pretrained(name, quantization_config=nf4, dtype=dtype, device_map="meta")
-model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+with torch.device("meta"):
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
+model = get_peft_model(quantize_on_load(model, nf4), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
 
 tokenizer = AutoTokenizer.from_pretrained(name)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -56,9 +56,7 @@ def test_codes_that_are_stored_as_floats_come_back_bit_for_bit():
     layer(torch.randn(2, 3, 128, requires_grad=True)).relu_().sum().backward()  # a model may write to the result
     unpack_layers(layer)
     assert layer.weight.dtype == torch.bfloat16
-    assert torch.equal(
-        layer.weight.view(torch.int16), before.view(torch.int16)
-    )
+    assert torch.equal(layer.weight.view(torch.int16), before.view(torch.int16))
 
 
 def test_nf4_takes_little_more_than_four_bits():

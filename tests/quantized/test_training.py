@@ -1,7 +1,6 @@
 """QLoRA on real ranks gives the numbers of the libraries' own layers."""
 
 import contextlib
-import os
 
 import pytest
 import torch
@@ -104,20 +103,29 @@ def test_weights_are_quantised_as_they_load(ranks, kind, tmp_path):
 def _from_pretrained(mesh, bits, folder):
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 
-    def load(source="plain", **options):
-        config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_use_double_quant=True)
-        return AutoModelForCausalLM.from_pretrained(folder / source, quantization_config=config, **options)
+    from autoparallel.huggingface import quantize_on_load
 
-    os.environ["TQDM_DISABLE"] = "1"
+    config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_use_double_quant=True)
+    sizes = {"vocab_size": 67, "n_embd": 32, "n_head": 4, "n_layer": 1}
+
+    def load(source="plain"):
+        return AutoModelForCausalLM.from_pretrained(folder / source, quantization_config=config, dtype=torch.bfloat16)
+
+    def on_meta():
+        with torch.device("meta"):
+            return quantize_on_load(AutoModelForCausalLM.from_config(GPT2Config(**sizes), dtype=torch.bfloat16), config)
+
     torch.manual_seed(0)
-    GPT2LMHeadModel(GPT2Config(vocab_size=67, n_embd=32, n_head=4, n_layer=1)).save_pretrained(folder / "plain")
+    GPT2LMHeadModel(GPT2Config(**sizes)).bfloat16().save_pretrained(folder / "plain")
     dist.barrier(mesh.get_group())
-    model = autoparallel.parallelize(load(device_map="meta", use_kernels=False), mesh, weights=folder / "plain")
+    model = autoparallel.parallelize(on_meta(), mesh, weights=folder / "plain")
     assert_same_state(autoparallel.full_state_dict(model, every_rank=True), load().state_dict())
     model.save_pretrained(folder / "quantised")
     assert_same_state(load("quantised").state_dict(), load().state_dict())
     with pytest.raises(ValueError, match="is already quantised in the files"):
-        autoparallel.parallelize(load(device_map="meta", use_kernels=False), mesh, weights=folder / "quantised")
+        autoparallel.parallelize(on_meta(), mesh, weights=folder / "quantised")
+    with pytest.raises(ValueError, match="would drop the weights"):
+        quantize_on_load(llama(), config)
 
 
 @pytest.mark.sweep
@@ -139,9 +147,10 @@ def _global_batch(mesh, kind, trains):
     assert_same_state(model.state_dict(), reference.state_dict())
 
 
-@pytest.mark.parametrize("kind", kinds(in_ci=[]))
+@pytest.mark.parametrize("kind", kinds(in_ci=["bnb_int8"]))
 def test_auto_parallel_equals_one_process_and_leaves_the_original(ranks, kind):
-    ranks.run(_global_batch, (3,), kind, True)
+    """Outside training, LLM.int8 finds its outlier columns in the rows of all ranks."""
+    ranks.run(_global_batch, (3,), kind, kind != "bnb_int8")
 
 
 def _refusals(mesh):
