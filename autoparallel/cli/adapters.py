@@ -38,13 +38,18 @@ def with_lora(model: Any, rank: int, quantize: str | None) -> nn.Module:
         peft.inject_adapter_in_model(config, model)
     for parameter in (each for each in model.parameters() if each.requires_grad):
         parameter.data = parameter.data.float()
-    for path, (rows, columns) in shapes.items() if quantize else ():
+    for path, (rows, columns) in shapes.items():
         layer: Any = model.get_submodule(path)
-        form = Format(TORCHAO_INT8, columns, columns, 0, torch.bfloat16)
-        if quantize == "nf4":
-            form = Format(BNB_NF4, columns, _NF4_BLOCK, _NF4_BLOCK * SCALES_PER_OUTER_SCALE, torch.bfloat16)
-        layer.base_layer = blank_layer(rows, form, layer.base_layer.bias is not None)
+        layer.kwargs = {}  # peft keeps the layer's own name there, which would keep equal blocks from being skipped
+        if quantize:
+            layer.base_layer = blank_layer(rows, _format(quantize, columns), layer.base_layer.bias is not None)
     return model
+
+
+def _format(name: str, columns: int) -> Format:
+    if name == "nf4":
+        return Format(BNB_NF4, columns, _NF4_BLOCK, _NF4_BLOCK * SCALES_PER_OUTER_SCALE, torch.bfloat16)
+    return Format(TORCHAO_INT8, columns, columns, 0, torch.bfloat16)
 
 
 def _shape_of(layer: Any) -> tuple[int, int] | None:

@@ -117,4 +117,5 @@ class Details(TypedDict):
     model: Module
     # Only a pipeline has stages. The other figures are then those of the average stage, or of the fullest.
     stages: NotRequired[list[Stage]]
+    quantized: NotRequired[dict[str, Whole]]  # the "weights" that packed parameters stand for, and their "nbytes"
     imbalance: NotRequired[Imbalance]  # present only where tokens are sent to experts

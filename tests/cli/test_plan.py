@@ -68,8 +68,8 @@ def test_a_config_saved_on_windows_is_planned_in_bf16_with_fp32_weights(cli, gpt
 
 def test_lora_freezes_the_model_in_bf16_and_quantize_packs_its_linear_layers(cli, gpt2):
     def stored(flags):
-        code, _, err = cli(f"plan {gpt2} --batch 4 --seq 8 --mesh 2 --lora 2 --out plan.json {flags}")
-        assert code == 0, err
+        code, out, err = cli(f"plan {gpt2} --batch 4 --seq 8 --mesh 2 --lora 2 --out plan.json {flags}")
+        assert code == 0 and "30.7k parameters" in out, out + err
         found = Plan.load("plan.json").parameters.items()
         return {name.partition("h.0.mlp.c_proj.")[2]: (x.shape, x.dtype) for name, x in found if "0.mlp.c_proj" in name}
 

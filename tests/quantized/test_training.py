@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
 
 import autoparallel
 from autoparallel import AutoParallel, ForwardInputs
 from autoparallel.integrations.quantized.layers import packed_layers
 from autoparallel.runtime.regions.model import in_place_of
 from tests.in_place.tools import planned_calls, sgd
-from tests.parity import assert_same, by_batch, whole
+from tests.parity import TOLERANCE, assert_same, by_batch, whole
 from tests.quantized.models import assert_same_state, batch, kinds, llama, qlora, quantized_llama
 
 LENGTHS = [(11, 4, 7), (3, 9, 9), (10, 2, 5)]
@@ -165,3 +166,26 @@ def _refusals(mesh):
 
 def test_what_would_be_lost_or_wrong_raises(ranks):
     ranks.run(_refusals, (2,))
+
+
+def _setting(mesh, kind, name):
+    options = {"use_dora": True} if name == "dora" else {}
+    reference, model = qlora(kind, **options), qlora(kind, **options)
+    for each in (reference, model) if name == "checkpointing" else ():
+        each.gradient_checkpointing_enable({"use_reentrant": False})
+    keywords = {"compile": {"compile": True}, "recompute": {"recompute": "full"}}.get(name, {})
+    autoparallel.parallelize(model, mesh, **keywords)
+    everyone = init_device_mesh("cpu", (mesh.size(),)) if mesh.ndim > 1 else mesh
+    with torch.autocast("cpu", enabled=name == "autocast"):
+        found, expected = train(model, sgd(model), [0]), train(reference, sgd(reference), [0], everyone)
+    assert_same(*found, *expected, tolerance=2**-4 if name == "autocast" else TOLERANCE)
+    assert planned_calls(model) == {"": 1}, in_place_of(model).regions[model].reasons
+    if name == "generate":
+        prompt = {"input_ids": own_batch(0)["input_ids"][:1], "max_new_tokens": 3, "do_sample": False}
+        assert torch.equal(model.generate(**prompt), reference.generate(**prompt))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["autocast", "checkpointing", "compile", "dora", "generate", "recompute"])
+def test_other_settings_equal_ddp(ranks, name):
+    ranks.run(_setting, (2, 2) if name == "recompute" else (2,), "bnb_nf4", name)

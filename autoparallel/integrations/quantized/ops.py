@@ -16,7 +16,7 @@ from autoparallel.integrations.quantized import ao, bnb, rows
 from autoparallel.integrations.quantized.library import Scheme
 from autoparallel.integrations.quantized.rows import Format, sections_of
 from autoparallel.ir.kinds import DEQUANTIZE
-from autoparallel.ir.nodes import Node
+from autoparallel.ir.nodes import Graph, Node
 from autoparallel.ops.choices import ShardedOp
 from autoparallel.ops.cost import shard_shapes
 from autoparallel.ops.registry import rule
@@ -100,7 +100,14 @@ def _dequantize_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     return Cost(kernels.copy_seconds(moved / 2, cluster) + launches * cluster.launch_seconds)
 
 
-@rule(DEQUANTIZE, cost=_dequantize_cost, workspace=_temporary_nbytes)
+def _details(graph: Graph, *_: Any) -> dict[str, Any]:
+    """Return how many weights the packed parameters stand for, so that a report counts those and not their bytes."""
+    sizes = {graph.weights.get(node["packed"].node): node.result.numel for node in graph.of_kind(DEQUANTIZE)}
+    pairs = [(numel, parameter.result.numel) for parameter, numel in sizes.items() if parameter]
+    return {"quantized": {"weights": sum(x for x, _ in pairs), "nbytes": sum(x for _, x in pairs)}}
+
+
+@rule(DEQUANTIZE, cost=_dequantize_cost, workspace=_temporary_nbytes, details=_details)
 def _dequantize_rule(node: Node) -> Rule:
     return make(node, ["j _"], ["j _"])
 

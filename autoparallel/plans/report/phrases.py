@@ -34,7 +34,9 @@ def devices(plan: PlanData) -> str:
 
 
 def parameter_count(plan: PlanData) -> str:
-    return format_count(sum(math.prod(tensor.shape) for tensor in plan.parameters.values()))
+    packed = plan.details.get("quantized", {})
+    stored = sum(math.prod(tensor.shape) for tensor in plan.parameters.values())
+    return format_count(stored + packed.get("weights", 0) - packed.get("nbytes", 0))
 
 
 def throughput(plan: PlanData, details: Details) -> str:
