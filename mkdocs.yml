@@ -17,6 +17,7 @@ nav:
       - Quantised weights and QLoRA: quantized.md
       - Splitting every tensor: api.md
       - The training loop: training.md
+      - Smaller optimizers: optimizers.md
       - Microbatches and pipelines: microbatches.md
       - Long sequences and experts: sequences-and-experts.md
       - Working with the module: module.md

@@ -60,6 +60,10 @@ class Optimizer:
         """Return the time to read the gradient, and to read and write the parameter and its state."""
         return stream_seconds(3 * shard.nbytes + 2 * self.state_nbytes(shard), cluster)
 
+    def in_rounds(self, shards: Iterable[Shard], mesh: MeshShape, cluster: Cluster) -> tuple[int, float]:
+        """Return the bytes in flight and the seconds of waiting, if the ranks deal the parameters out."""
+        return 0, 0.0
+
 
 class _NoUpdate(Optimizer):
     def copies_all(self, cluster: Cluster) -> bool:
@@ -109,31 +113,49 @@ class _Adafactor(_ShardByShard):
 
 
 class _Muon(_ShardByShard):
-    """Each matrix is orthogonalised in bf16 by one of the ranks that share it. Adam updates the other parameters."""
+    """Each matrix is orthogonalised in bf16 by one rank of the mesh. Adam updates the other parameters."""
 
     _PASSES, _KERNELS = 12, 8
 
     def state_nbytes(self, shard: Shard) -> int:
-        return (1 if len(shard.whole) == 2 else 2) * shard.nbytes
+        return (1 if _is_matrix(shard) else 2) * shard.nbytes
 
     def scratch_nbytes(self, shard: Shard) -> int:
-        if len(shard.whole) != 2:
+        if not _is_matrix(shard):
             return super().scratch_nbytes(shard)
         return shard.nbytes + _HALF * (4 * math.prod(shard.whole) + 2 * min(shard.whole) ** 2)
 
     def seconds(self, shard: Shard, mesh: MeshShape, cluster: Cluster) -> float:
-        if len(shard.whole) != 2 or not shard.numel:
+        """Return the time that a matrix adds to the update, if all ranks have equally many of its size."""
+        if not _is_matrix(shard):
             return super().seconds(shard, mesh, cluster)
-        short, long = sorted(shard.whole)
-        share = shard.numel / (short * long)
-        products = sum(
-            matmul_seconds(m * n, k, _HALF * (m * n + (m + n) * k), _HALF, _ALIGNED, cluster)
-            for m, n, k in ((short, short, long), (short, short, short), (short, long, short))
-        )
-        latency, per_byte = _all_to_all(mesh, cluster)
-        dealing = 2 * (latency * share + per_byte * _HALF * shard.numel) * (share < 1)
+        ranks, (latency, per_byte) = math.prod(mesh), _all_to_all(mesh, cluster)
+        pieces, nbytes = min(math.prod(shard.whole) / shard.numel, ranks), _HALF * shard.numel
+        dealing = 2 * (latency + per_byte * nbytes * pieces) / ranks * (pieces > 1)
+        broadcast = (latency + per_byte * nbytes) * (2 * pieces <= ranks)
         own = stream_seconds(self._PASSES * shard.nbytes, cluster) + _launches(self._KERNELS, cluster)
-        return own + dealing + _NEWTON_SCHULZ_STEPS * products * share
+        return own + dealing + broadcast + _newton_schulz_seconds(shard, cluster) / ranks
+
+    def in_rounds(self, shards: Iterable[Shard], mesh: MeshShape, cluster: Cluster) -> tuple[int, float]:
+        """Count rounds that give each rank one matrix, and that last as long as the largest takes."""
+        ranks, counts = math.prod(mesh), Counter(filter(_is_matrix, shards))
+        seconds = {shard: _newton_schulz_seconds(shard, cluster) for shard in counts}
+        matrices = sorted(counts.elements(), key=seconds.__getitem__, reverse=True)
+        rounds = [matrices[first : first + ranks] for first in range(0, len(matrices), ranks)]
+        nbytes = max((2 * _HALF * sum(shard.numel for shard in each) for each in rounds), default=0)
+        return nbytes, sum(seconds[each[0]] - sum(map(seconds.__getitem__, each)) / ranks for each in rounds)
+
+
+def _is_matrix(shard: Shard) -> bool:
+    return len(shard.whole) == 2 and shard.numel > 0
+
+
+def _newton_schulz_seconds(shard: Shard, cluster: Cluster) -> float:
+    short, long = sorted(shard.whole)
+    return _NEWTON_SCHULZ_STEPS * sum(
+        matmul_seconds(m * n, k, _HALF * (m * n + (m + n) * k), _HALF, _ALIGNED, cluster)
+        for m, n, k in ((short, short, long), (short, short, short), (short, long, short))
+    )
 
 
 def _all_to_all(mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
@@ -161,11 +183,12 @@ class Update(NamedTuple):
 
 
 def update_of(optimizer: Optimizer, shards: Iterable[Shard], mesh: MeshShape, cluster: Cluster) -> Update:
-    counts = Counter(shards).items()
+    shards = list(shards)
+    counts, (in_flight, waiting) = Counter(shards).items(), optimizer.in_rounds(shards, mesh, cluster)
     copies = sum(count * shard.nbytes for shard, count in counts)
     largest = max((optimizer.scratch_nbytes(shard) for shard, _ in counts), default=0)
     return Update(
         sum(count * optimizer.state_nbytes(shard) for shard, count in counts),
-        copies if optimizer.copies_all(cluster) else largest,
-        sum(count * optimizer.seconds(shard, mesh, cluster) for shard, count in counts),
+        copies if optimizer.copies_all(cluster) else largest + in_flight,
+        waiting + sum(count * optimizer.seconds(shard, mesh, cluster) for shard, count in counts),
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from autoparallel.cost.kernels import copy_seconds
 from autoparallel.cost.moves import MoveTables
+from autoparallel.cost.optimizer import OPTIMIZERS
 from autoparallel.ir.nodes import ADD_PART, BEFORE, LOOP, TAKE_PART, Node
 from autoparallel.ir.sharding.layout import MeshShape, share
 from autoparallel.ops.choices import ShardedOp, StrategySet
@@ -17,7 +18,7 @@ from autoparallel.ops.cost import op_seconds
 from autoparallel.search.recompute import RecomputeLevels
 from autoparallel.search.settings import Settings
 from autoparallel.search.solver.problem import FORBIDDEN, Problem
-from autoparallel.search.usage import usage_rows
+from autoparallel.search.usage import trained_shards, usage_rows
 from autoparallel.search.variables import Binding, Variables
 from autoparallel.search.workload import Workload
 
@@ -173,6 +174,10 @@ class Pricing:
         pairs: dict[tuple[int, int], np.ndarray] = {}
         for (binding, times), count in nodes.items():
             unary[binding.variable] += count * np.outer(times, self.by_choice(examples[binding])[binding.choices])
+        optimizer = OPTIMIZERS[self.settings.optimizer]
+        for node, (count, shards) in trained_shards(self.workload.graph, self.variables).items():
+            updates = {shard: optimizer.seconds(shard, self.mesh, self.settings.cluster) for shard in set(shards)}
+            unary[bindings[node].variable] += count * np.array([updates[shard] for shard in shards])
         for (edge, times), count in edges.items():
             if time.monotonic() > deadline:
                 raise TimeoutError

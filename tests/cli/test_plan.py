@@ -25,7 +25,7 @@ def test_prints_the_summary_and_writes_both_files(cli):
 
 def test_json_is_all_that_is_printed_even_if_the_model_prints(cli):
     _, out, err = cli("plan tests.cli.targets:chatty --mesh 4 --json")
-    assert {"step_time", "peak_memory", "gap"} <= json.loads(out).keys()
+    assert {"step_time", "optimizer_time", "peak_memory", "gap"} <= json.loads(out).keys()
     assert "building" in err
 
 

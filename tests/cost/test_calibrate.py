@@ -42,6 +42,7 @@ def test_the_file_predicts_what_was_measured_and_says_what_was_not(tmp_path):
     assert stream_seconds(8 * NUMEL, cluster) == pytest.approx(1e-7, rel=1e-3)
     for itemsize in (2, 4):
         assert matmul_seconds(256**2, 256, 0, itemsize, 16, cluster) == pytest.approx(0.1, rel=0.01)
+    assert (cluster.host_bandwidth, cluster.host_update_rate) == pytest.approx((4e7 * NUMEL, 1e7 * NUMEL))
     assert cluster.node_bandwidth == PRESETS["cpu"].node_bandwidth
     assert "# Links inside a node are not measured, but those of the cpu preset" in path.read_text()
 

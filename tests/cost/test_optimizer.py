@@ -8,6 +8,7 @@ from torch import nn
 
 from autoparallel import Plan, plan
 from autoparallel.cost.cluster import PRESETS
+from tests.search.planning import planner_for
 
 H100 = PRESETS["h100"]
 ROWS, COLUMNS = 2048, 1024
@@ -46,3 +47,18 @@ def test_muon_pays_for_the_products_of_five_iterations():
     slow = replace(H100, half_flops=1e9, matmul_efficiency=1.0)
     flops = 5 * (4 * COLUMNS**2 * ROWS + 2 * COLUMNS**3)
     assert planned("muon", cluster=slow).optimizer_time == pytest.approx(flops / 1e9, rel=0.05)
+
+
+def test_muon_gains_nothing_from_more_ranks_than_matrices():
+    slow = replace(H100, half_flops=1e9, clock_spread=0)
+    alone, shared = (planned("muon", (ranks,), slow).optimizer_time for ranks in (1, 4))
+    assert shared == pytest.approx(alone, rel=1e-3)
+
+
+def test_the_solver_counts_the_update_of_each_layout():
+    model, rows = nn.Linear(COLUMNS, ROWS, device="meta"), torch.empty(64, COLUMNS, device="meta")
+    for codes, numel in ((("R",), NUMEL + ROWS), (("S0",), (NUMEL + ROWS) / 4)):
+        pins = dict.fromkeys(("weight", "bias"), codes)
+        planners = (planner_for(model, rows, (4,), settings={"optimizer": x}, pins=pins) for x in ("adam", None))
+        adam, without = (planner.best().solution.cost for planner in planners)
+        assert adam - without == pytest.approx(7 * 4 * numel / (3.35e12 * 0.88))

@@ -54,6 +54,8 @@ def machine(monkeypatch):
     [
         (("NVIDIA H100 80GB HBM3", 9, [1, 2, 3], 18), "h100", 450),
         (("NVIDIA B200", 10, [1, 2, 3], 18), "b200", 900),
+        (("NVIDIA L40S", 8, []), "l40s", 31.52),
+        (("NVIDIA GeForce RTX 4090", 8, []), "rtx4090", 15.75),
         (("NVIDIA H100 NVL", 9, [1], 12, (5, 16)), "h100", 63.04),
         (("NVIDIA A100-SXM4-80GB", 8), "a100", 300),
         (("NVIDIA A100 80GB PCIe", 8), "a100", 31.52),
@@ -130,6 +132,8 @@ def test_the_weakest_seat_counts_and_ranks_that_share_a_gpu_share_its_memory():
     found = cluster_of_seats(seats, (2, 2))
     assert (found.name, found.memory_nbytes, found.network_bandwidth) == ("a100", 139 * GIB // 2, 5e9)
     assert (found.devices_per_node, found.neighbours) == (2, (1, 2))
+    seats = [seat._replace(host_nbytes=nbytes * GIB) for seat, nbytes in zip(seats, (96, 96, 64, 64), strict=True)]
+    assert cluster_of_seats(seats, (2, 2)).host_memory_nbytes == 32 * GIB
 
 
 def _detected(mesh):

@@ -61,7 +61,7 @@ def test_the_next_best_layout_costs_what_planning_with_it_pinned_costs():
     pinned = autoparallel.plan(model, inputs, (4,), pins={"0.weight": ("R",)})
     assert layouts(best)["0"] == "row-parallel over dp"
     other = next(o for o in rows(best)["0"]["decisions"][0]["alternatives"] if o["layout"] == layouts(pinned)["0"])
-    assert other["extra_seconds"] == pytest.approx(pinned.step_time - best.step_time, rel=0.2)
+    assert other["extra_seconds"] == pytest.approx(pinned.total_time - best.total_time, rel=0.2)
     assert other["extra_nbytes"] == pytest.approx(pinned.peak_memory - best.peak_memory, rel=0.35)
 
 

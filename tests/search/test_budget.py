@@ -47,7 +47,7 @@ def test_a_tighter_budget_recomputes_more_and_is_never_exceeded(roomy):
         best = planner.best()
         assert 0.85 * budget < best.simulation.peak_memory <= budget
         assert best.solution.gap <= 0.02
-        assert all(best.simulation.step_time <= c.simulation.step_time for c in planner.styled.values() if c)
+        assert all(best.seconds <= c.seconds for c in planner.styled.values() if c)
         times.append(best.simulation.step_time)
     assert times == sorted(set(times))
 
@@ -125,7 +125,9 @@ def test_a_device_count_searches_mesh_shapes_and_the_same_inputs_give_the_same_p
     options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
     searched = plan(model, args, 16, **options)
     assert searched == plan(model, args, 16, **options)
-    assert searched.step_time == min(plan(model, args, m, **options).step_time for m in [(16,), (2, 8), (4, 4), (8, 2)])
+    assert searched.total_time == min(
+        plan(model, args, m, **options).total_time for m in [(16,), (2, 8), (4, 4), (8, 2)]
+    )
 
 
 def apply_loaded(mesh, path):

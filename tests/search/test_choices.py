@@ -48,7 +48,7 @@ def test_a_large_batch_is_data_parallel():
     assert exposed_seconds(best) == pytest.approx(1.5 * 8 * 512 * 1024 * SECONDS_PER_BYTE, rel=1e-3)
     alone = solve(1 << 18, 512, 1024, mesh=(1,)).simulation.step_time
     assert best.simulation.step_time == pytest.approx(alone / 4 + exposed_seconds(best), rel=0.01)
-    assert best.solution.cost == pytest.approx(best.simulation.step_time, rel=1e-3)
+    assert best.solution.cost == pytest.approx(best.seconds, rel=1e-3)
 
 
 def test_under_the_parameter_constraint_it_is_fsdp():
