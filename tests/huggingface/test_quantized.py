@@ -2,6 +2,7 @@
 
 import pytest
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.huggingface import jobs
 from tests.quantized.models import assert_same_state, kinds, qlora
@@ -12,7 +13,11 @@ def _life(kind, folder):
 
     def make(wrap, folder):
         data = {"train_dataset": jobs.rows(13), "eval_dataset": jobs.rows(5, seed=1), "data_collator": jobs.collate}
-        return wrap(Trainer)(qlora(kind), jobs.arguments(folder), **data)
+        model = qlora(kind)
+        if wrap is jobs.stock:  # DDP's broadcast quantises torchao's NF4 once more, and fails on its int8
+            frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, frozen)
+        return wrap(Trainer)(model, jobs.arguments(folder), **data)
 
     def assert_same_run(actual, expected):
         for logs, _ in (actual, expected):

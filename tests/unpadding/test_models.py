@@ -9,6 +9,7 @@ import torch.distributed as dist
 from autoparallel import plan_of
 from autoparallel.runtime.regions.model import in_place_of
 from tests.in_place.tools import planned_calls
+from tests.passes.losses import small_heads
 from tests.unpadding.tools import SIZES, VOCABULARY, llama, random_rows, rows, tiny, train_beside_ddp
 
 
@@ -119,3 +120,14 @@ def _warm(mesh):
 
 def test_one_capture_serves_every_shorter_batch(ranks):
     assert max(ranks.run(_warm, (2,))) <= 3
+
+
+def _in_chunks(mesh):
+    lengths = iter([(32, 32, 32, 4), (20, 9, 30, 3), (7, 5, 3, 11)])
+    with small_heads():
+        model, _ = train_beside_ddp(mesh, llama(num_hidden_layers=1), lambda: rows(next(lengths), prompt=0), steps=3)
+    assert planned_calls(model) == {"": 3} and plan_of(model).padding.counts[-1] % 6 == 0
+
+
+def test_a_chunked_loss_that_was_planned_in_equal_chunks_takes_lists_of_other_lengths(ranks):
+    ranks.run(_in_chunks, (2,))

@@ -118,18 +118,23 @@ class ChunkLoop:
                 known[sizes] = Routine(phase, chunks.inputs, _results_of(chunks), self.code_caches[-1], is_backward)
             self._routines.append(known[sizes])
 
+        nodes = (instr.node for instr in chunks.instructions)
+        tokens = next((node.result.shape[node.elastic_dim] for node in nodes if node.elastic_dim is not None), 0)
+
         def cut_of(buffer: Buffer, chunk: int) -> Cut | None:
             *others, split = buffer.layout
             if not isinstance(split, Split):
                 return None
-            return cut(buffer.value.shape, splits_of(tuple(others)), len(others), split, mesh, (*coords, chunk))
+            found = cut(buffer.value.shape, splits_of(tuple(others)), len(others), split, mesh, (*coords, chunk))
+            # An even split is written in whole chunks, but a list of another length must be cut between tokens.
+            return found._replace(length=tokens, after=found.after * found.length // tokens) if tokens else found
 
         self._taken, self._put = (
             [[cut_of(buffer, chunk) for buffer in buffers] for chunk in range(chunks.count)]
             for buffers in (chunks.inputs, chunks.outputs)
         )
         self._shapes = [local_shape(each.value.shape, each.layout[:-1], mesh[:-1], coords) for each in chunks.outputs]
-        self._is_elastic = any(instr.node.elastic_dim is not None for instr in chunks.instructions)
+        self._is_elastic = bool(tokens)
 
     def run(self, inputs: list[Any], compiled: Compiled | None) -> list[Tensor]:
         chunks = self._chunks
