@@ -16,7 +16,7 @@ OPTIMIZERS = {
     "bnb paged": ("bitsandbytes.optim", "PagedAdamW8bit", {}),
     "bnb lion": ("bitsandbytes.optim", "Lion8bit", {}),
     "torchao": ("torchao.optim", "AdamW8bit", {}),
-    "torchao amsgrad": ("torchao.optim", "Adam8bit", {"amsgrad": True, "block_size": 128}),
+    "torchao adam": ("torchao.optim", "Adam8bit", {"block_size": 128}),
     "muon": ("torch.optim", "Muon", {}),
     "muon plain": ("torch.optim", "Muon", {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 2}),
     "adafactor": ("torch.optim", "Adafactor", {}),

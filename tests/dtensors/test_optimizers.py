@@ -38,7 +38,7 @@ def _give_gradients(mesh, plain, ours, codes, seed, is_pending=False):
         q.grad = place(p.grad, mesh, ("P", *each[1:]) if is_pending else each)
 
 
-def _reloaded(state):
+def reloaded(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
@@ -52,7 +52,7 @@ def _optimize(mesh, offsets):
             _give_gradients(mesh, plain, ours, codes, step, is_pending=step == offset)
             for optimizer in optimizers:
                 optimizer.step()
-                optimizer.load_state_dict(_reloaded(optimizer.state_dict()) if step == 1 else optimizer.state_dict())
+                optimizer.load_state_dict(reloaded(optimizer.state_dict()) if step == 1 else optimizer.state_dict())
         for p, q in zip(plain, ours, strict=True):
             assert_holds(q, p, f"{cls.__name__} {options} {q.placements}", rtol=1e-5, atol=2e-3 if is_muon else 1e-6)
         assert [q.placements for q in ours] == placements

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,6 +14,7 @@ from autoparallel.integrations.optimizers.packed import tensors_of_state
 from autoparallel.integrations.optimizers.steps import watch_optimizers
 from compat.dtensor import collectives
 from tests.dtensors.placing import LAYOUTS, assert_holds, place
+from tests.dtensors.test_optimizers import reloaded
 from tests.optimizers import OPTIMIZERS, assert_same_optimizers, make, parameters_of, require, uncompiled
 
 # Blocks of 256 lie within the shards of the first two. They cross those of the others, or the last block is short.
@@ -44,7 +46,7 @@ def _optimize(mesh, name, offsets, dtype=torch.float32):
             for optimizer in optimizers:
                 assert optimizer.step(lambda: 7) == 7
                 if step == 1:
-                    optimizer.load_state_dict(optimizer.state_dict())
+                    optimizer.load_state_dict(reloaded(optimizer.state_dict()))
         assert_same_optimizers(name, *optimizers)
 
 
@@ -148,6 +150,20 @@ def _rounds_at_random(mesh):
 def test_replicas_stay_equal_under_stochastic_rounding(ranks):
     require("torchao")
     ranks.run(_rounds_at_random, (2,), timeout=90)
+
+
+@uncompiled
+def _saves_by_torch(mesh, folder):
+    plain, ours, codes = _pairs(mesh, SHAPES[:1])
+    _give_gradients(mesh, plain, ours, codes)
+    (optimizer := make("torchao", ours)).step()
+    with pytest.raises(dcp.CheckpointException, match="Save it with autoparallel"):
+        dcp.save(optimizer.state_dict(), checkpoint_id=folder, process_group=mesh.get_group())
+
+
+def test_torchs_checkpoint_refuses_state_of_which_it_would_keep_one_ranks(ranks, tmp_path):
+    require("torchao")
+    ranks.run(_saves_by_torch, (2,), tmp_path, timeout=90)
 
 
 def _compiled(mesh):

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 _MODULE, _CLASS = "torchao.optim.subclass_8bit", "OptimState8bit"
 _CONTEXT = "torchao_8bit"  # the key, in an unpacked state, of all that is not a tensor
@@ -25,7 +27,25 @@ def parts_of(packed: Any) -> dict[str, Tensor]:
 
 def with_parts(packed: Any, parts: Mapping[str, Tensor]) -> Any:
     """Return a packed tensor in which the named parts are replaced."""
-    return type(packed).__tensor_unflatten__({**parts_of(packed), **parts}, packed.__tensor_flatten__()[1], None, None)
+    return _built(type(packed), {**parts_of(packed), **parts}, packed.__tensor_flatten__()[1])
+
+
+def _built(cls: Any, parts: Mapping[str, Any], context: Any) -> Any:
+    packed = cls.__tensor_unflatten__(parts, context, None, None)
+    if any(isinstance(part, DTensor) for part in parts.values()):
+        packed.__create_write_items__ = refuse_distributed_checkpoint
+    return packed
+
+
+def refuse_distributed_checkpoint(name: str, packed: Any) -> NoReturn:
+    """Stop `torch.distributed.checkpoint`, which would take the tensor for a replica and keep one rank's part.
+
+    Files that `torch.save` wrote name this function, so it must keep its name and its module.
+    """
+    raise ValueError(f"{name} is sharded 8-bit state of torchao. Save it with autoparallel.save_checkpoint.")
+
+
+torch.serialization.add_safe_globals([refuse_distributed_checkpoint])
 
 
 def unpacked(value: Any) -> Any:
@@ -37,7 +57,7 @@ def repacked(value: Any) -> Any:
     """Undo `unpacked`."""
     if not (isinstance(value, dict) and _CONTEXT in value):
         return value
-    return getattr(importlib.import_module(_MODULE), _CLASS).__tensor_unflatten__(value, value[_CONTEXT], None, None)
+    return _built(getattr(importlib.import_module(_MODULE), _CLASS), value, value[_CONTEXT])
 
 
 def tensors_of_state(state: Any) -> Iterator[Tensor]:

@@ -101,6 +101,6 @@ def users_closure(closure: Callable[[], Any] | None) -> Callable[[], Any] | None
 
 def step_alone(optimizer: Optimizer) -> None:
     """Take an optimizer's step without its hooks."""
-    known, step = _work_for(optimizer), type(optimizer).step
-    step = getattr(step, "__wrapped__", step)
-    step(*_arguments(optimizer, known, None)) if known else step(optimizer)
+    known, hooked = _work_for(optimizer), type(optimizer).step
+    step: Any = getattr(hooked, "__wrapped__", hooked)
+    step(*(_arguments(optimizer, known, None) if known else (optimizer,)))
