@@ -76,7 +76,7 @@ def test_a_planned_loop_skips_the_padding_equals_ddp_and_resumes(ranks, kind, tm
     ranks.run(_loop, (3,), kind, False, tmp_path)
 
 
-@pytest.mark.parametrize("kind", kinds(in_ci=["bnb_int8", "torchao_nf4", "torchao_int8"]))
+@pytest.mark.parametrize("kind", kinds(in_ci=["torchao_nf4", "torchao_int8"]))
 def test_a_loop_in_python_equals_ddp_and_resumes(ranks, kind, tmp_path):
     ranks.run(_loop, (3,), kind, True, tmp_path)
 

@@ -53,7 +53,8 @@ def _packing_of(name: str, layer: Any, device_type: str) -> Packing:
     scheme = _scheme_of(weight)
     usual = getattr(sys.modules[scheme.package].nn, scheme.layer_class) if scheme and scheme.layer_class else nn.Linear
     own = {name for cls in type(layer).__mro__ if cls not in usual.__mro__ for name in vars(cls) if name[:2] != "__"}
-    if not scheme or key != "weight" or not isinstance(layer, usual) or own or "forward" in vars(layer):
+    is_usual = issubclass(type(layer), usual) and not own and "forward" not in vars(layer)
+    if not (scheme and key == "weight" and is_usual):
         where = f"a {type(layer).__name__}{' whose forward is patched' * ('forward' in vars(layer))}"
         raise TypeError(f"{name} is a {type(weight).__name__} in {where}. {_SUPPORTED}")
     try:
