@@ -69,6 +69,8 @@ class MicrobatchConfigs:
         check_time()
 
     def _stage_axes(self, mesh: MeshShape) -> list[int | None]:
+        if self._workload.per_rank:  # a stage would need the other ranks' batches
+            return [None]
         roles = self._settings.roles or (None,) * len(mesh)
         if PIPELINE in roles:
             return [roles.index(PIPELINE) if mesh[roles.index(PIPELINE)] > 1 else None]

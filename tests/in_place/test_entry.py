@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import math
 import subprocess
 import sys
 from unittest import mock
@@ -16,9 +17,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import autoparallel
-from autoparallel import CaptureError, Plan, auto_parallel, parallelize, plan_of
-from autoparallel.runtime.regions import region
+from autoparallel import CaptureError, Plan, auto_parallel, capture_joint, parallelize, plan_of
+from autoparallel.cost.cluster import resolve_cluster
+from autoparallel.microbatches.configs import MicrobatchConfigs
+from autoparallel.runtime.regions import plans
 from autoparallel.runtime.regions.model import in_place_of
+from autoparallel.search.fastest import View
+from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.workload import Workload
 from tests.in_place import stock
 from tests.in_place.test_loops import GRAPH, KINDS, PYTHON, REGIONS, WIDTH, Net
 from tests.in_place.tools import call, check_as_ddp, pair, planned_calls, train_both
@@ -53,7 +59,7 @@ def a_plan_is_stored_and_taken_back(mesh, folder):
         model = check_as_ddp(mesh, lambda kind=kind: Net(kind), rows, 1, pins={"head.weight": (Shard(-1),)})
         plan_of(model).save(path := folder / f"{dist.get_rank()}.json")
         assert Plan.load(path) == plan_of(model)
-        with mock.patch.object(region, "solve", side_effect=AssertionError("it plans again")):
+        with mock.patch.object(plans, "solve", side_effect=AssertionError("it plans again")):
             again = check_as_ddp(mesh, lambda kind=kind: Net(kind), rows, 1, plan=path)
         assert again.head.weight.placements == (Shard(1),)
         assert plan_of(again).digest() == plan_of(model).digest()
@@ -100,7 +106,7 @@ def a_short_first_call_is_outgrown(mesh, folder):
 def a_sample_is_planned_at_once(mesh, folder):
     model, reference = pair(mesh, lambda: Net(GRAPH), sample_inputs=torch.zeros(4, WIDTH))
     assert plan_of(model).step_time > 0
-    with mock.patch.object(region, "solve", side_effect=AssertionError("it plans again")):
+    with mock.patch.object(plans, "solve", side_effect=AssertionError("it plans again")):
         train_both(model, reference, rows, 1)
 
 
@@ -117,6 +123,17 @@ def sizes_that_cannot_be_rounded_up_end_in_python(mesh, folder):
     counts = iter(range(2 + dist.get_rank(), 99))
     model = check_as_ddp(mesh, lambda: nn.BatchNorm1d(WIDTH), lambda: (torch.randn(next(counts), WIDTH),), 10)
     assert "sizes keep changing" in plan_of(model).python[""]
+
+
+def test_no_pipeline_is_searched_for_batches_of_each_ranks_own():
+    build, _ = stock.llama(use_cache=False)
+    model, batch = build(), dict.fromkeys(("input_ids", "labels"), torch.zeros(8, 8, dtype=torch.int64))
+    joint, found = capture_joint(model, (), batch), []
+    for per_rank in (False, True):
+        settings = Settings(resolve_cluster("cpu"), microbatches="auto", per_rank=per_rank)
+        configs = MicrobatchConfigs([View(Workload(model, joint, settings), (2,))], settings, Constraints())
+        found.append({each.config.loop.stage_axis for each in configs.ranked(math.inf)})
+    assert found == [{None, 0}, {None}]
 
 
 @case

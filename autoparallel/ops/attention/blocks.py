@@ -142,7 +142,8 @@ def _regular(first: np.ndarray, stop: np.ndarray, is_self: bool) -> list[Block] 
         band = np.maximum(own[cut] - left, run.start), np.minimum(own[cut] + right + 1, run.stop)
         if (first[cut] != band[0]).any() or (stop[cut] != band[1]).any():
             return None
-        blocks.append(Block(run, run, *(side if side < len(run) - 1 else ALL for side in (left, right))))
+        left, right = (side if side < len(run) - 1 else ALL for side in (left, right))
+        blocks.append(Block(run, run, left, right))
     return blocks if rectangles <= _MOST_RECTANGLES else None
 
 

@@ -132,9 +132,10 @@ class Varlen(NamedTuple):
     @staticmethod
     def of(args: Any, blanks: dict[str, Tensor], device: torch.device) -> Varlen:
         """Describe a node's attention, given its arguments and tensors like its operands."""
-        dropout_p, backends, operands = args["dropout_p"], args.get("backends") or "", (blanks[x] for x in "qkv")
-        options: dict[str, Any] = {"device": device, "backends": backends, "without": "cudnn"}
-        kernel = kernels.choose_attention(*operands, None, dropout_p, False, **options)  # type: ignore[call-arg]
+        dropout_p, backends, (q, k, v) = args["dropout_p"], args.get("backends") or "", (blanks[x] for x in "qkv")
+        kernel = kernels.choose_attention(
+            q, k, v, None, dropout_p, False, device=device, backends=backends, without="cudnn"
+        )
         return Varlen(dropout_p, args["scale"], backends, kernel == "flash")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences | None) -> tuple[Tensor, tuple[Any, ...]]:
@@ -142,6 +143,7 @@ class Varlen(NamedTuple):
         calls = [] if sequences is None else sequences.with_flash if self.has_flash else sequences.one_by_one
         rows, done, out = len(q), [], None
         q, k, v = map(_as_list, (q, k, v))
+        state: tuple[Any, ...]
         for call in calls:
             operands = q[call.queries], k[call.keys], v[call.keys]
             if isinstance(call, _Together):
@@ -149,8 +151,9 @@ class Varlen(NamedTuple):
             else:
                 assert sequences is not None
                 without = "cudnn" * (len(operands[1]) != call.rows * sequences.length or call.bias is not None)
-                arguments = (*(_as_rows(x, call.rows) for x in operands), call.bias, self.dropout_p, call.is_causal)
-                part, state = kernels.attention(*arguments, self.scale, backends=self.backends, without=without)  # type: ignore[arg-type, assignment]
+                queries, keys, values = (_as_rows(x, call.rows) for x in operands)
+                arguments = queries, keys, values, call.bias, self.dropout_p, call.is_causal, self.scale
+                part, state = kernels.attention(*arguments, backends=self.backends, without=without)
                 part = _as_list(part)
             out = _added(out, len(q), call.queries, part)
             done.append((call, state))

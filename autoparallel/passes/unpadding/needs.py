@@ -141,9 +141,9 @@ class _Proof:
     def _keys_of(self, softmax: Node, queries: Place, tokens: TokenSet) -> Need:
         """Return the keys that a softmax or a maximum looks at, if a mask hides the others."""
         scores, masks, dim = softmax["self"], self._masks, softmax.args.get("dim")
-        (dim, *others) = dim if isinstance(dim, list) and dim else [dim]
-        found = () if dim is None or others else self._places[scores]
-        along = (place for place in found if place.is_along(scores, dim) and place.rows == queries.rows)
+        dims = dim if isinstance(dim, list) else [] if dim is None else [dim]
+        found = self._places[scores] if len(dims) == 1 else ()
+        along = (place for place in found if place.is_along(scores, dims[0]) and place.rows == queries.rows)
         if queries.shift or not (keys := next(along, None)) or not masks.carries_mask(scores.node):
             return {}
         waiting = [scores.node]
@@ -172,8 +172,8 @@ class _Proof:
         return need
 
     def _of_loss(self, node: Node) -> list[Need] | None:
-        (place, *others), at = self._places[node["self"]] or [None], node.operand_names.index("target")
-        passage = place and not others and self._places.passage(node, 0, place)
+        place, at = self._places.only(node["self"]), node.operand_names.index("target")
+        passage = place and self._places.passage(node, 0, place)
         if not (place and passage and passage.takes_any_count and self._masks.is_known(node["target"].node)):
             return None
         if not (labels := passage.place(at)):
@@ -201,7 +201,7 @@ class _Proof:
     def _narrowed(self, node: Node) -> list[Need] | None:
         """Return what an op needs that does not pass its result's need on, but reads only some tokens."""
         found = [self._masked(node, at) for at in range(len(node.operands))]
-        for place in self._places[node.operands[0]] if len(self._places[node.operands[0]]) == 1 else ():
+        if place := self._places.only(node.operands[0]):
             found[0] = found[0] or self._cut(node, place)
         return found
 
@@ -230,8 +230,8 @@ class _Proof:
 
     def _masked(self, node: Node, at: int) -> Need:
         """Return the tokens at which a padding mask lets the operand at a position through."""
-        place, *others = self._places[node.operands[at]] or [None]
-        passage = self._places.passage(node, at, place) if place and not others else None
+        place = self._places.only(node.operands[at])
+        passage = place and self._places.passage(node, at, place)
         demand = mask_on(at, passage, self._masks) if passage else None
         if not (place and demand and _is_padding_mask(node[_MASKS[node.kind][node.operand_names[at]][0]], place)):
             return {}

@@ -148,6 +148,10 @@ class Places:
     def __getitem__(self, value: Value) -> list[Place]:
         return self._found.get(value, [])
 
+    def only(self, value: Value) -> Place | None:
+        """Return a value's place if it has exactly one."""
+        return self[value][0] if len(self[value]) == 1 else None
+
     def _passages(self, node: Node) -> Iterable[Passage]:
         found = (self.passage(node, at, place) for at, value in enumerate(node.operands) for place in self[value])
         return filter(None, found)

@@ -204,7 +204,8 @@ class InPlace(Calls):
         if self.gatherer.server.is_backward and in_backward():  # a checkpoint repeats a part of an earlier call
             with self.outermost(1.0):
                 return self.run(function, *self.cast_inputs(args, kwargs))
-        args, kwargs = on_device(*_read(args, kwargs), self.state.device)
+        args, kwargs = _read(args, kwargs)
+        args, kwargs = on_device(args, kwargs, self.state.device)
         inputs = [x for x in tensors_in((args, kwargs)) if x.requires_grad and torch.is_grad_enabled()]
         what = f"a call of {self._paths.get(part) or type(part).__name__}{'.' * bool(method)}{method}"
         self.gatherer.room = self.room.free_nbytes // 2 if loops else 0

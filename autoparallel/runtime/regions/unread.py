@@ -135,7 +135,8 @@ class LeftOut:
         casting = torch.autocast(owner.state.device.type, mode.autocast, mode.autocast is not None)
         method = f"forward for {name}, which was left out (list it in outputs= to keep it)"
         with torch.inference_mode(False), torch.set_grad_enabled(mode.grad), casting, setting(owner, "is_eager", True):
-            return owner.call(owner.model, owner.model, *given.tree.unflatten(given.leaves.values()), method=method)
+            args, kwargs = given.tree.unflatten(given.leaves.values())
+            return owner.call(owner.model, owner.model, args, kwargs, method=method)
 
     def _refuse_backward(self, name: str) -> None:
         with self._owner.team.peers.propagate_errors():
