@@ -65,6 +65,11 @@ class TokenSet:
             other._parent, one.demands, one.is_loss = one, one.demands + other.demands, one.is_loss or other.is_loss
         return one
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the set has the same positions of every row, whatever the batch holds."""
+        return all(isinstance(x, Shifted) and x.other is None for x in self.root.demands)
+
     def includes(self, other: TokenSet) -> bool:
         return self is other or any(isinstance(x, Shifted) and x.other and x.other.root is other for x in self.demands)
 

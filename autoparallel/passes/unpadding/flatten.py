@@ -7,7 +7,7 @@ backward of its own, that is checked op by op.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD, NLL_LOSSES, aten_names
@@ -56,6 +56,8 @@ class Flattener:
         self._gradients, self._zeros = set[Value](), set[Value]()
         # The result is wrong unless this stays empty. It has flat forward values that backward needs at every token.
         self.needed_whole: set[Value] = set()
+        self._wanted_whole = set[Value]()  # by the node that is being added
+        self._spoiled = set[Value]()  # these follow from such a need, so what they need in turn says nothing
         self.nodes: list[Node] = []
         self.flat: dict[Node, int] = {}  # the new nodes that run on a list, each with that list
 
@@ -68,6 +70,22 @@ class Flattener:
         return self._versions.get((value, self._forms.get(value)), value)
 
     def add(self, node: Node) -> None:
+        self._wanted_whole = set[Value]()
+        self._add(node)
+        if self._spoiled.isdisjoint(node.inputs):
+            self._need_whole(self._wanted_whole)
+        if self._wanted_whole or not self._spoiled.isdisjoint(node.inputs):
+            self._spoiled.update(node.values)
+
+    def _need_whole(self, values: Iterable[Value]) -> None:
+        """Note the values, and the flat ones from which backward has computed any of them."""
+        waiting = list(values)
+        while waiting:
+            if (value := waiting.pop()) not in self.needed_whole:
+                self.needed_whole.add(value)
+                waiting += [x for x in value.node.operands if value.node.backward and x in self._forms]
+
+    def _add(self, node: Node) -> None:
         if node.kind == "tangent" or not self._gradients.isdisjoint(node.inputs):
             self._gradients.update(node.values)
         elif node.backward and gives_zeros(node, self._zeros):
@@ -79,7 +97,7 @@ class Flattener:
             self._add_flat(node, Form(self._sets.index(listing.tokens), listing.place))
         elif not (node.backward and self._add_backward(node)):
             if node.backward and not self._trusts_backward:
-                self.needed_whole.update(x for x in node.operands if x in self._forms and x not in self._gradients)
+                self._wanted_whole.update(x for x in node.operands if x in self._forms and x not in self._gradients)
             copy = self._copy(node, [self._as(value, None, node) for value in node.operands])
             self._versions.update({(old, None): new for old, new in zip(node.values, copy.values, strict=True)})
 
@@ -129,7 +147,7 @@ class Flattener:
         plain.set_args({name: x for name, x in node.args.items() if name not in ("formula", "vectors")})
         plain.results, named = node.results, zip(plain.operand_names, plain.operands, strict=True)
         if node.kind == ATTENTION_BACKWARD and not self._vanishes(node["grad"], queries):
-            self.needed_whole.add(node["out"])
+            self._wanted_whole.add(node["out"])
         copy = self._copy(plain, [self._as(x, keys if name in ("k", "v") else queries, node) for name, x in named])
         self._copies[node] = copy
         copy.set_args(copy.args | {"listed": listed})
@@ -204,7 +222,7 @@ class Flattener:
         if fill is None and (value, form) in self._versions:
             return self._versions[value, form]
         if is_kernel_state(value):
-            self.needed_whole.add(value)
+            self._wanted_whole.add(value)
         fill = 0 if value in self._gradients else fill
         take = Take(source, form, value.shape, fill)
         shape = form.place.flat_shape(value.shape, self._counts[form.tokens]) if form else value.shape

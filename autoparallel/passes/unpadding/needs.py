@@ -102,6 +102,10 @@ class _Proof:
         if node.kind == ATTENTION:
             return (read == [node.result] and self._of_attention(node, self._needs[node.result])) or everywhere
         passing = list(self._passing(node, read))
+        if node.kind in _MASKS and all(tokens.is_fixed for _, tokens in passing):  # its mask may leave out more
+            masked = [self._masked(node, at) for at in range(len(node.operands))]
+            if any(masked):
+                return masked
         return (self._passed(node, passing) if passing else self._narrowed(node)) or everywhere
 
     def _passing(self, node: Node, read: Sequence[Value]) -> Iterator[tuple[Passage, TokenSet]]:
@@ -200,10 +204,8 @@ class _Proof:
 
     def _narrowed(self, node: Node) -> list[Need] | None:
         """Return what an op needs that does not pass its result's need on, but reads only some tokens."""
-        found = [self._masked(node, at) for at in range(len(node.operands))]
-        if place := self._places.only(node.operands[0]):
-            found[0] = found[0] or self._cut(node, place)
-        return found
+        place = self._places.only(node.operands[0])
+        return place and [self._cut(node, place), *({} for _ in node.operands[1:])]
 
     def _cut(self, node: Node, place: Place) -> Need:
         operand = node.operands[0]

@@ -18,7 +18,7 @@ from autoparallel.passes.unpadding.places import Places
 from autoparallel.passes.unpadding.selection import Pattern, Selection
 from autoparallel.passes.weightless import Sources, Weightless
 
-_ATTEMPTS = 3
+_ATTEMPTS = 4
 _FREE_SHARE = 0.05  # padding counts as free if the values that keep it have under this share of all values' bytes
 
 
