@@ -11,6 +11,7 @@ The search prices each plan by simulating its instructions, and the runtime exec
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from autoparallel.plans.record.writing import write_plan
 from autoparallel.plans.report.plan import Plan
 from autoparallel.search.fastest import View
 from autoparallel.search.meshes import default_axis_names
+from autoparallel.search.offloading import Found, with_offloading
 from autoparallel.search.request import check_sizes, require_outputs
 from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.skipping import NotRepeated, longest_run, skipping
@@ -111,6 +113,10 @@ def solve(
     """
     nbytes = sum(value.nbytes for value in views[0].workload.graph.users if not value.node.is_view)
     require_within(nbytes, MAX_NBYTES, "The step", "bytes in its tensors")
-    job = views, settings, constraints
-    planner, best = fastest_plan(*job) if seed is None else any_plan(*job, seed)
+
+    def search(own: Settings) -> Found:
+        return fastest_plan(views, own, constraints) if seed is None else any_plan(views, own, constraints, seed)
+
+    devices = math.prod(views[0].mesh)
+    planner, best = with_offloading(search, views[0].workload, devices, settings, constraints, seed is None)
     return write_plan(planner, best, axis_names or default_axis_names(planner.sub_axes.mesh, planner.stage_axis))

@@ -57,6 +57,16 @@ class PlanOptions(TypedDict, total=False):
             "MODE",
         ),
     ]
+    offload: Annotated[
+        str,
+        Option(
+            AUTO,
+            "Whether saved activations, frozen weights and the optimizer's state may wait in the host's memory. "
+            '"auto" moves them where nothing fits otherwise, or where that is faster. "none" never does.',
+            "auto, or none to keep every tensor on the devices.",
+            "MODE",
+        ),
+    ]
     time_limit: Annotated[
         float, Option(60, "The seconds that the search for a plan may take.", "For the solver.", "SECONDS")
     ]
@@ -136,6 +146,7 @@ class CheckedOptions:
 
     optimizer: str | None = DEFAULTS["optimizer"]
     recompute: str = DEFAULTS["recompute"]
+    offload: str = DEFAULTS["offload"]
     time_limit: float = DEFAULTS["time_limit"]
     microbatches: int | str = DEFAULTS["microbatches"]
     microbatch_statistics: bool = DEFAULTS["microbatch_statistics"]

@@ -99,7 +99,7 @@ class Body:
         require_sendable(value)
         source = Turn(BACKWARD if value.node.backward else FORWARD, self.chunks.of[value.node])
         writer = self._writers[source]
-        sent = writer.made[value]
+        sent = writer.source(value) if writer.made[value].is_on_host else writer.made[value]
         if sent not in writer.phase.made():  # the chunk only passes it on
             writer.phase.instructions.append(Copy(value.node, [sent], [sent := writer.buffer(value, sent.layout)]))
         received = Buffer(value, sent.layout, sent.dtype, sent.nbytes)
@@ -109,8 +109,8 @@ class Body:
 
 class _TurnWriter(Writer):
     def __init__(self, body: Body, turn: Turn) -> None:
-        super().__init__(body.placed)
         self._body, self.turn, self._earlier = body, turn, body.earlier(turn)
+        super().__init__(body.placed, self._earlier[-1] if self._earlier else None)
 
     def write_all(self, nodes: list[Node]) -> None:
         for node in nodes:

@@ -31,7 +31,8 @@ from autoparallel.ops.choices import Choice, ShardedOp, StrategySet
 from autoparallel.ops.cost import exposed_seconds, op_cost
 from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.search.meshes import seen_by
-from autoparallel.search.recompute import kept_nbytes, recomputation_levels
+from autoparallel.search.on_host import STATE, WEIGHTS, levels_to_search, share_on_device
+from autoparallel.search.recompute import kept_nbytes
 from autoparallel.search.settings import Settings
 from autoparallel.search.usage import in_flight, temporaries
 from autoparallel.search.workload import Workload
@@ -62,11 +63,12 @@ class Guess:
         graph, segments = workload.graph, workload.segments
         self._workload, self._rows = workload, workload.rows
         self._cluster, self._devices = settings.cluster, math.prod(mesh)
-        runs, kept = zip(*recomputation_levels(workload, settings).needs, strict=True)
+        runs, kept = zip(*levels_to_search(workload, settings).needs, strict=True)
         self._ops, self._by_segment = _distinct_ops(workload, settings, runs)
         self._kept = np.array([kept_nbytes(workload, each - graph.weights.keys()).sum() for each in kept])
         self._blocks = max(1, sum(map(bool, segments.names)))
         self._working = sum(value.nbytes for value in temporaries(workload, kept[0])) + self._kept[0] / self._blocks
+        self._kept *= share_on_device(workload, settings)
         crossing = [
             value.nbytes
             for value, users in graph.users.items()
@@ -79,9 +81,10 @@ class Guess:
         self._gradients = sum(node.result.numel * max(4, node.result.itemsize) for node in graph.trained)
         self._in_flight = sum(value.nbytes for value in in_flight(workload)) / (self._weights + self._gradients or 1)
         wholes = (Shard.of(node.result, (), ()) for node in graph.trained)
-        states = sum(map(OPTIMIZERS[settings.optimizer].state_nbytes, wholes))
+        states = sum(map(OPTIMIZERS[settings.optimizer].state_nbytes, wholes)) * (STATE not in settings.on_host)
+        stored = graph.trained if WEIGHTS in settings.on_host else graph.of_kind("parameter")
         outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output"))
-        self._stored = (graph.parameter_nbytes + states + outputs) / self._devices
+        self._stored = (sum(node.result.nbytes for node in stored) + states + outputs) / self._devices
         self._stacked = sum(node.result.nbytes for node in workload.stacks) / (graph.parameter_nbytes or 1)
         rules = (workload.analysis.rules[node] for node in self._ops)
         self._most_homes = min((rule.sizes[rule.homes] for rule in rules if rule.homes), default=1)

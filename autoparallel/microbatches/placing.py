@@ -85,4 +85,5 @@ def _for_smaller(placed: Placed, other: Workload) -> Placed:
         strategy_sets=strategy_sets,
         choices=choices,
         recomputed=redone,
+        offloaded={twins[node] for node in placed.offloaded},
     )

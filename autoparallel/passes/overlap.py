@@ -12,6 +12,8 @@ from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, R
 from autoparallel.schedule.collectives import Start, Transfer, Wait
 from autoparallel.schedule.compute import Compute
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase, Redistribute, move_of
+from autoparallel.schedule.offload.copies import HostCopy
+from autoparallel.schedule.offload.overlap import overlap_copies
 from autoparallel.schedule.placed import Placed
 
 # Smaller tensors are copied into one flat packet. Larger ones travel in the same call, but from where they lie.
@@ -24,8 +26,10 @@ def arrange(phase: Phase, placed: Placed) -> Phase:
 
     A window holds the instructions of one segment, or of a few light ones. With prefetching, while one window computes,
     the next one's weights are gathered and the previous one's gradients are reduced. A window waits for every
-    collective that it starts.
+    collective that it starts. The copies to and from the host then go between the windows.
     """
+    copies = [instr for instr in phase.instructions if isinstance(instr, HostCopy)]
+    phase = replace(phase, instructions=[instr for instr in phase.instructions if not isinstance(instr, HostCopy)])
     hoisted = _on_weights(phase.instructions)
     windows = _windows(phase.instructions, placed, hoisted)
     gathers = [_stages([instr for instr in window if instr in hoisted]) for window in windows.values()]
@@ -41,7 +45,8 @@ def arrange(phase: Phase, placed: Placed) -> Phase:
         else:
             ordered += [*_joined(gathers[at]), *body, *_joined(reductions[at])]
         spans[segment] = range(began, len(ordered))
-    return replace(phase, instructions=ordered + (_joined(reductions[-1]) if placed.prefetch else []), windows=spans)
+    ordered += _joined(reductions[-1]) if placed.prefetch else []
+    return overlap_copies(replace(phase, instructions=ordered, windows=spans), copies, placed)
 
 
 def _on_weights(instructions: Sequence[Instruction]) -> set[Instruction]:
@@ -60,7 +65,8 @@ def _windows(
 ) -> dict[int, list[Instruction]]:
     """Group the instructions into windows, keyed by the segment that opens each.
 
-    A window opens with the first work on a new segment. Neighbours are joined while their collectives fit one bucket.
+    A window opens with the first work on a new segment. Neighbours are joined while their collectives fit one bucket,
+    unless the plan offloads.
     """
     windows: dict[int, list[Instruction]] = {-1: []}
     current = windows[-1]
@@ -76,7 +82,7 @@ def _windows(
         nbytes = sum(
             instr.moved_nbytes for instr in window if instr.is_collective and (instr in hoisted or instr.for_gradient)
         )
-        if held + nbytes > placed.bucket_nbytes and current:
+        if (held + nbytes > placed.bucket_nbytes or placed.offloaded) and current:
             current, held = joined.setdefault(segment, []), 0
         current += window
         held += nbytes

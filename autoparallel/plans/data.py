@@ -50,6 +50,15 @@ class PaddingPlan:
     is_free: bool  # whether a longer padded batch would cost next to nothing
 
 
+@dataclass(frozen=True)
+class OffloadPlan:
+    """What waits in the host's memory."""
+
+    # The nodes of saved activations and of frozen parameters, and the trained parameters whose optimizer's state does.
+    nodes: tuple[Count, ...]
+    host_nbytes: dict[str, Count]  # the predicted pinned memory for one device, by kind
+
+
 @dataclass(frozen=True, repr=False)
 class PlanData:
     """The fields of a plan, as its file stores them. `Plan` adds the methods that users call.
@@ -100,6 +109,7 @@ class PlanData:
     padding: PaddingPlan | None = None  # None if it runs on the padded batch
     advice: str = ""  # what the report suggests
     optimizer_time: Amount = 0.0  # the predicted seconds of the optimizer's update
+    offload: OffloadPlan | None = None  # None if every tensor stays on the devices
 
     def __repr__(self) -> str:
         return (
@@ -122,6 +132,7 @@ class PlanData:
         looped = (self.microbatches, self.loop) if self.loop else ()
         later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products, *["compiles"] * self.compiles)
         later += tuple(sorted((path, each.digest()) for path, each in self.regions.items()))
+        later += (self.offload.nodes,) if self.offload else ()
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]
 
 

@@ -11,6 +11,7 @@ ACTIVITIES = {
     "b": "backward",
     "d": "deferred weight gradients",
     "w": "waiting for collectives",
+    "h": "waiting for host copies",
     "g": "all-gather",
     "s": "reduce-scatter",
     "a": "all-reduce",

@@ -62,6 +62,8 @@ def _checked(plan: PlanData) -> PlanData:
         raise ValueError("it does not have one op for each choice")
     if max(plan.recomputed, default=-1) >= len(plan.choices):
         raise ValueError("it recomputes an op that it does not have")
+    if plan.offload and max(plan.offload.nodes, default=-1) >= len(plan.choices):
+        raise ValueError("it offloads an op that it does not have")
     if len(plan.roles) not in (0, len(plan.mesh_shape)):
         raise ValueError("it does not have one role for each axis")
     check_loop(plan)

@@ -18,9 +18,11 @@ from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.averaging import Averaging
 from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.ranks.shards import Sharding
+from autoparallel.runtime.room import check_host_room
 from autoparallel.schedule.executor import Compiled
 from autoparallel.schedule.instructions import Phase
 from autoparallel.schedule.lower.rank import MeshRank
+from autoparallel.schedule.offload.residence import settle
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.writer import Carrying
 from compat.compile.pieces import Compiler
@@ -85,6 +87,7 @@ class BaseProgram(ABC):
     ) -> None:
         rank, graph = rank.divided(placed.sub_axes), placed.graph
         self.placed, self.rank, self.output_dtype, self.plan = placed, rank, output_dtype, plan
+        check_host_room(plan, rank.device)
         self.shardings = {
             node: Sharding((node.operands or node.values)[0].shape, placed.codes(node), mesh)
             for node in graph.nodes
@@ -132,6 +135,7 @@ class BaseProgram(ABC):
         """Return the gradients of the sources, and those that the model's hooks look at."""
 
     def shards(self, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        settle(self.placed, self.sources, tensors, self.rank.device)
         shards = shards_of(tensors)
         for at in self.updated:  # it is overwritten before backward reads it
             shards[at] = shards[at].clone()

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
 
+from autoparallel.cost.cluster import host_nbytes
 from autoparallel.cost.memory import room_nbytes
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.ranks.peers import Peers
+from autoparallel.search.settings import InfeasibleError
 from autoparallel.units import format_nbytes
 from compat.distributed.nccl import STASH_VARIABLE, frees_buffers_late
 from compat.eager.allocator import expand_segments
@@ -50,6 +54,20 @@ def check_room(plan: Plan, device: torch.device, stages: int = 1) -> None:
             "On this torch NCCL keeps its buffers past the planned peak. Import autoparallel before the process group "
             f"is made, or set {STASH_VARIABLE}=1.",
             stacklevel=3,
+        )
+
+
+def check_host_room(plan: Plan, device: torch.device) -> None:
+    """Raise if the ranks on this host would offload more than its memory. Pinned memory cannot be swapped out."""
+    if plan.offload is None or device.type == "cpu":
+        return
+    ranks = min(int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count())), math.prod(plan.mesh_shape))
+    needed, total = max(ranks, 1) * sum(plan.offload.host_nbytes.values()), host_nbytes()
+    if needed > total:
+        raise InfeasibleError(
+            f"The plan offloads {format_nbytes(needed)} from the {ranks} rank{'s' * (ranks != 1)} on this host, which "
+            f"has {format_nbytes(total)} of memory. It was made for the cluster {plan.cluster!r}. Plan for this "
+            "machine, by giving no cluster and no plan, or set host_memory_gib in the cluster's file."
         )
 
 

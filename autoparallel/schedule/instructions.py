@@ -41,6 +41,7 @@ class Buffer:
     nbytes: int
     base: Buffer | None = None  # the buffer whose memory this one views
     is_weight: bool = False  # computed from one parameter alone, by casts, views and moves
+    is_on_host: bool = False  # it is in the host's memory, so `nbytes` is 0
 
     @property
     def root(self) -> Buffer:

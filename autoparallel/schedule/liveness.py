@@ -13,6 +13,8 @@ from autoparallel.cost.optimizer import Optimizer, Shard, Update, update_of
 from autoparallel.schedule.collectives import Staging, Start, Transfer, Wait
 from autoparallel.schedule.fusion import Group
 from autoparallel.schedule.instructions import Buffer, Instruction
+from autoparallel.schedule.offload.copies import StartCopies
+from autoparallel.schedule.offload.update import offloaded_update
 from autoparallel.schedule.placed import Placed
 
 KINDS = ("parameters", "optimizer", "gradients", "activations", "gathered weights", "temporaries")
@@ -54,6 +56,8 @@ class Lifetimes:
                 self.spans.append(("temporaries", nbytes, at, at))
             if isinstance(instr, Start):
                 started[instr.transfer] = at
+            elif isinstance(instr, StartCopies):
+                born |= {each.outputs[0]: at for each in instr.copies}
             elif isinstance(instr, Wait):
                 staged, began = staging[instr.transfer], started[instr.transfer]
                 self.spans.append(("temporaries", staged.scratch, began, at))
@@ -67,9 +71,11 @@ class Lifetimes:
             del born[buffer], dies[buffer]
 
 
-def optimizer_update(trained: Iterable[Buffer], placed: Placed, loop: Training, cluster: Cluster) -> Update:
+def optimizer_update(trained: Sequence[Buffer], placed: Placed, loop: Training, cluster: Cluster) -> Update:
     """Return what the optimizer costs a rank that holds these shards of parameters."""
-    shards = (Shard.of(buffer.value, buffer.layout, placed.mesh) for buffer in trained)
+    shards = [Shard.of(buffer.value, buffer.layout, placed.mesh) for buffer in trained]
+    if any(offloaded := [buffer.value.node in placed.offloaded for buffer in trained]):
+        return offloaded_update(loop.optimizer, shards, offloaded, placed.mesh, cluster)
     return update_of(loop.optimizer, shards, placed.mesh, cluster)
 
 

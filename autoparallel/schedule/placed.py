@@ -54,6 +54,8 @@ class Placed:
     strategy_sets: Mapping[Node, StrategySet]
     choices: Mapping[Node, int]
     recomputed: Set[Node]
+    # The saved activations and frozen parameters that are on the host, and the trained parameters whose state is.
+    offloaded: Set[Node]
     execution: Execution
     reduce_dtype: torch.dtype | None
     for_gpu: bool
@@ -93,7 +95,11 @@ class Placed:
             strategy_sets={node: self.strategy_sets[original] for node, original in pairs},
             choices={node: self.choices[original] for node, original in pairs},
             recomputed={node for node, original in pairs if original in self.recomputed},
+            offloaded={node for node, original in pairs if original in self.offloaded},
         )
+
+    def is_weight_on_host(self, node: Node) -> bool:
+        return node in self.offloaded and node.kind == "parameter" and node not in self.graph.trained
 
     def route(self, source: Layout, target: Layout) -> tuple[Move, ...]:
         return route(source, target, self.mesh, self.flattens, self.stage_axis)

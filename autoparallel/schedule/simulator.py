@@ -1,6 +1,6 @@
 """The simulator: it predicts the time and the memory of a list of instructions from each one's own cost.
 
-One stream computes, and each mesh axis has one for its collectives.
+One stream computes, each mesh axis has one for its collectives, and the host's link has one for each direction.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from autoparallel.schedule.collectives import Collective, Staging, Start, Transf
 from autoparallel.schedule.fusion import Group, fused_costs, fusion_groups
 from autoparallel.schedule.instructions import Buffer, Instruction
 from autoparallel.schedule.liveness import Lifetimes, Training
+from autoparallel.schedule.offload.copies import HostTransfer, StartCopies
 from autoparallel.schedule.placed import Placed
 
 
@@ -67,6 +68,7 @@ class Simulator:
     ) -> tuple[np.ndarray, dict[int, list[Flight]]]:
         cluster = self.cluster
         now, free, arrival = 0.0, [0.0] * len(placed.mesh), {}
+        link_free, copied = [0.0, 0.0], dict[Buffer, float]()
         seconds: list[float] = []
         flights: dict[int, list[Flight]] = {}
 
@@ -84,7 +86,12 @@ class Simulator:
             instructions, fused_costs(instructions, groups, placed, self.costs), strict=True
         ):
             began = now
-            if not isinstance(instr, Collective):
+            if isinstance(instr, StartCopies):
+                now, way = now + cluster.launch_seconds, instr.is_outward
+                copied[instr.outputs[0]] = link_free[way] = max(now, link_free[way]) + instr.link_seconds(cluster)
+            elif isinstance(instr, HostTransfer):
+                now = max(now, copied[instr.inputs[0]])
+            elif not isinstance(instr, Collective):
                 now += cluster.together(own - sum(each.beside for each in interludes), max(now, *free) - now)
                 for kind, axes, nbytes, beside in interludes:
                     end = send(kind, axes, nbytes)
@@ -113,7 +120,7 @@ def _calls_by_stretch(instructions: Sequence[Instruction], placed: Placed, group
         calls[group.instructions.start : group.instructions.stop] = [group.launches] + [0] * (
             len(group.instructions) - 1
         )
-    working = [at for at, instr in enumerate(instructions) if calls[at] and not isinstance(instr, Collective)]
+    working = [at for at, x in enumerate(instructions) if calls[at] and not isinstance(x, Collective | HostTransfer)]
     stretches = itertools.groupby(working, lambda at: placed.segments.index[instructions[at].node])
     ends = [max(places) for _, places in stretches]
     return {end: sum(calls[start + 1 : end + 1]) for start, end in itertools.pairwise([-1, *ends])}

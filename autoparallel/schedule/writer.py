@@ -14,6 +14,7 @@ from autoparallel.ir.sharding.route import REDUCTIONS, before_agreeing
 from autoparallel.ops.registry import spec_of
 from autoparallel.schedule.compute import Compute
 from autoparallel.schedule.instructions import Add, Buffer, Copy, Phase, Redistribute, Zeros
+from autoparallel.schedule.offload.copies import HostCopy, is_offloadable, on_host
 from autoparallel.schedule.placed import Placed
 
 
@@ -42,6 +43,7 @@ class Writer:
         self.made: dict[Value, Buffer] = {}
         self.moved: dict[tuple[Buffer, Layout], Buffer] = {}
         self.claimed: set[Buffer] = set()
+        self._copied: dict[Buffer, Buffer] = {}  # to the host, or from it
 
     def write(self) -> Phase:
         graph, backward = self.placed.graph, self.forward is not None
@@ -68,11 +70,14 @@ class Writer:
         if node.kind in SOURCES:
             buffer = self.buffer(node.result, placed.layout(node.result))
             buffer.is_weight = node in placed.graph.weights
+            buffer = on_host(buffer) if placed.is_weight_on_host(node) else buffer
             self.made[node.result] = self.phase.sources[node] = buffer
             return
         live = [value for value in node.operands if value.node not in self.idle]
         if node.kind == SHARE or (len(live) < len(node.operands) and is_plain_sum(node)):
-            self.made[node.result] = self.need(live[0], placed.layout(node.result), node)
+            layout, held = placed.layout(node.result), self.held(live[0]) if node in placed.graph.weights else None
+            stays = held and held.is_on_host and held.layout == layout  # each phase that reads it fetches it
+            self.made[node.result] = held if held and stays else self.need(live[0], layout, node)
             return
         inputs = [self.need(value, placed.operand_layout(node, at), node) for at, value in enumerate(node.operands)]
         inputs += [self.source(value) for value in node.scalars]
@@ -89,7 +94,23 @@ class Writer:
         return None if value.node in self.placed.recomputed else self.forward.made[value]
 
     def source(self, value: Value) -> Buffer:
-        """Return the value's buffer in its own node's layout, recomputing it if it is neither made here nor kept."""
+        """Return the value's buffer on the device, in its own node's layout."""
+        found = self.held(value)
+        if (forward := self.forward) and forward.made.get(value) is found and value.node in self.placed.offloaded:
+            is_whole = found.nbytes == found.root.nbytes
+            found = forward._copy(found) if is_whole and is_offloadable(value, self.placed.graph) else found
+        return self._copy(found) if found.is_on_host else found
+
+    def _copy(self, buffer: Buffer) -> Buffer:
+        """Return this phase's copy of a buffer on the other side of the host's link."""
+        if buffer not in self._copied:
+            other = self.buffer(buffer.value, buffer.layout, buffer.dtype) if buffer.is_on_host else on_host(buffer)
+            other.is_weight, self._copied[buffer] = buffer.is_weight, other
+            self.phase.instructions.append(HostCopy(buffer.value.node, [buffer], [other]))
+        return self._copied[buffer]
+
+    def held(self, value: Value) -> Buffer:
+        """Return the value's buffer wherever it is, recomputing it if it is neither made here nor kept."""
         if found := self.made.get(value) or self.kept(value):
             return found
         missing, waiting = set(), [value]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 
 from autoparallel.cost.memory import local_nbytes
+from autoparallel.cost.optimizer import OPTIMIZERS, Shard
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ir.sharding.layout import layout_of
 from autoparallel.ir.sharding.placements import spell
+from autoparallel.options import AUTO
 from autoparallel.schedule.placed import Placed
+from autoparallel.search.on_host import host_budget
 from autoparallel.search.restrictions import pinned
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
 from autoparallel.search.simulation import Prediction
@@ -18,6 +22,8 @@ from autoparallel.search.workload import Workload
 from autoparallel.units import format_nbytes
 
 _NOTABLE_SHARE = 0.05
+_SMALL_OPTIMIZERS = ("adamw8bit", "adafactor", "muon")
+_FOUR_BIT_NBYTES = 0.52  # for each weight, with its share of the scales
 # A feature that saves memory adds a function here, which returns advice to use it, or "" if it would not help.
 REMEDIES: list[Callable[[Workload, Settings], str]] = []
 
@@ -67,7 +73,52 @@ def no_fit(
         nbytes, name, codes = max(held)
         message += f" The largest pinned item is {name} ({format_nbytes(nbytes)}), pinned to {spell(codes)}. Unpin it."
     remedies = _remedies(workload, settings, budget, leanest, simulation.peak_by_kind)
-    return InfeasibleError(f"{message} {remedies[:1].upper()}{remedies[1:]}", simulation.peak_memory)
+    if leanest.offloaded:
+        message += " That is with offloading."
+    elif settings.cluster.is_gpu and settings.offload != AUTO:
+        message += ' Offloading is off; offload="auto" allows it.'
+    changes = _what_would_fit(settings, leanest, simulation.peak_memory, budget, on_host=False)
+    return InfeasibleError(f"{message} {remedies[:1].upper()}{remedies[1:]} {changes}", simulation.peak_memory)
+
+
+def no_room_on_host(
+    settings: Settings, budget: int, placed: Placed, simulation: Prediction, needed: Mapping[str, int]
+) -> InfeasibleError:
+    """Return the error for a plan that fits the device only by offloading more than the host has room for."""
+    total, room = sum(needed.values()), host_budget(settings.cluster)
+    kinds = ", ".join(f"{kind} {format_nbytes(nbytes)}" for kind, nbytes in needed.items())
+    changes = _what_would_fit(settings, placed, simulation.peak_memory + total, budget + room, on_host=True)
+    return InfeasibleError(
+        f"No plan fits in {format_nbytes(budget)} per device without more of the host's memory than there is. Each "
+        f"device would offload {format_nbytes(total)} ({kinds}), and may use {format_nbytes(room)} of its share of "
+        f"{format_nbytes(settings.cluster.host_memory_nbytes)}. {changes}"
+    )
+
+
+def _what_would_fit(settings: Settings, placed: Placed, needed: int, room: int, on_host: bool) -> str:
+    """Return a sentence with the devices, optimizers and quantisation that are estimated to save enough memory.
+
+    With `on_host`, the bytes are those of a device and of its share of the host together.
+    """
+    graph, cluster, mesh = placed.graph, settings.cluster, placed.mesh
+    shards = {node: Shard.of(node.result, placed.layout(node.result), mesh) for node in graph.of_kind("parameter")}
+    counted = {node: shard for node, shard in shards.items() if on_host or node not in placed.offloaded}
+    states = {
+        name: sum(each.state_nbytes(shard) for node, shard in counted.items() if node in graph.trained)
+        for name, each in OPTIMIZERS.items()
+    }
+    saved = {f'optimizer="{name}"': states[settings.optimizer] - states[name] for name in _SMALL_OPTIMIZERS}
+    trained, frozen = [shards[x] for x in graph.trained], [counted[x] for x in counted.keys() - graph.trained]
+    packing = sum(x.nbytes - _FOUR_BIT_NBYTES * x.numel for x in frozen if x.itemsize > 1)
+    training = states[settings.optimizer] + sum(2 * x.nbytes - _FOUR_BIT_NBYTES * x.numel for x in trained)
+    if 2 * sum(x.numel for x in trained) > sum(x.numel for x in shards.values()):
+        saved["LoRA on weights quantised to 4 bits"] = int(packing + training)
+    else:
+        saved["the frozen weights quantised to 4 bits"] = int(packing)
+    devices, node = math.ceil(math.prod(mesh) * needed / room), cluster.devices_per_node
+    devices = -(-devices // node) * node if devices > node else 1 << (devices - 1).bit_length()
+    found = [f"{devices} devices", *(text for text, nbytes in saved.items() if needed - nbytes <= room)]
+    return f"It is estimated to fit with{' any of' * (len(found) > 1)}: {'; '.join(found)}."
 
 
 def _remedies(workload: Workload, settings: Settings, budget: int, leanest: Placed, peak: dict[str, int]) -> str:

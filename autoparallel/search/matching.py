@@ -176,7 +176,7 @@ def _inherited(strategy_sets: Mapping[Node, StrategySet], text_of: Callable[[Nod
 def adapted(plan: Plan, workload: Workload) -> Plan:
     """Return a plan with the same decisions for another graph of the same model, with no solving.
 
-    An op that the plan lacks is split like its first operand, as far as it can be, and is not recomputed.
+    An op that the plan lacks is split like its first operand, as far as it can be. It is not recomputed or offloaded.
     """
     workload = as_planned(plan, workload)
     strategy_sets, names = _strategy_sets(plan, workload), workload.names
@@ -192,6 +192,9 @@ def adapted(plan: Plan, workload: Workload) -> Plan:
         for kind in ("input", "output")
     }
     fields: dict[str, Any] = {"ops": tuple(map(names.__getitem__, texts)), "choices": tuple(texts.values()), **ends}
+    if plan.offload:
+        away = {plan.ops[at] for at in plan.offload.nodes}
+        fields["offload"] = replace(plan.offload, nodes=tuple(at for at, x in enumerate(fields["ops"]) if x in away))
     return replace(plan, graph_digest=workload.graph.digest, recomputed=tuple(recomputed), **fields)
 
 
@@ -211,6 +214,9 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
     redone = {nodes[at] for at in plan.recomputed if 0 <= at < len(nodes)}
     if len(redone) < len(set(plan.recomputed)) or not all(map(may_run_again, redone)):
         raise ValueError("The plan is damaged: it recomputes something that is no op of the forward.")
+    away = plan.offload.nodes if plan.offload else ()
+    if not all(0 <= at < len(nodes) for at in away):
+        raise ValueError("The plan is damaged: it offloads an op that it does not have.")
     sub_axes = SubAxes.of(plan.mesh_shape, plan.sub_axes)
     placed = Placed(
         graph=graph,
@@ -219,6 +225,7 @@ def read_plan(plan: Plan, workload: Workload, settings: Settings) -> Placed:
         strategy_sets=strategy_sets,
         choices=choices,
         recomputed=redone,
+        offloaded={nodes[at] for at in away},
         execution=Execution(),
         reduce_dtype=settings.reduce_dtype,
         for_gpu=settings.for_gpu,
@@ -248,6 +255,8 @@ def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settin
     workload = as_planned(plan, workload)
     if settings.microbatches not in (1, AUTO, plan.microbatches):
         refuse(f"has {plan.microbatches} microbatches")
+    if plan.offload and settings.offload != AUTO:
+        refuse("offloads tensors to the host")
     if any(asked not in (None, role) for asked, role in zip(settings.roles, plan.roles, strict=False)):
         refuse(f"gives its axes the roles {plan.roles}")
     if constraints.budget_nbytes and plan.peak_memory > constraints.budget_nbytes:
@@ -316,4 +325,5 @@ def _moved(
     found = replace(
         placed, graph=graph, segments=segments, strategy_sets=strategy_sets, choices=choices, recomputed=recomputed
     )
+    found = replace(found, offloaded={twins[node] for node in placed.offloaded if node in twins})
     return carry_loop(placed, found, workload, twins)

@@ -23,9 +23,9 @@ from autoparallel.schedule.simulator import Simulator
 from autoparallel.search.clock import Clock
 from autoparallel.search.infeasible import no_fit, out_of_time, share_out_of_reach
 from autoparallel.search.meshes import join_axes, seen_by
+from autoparallel.search.on_host import all_on_host, levels_to_search
 from autoparallel.search.pricing import Cadence, Pricing
 from autoparallel.search.profile import Profile
-from autoparallel.search.recompute import recomputation_levels
 from autoparallel.search.restrictions import restrict
 from autoparallel.search.roles import PIPELINE, hold_to_roles
 from autoparallel.search.settings import Constraints, Settings
@@ -90,7 +90,7 @@ class Planner:
         self.budget = constraints.budget(settings, mesh, cadence.stages)
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
-        self.recomputation = recomputation_levels(workload, settings)
+        self.recomputation = levels_to_search(workload, settings)
         inner = within_stage(mesh, self.stage_axis)
         weights = [node.result.nbytes for node in workload.graph.of_kind("parameter")]
         usual_nbytes = statistics.median(weights or [0])
@@ -155,6 +155,7 @@ class Planner:
             strategy_sets=self.strategy_sets,
             choices=choices,
             recomputed=recomputed,
+            offloaded=all_on_host(self.workload, settings, recomputed),
             execution=self._execution(choices, recomputed),
             reduce_dtype=settings.reduce_dtype,
             for_gpu=settings.for_gpu,

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from autoparallel.cost.kernels import copy_seconds
+from autoparallel.cost.memory import local_nbytes
 from autoparallel.cost.moves import MoveTables
 from autoparallel.cost.optimizer import OPTIMIZERS
 from autoparallel.ir.nodes import ADD_PART, BEFORE, LOOP, TAKE_PART, Node
 from autoparallel.ir.sharding.layout import MeshShape, share
 from autoparallel.ops.choices import ShardedOp, StrategySet
 from autoparallel.ops.cost import op_seconds
+from autoparallel.search.on_host import STATE, WEIGHTS
 from autoparallel.search.recompute import RecomputeLevels
 from autoparallel.search.settings import Settings
 from autoparallel.search.solver.problem import FORBIDDEN, Problem
@@ -158,6 +161,21 @@ class Pricing:
         often = (self.cadence.passes if node.time == LOOP and node.kind != TAKE_PART else 1) / self.cadence.stages
         return tuple([often * (1.0 + (node in run)) for run in self.runs])
 
+    def _offloaded_nbytes(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield a variable for each offloaded parameter, with the bytes that a step waits for under each candidate.
+
+        A frozen weight is charged for one copy, though compute may hide it. That keeps its shards small.
+        """
+        graph, variables, settings = self.workload.graph, self.variables, self.settings
+        for node, (count, shards) in trained_shards(graph, variables).items() if STATE in settings.on_host else ():
+            states = map(OPTIMIZERS[settings.optimizer].state_nbytes, shards)
+            yield variables.bindings[node].variable, count * np.array(list(states))
+        for node, count in variables.counts.items() if WEIGHTS in settings.on_host else ():
+            if node.kind == "parameter" and node not in graph.trained:
+                binding = variables.bindings[node]
+                layouts = (binding.strategies.result_layouts[0][choice] for choice in binding.choices)
+                yield binding.variable, count * np.array([local_nbytes(node.result, x, self.mesh) for x in layouts])
+
     def problem(self, deadline: float) -> Problem:
         """Return the solver's problem. Raise TimeoutError once `time.monotonic()` has passed the deadline."""
         tiers, bindings, idle = len(self.runs), self.variables.bindings, self.workload.idle
@@ -188,6 +206,8 @@ class Pricing:
             else:
                 key, table = ((u, v), table) if u < v else ((v, u), table.transpose(0, 2, 1))
                 pairs[key] = pairs[key] + table if key in pairs else table
+        for variable, nbytes in self._offloaded_nbytes():
+            unary[variable] += nbytes / self.settings.cluster.host_bandwidth
         stages, _, flying = self.cadence
         usage = usage_rows(self.workload, self.variables, self.kept, self.settings, stages, flying)
         return Problem(unary, pairs, usage, self.recomputation.levels)

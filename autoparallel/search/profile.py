@@ -14,6 +14,7 @@ from autoparallel.plans.details import ACTIVITIES, IDLE, Collective, Lane, Stage
 from autoparallel.schedule import collectives
 from autoparallel.schedule.instructions import Instruction
 from autoparallel.schedule.liveness import KINDS
+from autoparallel.schedule.offload.copies import HostTransfer
 from autoparallel.schedule.simulator import Flight
 from autoparallel.search.simulation import Simulation
 
@@ -35,7 +36,7 @@ class Profile:
         Packing and unpacking a collective count as waiting for it.
         """
         if instr.only_communicates:
-            return "w"
+            return "h" if isinstance(instr, HostTransfer) else "w"
         again = (
             instr.does_arithmetic
             and not instr.node.backward
@@ -45,7 +46,7 @@ class Profile:
         return "f" if in_forward else "r" if again else "b"
 
     def seconds(self) -> dict[str, float]:
-        totals = dict.fromkeys("frbw", 0.0)
+        totals = dict.fromkeys("frbw" + "h" * ("h" in self.scheduled_letters), 0.0)
         for letter, event in zip(self.letters, self.simulation.events, strict=True):
             totals[letter] += event.end - event.start
         return {ACTIVITIES[letter]: round(float(seconds), 9) for letter, seconds in totals.items()}
@@ -71,6 +72,8 @@ class Profile:
                 if instr.transfer.kind == ALL_GATHER and at >= simulation.scheduled_forward:
                     for move in instr.transfer.moves:
                         costs[self._module(move.node)]["regathers"] += move.inputs[0].is_weight
+            elif isinstance(instr, HostTransfer):
+                costs[self._module(instr.node)]["waiting_seconds"] += seconds
             elif seconds:
                 own = costs[self._module(instr.node)]
                 own["compute_seconds"] += seconds

@@ -15,6 +15,7 @@ from autoparallel.ir.sharding.placements import Codes
 from autoparallel.options import CheckedOptions
 
 RECOMPUTE_MODES = ("auto", "none", "selective", "full")
+OFFLOAD_MODES = ("auto", "none")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Settings(CheckedOptions):
     keeps_gradients: bool = False  # whether a step starts with the gradients of an earlier one in `.grad`
     per_rank: bool = False  # whether the graph is of each rank's own batch, and not of all ranks' together
     without: tuple[str, ...] = ()  # the rewrites that are left out, of `options.REWRITES`
+    offloads_to_fit: bool = field(default=True, compare=False)  # if not, it offloads only where that is faster
+    # The kinds of tensors that one search assumes to be on the host, of those in `on_host.py`.
+    on_host: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def for_gpu(self) -> bool:
@@ -47,6 +51,8 @@ class Settings(CheckedOptions):
             raise ValueError(f"Unknown optimizer {self.optimizer!r}; choose from {list(OPTIMIZERS)}.")
         if self.recompute not in RECOMPUTE_MODES:
             raise ValueError(f"Unknown recompute mode {self.recompute!r}; choose from {list(RECOMPUTE_MODES)}.")
+        if self.offload not in OFFLOAD_MODES:
+            raise ValueError(f"Unknown offload mode {self.offload!r}; choose from {list(OFFLOAD_MODES)}.")
         if not self.time_limit > 0:
             raise ValueError(f"time_limit must be a positive number of seconds, not {self.time_limit!r}.")
 

@@ -107,9 +107,8 @@ class Simulation:
 
 
 def simulate_step(placed: Placed, bodies: Bodies, simulator: Simulator) -> Simulation:
-    repeats = bodies.repeats(
-        placed.strategy_sets.__getitem__, placed.choices.__getitem__, placed.recomputed.__contains__
-    )
+    flags = (nodes.__contains__ for nodes in (placed.recomputed, placed.offloaded) if nodes)
+    repeats = bodies.repeats(placed.strategy_sets.__getitem__, placed.choices.__getitem__, *flags)
     for short in map(bodies.shortened, (repeats, ())):
         if found := simulate_schedule(Schedule(placed.shortened(short)), short, simulator):
             return found

@@ -10,6 +10,7 @@ import numpy as np
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.cost.optimizer import OPTIMIZERS, Shard
 from autoparallel.ir.nodes import ACCUMULATORS, ADD_PART, BEFORE, LOOP, SHARE, Graph, Node, Value, viewed
+from autoparallel.search.on_host import STATE, WEIGHTS, share_on_device
 from autoparallel.search.settings import Settings
 from autoparallel.search.variables import Binding, Variables
 from autoparallel.search.workload import Workload
@@ -31,6 +32,7 @@ def usage_rows(
     graph, tiers, optimizer = workload.graph, len(kept), OPTIMIZERS[settings.optimizer]
     copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((tiers, 4)))
     examples: dict[tuple[Binding, int], Value] = {}
+    has_state, flying = STATE not in settings.on_host, flying * share_on_device(workload, settings)
 
     def held(value: Value) -> np.ndarray:
         key = (variables.bindings[value.node], value.index)
@@ -40,9 +42,10 @@ def usage_rows(
     for node, count in variables.counts.items():
         if node.kind == "parameter":
             trained = node in graph.trained
-            scratch = trained and optimizer.copies_all(settings.cluster)
+            scratch = trained and has_state and optimizer.copies_all(settings.cluster)
             earlier = trained and settings.keeps_gradients
-            early, late = 1 + earlier, 1 + trained + max(scratch, earlier)
+            own = trained or WEIGHTS not in settings.on_host
+            early, late = own + earlier, own + int(trained) + max(scratch, earlier)
             held(node.result)[:] += count * np.array([early, late, 1, -1])
         elif node.kind in ("buffer", "constant", "input"):
             held(node.result)[:, : LATE + 1] += count
@@ -68,7 +71,7 @@ def usage_rows(
         layouts, value = binding.strategies.result_layouts[result], examples[binding, result]
         nbytes = [local_nbytes(value, layouts[choice], binding.strategies.mesh) for choice in binding.choices]
         usage[binding.variable] += np.multiply.outer(counts, nbytes)
-    for node, (count, shards) in trained_shards(graph, variables).items():
+    for node, (count, shards) in trained_shards(graph, variables).items() if has_state else ():
         states = np.array([optimizer.state_nbytes(shard) for shard in shards])
         usage[variables.bindings[node].variable][:, : LATE + 1] += count * states
     return usage

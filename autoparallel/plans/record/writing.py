@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autoparallel.plans.data import TensorPlan
+from autoparallel.plans.data import OffloadPlan, TensorPlan
 from autoparallel.plans.record.facts import write_details
 from autoparallel.plans.report.plan import Plan
 from autoparallel.schedule.placed import stored_options
@@ -21,6 +22,8 @@ from autoparallel.search.matching import (
     settings_under,
     shape_and_dtype,
 )
+from autoparallel.search.offloading import Found, with_offloading
+from autoparallel.search.on_host import host_nbytes
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.roles import roles_of
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
@@ -38,6 +41,8 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         }
 
     by_name = tensors("parameter")
+    offloaded = tuple(sorted(graph.position[node] for node in placed.offloaded))
+    offload = OffloadPlan(offloaded, host_nbytes(placed, planner.settings, planner.cadence.flying))
     return Plan(
         model=type(workload.model).__name__,
         mesh_shape=placed.sub_axes.mesh,
@@ -54,6 +59,7 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         graph_digest=graph.digest,
         choices=tuple(placed.strategy_sets[node].texts[placed.choices[node]] for node in graph.nodes),
         recomputed=tuple(sorted(graph.position[node] for node in placed.recomputed)),
+        offload=offload if offloaded else None,
         details=dict(write_details(planner, priced, placed.sub_axes.names(axis_names))),
         delivered=delivered(workload, placed.sub_axes.mesh, planner.constraints),
         ops=tuple(workload.names.values()),
@@ -73,13 +79,19 @@ def solve_again(plan: Plan, workload: Workload, settings: Settings, constraints:
 
     It keeps each choice of `plan` whose op still exists, if a plan with those choices can be found.
     """
-    clock, settings = Clock(settings.time_limit), settings_under(plan, settings)
-    views = planned_views(plan, workload, settings)
-    if (kept := kept_choices(plan, workload)) and (len(views) > 1 or not plan.sub_axes):
-        with contextlib.suppress(InfeasibleError, TimeoutError):
-            planner = replace(views[0], sub_axes=plan.sub_axes).planner(settings, replace(constraints, kept=kept))
-            return write_plan(planner, planner.best(), plan.axis_names)
-    # This starts a new clock, so that the attempt above cannot leave a job with no plan.
-    fastest = Fastest(settings, constraints, Clock(clock.seconds_left))
-    fastest.solve_each(views)
-    return write_plan(*fastest.result(), plan.axis_names)
+    settings = settings_under(plan, settings)
+    views, kept = planned_views(plan, workload, settings), kept_choices(plan, workload)
+
+    def search(own: Settings) -> Found:
+        clock = Clock(own.time_limit)
+        if kept and (len(views) > 1 or not plan.sub_axes):
+            with contextlib.suppress(InfeasibleError, TimeoutError):
+                planner = replace(views[0], sub_axes=plan.sub_axes).planner(own, replace(constraints, kept=kept))
+                return planner, planner.best()
+        # This starts a new clock, so that the attempt above cannot leave a job with no plan.
+        fastest = Fastest(own, constraints, Clock(clock.seconds_left))
+        fastest.solve_each(views)
+        return fastest.result()
+
+    found = with_offloading(search, workload, math.prod(plan.mesh_shape), settings, constraints)
+    return write_plan(*found, plan.axis_names)

@@ -71,6 +71,7 @@ def _facts(plan: PlanData, details: Details) -> dict[str, str]:
         "memory budget": format_nbytes(plan.memory_budget),
         "batch": f"{details['batch_size']:,} {details['batch_unit']}",
         **phrases.execution(plan),
+        **phrases.offloading(plan),
         **details["settings"],
     }
 

@@ -78,6 +78,12 @@ def execution(plan: PlanData) -> dict[str, str]:
     return {"microbatches": ", ".join(words + ["statistics per microbatch allowed"] * loop.estimates)}
 
 
+def offloading(plan: PlanData) -> dict[str, str]:
+    """Describe what the plan keeps in the host's memory under its title, or return nothing if it offloads nothing."""
+    kinds = plan.offload.host_nbytes.items() if plan.offload else ()
+    return {"on the host": ", ".join(f"{kind} {format_nbytes(nbytes)}" for kind, nbytes in kinds)} if kinds else {}
+
+
 def imbalance(details: Details) -> str:
     """Describe the experts' load imbalance that the plan allows, or return "" if no token is sent to an expert."""
     if (found := details.get("imbalance")) is None:

@@ -46,6 +46,7 @@ def summarise(plan: PlanData) -> str:
             "",
             memory,
             "  " + ", ".join(f"{kind} {format_nbytes(n)}" for kind, n in details["peak_nbytes"].items() if n),
+            *(f"  {title}, for each device: {text}" for title, text in phrases.offloading(plan).items()),
             *[f"  {phrases.imbalance(details)}"] * ("imbalance" in details),
             f"{time}, {phrases.throughput(plan, details)}, {details['utilisation']:.0%} utilisation",
             "  " + ", ".join(f"{kind} {format_seconds(s)}" for kind, s in details["seconds"].items() if s),

@@ -80,7 +80,7 @@ class Layout:
 
     def fastest(self, task: Task, settings: Settings, usual: Plan) -> Plan:
         """Return the fastest plan among the layouts that replicate more, or less, than `usual` does."""
-        cluster, plans = settings.cluster, [usual]
+        cluster, plans, task = settings.cluster, [usual], task._replace(offloads_to_fit=bool(usual.offload))
         meshes = (
             [self.mesh]
             if self.mesh

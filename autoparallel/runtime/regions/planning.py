@@ -31,7 +31,7 @@ class Task(NamedTuple):
     """What a region is planned for: the leanest form of a graph, which leaves out some outputs.
 
     `given` counts the positions of the call's batch. With `may_widen`, the options in `SEARCHED_ON_REQUEST` are also
-    searched where they might save recomputation.
+    searched where they might save recomputation. Without `offloads_to_fit`, it has to fit the devices by itself.
     """
 
     forms: Forms
@@ -39,6 +39,7 @@ class Task(NamedTuple):
     left_out: tuple[str, ...] = ()
     given: int = 1
     may_widen: bool = False
+    offloads_to_fit: bool = True
 
 
 def solve(
@@ -51,36 +52,44 @@ def solve(
 ) -> Plan:
     """Return the fastest plan for a region. If none fits, it tries again with `SEARCHED_ON_REQUEST` at "auto".
 
-    Those options work on the padded batch. `storage` has the placements of the parameters that are already stored.
+    Those options work on the padded batch. Offloading to fit comes last. `storage` has the placements of the parameters
+    that are already stored.
     """
 
-    def attempt(form: Form, options: Mapping[str, Any]) -> Plan:
+    def attempt(form: Form, options: Mapping[str, Any], offloads_to_fit: bool) -> Plan:
         inputs = {int(node.key or 0): ("R",) * len(mesh) for node in form.workload.graph.of_kind("input")}
         constraints = Constraints(inputs=inputs, parameters=dict(storage), budget_nbytes=max(budget_nbytes, 1))
         # `storage` already says all that the roles would.
-        plan = driver.solve(
-            [View(form.workload, mesh)], replace(settings, roles=(), **options), constraints, axis_names
-        )
+        own = replace(settings, roles=(), offloads_to_fit=offloads_to_fit, **options)
+        plan = driver.solve([View(form.workload, mesh)], own, constraints, axis_names)
         details = plan.details | ({"batch_size": task.given * math.prod(mesh)} if form.unpadding else {})
         return replace(plan, left_out=task.left_out, padding=form.padding(task.given), details=details)
 
     plain, asked = ({name: source[name] for name in SEARCHED_ON_REQUEST} for source in (DEFAULTS, vars(settings)))
+    may_be_plain = asked == plain or (task.form.unpadding and all(asked[x] in (plain[x], AUTO) for x in asked))
     best = None
-    if asked == plain or (task.form.unpadding and all(asked[name] in (plain[name], AUTO) for name in asked)):
+    if may_be_plain:
         with contextlib.suppress(InfeasibleError):
-            best = attempt(task.form, plain)
+            best = attempt(task.form, plain, False)
     if best and asked == plain and not (task.may_widen and recomputes(best)):
         return best
     padded = task.forms.padded(task.left_out) if task.form.unpadding else task.form
     with contextlib.suppress(*[InfeasibleError] * bool(best)):
-        wide = attempt(padded, {name: AUTO if asked[name] == plain[name] else asked[name] for name in asked})
-        best = wide if not best or wide.step_time < CLEARLY_FASTER * best.step_time else best
+        options = {name: AUTO if asked[name] == plain[name] else asked[name] for name in asked}
+        wide = attempt(padded, options, task.offloads_to_fit and not best)
+        if wide.offload and task.form.unpadding and may_be_plain and not best:
+            with contextlib.suppress(InfeasibleError):
+                best = attempt(task.form, plain, task.offloads_to_fit)
+        share = 1 if best and best.offload else CLEARLY_FASTER
+        best = wide if not best or wide.total_time < share * best.total_time else best
     assert best is not None
     return best
 
 
 def recomputes(plan: Plan) -> bool:
-    """Return whether a plan would be clearly faster if it recomputed nothing."""
+    """Return whether a plan would be clearly faster if it recomputed nothing, or offloads in place of that."""
+    if plan.offload:
+        return True
     return plan.details.get("seconds", {}).get("recomputation", 0) > (1 - CLEARLY_FASTER) * plan.step_time
 
 

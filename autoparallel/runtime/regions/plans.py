@@ -157,7 +157,7 @@ class Plans:
         if not plan.loop and peak <= self._owner.budget_of(self._region):
             return dataclasses.replace(plan, left_out=(), padding=None)
         try:
-            return self._solve(graph, Task(graph.forms, graph.forms.padded(())))
+            return self._solve(graph, Task(graph.forms, graph.forms.padded(()), offloads_to_fit=bool(plan.offload)))
         except InfeasibleError:
             return None
 

@@ -74,7 +74,7 @@ class Region:
         self.reasons: dict[bool, str] = {}
         mesh, settings = owner.team.mesh, owner.team.settings
         if path:  # these describe the whole model's call
-            settings = dataclasses.replace(settings, output_dtype=None, **OF_WHOLE_MODEL)
+            settings = dataclasses.replace(settings, output_dtype=None, offload="none", **OF_WHOLE_MODEL)
         self.settings = settings = dataclasses.replace(settings, keeps_outputs=settings.keeps_outputs and not path)
         tracer = Tracer(module, settings, tuple(mesh.shape), mesh.mesh_dim_names)
         self.graphs = Graphs(module, tracer, owner.state.device, owner.is_fullgraph, is_model=not path)

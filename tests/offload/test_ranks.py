@@ -1,0 +1,245 @@
+"""Plans that offload equal eager mode on real ranks, whose copies finish late."""
+
+import copy
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+import autoparallel
+from autoparallel import AutoParallel
+from autoparallel.schedule.offload import link
+from compat.distributed.dtensors import shards_of
+from compat.patching import without_collecting
+from tests import models
+from tests.offload.late import late_link, offloading_at_random
+from tests.parity import assert_same, by_batch, check_parity, mapped
+from tests.search.planning import LiveBytes
+
+sweep = pytest.mark.sweep
+
+
+def half_frozen(build=models.llama, **changes):
+    model, inputs = build(use_cache=False, **changes)
+    for parameter in list(model.parameters())[::2]:
+        parameter.requires_grad_(False)
+    return model, inputs
+
+
+def three_blocks():
+    return half_frozen(num_hidden_layers=3)
+
+
+def tied():
+    return half_frozen(models.gpt2)
+
+
+def experts():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
+    return models.causal_lm(
+        "mixtral", **sizes, num_hidden_layers=2, vocab_size=67, num_local_experts=4, use_cache=False
+    )
+
+
+def _random_plans(mesh, build, seeds, **options):
+    with late_link() as own, offloading_at_random(seeds[0]):
+        check_parity(mesh, build, seeds=seeds, optimal=False, **options)
+    return own.streams.nbytes
+
+
+@pytest.mark.parametrize(
+    ("shape", "build", "seeds", "options"),
+    [
+        ((2,), three_blocks, (0, 1), {}),
+        ((2,), half_frozen, (2,), {"microbatches": 3, "roles": ("pipeline",)}),
+        pytest.param((2, 2), three_blocks, range(2, 8), {}, marks=sweep),
+        pytest.param((2,), tied, range(8, 14), {"microbatches": "auto"}, marks=sweep),
+        pytest.param((2, 2), half_frozen, range(14, 22), {"microbatches": "auto"}, marks=sweep),
+        pytest.param((2,), experts, range(22, 25), {}, marks=sweep),
+    ],
+)
+def test_random_plans_equal_eager(ranks, shape, build, seeds, options):
+    copied = ranks.run(_random_plans, shape, build, seeds, **options, timeout=95)
+    assert all(map(sum, zip(*copied, strict=True)))
+
+
+def _without_waits(mesh):
+    with mock.patch.object(link.Copying, "wait", lambda copying: None), pytest.raises(AssertionError, match="grad"):
+        with late_link(), offloading_at_random(shares=(1.0,)):
+            check_parity(mesh, models.mlp, seeds=())
+
+
+def test_a_missing_wait_shows_as_a_wrong_number(ranks):
+    ranks.run(_without_waits, (1,), timeout=95)
+
+
+class Sign(torch.optim.Optimizer):
+    """It counts its steps in its group, which a step for each few parameters would get wrong."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"count": 0})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["count"] += 1
+        for parameter in group["params"]:
+            parameter.sub_(parameter.grad / group["count"], alpha=0.1)
+
+
+def _adamw(parameters):
+    groups = [{"params": parameters[::2], "weight_decay": 0.3}, {"params": parameters[1::2], "lr": 0.02}]
+    return torch.optim.AdamW(groups, lr=0.01, eps=1e-3, foreach=True)
+
+
+def _momentum(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
+
+
+def _train(model, inputs, make, steps=3):
+    """With a closure, a schedule, and hooks before and after the step."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer, found = make(trained), {}
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.register_step_post_hook(lambda *_: found.update({f"seen {len(found)}": trained[0].detach().clone()}))
+
+    def closure():
+        (loss := model(**inputs.kwargs).loss).backward()
+        return loss
+
+    for step in range(steps):
+        optimizer.zero_grad()
+        if step % 2:
+            found[f"loss {step}"] = optimizer.step(closure)
+        else:
+            closure()
+            with optimizer.register_step_pre_hook(lambda *_: [x.grad.mul_(0.5) for x in trained] and None):
+                optimizer.step()
+        schedule.step()
+    states = optimizer.state_dict()["state"]
+    found |= {f"{key} of {at}": value for at in sorted(states) for key, value in states[at].items()}
+    return found | dict(model.named_parameters()), optimizer
+
+
+def _training(mesh, make, in_place):
+    torch.manual_seed(0)
+    model, inputs = half_frozen()
+    expected, _ = _train(copy.deepcopy(model), inputs, make)
+    with late_link() as own, offloading_at_random(shares=(0.7,)):
+        if in_place:
+            module = autoparallel.parallelize(model, mesh, fullgraph=True)
+        else:
+            with AutoParallel(model, lambda: inputs, mesh) as autop:
+                module, inputs = (
+                    autop.apply_placement(autop.random_placement(0)),
+                    mapped(inputs, lambda x: by_batch(x, mesh)),
+                )
+        actual, optimizer = _train(module, inputs, make)
+    assert_same(actual, expected)
+    plan = autoparallel.plan_of(module)
+    away = {plan.ops[at] for at in plan.offload.nodes}
+    held = {
+        name: [value for value in optimizer.state[x].values() if value.ndim] if x.requires_grad else [x]
+        for name, x in module.named_parameters()
+    }
+    places = {name: {own.is_mapped(shard) for shard in shards_of(tensors)} for name, tensors in held.items()}
+    assert places == {name: {f"parameter {name}" in away} for name in held}, away
+    assert set.union(*places.values()) == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("make", "in_place"),
+    [(_adamw, True), pytest.param(_adamw, False, marks=sweep), pytest.param(_momentum, False, marks=sweep)],
+)
+def test_training_equals_eager_with_each_state_and_weight_where_the_plan_has_it(ranks, make, in_place):
+    ranks.run(_training, (2,), make, in_place, timeout=95)
+
+
+def _unknown_optimizer(mesh):
+    model, (x,) = models.mlp()
+    reference = copy.deepcopy(model)
+    with offloading_at_random(shares=(1.0,)):
+        module = autoparallel.auto_parallel(model, mesh, x)
+    for each in (reference, module):
+        each(x).sum().backward()
+    Sign(reference.parameters()).step()
+    with pytest.warns(match="Sign is not known to update each parameter by itself"):
+        Sign(module.parameters()).step()
+    assert_same(dict(module.named_parameters()), dict(reference.named_parameters()))
+
+
+def test_an_unknown_optimizer_steps_whole_and_with_a_warning(ranks):
+    ranks.run(_unknown_optimizer, (1,), timeout=95)
+
+
+def _other_lengths(mesh):
+    torch.manual_seed(0)
+    model, inputs = half_frozen(length=32)
+    reference, copied = copy.deepcopy(model), []
+    with late_link() as own, offloading_at_random(shares=(1.0,)):
+        autoparallel.parallelize(model, mesh, fullgraph=True)
+        for lengths in ((32, 9, 5, 12), (32, 9, 5, 12), (32, 8, 3, 7)):
+            mask = (torch.arange(32) < torch.tensor(lengths)[:, None]).long()
+            ids, before = inputs.kwargs["input_ids"], own.streams.nbytes[1]
+            for each in (reference, model):
+                each.zero_grad()
+                each(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss.backward()
+            assert_same(
+                *({f"grad {name}": x.grad for name, x in each.named_parameters()} for each in (model, reference))
+            )
+            copied.append(own.streams.nbytes[1] - before)
+    assert autoparallel.plan_of(model).padding and 0 < copied[2] < copied[1]
+
+
+@sweep
+def test_lists_of_tokens_are_copied_at_their_own_lengths(ranks):
+    ranks.run(_other_lengths, (1,), timeout=95)
+
+
+class OnDevice(LiveBytes):
+    """It leaves out what `Link.on_host` allocates."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.empty.memory_format and self.is_on_host:
+            self.live[id((result := func(*args, **kwargs)).untyped_storage())] = 0
+            weakref.finalize(result.untyped_storage(), self.live.pop, id(result.untyped_storage()))
+            return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _peak_of_a_loop(mesh, sizes, share):
+    torch.manual_seed(0)
+    model, inputs = models.llama(num_hidden_layers=4, use_cache=False, **sizes)
+    options = {"cluster": "h100", "outputs": ["loss"], "recompute": "none"}
+    budget = int(share * autoparallel.plan(model, inputs, (1,), **options).peak_memory)
+    module = autoparallel.auto_parallel(model, mesh, inputs, memory_budget=budget, **options)
+    plan, tracker, allocate = autoparallel.plan_of(module), OnDevice(), link.Link.on_host
+    optimizer, tracker.is_on_host = torch.optim.AdamW(module.parameters(), foreach=True), False
+
+    def on_host(*args):
+        with mock.patch.object(tracker, "is_on_host", True):
+            return allocate(*args)
+
+    with torch.no_grad():
+        for tensor in (*module.parameters(), *module.buffers(), *inputs.kwargs.values()):
+            tracker.add(tensor)
+    with tracker, without_collecting(), mock.patch.object(link.Link, "on_host", on_host):
+        for _ in range(2):
+            module(**inputs.kwargs).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert plan.peak_memory <= budget
+    return tracker.peak / plan.peak_memory, list(plan.offload.host_nbytes)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "share", "kind"),
+    [
+        ({"batch": 2, "length": 4, "hidden_size": 128, "intermediate_size": 256}, 0.6, "optimizer state"),
+        ({"batch": 8, "length": 64}, 0.8, "activations"),
+    ],
+)
+def test_a_loop_stays_within_the_predicted_peak(ranks, sizes, share, kind):
+    ((reached, kinds),) = ranks.run(_peak_of_a_loop, (1,), sizes, share, timeout=95)
+    assert 0.9 < reached <= 1.001 and kind in kinds
