@@ -29,6 +29,7 @@ from autoparallel.ir.nodes import (
     Value,
     is_inexact,
     is_plain_sum,
+    viewed,
     without_dead,
 )
 from autoparallel.ir.rewrite import MEAN
@@ -198,7 +199,8 @@ class _Builder:
         slot = stretch and slot_of(rule, rule.results[value.index], stretch)
         if is_early and not value.is_static:
             return self._wholes[value]
-        if self._may_repeat(node, slot) if stretch else (node.is_view or node.kind == SHARE) and not node.manual:
+        is_light = node.is_view or node.kind == SHARE or (self._loop.recasts and _casts_weight(node))
+        if self._may_repeat(node, slot) if stretch else is_light and not node.manual:
             self.in_loop(node, slot and shrinking(node, rule, slot, self._rows), f".again{slot.factor if slot else ''}")
         elif not is_early:
             raise mixes_samples(node)
@@ -216,6 +218,13 @@ class _Builder:
         is_plain = node.kind == SHARE or (node.kind.startswith("aten::") and not is_heavy(node))
         is_steady = is_plain and len(node.values) == 1 and not ops.has_tag(node.op, "nondeterministic_seeded")
         return is_steady and not node.leader and slot is not None and may_split(node, self._rules[node], slot)
+
+
+def _casts_weight(node: Node) -> bool:
+    if node.kind != "aten::_to_copy":
+        return False
+    source = viewed(node.operands[0]).node
+    return source.kind == "parameter" or _casts_weight(source)
 
 
 @functools.lru_cache(maxsize=1 << 10)

@@ -23,6 +23,7 @@ from autoparallel.microbatches.workload import proof_of, require_loss
 from autoparallel.options import AUTO
 from autoparallel.search.fastest import View
 from autoparallel.search.meshes import mesh_shapes
+from autoparallel.search.on_host import CASTS
 from autoparallel.search.roles import PIPELINE, TENSOR
 from autoparallel.search.settings import Constraints, Settings
 
@@ -83,7 +84,8 @@ class MicrobatchConfigs:
         codes = self._constraints.inputs.get(int(first.key or 0)) if first else None
         axes = axes_of(codes or by_batch(1, len(mesh)), 0)
         row_ranks = math.prod(mesh[axis] for axis in axes) if stage_axis not in axes else 1
-        return Loop(count, stage_axis, row_ranks, self._settings.microbatch_statistics)
+        recasts = CASTS in self._settings.on_host and stage_axis is None
+        return Loop(count, stage_axis, row_ranks, self._settings.microbatch_statistics, recasts)
 
     @cached_property
     def _guess(self) -> Guess:

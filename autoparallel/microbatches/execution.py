@@ -38,7 +38,9 @@ class Microbatching(Execution):
 
     def stored(self) -> dict[str, Any]:
         loop, order = self.loop, self.order
-        stored = LoopPlan(loop.row_ranks, loop.estimates, loop.stage_axis, self.cuts, order.lead, order.defers)
+        stored = LoopPlan(
+            loop.row_ranks, loop.estimates, loop.stage_axis, self.cuts, order.lead, order.defers, loop.recasts
+        )
         return {"microbatches": loop.count, "loop": stored}
 
     def program_class(self) -> type[Any]:

@@ -178,7 +178,7 @@ class Guess:
         deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._kept[0]
         loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
         sharded = self._gradients / self._devices + self._in_flight * (one.weights + one.gradients)
-        for is_resident in (True, False):
+        for is_resident in (False,) if config.loop.recasts else (True, False):
             fixed = self._stored + self._working * one.share + (weights + gradients if is_resident else sharded)
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
             turn, around = busiest * self._recomputing(one.seconds, most_kept), handover
@@ -187,6 +187,8 @@ class Guess:
             else:  # its gradients are widened and packed, and the collectives slow what they hide behind
                 flight = (2 * weights + gradients) * one.per_byte + 3 * latency
                 turn = max(cluster.together(turn, flight), flight) + stream_seconds(weights + gradients, cluster)
+            if config.loop.recasts:  # forward and backward each read the stored shards, and write their casts
+                turn += 2 * stream_seconds((self._gradients + self._weights) / self._devices, cluster)
             sending = 2 * order.rounds * send
             if not cluster.overlaps:
                 turn += sending

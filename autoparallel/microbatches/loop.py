@@ -32,6 +32,7 @@ class Loop:
     stage_axis: int | None = None
     row_ranks: int = 1  # how many ranks split the inputs' rows. If it can, each takes a microbatch from its own.
     estimates: bool = False  # whether a statistic of the batch may be that of the microbatch
+    recasts: bool = False  # whether each microbatch casts the weights, so that the step holds no second copy of them
 
     def parts(self, rows: int) -> Parts:
         count = max(1, min(self.count, rows))

@@ -17,7 +17,7 @@ from autoparallel.search.workload import Workload
 
 
 def _loop_of(plan: PlanData, stored: LoopPlan) -> Loop:
-    return Loop(plan.microbatches, stored.stage_axis, stored.row_ranks, stored.estimates)
+    return Loop(plan.microbatches, stored.stage_axis, stored.row_ranks, stored.estimates, stored.recasts)
 
 
 def _order_of(plan: PlanData, stored: LoopPlan) -> Order:

@@ -38,6 +38,8 @@ class LoopPlan:
     cuts: tuple[Count, ...] = ()  # the first op of each chunk but the first; chunks go to the stages in turn
     lead: Positive = 1
     defers: bool = False
+    # Whether each microbatch casts the weights again. It is out of the repr so that older plans keep their digests.
+    recasts: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ class PlanData:
     def digest(self) -> str:
         """Return a short hash that is equal for plans that lower to the same program."""
         decisions = (self.graph_digest, self.choices, self.recomputed, self.prefetch, self.bucket_nbytes)
-        looped = (self.microbatches, self.loop) if self.loop else ()
+        looped = (self.microbatches, self.loop, *["recasts"] * self.loop.recasts) if self.loop else ()
         later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products, *["compiles"] * self.compiles)
         later += tuple(sorted((path, each.digest()) for path, each in self.regions.items()))
         later += (self.offload.nodes,) if self.offload else ()

@@ -22,6 +22,7 @@ from autoparallel.search.infeasible import no_room_on_host
 from autoparallel.search.on_host import (
     ACTIVATIONS,
     BLOCKS_ON_DEVICE,
+    CASTS,
     STATE,
     WEIGHTS,
     activations_among,
@@ -80,15 +81,19 @@ def _kinds_to_try(
     """Return ever more kinds of tensors to offload, from the first with which even shards of the rest would fit."""
     graph, optimizer = workload.graph, OPTIMIZERS[settings.optimizer]
     trained = sum(node.result.nbytes for node in graph.trained)
+    casts = (node for node in graph.weights if node.kind == "aten::_to_copy")
     nbytes = {
         STATE: sum(optimizer.state_nbytes(Shard.of(node.result, (), ())) for node in graph.trained),
+        CASTS: sum(node.result.nbytes for node in casts) * (settings.microbatches != 1),
         ACTIVATIONS: 0,
         WEIGHTS: graph.parameter_nbytes - trained,
     }
     order = [kind for kind, size in nbytes.items() if size or (kind == ACTIVATIONS and graph.of_kind("tangent"))]
     room = devices * constraints.budget(settings, (devices,), 1) - 2 * trained
     options = [tuple(order[:count]) for count in range(len(order) + 1)]
-    return [kinds for kinds in options if sum(nbytes[x] for x in order if x not in kinds) <= room] or options[-1:]
+    # A step without microbatches holds no casts. The later searches try that too, but only the first needs no host.
+    left = [sum(nbytes[kind] for kind in order if kind not in kinds and (kinds or kind != CASTS)) for kinds in options]
+    return [kinds for kinds, size in zip(options, left, strict=True) if size <= room] or options[-1:]
 
 
 def _fits_host(planner: Planner, priced: PricedPlan) -> bool:

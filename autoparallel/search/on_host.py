@@ -17,6 +17,8 @@ from autoparallel.search.settings import Settings
 from autoparallel.search.workload import Workload
 
 STATE, ACTIVATIONS, WEIGHTS = "optimizer state", "activations", "frozen weights"
+# A step with microbatches holds a cast of every weight. To keep those off the device, each microbatch casts again.
+CASTS = "casts"
 BLOCKS_ON_DEVICE = 2  # those whose offloaded activations are in use or on their way
 _USABLE_SHARE = 0.9  # the rest of the host's memory is for the processes themselves and for their data loaders
 

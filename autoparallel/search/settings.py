@@ -39,7 +39,7 @@ class Settings(CheckedOptions):
     per_rank: bool = False  # whether the graph is of each rank's own batch, and not of all ranks' together
     without: tuple[str, ...] = ()  # the rewrites that are left out, of `options.REWRITES`
     offloads_to_fit: bool = field(default=True, compare=False)  # if not, it offloads only where that is faster
-    # The kinds of tensors that one search assumes to be on the host, of those in `on_host.py`.
+    # The kinds of tensors that one search keeps off the device, of those in `on_host.py`.
     on_host: tuple[str, ...] = field(default=(), compare=False)
 
     @property

@@ -25,7 +25,8 @@ class _Memory:
         self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def tensor(self):
-        assert (storage := self._storage()) is not None, "memory was freed while it was being copied"
+        storage = self._storage()
+        assert storage is not None, "memory was freed while it was being copied"
         return torch.empty(0, dtype=self._dtype).set_(storage, *self._geometry)
 
 

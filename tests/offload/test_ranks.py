@@ -65,9 +65,9 @@ def test_random_plans_equal_eager(ranks, shape, build, seeds, options):
 
 
 def _without_waits(mesh):
-    with mock.patch.object(link.Copying, "wait", lambda copying: None), pytest.raises(AssertionError, match="grad"):
-        with late_link(), offloading_at_random(shares=(1.0,)):
-            check_parity(mesh, models.mlp, seeds=())
+    skipping = mock.patch.object(link.Copying, "wait", lambda copying: None)
+    with skipping, pytest.raises(AssertionError, match="grad"), late_link(), offloading_at_random(shares=(1.0,)):
+        check_parity(mesh, models.mlp, seeds=())
 
 
 def test_a_missing_wait_shows_as_a_wrong_number(ranks):

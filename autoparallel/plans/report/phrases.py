@@ -75,6 +75,7 @@ def execution(plan: PlanData) -> dict[str, str]:
         rounds = (len(loop.cuts) + 1) // stages
         words[0] += f" through {stages} stages over {plan.axis_names[loop.stage_axis]}"
         words += [f"{rounds} chunks a stage"] * (rounds > 1) + ["weight gradients deferred"] * loop.defers
+    words += ["weights cast for each"] * loop.recasts
     return {"microbatches": ", ".join(words + ["statistics per microbatch allowed"] * loop.estimates)}
 
 
