@@ -20,7 +20,7 @@ from autoparallel.cost.memory import default_budget
 from autoparallel.integrations.quantized.layers import is_quantized, pack_layers, packed_layers
 from autoparallel.integrations.wrappers import refuse_wrappers
 from autoparallel.ir.sharding.layout import MeshShape
-from autoparallel.options import PlanOptions, takes_options, with_defaults
+from autoparallel.options import AUTO, PlanOptions, takes_options, with_defaults
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.ranks.job import EQUAL, Team, find_cluster
 from autoparallel.runtime.ranks.peers import Peers
@@ -126,6 +126,8 @@ def parallelize(
         )
         if stored and stored.rewrites and settings.without:
             raise ValueError("The plan rewrites the model's ops. Leave out either the plan or rewrites=False.")
+        if stored and stored.offload and settings.offload != AUTO:
+            raise ValueError('The plan offloads tensors to the host. Leave out either the plan or offload="none".')
         settings = settings_under(stored, settings) if stored else settings
     for role in set(settings.roles) - {DATA, FSDP, None}:
         warnings.warn(

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from autoparallel.runtime.offload.residence import spill
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.state.entries import Entry, State
 from autoparallel.runtime.state.values import fingerprint, is_dense, tensors_within, with_tensors
@@ -51,6 +52,8 @@ class SideFile:
             elif parameter and shardings[parameter].shape == sharding.shape:
                 sharding = shardings[parameter]
             found[key] = sharding.wrap(torch.empty(sharding.local_shape, dtype=blank.dtype, device=state.device))
+            if parameter:
+                spill(found[key], job.settings)
         return found
 
     def filled(self, tensors: Mapping[str, DTensor]) -> Any:

@@ -73,7 +73,8 @@ def _windows(
     for instr in instructions:
         segment = placed.segments.index[instr.node]
         works = instr in hoisted or (instr.does_arithmetic and not instr.node.is_view) or instr.node.time == AFTER
-        if segment not in windows and works:
+        is_fetched = placed.offloaded and instr.is_view and instr.node in placed.graph.weights  # so it is not early
+        if segment not in windows and (works or is_fetched):
             current = windows[segment] = []
         current.append(instr)
     joined: dict[int, list[Instruction]] = {-1: []}

@@ -16,13 +16,13 @@ from autoparallel.ir.nodes import Node
 from autoparallel.ops.step_cache import StepCache
 from autoparallel.plans.report.plan import Plan
 from autoparallel.runtime.averaging import Averaging
+from autoparallel.runtime.offload.residence import settle
 from autoparallel.runtime.ranks.peers import Peers
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.room import check_host_room
 from autoparallel.schedule.executor import Compiled
 from autoparallel.schedule.instructions import Phase
 from autoparallel.schedule.lower.rank import MeshRank
-from autoparallel.schedule.offload.residence import settle
 from autoparallel.schedule.placed import Placed
 from autoparallel.schedule.writer import Carrying
 from compat.compile.pieces import Compiler

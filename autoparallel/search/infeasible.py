@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from autoparallel.cost.memory import local_nbytes
-from autoparallel.cost.optimizer import OPTIMIZERS, Shard
+from autoparallel.cost.optimizer import OPTIMIZERS, Shard, update_of
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ir.sharding.layout import layout_of
 from autoparallel.ir.sharding.placements import spell
@@ -77,7 +77,7 @@ def no_fit(
         message += " That is with offloading."
     elif settings.cluster.is_gpu and settings.offload != AUTO:
         message += ' Offloading is off; offload="auto" allows it.'
-    changes = _what_would_fit(settings, leanest, simulation.peak_memory, budget, on_host=False)
+    changes = _what_would_fit(settings, leanest, simulation, 0, budget)
     return InfeasibleError(f"{message} {remedies[:1].upper()}{remedies[1:]} {changes}", simulation.peak_memory)
 
 
@@ -87,7 +87,7 @@ def no_room_on_host(
     """Return the error for a plan that fits the device only by offloading more than the host has room for."""
     total, room = sum(needed.values()), host_budget(settings.cluster)
     kinds = ", ".join(f"{kind} {format_nbytes(nbytes)}" for kind, nbytes in needed.items())
-    changes = _what_would_fit(settings, placed, simulation.peak_memory + total, budget + room, on_host=True)
+    changes = _what_would_fit(settings, placed, simulation, total, budget + room)
     return InfeasibleError(
         f"No plan fits in {format_nbytes(budget)} per device without more of the host's memory than there is. Each "
         f"device would offload {format_nbytes(total)} ({kinds}), and may use {format_nbytes(room)} of its share of "
@@ -95,17 +95,21 @@ def no_room_on_host(
     )
 
 
-def _what_would_fit(settings: Settings, placed: Placed, needed: int, room: int, on_host: bool) -> str:
+def _what_would_fit(settings: Settings, placed: Placed, simulation: Prediction, on_host: int, room: int) -> str:
     """Return a sentence with the devices, optimizers and quantisation that are estimated to save enough memory.
 
-    With `on_host`, the bytes are those of a device and of its share of the host together.
+    If `on_host` gives the bytes that are offloaded, `room` is that of a device and its host together.
     """
     graph, cluster, mesh = placed.graph, settings.cluster, placed.mesh
     shards = {node: Shard.of(node.result, placed.layout(node.result), mesh) for node in graph.of_kind("parameter")}
     counted = {node: shard for node, shard in shards.items() if on_host or node not in placed.offloaded}
+    updated = [shard for node, shard in counted.items() if node in graph.trained]
+    needed, peak = simulation.peak_memory + on_host, simulation.peak_by_kind
+    is_at_update = not placed.offloaded and peak["gradients"] >= sum(shard.nbytes for shard in updated)
+    updates = {name: update_of(each, updated, mesh, cluster) for name, each in OPTIMIZERS.items()}
     states = {
-        name: sum(each.state_nbytes(shard) for node, shard in counted.items() if node in graph.trained)
-        for name, each in OPTIMIZERS.items()
+        name: each.state_nbytes + min(each.scratch_nbytes, peak["temporaries"] * is_at_update)
+        for name, each in updates.items()
     }
     saved = {f'optimizer="{name}"': states[settings.optimizer] - states[name] for name in _SMALL_OPTIMIZERS}
     trained, frozen = [shards[x] for x in graph.trained], [counted[x] for x in counted.keys() - graph.trained]

@@ -24,14 +24,6 @@ def insist_on_dispatch(cls: Any) -> None:
         simple_registry.singleton.find(name).torch_dispatch_rules.register(cls, rule)
 
 
-def plain_tensors_of(tensor: Tensor) -> list[Tensor]:
-    """Return the plain tensors that hold the memory of a wrapper subclass, or else the tensor itself."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [plain for each in inner if isinstance(each, Tensor) for plain in plain_tensors_of(each)]
-
-
 def with_math_bits() -> Any:
     """Return a context in which lazy conjugates and negations count. `__torch_dispatch__` runs with them ignored."""
     return _C._ForceDispatchKeyGuard(

@@ -65,6 +65,7 @@ class Calls(TorchDispatchMode):
     """Notes each op, and refuses those whose CUDA kernels wait for the host. Fake tensors refuse the others."""
 
     supports_higher_order_operators = True
+    on_host = frozenset()  # the ops that may touch the host's memory
 
     def __init__(self):
         super().__init__()
@@ -78,7 +79,7 @@ class Calls(TorchDispatchMode):
         assert not (name.startswith(("aten::masked_fill", "aten::index_fill")) and torch.is_tensor(named["value"])), op
         result = op(*args, **kwargs or {})
         devices = {x.device.type for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x) and x.ndim}
-        assert devices <= {"cuda"}, f"{op} is on {devices}"
+        assert devices <= {"cuda"} or name in self.on_host, f"{op} is on {devices}"
         return result
 
 

@@ -85,7 +85,11 @@ class LateStreams:
 
 
 @contextlib.contextmanager
-def late_link():
+def late_link(device_type="cpu"):
+    """On a GPU, it is the real link."""
+    if device_type != "cpu":
+        yield link.link_of(torch.device(device_type, torch.cuda.current_device()))
+        return
     own = link.Link(torch.device("cpu"), LateStreams())
     with mock.patch.object(link, "link_of", lambda device: own):
         yield own

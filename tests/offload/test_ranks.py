@@ -1,6 +1,7 @@
 """Plans that offload equal eager mode on real ranks, whose copies finish late."""
 
 import copy
+import importlib.util
 import weakref
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 
 import autoparallel
 from autoparallel import AutoParallel
+from autoparallel.runtime.offload import residence
 from autoparallel.schedule.offload import link
 from compat.distributed.dtensors import shards_of
 from compat.patching import without_collecting
@@ -88,7 +90,7 @@ class Sign(torch.optim.Optimizer):
             parameter.sub_(parameter.grad / group["count"], alpha=0.1)
 
 
-def _adamw(parameters):
+def adamw(parameters):
     groups = [{"params": parameters[::2], "weight_decay": 0.3}, {"params": parameters[1::2], "lr": 0.02}]
     return torch.optim.AdamW(groups, lr=0.01, eps=1e-3, foreach=True)
 
@@ -122,11 +124,12 @@ def _train(model, inputs, make, steps=3):
     return found | dict(model.named_parameters()), optimizer
 
 
-def _training(mesh, make, in_place):
+def check_training(mesh, make, in_place):
     torch.manual_seed(0)
     model, inputs = half_frozen()
-    expected, _ = _train(copy.deepcopy(model), inputs, make)
-    with late_link() as own, offloading_at_random(shares=(0.7,)):
+    inputs = mapped(inputs, lambda tensor: tensor.to(mesh.device_type))
+    expected, _ = _train(copy.deepcopy(model).to(mesh.device_type), inputs, make)
+    with late_link(mesh.device_type) as own, offloading_at_random(shares=(0.7,)):
         if in_place:
             module = autoparallel.parallelize(model, mesh, fullgraph=True)
         else:
@@ -150,10 +153,73 @@ def _training(mesh, make, in_place):
 
 @pytest.mark.parametrize(
     ("make", "in_place"),
-    [(_adamw, True), pytest.param(_adamw, False, marks=sweep), pytest.param(_momentum, False, marks=sweep)],
+    [(adamw, True), pytest.param(adamw, False, marks=sweep), pytest.param(_momentum, False, marks=sweep)],
 )
 def test_training_equals_eager_with_each_state_and_weight_where_the_plan_has_it(ranks, make, in_place):
-    ranks.run(_training, (2,), make, in_place, timeout=95)
+    ranks.run(check_training, (2,), make, in_place, timeout=95)
+
+
+def _small(name):
+    if name == "bitsandbytes":
+        return lambda x: pytest.importorskip(name).optim.AdamW8bit(x, min_8bit_size=256)
+    if name == "torchao":
+        return importlib.import_module("torchao.optim").AdamW8bit
+    return lambda x: getattr(torch.optim, name)([each for each in x if each.ndim == 2])
+
+
+def _small_optimizer(mesh, name):
+    """The reference is the same optimizer under the same plan, with all its state on the device."""
+    found = []
+    for share in (0.0, 0.8):
+        torch.manual_seed(0)
+        model, inputs = models.mlp(8, 64, 128)
+        with late_link() as own, offloading_at_random(shares=(share,)), torch.compiler.set_stance("force_eager"):
+            module = autoparallel.parallelize(model, mesh, fullgraph=True)
+            optimizer = _small(name)(list(module.parameters()))
+            for _ in range(3):
+                optimizer.zero_grad()
+                module(*inputs).square().sum().backward()
+                optimizer.step()
+        found.append({name: each.full_tensor() for name, each in module.named_parameters()})
+    assert own.has_mapped
+    assert_same(*found, tolerance=0)
+
+
+@sweep
+@pytest.mark.parametrize("name", ["bitsandbytes", "torchao", "Adafactor", "Muon"])
+def test_small_optimizers_take_the_same_steps_from_the_host(ranks, name):
+    if not (hasattr(torch.optim, name) or importlib.util.find_spec(name)):
+        pytest.skip(f"this torch has no {name}")
+    ranks.run(_small_optimizer, (2,), name, timeout=95)
+
+
+def _resumed(mesh, folder, has_room):
+    """Without room on its device, the second model loads straight to the host."""
+    found = []
+    for resumes in (False, True):
+        torch.manual_seed(0)
+        model, inputs = half_frozen(num_hidden_layers=1)
+        full = mock.patch.object(residence, "_is_nearly_full", lambda device: resumes and not has_room)  # noqa: B023
+        with late_link() as own, offloading_at_random(shares=(1.0,)), full:
+            autoparallel.parallelize(model, mesh, fullgraph=True)
+            assert own.has_mapped == (resumes and not has_room)
+            optimizer = adamw([each for each in model.parameters() if each.requires_grad])
+            if resumes:
+                autoparallel.load_checkpoint(folder, model, optimizer)
+            for step in range(resumes, 2):
+                model(**inputs.kwargs).loss.backward()
+                assert all(own.is_mapped(*shards_of([each["exp_avg"]])) for each in optimizer.state.values())
+                optimizer.step()
+                optimizer.zero_grad()
+                if not step:
+                    autoparallel.save_checkpoint(folder, step, model, optimizer)
+        found.append({name: each.full_tensor() for name, each in model.named_parameters()})
+    assert_same(*found, tolerance=0)
+
+
+@pytest.mark.parametrize("has_room", [False, pytest.param(True, marks=sweep)])
+def test_a_resumed_run_has_its_state_on_the_host_before_its_first_step(ranks, tmp_path, has_room):
+    ranks.run(_resumed, (1,), tmp_path / "checkpoint", has_room, timeout=95)
 
 
 def _unknown_optimizer(mesh):
@@ -237,7 +303,7 @@ def _peak_of_a_loop(mesh, sizes, share):
     ("sizes", "share", "kind"),
     [
         ({"batch": 2, "length": 4, "hidden_size": 128, "intermediate_size": 256}, 0.6, "optimizer state"),
-        ({"batch": 8, "length": 64}, 0.8, "activations"),
+        pytest.param({"batch": 8, "length": 64}, 0.8, "activations", marks=sweep),
     ],
 )
 def test_a_loop_stays_within_the_predicted_peak(ranks, sizes, share, kind):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from autoparallel.ir.sharding.placements import Codes
+from autoparallel.runtime.offload.residence import spill
 from autoparallel.runtime.ranks.job import Team
 from autoparallel.runtime.ranks.shards import Sharding, from_first_rank
 from autoparallel.runtime.state.copying import shard_hooks, unshard_hooks
@@ -32,6 +33,8 @@ def shard_in_place(model: nn.Module, storage: Mapping[str, Codes], team: Team) -
             if name in storage:
                 sharding = Sharding(tuple(tensor.shape), storage[name], team.mesh)
                 new = nn.Parameter(sharding.shard(new), tensor.requires_grad)
+                if not new.requires_grad:
+                    spill(new, team.settings)
                 hand_over(tensor, new)
                 shard_hooks(new, sharding, team.rank)
                 former.append(tensor)

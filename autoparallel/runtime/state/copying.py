@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from autoparallel.runtime.offload.residence import spill
 from autoparallel.runtime.ranks.job import Job
 from autoparallel.runtime.ranks.shards import Sharding, from_first_rank, whole_of
 from autoparallel.runtime.state.rebinding import Rebinder
@@ -38,6 +39,8 @@ def distribute_model(model: nn.Module, constants: Iterable[torch.Tensor], job: J
         codes = job.plan.parameters[name].placements if name in job.plan.parameters else job.replicated
         sharded = Sharding(tuple(tensor.shape), codes, job.mesh).shard(whole)
         shards[id(tensor)] = nn.Parameter(sharded, tensor.requires_grad) if name in job.plan.parameters else sharded
+        if name in job.plan.parameters and not tensor.requires_grad:
+            spill(shards[id(tensor)], job.settings)
     memo: dict[int, Any] = {}
     with job.peers.together():
         replica = copy_model(model, shards, memo)

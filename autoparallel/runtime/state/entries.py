@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from autoparallel.integrations.optimizers.steps import watch_optimizers
 from autoparallel.ir.sharding.placements import Codes, spell
+from autoparallel.runtime.offload.residence import spill
 from autoparallel.runtime.ranks.blanks import blank_, is_blank
 from autoparallel.runtime.ranks.job import Team
 from autoparallel.runtime.ranks.peers import stable_hash
@@ -204,6 +205,8 @@ class State:
                     shard = torch.empty(entry.sharding.local_shape, dtype=entry.dtype, device=self.device)
                     entry.become(blank_(shard))
                     self.unfilled.add(entry.name)
+                    if entry.is_parameter and not entry.tensor.requires_grad:
+                        spill(entry.tensor, self.job.settings)
         self.tie()
 
     def blanks(self) -> set[str]:

@@ -66,6 +66,18 @@ class Link:
         self._pinned[alias.untyped_storage()] = None if alias is pinned else pinned
         return alias.view(dtype)[: torch.Size(shape).numel()].view(tuple(shape))
 
+    def move(self, tensor: Tensor, outward: bool) -> None:
+        """Exchange a tensor's memory for the host's, or for the device's, unless it has that already."""
+        if outward != self.is_mapped(tensor) and tensor.is_contiguous():
+            with torch.inference_mode(False):
+                memory = self.mapped(tensor.shape, tensor.dtype) if outward else torch.empty_like(tensor.data)
+                self.start([(memory, tensor.data)], outward).wait()
+                tensor.data = memory
+
+    @property
+    def mapped_nbytes(self) -> int:
+        return sum(pinned_nbytes(storage.nbytes()) for storage in self._pinned)
+
     @property
     def has_mapped(self) -> bool:
         return bool(self._pinned)

@@ -1,8 +1,9 @@
-"""Hook the step of the user's own optimizer, so that it runs the actions of `update.py`."""
+"""Hook the step of the user's own optimizer, so that it runs the actions of `schedule/offload/update.py`."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,30 +15,46 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autoparallel.integrations.optimizers.packed import map_state
+from autoparallel.integrations.optimizers.steps import step_alone, users_closure
 from autoparallel.schedule.offload import link
 from autoparallel.schedule.offload.update import Verb, actions_of
+from compat.distributed.dtensors import shards_of
 from compat.eager.moved import successor_of
-from compat.eager.subclasses import plain_tensors_of
 
 _IS_OFFLOADED = WeakIdKeyDictionary()  # for each trained parameter of a plan that offloads state, whether its own is
 _HANDLES: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 _PARTS: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # Their steps update each parameter by itself, so that updating a few at a time gives the same numbers. That of L-BFGS
 # does not, and nor does one that counts its steps in a group or takes a norm of all gradients.
-_LIBRARIES = ("torch.optim.", "torchao.optim.", "torchao.prototype.low_bit_optim.")
+_LIBRARIES = ("torch.optim.", "torchao.", "bitsandbytes.", "transformers.optimization")
+_TABLES = "qmap"  # the names of an 8-bit optimizer's tables start so. All its parameters share them.
 
 
 def keep_state_on_host(parameters: Sequence[tuple[Tensor, bool]]) -> None:
-    """Have any optimizer of these parameters keep the state of those that are marked True on the host."""
-    if any(is_offloaded or parameter in _IS_OFFLOADED for parameter, is_offloaded in parameters):
-        _watch_optimizers()
-        for parameter, is_offloaded in parameters:
-            _IS_OFFLOADED[parameter] = is_offloaded
+    """Have any optimizer of these parameters keep the state of those that are marked True on the host.
+
+    State that exists already, from a checkpoint or under an earlier plan, moves there at once.
+    """
+    if all(_IS_OFFLOADED.get(parameter, False) == is_offloaded for parameter, is_offloaded in parameters):
+        return
+    _watch_optimizers()
+    for parameter, is_offloaded in parameters:
+        _IS_OFFLOADED[parameter] = is_offloaded
+    # Nothing leads from a parameter to its optimizer, which may not have taken a step yet.
+    optimizers = {*_HANDLES, *(each for each in gc.get_objects() if issubclass(type(each), Optimizer))}
+    for optimizer in filter(_steps_each_alone, optimizers):
+        for shard in _state_of(optimizer, [x for x in getattr(optimizer, "state", ()) if _is_offloaded(x)]):
+            link.link_of(shard.device).move(shard, outward=True)
+
+
+def _steps_each_alone(optimizer: Optimizer) -> bool:
+    return type(optimizer).step.__module__.startswith(_LIBRARIES) and not isinstance(optimizer, torch.optim.LBFGS)
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_hook_last)
+    register_optimizer_step_pre_hook(torch.compiler.disable(_hook_last))
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -45,7 +62,7 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _is_offloaded(parameter: Tensor) -> bool:
-    return _IS_OFFLOADED.get(successor_of(parameter), False)
+    return isinstance(parameter, Tensor) and _IS_OFFLOADED.get(successor_of(parameter), False)
 
 
 def _hook_last(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -54,25 +71,24 @@ def _hook_last(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         handle.remove()
     if optimizer in _PARTS or not any(successor_of(each) in _IS_OFFLOADED for each in _parameters(optimizer)):
         return
-    if type(optimizer).step.__module__.startswith(_LIBRARIES) and not isinstance(optimizer, torch.optim.LBFGS):
-        _HANDLES[optimizer] = optimizer.register_step_pre_hook(_step_in_groups)
+    if _steps_each_alone(optimizer):
+        _HANDLES[optimizer] = optimizer.register_step_pre_hook(torch.compiler.disable(_step_in_groups))
     else:
         warnings.warn(
             f"The plan keeps the optimizer's state on the host, but {type(optimizer).__name__} is not known to update "
             "each parameter by itself. So its state stays on the device, which may run out of memory. Use an optimizer "
-            'of torch or torchao, or plan with offload="none".',
+            'of torch, torchao or bitsandbytes, or plan with offload="none".',
             stacklevel=3,
         )
 
 
 def _step_in_groups(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Update all parameters, and return arguments with which the step that follows has nothing left to do."""
-    closure, loss = args[1] if args[1:] else kwargs.get("closure"), None
+    closure, loss = users_closure(args[1] if args[1:] else kwargs.get("closure")), None
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
     parameters = [each for each in _parameters(optimizer) if each.grad is not None]
-    step = getattr(type(optimizer).step, "__wrapped__")  # noqa: B009  (without the hooks)
     moving: dict[tuple[int, ...], _State] = {}
     try:
         sizes = [each.numel() * each.element_size() for each in parameters]
@@ -80,7 +96,7 @@ def _step_in_groups(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[st
             if verb == Verb.FETCH:
                 moving[group] = _State(optimizer, [parameters[at] for at in group])
             elif verb == Verb.STEP:
-                step(_part_of(optimizer, moving[group].parameters))
+                step_alone(_part_of(optimizer, moving[group].parameters))
             elif verb == Verb.STORE:
                 moving[group].store()
             else:
@@ -92,13 +108,30 @@ def _step_in_groups(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _part_of(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Optimizer:
-    """Return an optimizer of some of the parameters, which shares its state and its settings with the whole one."""
-    part, own = object.__new__(type(optimizer)), set(map(id, parameters))
-    vars(part).update(vars(optimizer))
-    groups = (group | {"params": [x for x in group["params"] if id(x) in own]} for group in optimizer.param_groups)
-    part.param_groups = [group for group in groups if group["params"]]
+    """Return an optimizer of some of the parameters, which shares its state and its settings with the whole one.
+
+    A tensor with no gradient takes the others' places, since bitsandbytes finds a parameter's settings by its position.
+    """
+    part, own, blank = object.__new__(type(optimizer)), set(map(id, parameters)), torch.empty(0, 0, device="cpu")
+    groups = [g | {"params": [x if id(x) in own else blank for x in g["params"]]} for g in optimizer.param_groups]
+    vars(part).update(vars(optimizer), param_groups=groups if parameters else [])
     _PARTS.add(part)
     return part
+
+
+def _state_of(optimizer: Optimizer, parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Return this rank's plain tensors in the parameters' state, apart from counters and shared tables."""
+    found: dict[int, Tensor] = {}
+
+    def note(device: torch.device, name: str, tensor: Tensor) -> Tensor:
+        (shard,) = shards_of([tensor])
+        if shard.ndim and shard.device == device and shard.is_contiguous() and not str(name).startswith(_TABLES):
+            found[id(shard)] = shard
+        return tensor
+
+    for parameter in parameters:
+        map_state(functools.partial(note, parameter.device), optimizer.state.get(parameter, {}))
+    return list(found.values())
 
 
 class _State:
@@ -110,29 +143,20 @@ class _State:
     def __init__(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         self._optimizer, self.parameters = optimizer, parameters
         self._link = link.link_of(parameters[0].device)
-        away = [each for each in self._tensors(parameters) if self._link.is_mapped(each)]
+        away = [each for each in _state_of(optimizer, parameters) if self._link.is_mapped(each)]
         self._homes = {id(each): (each, each.data) for each in away}
         self._start([(each, torch.empty_like(each)) for each in away], outward=False)
-
-    def _tensors(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        values = (value for each in parameters for value in self._optimizer.state.get(each, {}).values())
-        plain = (each for value in values if isinstance(value, Tensor) for each in plain_tensors_of(value))
-        return list(
-            {id(x): x for x in plain if x.ndim and x.device == self._link.device and x.is_contiguous()}.values()
-        )
 
     def _start(self, moves: list[tuple[Tensor, Tensor]], outward: bool) -> None:
         self._moves, self._copying = moves, self._link.start([(new, old.data) for old, new in moves], outward)
 
     def store(self) -> None:
         def home_of(tensor: Tensor) -> Tensor:
-            return (
-                self._homes[id(tensor)][1]
-                if id(tensor) in self._homes
-                else self._link.mapped(tensor.shape, tensor.dtype)
-            )
+            _, home = self._homes.get(id(tensor), (None, None))
+            return self._link.mapped(tensor.shape, tensor.dtype) if home is None else home
 
-        self._start([(each, home_of(each)) for each in self._tensors(filter(_is_offloaded, self.parameters))], True)
+        leaving = _state_of(self._optimizer, filter(_is_offloaded, self.parameters))
+        self._start([(each, home_of(each)) for each in leaving], outward=True)
 
     def finish(self) -> None:
         self._copying.wait()
