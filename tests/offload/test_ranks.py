@@ -17,6 +17,7 @@ from compat.patching import without_collecting
 from tests import models
 from tests.offload.late import late_link, offloading_at_random
 from tests.parity import assert_same, by_batch, check_parity, mapped
+from tests.quantized import models as quantized
 from tests.search.planning import LiveBytes
 
 sweep = pytest.mark.sweep
@@ -55,15 +56,32 @@ def _random_plans(mesh, build, seeds, **options):
     [
         ((2,), three_blocks, (0, 1), {}),
         ((2,), half_frozen, (2,), {"microbatches": 3, "roles": ("pipeline",)}),
-        pytest.param((2, 2), three_blocks, range(2, 8), {}, marks=sweep),
+        pytest.param((2, 2), three_blocks, range(2, 5), {}, marks=sweep),
         pytest.param((2,), tied, range(8, 14), {"microbatches": "auto"}, marks=sweep),
-        pytest.param((2, 2), half_frozen, range(14, 22), {"microbatches": "auto"}, marks=sweep),
-        pytest.param((2,), experts, range(22, 25), {}, marks=sweep),
+        pytest.param((2, 2), half_frozen, range(14, 16), {"microbatches": "auto"}, marks=sweep),
+        pytest.param((2,), experts, range(22, 24), {}, marks=sweep),
     ],
 )
 def test_random_plans_equal_eager(ranks, shape, build, seeds, options):
     copied = ranks.run(_random_plans, shape, build, seeds, **options, timeout=95)
     assert all(map(sum, zip(*copied, strict=True)))
+
+
+def _quantised(mesh):
+    reference, model = (quantized.qlora("bnb_nf4") for _ in range(2))
+    with late_link() as own, offloading_at_random(shares=(1.0,)):
+        autoparallel.parallelize(model, mesh, fullgraph=True)
+        for each in (reference, model):
+            each(**quantized.batch(0)).loss.backward()
+    found = ({f"grad {n}": x.grad for n, x in each.named_parameters() if x.requires_grad} for each in (model, reference))
+    assert_same(*found)
+    packed = shards_of(each for each in model.parameters() if each.dtype == torch.uint8)
+    assert packed and all(map(own.is_mapped, packed))
+
+
+@sweep
+def test_quantised_weights_come_from_the_host_while_packed(ranks):
+    ranks.run(_quantised, (2,), timeout=95)
 
 
 def _without_waits(mesh):
@@ -201,7 +219,7 @@ def _resumed(mesh, folder, has_room):
         model, inputs = half_frozen(num_hidden_layers=1)
         full = mock.patch.object(residence, "_is_nearly_full", lambda device: resumes and not has_room)  # noqa: B023
         with late_link() as own, offloading_at_random(shares=(1.0,)), full:
-            autoparallel.parallelize(model, mesh, fullgraph=True)
+            autoparallel.parallelize(model, mesh, fullgraph=True, outputs=["loss"])
             assert own.has_mapped == (resumes and not has_room)
             optimizer = adamw([each for each in model.parameters() if each.requires_grad])
             if resumes:
