@@ -73,8 +73,8 @@ def _quantised(mesh):
         autoparallel.parallelize(model, mesh, fullgraph=True)
         for each in (reference, model):
             each(**quantized.batch(0)).loss.backward()
-    found = ({f"grad {n}": x.grad for n, x in each.named_parameters() if x.requires_grad} for each in (model, reference))
-    assert_same(*found)
+    trained = [name for name, each in reference.named_parameters() if each.requires_grad]
+    assert_same(*({f"grad {name}": each.get_parameter(name).grad for name in trained} for each in (model, reference)))
     packed = shards_of(each for each in model.parameters() if each.dtype == torch.uint8)
     assert packed and all(map(own.is_mapped, packed))
 
