@@ -14,6 +14,7 @@ nav:
       - Training with parallelize: parallelize.md
       - Fine-tuning: fine-tuning.md
       - Skipping padding: padding.md
+      - It does not fit: does-not-fit.md
       - Quantised weights and QLoRA: quantized.md
       - Splitting every tensor: api.md
       - The training loop: training.md

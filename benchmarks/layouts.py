@@ -63,7 +63,7 @@ class Layout:
 
 def settings_for(cluster: Cluster, **changes: object) -> Settings:
     plain = Settings(cluster, time_limit=600, outputs=("loss",), keeps_outputs=False, **precision(BF16))
-    return replace(plain, **changes)
+    return replace(plain, **{"offload": "none"} | changes)  # none of the published runs offloads
 
 
 @functools.lru_cache(maxsize=1)
