@@ -42,7 +42,7 @@ def exchange(kind, *pairs):
 def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer=None):
     schedule = SimpleNamespace(
         placed=SimpleNamespace(
-            graph=Graph([], {}), mesh=(4,), compiles=False, segments=SimpleNamespace(index={NODE: 0})
+            graph=Graph([], {}), mesh=(4,), compiles=False, offloaded=(), segments=SimpleNamespace(index={NODE: 0})
         ),
         forward=forward if isinstance(forward, Phase) else Phase(instructions=forward),
         backward=lambda present: backward or Phase(),

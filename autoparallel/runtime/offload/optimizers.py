@@ -57,7 +57,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(torch.compiler.disable(_hook_last))
 
 
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+def _held_by(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
@@ -69,7 +69,7 @@ def _hook_last(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Put `_step_in_groups` after the optimizer's own hooks, which may change the gradients."""
     if handle := _HANDLES.pop(optimizer, None):
         handle.remove()
-    if optimizer in _PARTS or not any(successor_of(each) in _IS_OFFLOADED for each in _parameters(optimizer)):
+    if optimizer in _PARTS or not any(successor_of(each) in _IS_OFFLOADED for each in _held_by(optimizer)):
         return
     if _steps_each_alone(optimizer):
         _HANDLES[optimizer] = optimizer.register_step_pre_hook(torch.compiler.disable(_step_in_groups))
@@ -88,7 +88,7 @@ def _step_in_groups(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[st
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    parameters = [each for each in _parameters(optimizer) if each.grad is not None]
+    parameters = [each for each in _held_by(optimizer) if each.grad is not None]
     moving: dict[tuple[int, ...], _State] = {}
     try:
         sizes = [each.numel() * each.element_size() for each in parameters]
