@@ -80,6 +80,15 @@ def test_lora_freezes_the_model_in_bf16_and_quantize_packs_its_linear_layers(cli
     assert stored("--quantize int8") == usual | {"base_layer.packed_torchao_int8": ((32, 128 + 4), "uint8")}
 
 
+@pytest.mark.sweep
+def test_qlora_of_llama_3_70b_fits_on_two_rtx_4090s(cli):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    Path("config.json").write_text(json.dumps({"model_type": "llama", **sizes, **heads}))
+    code, out, err = cli("plan . --batch 2 --seq 2048 --gpus 2 --cluster rtx4090 --lora 16 --quantize nf4")
+    assert code == 0 and "70.8B parameters" in out and "Fits" in out, err
+
+
 def test_quantize_needs_lora(refuses, gpt2):
     refuses(f"plan {gpt2} --batch 4 --seq 8 --mesh 2 --quantize nf4", "as in --lora 16")
 
