@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 
 import autoparallel
 from autoparallel import AutoParallel
+from autoparallel.cost.cluster import PRESETS
 from autoparallel.runtime.offload import residence
+from autoparallel.runtime.regions import plans
 from autoparallel.schedule.offload import link
 from compat.distributed.dtensors import shards_of
 from compat.patching import without_collecting
@@ -59,6 +62,7 @@ def _random_plans(mesh, build, seeds, **options):
         pytest.param((2, 2), three_blocks, range(2, 5), {}, marks=sweep),
         pytest.param((2,), tied, range(8, 14), {"microbatches": "auto"}, marks=sweep),
         pytest.param((2, 2), half_frozen, range(14, 16), {"microbatches": "auto"}, marks=sweep),
+        pytest.param((1,), half_frozen, (1,), {"compile": True}, marks=sweep),
         pytest.param((2,), experts, range(22, 24), {}, marks=sweep),
     ],
 )
@@ -218,7 +222,8 @@ def _resumed(mesh, folder, has_room):
         torch.manual_seed(0)
         model, inputs = half_frozen(num_hidden_layers=1)
         full = mock.patch.object(residence, "_is_nearly_full", lambda device: resumes and not has_room)  # noqa: B023
-        with late_link() as own, offloading_at_random(shares=(1.0,)), full:
+        one_plan = mock.patch.object(plans, "recomputes", lambda plan: False)  # or a second step tries microbatches
+        with late_link() as own, offloading_at_random(shares=(1.0,)), full, one_plan:
             autoparallel.parallelize(model, mesh, fullgraph=True, outputs=["loss"])
             assert own.has_mapped == (resumes and not has_room)
             optimizer = adamw([each for each in model.parameters() if each.requires_grad])
@@ -238,6 +243,27 @@ def _resumed(mesh, folder, has_room):
 @pytest.mark.parametrize("has_room", [False, pytest.param(True, marks=sweep)])
 def test_a_resumed_run_has_its_state_on_the_host_before_its_first_step(ranks, tmp_path, has_room):
     ranks.run(_resumed, (1,), tmp_path / "checkpoint", has_room, timeout=95)
+
+
+def _spilled_for_nothing(mesh):
+    model, (x,) = models.mlp()
+    model[0].requires_grad_(False)
+    with late_link() as own, mock.patch.object(residence, "_is_nearly_full", lambda device: True):
+        module = autoparallel.auto_parallel(model, mesh, x)
+        optimizer = torch.optim.AdamW(module[2].parameters())
+        assert own.has_mapped
+        optimizer.state.update({each: {"exp_avg": torch.zeros_like(each)} for each in module[2].parameters()})
+        for state in optimizer.state.values():
+            residence.spill(state["exp_avg"])
+        module(x)
+        assert not own.has_mapped
+        small = replace(PRESETS["h100"], host_memory_nbytes=1000)
+        with pytest.raises(autoparallel.InfeasibleError, match="fits neither this rank's device nor the 900 B"):
+            autoparallel.auto_parallel(model, mesh, x, cluster=small)
+
+
+def test_what_was_loaded_to_the_host_returns_if_the_plan_has_room_and_a_small_host_refuses_it(ranks):
+    ranks.run(_spilled_for_nothing, (1,), timeout=95)
 
 
 def _unknown_optimizer(mesh):

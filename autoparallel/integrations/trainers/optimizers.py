@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autoparallel.integrations.optimizers.packed import map_state
+from autoparallel.runtime.offload.residence import spill
 from autoparallel.runtime.ranks.shards import Sharding
 
 _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -60,7 +61,7 @@ def _shard_loaded(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any
 def _sharded(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
     """Shard the state's tensors that have the parameter's shape like the parameter. Any other stays whole."""
 
-    def shard(name: str, value: Tensor) -> Tensor:
+    def placed(name: str, value: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor):
             return value
         sharding = Sharding.of(parameter)
@@ -70,9 +71,10 @@ def _sharded(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
             value = value.full_tensor()
         if name == "step" or value.shape != parameter.shape:
             return value.clone()
-        return sharding.wrap(value[sharding.piece].to(parameter.device, copy=True))
+        spill(shard := sharding.wrap(value[sharding.piece].to(parameter.device, copy=True)))
+        return shard
 
-    return map_state(shard, state)
+    return map_state(placed, state)
 
 
 def priced_as(name: str) -> str:

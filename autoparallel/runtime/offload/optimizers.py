@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +23,7 @@ from autoparallel.schedule.offload.update import Verb, actions_of
 from compat.distributed.dtensors import shards_of
 from compat.eager.moved import successor_of
 
-_IS_OFFLOADED = WeakIdKeyDictionary()  # for each trained parameter of a plan that offloads state, whether its own is
+_IS_OFFLOADED = WeakIdKeyDictionary()  # for each trained parameter of a plan that offloads, whether its state is
 _HANDLES: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 _PARTS: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # Their steps update each parameter by itself, so that updating a few at a time gives the same numbers. That of L-BFGS
@@ -34,18 +35,19 @@ _TABLES = "qmap"  # the names of an 8-bit optimizer's tables start so. All its p
 def keep_state_on_host(parameters: Sequence[tuple[Tensor, bool]]) -> None:
     """Have any optimizer of these parameters keep the state of those that are marked True on the host.
 
-    State that exists already, from a checkpoint or under an earlier plan, moves there at once.
+    State that exists already, from a checkpoint or under an earlier plan, goes to its place at once.
     """
-    if all(_IS_OFFLOADED.get(parameter, False) == is_offloaded for parameter, is_offloaded in parameters):
+    if all(_IS_OFFLOADED.get(parameter) == is_offloaded for parameter, is_offloaded in parameters):
         return
     _watch_optimizers()
     for parameter, is_offloaded in parameters:
         _IS_OFFLOADED[parameter] = is_offloaded
     # Nothing leads from a parameter to its optimizer, which may not have taken a step yet.
     optimizers = {*_HANDLES, *(each for each in gc.get_objects() if issubclass(type(each), Optimizer))}
-    for optimizer in filter(_steps_each_alone, optimizers):
-        for shard in _state_of(optimizer, [x for x in getattr(optimizer, "state", ()) if _is_offloaded(x)]):
-            link.link_of(shard.device).move(shard, outward=True)
+    for outward, optimizer in itertools.product((True, False), filter(_steps_each_alone, optimizers)):
+        keys = (each for each in getattr(optimizer, "state", ()) if isinstance(each, Tensor))
+        for shard in _state_of(optimizer, [x for x in keys if _IS_OFFLOADED.get(successor_of(x)) == outward]):
+            link.link_of(shard.device).move(shard, outward)
 
 
 def _steps_each_alone(optimizer: Optimizer) -> bool:
@@ -62,14 +64,14 @@ def _held_by(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _is_offloaded(parameter: Tensor) -> bool:
-    return isinstance(parameter, Tensor) and _IS_OFFLOADED.get(successor_of(parameter), False)
+    return _IS_OFFLOADED.get(successor_of(parameter), False)
 
 
 def _hook_last(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Put `_step_in_groups` after the optimizer's own hooks, which may change the gradients."""
     if handle := _HANDLES.pop(optimizer, None):
         handle.remove()
-    if optimizer in _PARTS or not any(successor_of(each) in _IS_OFFLOADED for each in _held_by(optimizer)):
+    if optimizer in _PARTS or not any(map(_is_offloaded, _held_by(optimizer))):
         return
     if _steps_each_alone(optimizer):
         _HANDLES[optimizer] = optimizer.register_step_pre_hook(torch.compiler.disable(_step_in_groups))

@@ -33,16 +33,17 @@ def settle(placed: Placed, sources: Sequence[Node], tensors: Sequence[Tensor], d
         own.move(shard, is_away)
 
 
-def spill(tensor: Tensor, settings: Settings) -> None:
+def spill(tensor: Tensor, settings: Settings | None = None) -> None:
     """Move a frozen weight or a state that has just been loaded to the host, if the device is nearly full.
 
-    So a model may be larger than its devices. The plan that follows then puts each tensor in its place.
+    So a model may be larger than its devices. The plan that follows then puts each tensor in its place. Without
+    `settings`, checking the host's memory is left to that plan.
     """
     (shard,) = shards_of([tensor])
-    if settings.offload != AUTO or not _is_nearly_full(shard.device):
+    if (settings and settings.offload != AUTO) or not _is_nearly_full(shard.device):
         return
-    own, room = link.link_of(shard.device), host_budget(settings.cluster)
-    if own.mapped_nbytes + link.pinned_nbytes(shard.nbytes) > room:
+    own = link.link_of(shard.device)
+    if settings and own.mapped_nbytes + link.pinned_nbytes(shard.nbytes) > (room := host_budget(settings.cluster)):
         raise InfeasibleError(
             f"What is being loaded fits neither this rank's device nor the {format_nbytes(room)} of the host's memory "
             "that it may use. Add devices, quantise the frozen weights, or use an optimizer with a smaller state."
