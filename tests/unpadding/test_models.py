@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from autoparallel import plan_of
+from autoparallel import parallelize, plan_of
 from autoparallel.runtime.regions.model import in_place_of
+from autoparallel.runtime.regions.planning import all_collectives
 from tests.in_place.tools import planned_calls
 from tests.passes.losses import small_heads
 from tests.unpadding.tools import SIZES, VOCABULARY, llama, random_rows, rows, tiny, train_beside_ddp
@@ -62,9 +63,9 @@ CASES = {
     "learned positions": (tiny("gpt2", **SIZES), random_rows, 0.75),
     "lora": (_with_lora, random_rows, 0.75),
     "experts": (tiny("qwen3_moe", **SIZES, **_EXPERTS), random_rows, 0.75),
-    "encoder": (tiny("bert", "AutoModelForSequenceClassification", **SIZES), _classified, 0.8),
+    "encoder": (tiny("bert", "AutoModelForSequenceClassification", **SIZES), _classified, 0.85),
     "masked words": (tiny("roberta", "AutoModelForMaskedLM", **SIZES), random_rows, 0.8),
-    "last token": (llama(kind="AutoModelForSequenceClassification"), _classified, 0.8),
+    "last token": (llama(kind="AutoModelForSequenceClassification"), _classified, 0.85),
     "t5": (tiny("t5", "AutoModelForSeq2SeqLM", **_T5), _translated, 0.85),
     "bart": (tiny("bart", "AutoModelForSeq2SeqLM", **_BART), _translated, 0.8),
 }
@@ -131,3 +132,30 @@ def _in_chunks(mesh):
 
 def test_a_chunked_loss_that_was_planned_in_equal_chunks_takes_lists_of_other_lengths(ranks):
     ranks.run(_in_chunks, (2,))
+
+
+def _compiled(mesh, backend):
+    model, _ = train_beside_ddp(mesh, llama(num_hidden_layers=1), random_rows, backend=backend)
+    return planned_calls(model), bool(plan_of(model).padding)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
+def test_a_compiled_model_skips_its_padding(ranks, backend):
+    assert ranks.run(_compiled, (2,), backend, timeout=900)[0] == ({"": 4}, True)
+
+
+def _gathered_dtypes(mesh):
+    model = parallelize(llama(num_hidden_layers=1)(), mesh)
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**random_rows()).loss
+        loss.backward()
+    program = in_place_of(model).regions[model].graphs.recent[0].wiring.program
+    assert plan_of(model).padding
+    moves = (move for *_, packets in all_collectives(program, False)[1] for packet in packets for move in packet)
+    return {name: dtype for name, _, dtype, *_ in moves}
+
+
+def test_weights_are_gathered_in_autocasts_dtype(ranks):
+    dtypes = ranks.run(_gathered_dtypes, (2,))[0]
+    assert {dtype for name, dtype in dtypes.items() if "proj" in name} == {"torch.bfloat16"}

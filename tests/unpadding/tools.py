@@ -1,5 +1,6 @@
 """Train on padded batches beside DDP, and count the work that was done."""
 
+import contextlib
 import copy
 
 import torch
@@ -48,14 +49,14 @@ def random_rows(count=4, longest=30, **options):
 
 
 class Products(TorchDispatchMode):
-    """Records the shapes of the matrix products' operands."""
+    """Records the shapes of the matrix products' operands, except for the fake ones of a capture."""
 
     def __init__(self):
         super().__init__()
         self.shapes = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and type(args[-2]) is torch.Tensor:
             self.shapes.append((*args[-2].shape, args[-1].shape[1]))
         return func(*args, **(kwargs or {}))
 
@@ -64,18 +65,22 @@ class Products(TorchDispatchMode):
         return sum(rows * depth * width for rows, depth, width in self.shapes)
 
 
-def train_beside_ddp(mesh, build, batch, steps=4, loss=lambda output: output.loss, tolerance=TOLERANCE, **options):
+def train_beside_ddp(
+    mesh, build, batch, steps=4, loss=lambda output: output.loss, tolerance=TOLERANCE, backend=None, **options
+):
     """Compare the loss, gradients and weights after each step. Return the model, and the last step's `Products`.
 
     Nothing but the loss is read, and each rank scales its own by another number.
     """
     model, reference = pair(mesh, build, **options)
+    if backend:
+        model.compile(backend=backend)
     optimizers = sgd(model), sgd(reference)
     for step in range(steps):
         torch.manual_seed(1000 * step + dist.get_rank())
         arguments, found, products = {name: x.to(mesh.device_type) for name, x in batch().items()}, [], []
         for each, optimizer in zip((model, reference), optimizers, strict=True):
-            with Products() as seen:
+            with contextlib.nullcontext() if backend else Products() as seen:
                 value = loss(each(**copy.deepcopy(arguments)))
                 (value * (1 + dist.get_rank() / 2)).backward()
             optimizer.step()
