@@ -133,7 +133,11 @@ class Places:
         self._found: dict[Value, list[Place]] = {}
         inputs = (node.result for node in nodes if node.kind == "input")
         grids = {value.shape[:2] for value in inputs if value.ndim in (2, 3) and value.shape[1] > 1}
-        for node in (node for node in nodes if not is_known(node) and not node.backward and node.operands):
+        fed = set[Node]()  # a table of biases may have the batch's shape by chance, but it reads no input
+        for node in nodes:
+            if node.kind == "input" or any(value.node in fed for value in node.operands):
+                fed.add(node)
+        for node in (node for node in nodes if node in fed and not (is_known(node) or node.backward) and node.operands):
             passages = [] if node.is_boundary else list(self._passages(node))
             for value in (value for value in node.values if value.is_static):
                 found = [place for each in passages if (place := each.place(value))]
