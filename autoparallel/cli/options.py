@@ -34,6 +34,7 @@ Pins = Annotated[
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="A file written by `plan --out` or `Plan.save`.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained HTML report.")]
 
+_MAX_SIZES = 16  # each is a search of its own
 _PLACEMENT = re.compile(r"(?:shard|s)\(?(?:dim=)?(-?[0-9]+)\)?|(replicate|r|partial|p)(?:\(\))?")
 
 
@@ -49,6 +50,15 @@ def parse_mesh(text: str) -> tuple[int, ...]:
     if not all(re.fullmatch("0*[1-9][0-9]{0,17}", size) for size in sizes):
         raise ValueError(f"--mesh takes positive whole numbers, as in 8, 8,8 or 8x8; got {text!r}.")
     return tuple(map(int, sizes))
+
+
+def parse_gpus(text: str) -> tuple[int, ...]:
+    """Return the numbers of devices in rising order, each once."""
+    counts = _items(text, ",")
+    if not all(re.fullmatch("0*[1-9][0-9]{0,99}", count) for count in counts):
+        raise ValueError(f"--gpus takes positive whole numbers, as in 64 or 8,16,64; got {text!r}.")
+    limits.require_within(len(set(map(int, counts))), _MAX_SIZES, "--gpus", "sizes")
+    return tuple(sorted(set(map(int, counts))))
 
 
 def parse_pins(texts: Sequence[str] | None) -> dict[str, Codes]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import time
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from autoparallel.cli.options import (
     TargetName,
     check_outputs,
     check_target,
+    parse_gpus,
     parse_mesh,
     parse_pins,
     with_flags,
@@ -27,6 +29,7 @@ from autoparallel.files import write_atomically
 from autoparallel.options import AUTO, OPTIONS, SEARCHED_ON_REQUEST
 from autoparallel.plans.plan_file import plan_json
 from autoparallel.plans.report.diff import beside
+from autoparallel.plans.report.sizes import Size, fastest, sizes_json, sizes_table
 from autoparallel.preflight import require_environment
 from autoparallel.units import parse_nbytes
 
@@ -46,7 +49,10 @@ class Quantize(StrEnum):
 def plan(
     target: TargetName,
     mesh: Annotated[str | None, typer.Option(metavar="SHAPE", help="The mesh's shape, as in 8,8 or 8x8.")] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Search the mesh shapes of N devices.")] = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Search the mesh shapes of N devices. A list, as in 8,16,64, compares sizes."),
+    ] = None,
     cluster: Annotated[str, typer.Option(metavar="NAME", help="A preset or a TOML file.")] = "h100",
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Budget per device, as in 70GiB.  [default: all that is safe]")
@@ -76,7 +82,10 @@ def plan(
         raise ValueError("Give either --mesh, as in --mesh 8,8, or --gpus, as in --gpus 64.")
     if quantize and not lora:
         raise ValueError("Quantised weights are frozen, so --quantize needs adapters to train, as in --lora 16.")
-    shape, pins = (gpus,) if gpus else parse_mesh(str(mesh)), parse_pins(pin)
+    counts = () if gpus is None else parse_gpus(gpus)
+    if len(counts) > 1 and out:
+        raise ValueError("--out writes one plan, so give --gpus one size. With several, --json prints all their plans.")
+    shape, pins = counts[-1:] or parse_mesh(str(mesh)), parse_pins(pin)
     budget = None if memory is None else parse_nbytes(memory)
     check_target(target, batch, seq)
     check_outputs([out, html], [target, Path(target, "config.json"), cluster])
@@ -102,8 +111,6 @@ def plan(
             model = with_lora(model, lora, quantize)
     dtype = dtype or (Dtype.bfloat16 if source.is_hugging_face or lora else None)
     policy = MixedPrecisionPolicy(getattr(torch, dtype.name), torch.float32) if dtype else None
-    job, began = f"{target} on {devices} x {asked.cluster.name}", time.monotonic()
-    tell(f"Planning {job} ...")
     solve = functools.partial(
         api.plan,
         model,
@@ -114,9 +121,13 @@ def plan(
         pins=pins,
         **options,
     )
+    if len(counts) > 1:
+        return _compare(solve, counts, target, asked.cluster.name, html, json)
+    job, began = f"{target} on {devices} x {asked.cluster.name}", time.monotonic()
+    tell(f"Planning {job} ...")
     try:
         with working("Capturing, solving and simulating"):
-            found = solve(mesh_shape=gpus or shape)
+            found = solve(mesh_shape=devices if counts else shape)
     except InfeasibleError as error:
         tell(f"Does not fit: {job}. {error}" if error.smallest_nbytes < math.inf else f"error: {error}")
         raise typer.Exit(NO) from None
@@ -132,3 +143,29 @@ def plan(
                 free: dict[str, Any] = dict.fromkeys([*SEARCHED_ON_REQUEST, "recompute"], AUTO)
                 ours = solve(mesh_shape=shape if pins else devices, roles=None, **free)
             answer(f"\n{beside(found, ours)}")
+
+
+def _compare(
+    solve: Callable[..., Any], counts: Sequence[int], target: str, cluster: str, html: Path | None, json: bool
+) -> None:
+    """Plan the job on each number of devices, and show the results side by side."""
+    from autoparallel.plans.report.html import render
+    from autoparallel.search.settings import InfeasibleError
+
+    sizes = []
+    for count in counts:
+        tell(f"Planning {target} on {count} x {cluster} ...")
+        try:
+            with working("Capturing, solving and simulating"):
+                sizes.append(Size(count, solve(mesh_shape=count)))
+        except InfeasibleError as error:
+            sizes.append(Size(count, None, str(error), error.smallest_nbytes))
+        except TimeoutError as error:
+            sizes.append(Size(count, None, str(error)))
+    answer(sizes_json(sizes) if json else sizes_table(sizes))
+    if (best := fastest(sizes)) is None:
+        tell("No size has a plan." + f" {html} is not written." * bool(html))
+        raise typer.Exit(NO)
+    if html:
+        write_atomically(html, render(best, sizes))
+        tell(f"Wrote {html}.")

@@ -43,6 +43,32 @@ def test_gpus_searches_meshes_of_that_size(cli):
     assert json.loads(cli(f"{MLP} --gpus 4 --pin 0.weight=S0,S1 --json").out)["mesh_shape"] == [2, 2]
 
 
+def test_several_sizes_are_compared_and_one_without_a_plan_is_shown(cli):
+    def needed(gpus):
+        return json.loads(cli(f"{job} --gpus {gpus} --json").out)["peak_memory"]
+
+    Path("wide.py").write_text("import torch\ndef build(): return torch.nn.Linear(4096, 4096), torch.ones(8, 4096)\n")
+    job = "plan wide:build --offload none"
+    budget = f"--memory {needed(1) // 2}"
+    code, out, _ = cli(f"{job} --gpus 8,1,4,8 {budget} --html sizes.html")
+    rows = {line.split()[0]: line for line in out.splitlines() if line.startswith("  ")}
+    assert (code, list(rows)) == (0, ["GPUs", "1", "4", "8"])
+    assert "does not fit, needs" in rows["1"]
+    assert "100%" in rows["4"]
+    page = Path("sizes.html").read_text()
+    assert (page.count("% scaling"), page.count(">no plan<")) == (2, 1)
+
+    none, four, eight = json.loads(cli(f"{job} --gpus 1,4,8 {budget} --json").out)
+    assert (none["gpus"], none["plan"], none["step_time"]) == (1, None, None)
+    assert none["smallest_nbytes"] > needed(1) // 2
+    assert eight["plan"] == json.loads(cli(f"{job} --gpus 8 {budget} --json").out)
+    assert eight["throughput"] == pytest.approx(8 / (eight["step_time"] + eight["optimizer_time"]))
+    assert eight["scaling"] == pytest.approx(eight["throughput"] / four["throughput"] / 2)
+
+    code, out, _ = cli(f"{job} --gpus 1,2 --memory 1MiB --html none.html")
+    assert (code, out.count("no plan"), Path("none.html").exists()) == (1, 2, False)
+
+
 def test_a_function_is_found_in_the_current_folder(cli):
     Path("my_own_net.py").write_text("import torch\ndef build(): return torch.nn.Linear(3, 5), torch.ones(4, 3)\n")
     assert "Linear, 20 parameters" in cli("plan my_own_net:build --mesh 2").out
@@ -136,6 +162,11 @@ def test_ways_to_write_a_pin(text):
         ("--mesh 2,2,2,2,2", "limit of 4 axes"),
         ("--gpus 99999999999999999999", "past the limit"),
         ("--gpus 0", "--gpus"),
+        ("--gpus 8,,16", "as in 64 or 8,16,64"),
+        ("--gpus 8x8", "as in 64 or 8,16,64"),
+        ("--gpus 2,99999999999999999999", "past the limit"),
+        (f"--gpus {','.join(map(str, range(1, 40)))}", "past the limit"),
+        ("--gpus 2,4 --out plan.json", "--out writes one plan"),
         ("", "either --mesh"),
         ("--mesh 2 --gpus 2", "either --mesh"),
         ("--mesh 2 --memory lots", "'lots' is not an amount"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Sequence
 
 import jinja2
 
@@ -14,6 +15,7 @@ from autoparallel.plans.details import ACTIVITIES
 from autoparallel.plans.report import charts, phrases
 from autoparallel.plans.report.explain import why
 from autoparallel.plans.report.reading import Row, details_of, fold_names
+from autoparallel.plans.report.sizes import Size, efficiency, ideal_rate
 from autoparallel.plans.report.text import spell_out
 from autoparallel.units import format_count, format_nbytes, format_seconds
 
@@ -22,13 +24,19 @@ _LEAST_HEIGHT = 0.2
 _HEADROOM = 1.1
 
 
-def render(plan: PlanData) -> str:
+def render(plan: PlanData, sizes: Sequence[Size] = ()) -> str:
+    """Return the report of a plan. With `sizes`, it starts with a chart that compares them."""
+    ideals = [ideal_rate(size, sizes) for size in sizes]
+    rate_top = _HEADROOM * max([*ideals, *(size.rate for size in sizes)], default=0)
     details = details_of(plan)
     shows_budget = plan.peak_memory >= _LEAST_HEIGHT * plan.memory_budget
     top = _HEADROOM * max(plan.peak_memory, plan.memory_budget * shows_budget, 1)
     return _template().render(
         plan=plan,
         details=details,
+        sizes=[(size, ideal, efficiency(size, sizes)) for size, ideal in zip(sizes, ideals, strict=True)],
+        rate_top=rate_top,
+        rate_ticks=charts.ticks(rate_top),
         root=Row(details["model"]),
         phrases=phrases,
         why=why,
