@@ -15,7 +15,6 @@ from torch import nn
 
 from autoparallel import driver
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.kernels import stream_seconds
 from autoparallel.microbatches.configs import MicrobatchConfigs
 from autoparallel.microbatches.loop import Order
 from autoparallel.microbatches.planner import MicrobatchConfig
@@ -27,8 +26,6 @@ from autoparallel.search.request import precision
 from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.workload import Workload
 
-# Reads and writes of a parameter-sized fp32 tensor: 3 to clip the gradients, and 7 in a fused AdamW.
-OPTIMIZER_PASSES = 10
 _NO_BUDGET = 1 << 50  # the run did fit
 
 
@@ -69,12 +66,7 @@ def settings_for(cluster: Cluster, **changes: object) -> Settings:
 @functools.lru_cache(maxsize=1)
 def captured(job: Job, cluster: Cluster) -> Workload:
     inputs = tokens(job.batch, job.sequence).kwargs
-    return driver.capture(job.build(), (), inputs, settings_for(cluster, without=REWRITES))
-
-
-def optimizer_seconds(job: Job, devices: int, cluster: Cluster) -> float:
-    """Every run here shards its optimizer's state over all devices."""
-    return stream_seconds(OPTIMIZER_PASSES * captured(job, cluster).graph.parameter_nbytes / devices, cluster)
+    return driver.capture_to_plan(job.build(), (), inputs, settings_for(cluster, without=REWRITES))
 
 
 def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:
@@ -96,7 +88,8 @@ def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:
 
 
 def step_seconds(job: Job, layout: Layout, cluster: Cluster) -> float:
-    return planned(job, layout, cluster).simulation.step_time + optimizer_seconds(job, layout.devices, cluster)
+    """With the optimizer's update."""
+    return planned(job, layout, cluster).seconds
 
 
 @functools.cache
@@ -104,4 +97,4 @@ def our_seconds(job: Job, devices: int, cluster: Cluster, is_fused: bool, withou
     """With the mesh and the microbatches searched, under the default budget."""
     settings = settings_for(cluster, microbatches="auto", compile=is_fused, without=without)
     found = plan_offline(job.build(), (), tokens(job.batch, job.sequence).kwargs, devices, settings, {}, None)
-    return found.step_time + optimizer_seconds(job, devices, cluster)
+    return found.step_time + found.optimizer_time

@@ -57,6 +57,7 @@ class Cluster:
         host_memory_nbytes: One device's share of its host's memory.
         host_bandwidth: The bytes per second that a large copy reaches between a device and pinned memory on its host.
         host_update_rate: The fp32 parameters per second that one device's share of the host updates with Adam.
+        switch_reduces: Whether the switch between a node's GPUs can sum their tensors, which NCCL calls NVLS.
 
     Example:
         >>> import dataclasses
@@ -94,6 +95,7 @@ class Cluster:
     host_memory_nbytes: int = 128 * GIB
     host_bandwidth: float = 25e9
     host_update_rate: float = 1e9
+    switch_reduces: bool = False
 
     @property
     def is_gpu(self) -> bool:
@@ -134,8 +136,28 @@ PRESETS = {
         flash_speed=1.0,
         grouped_matmul=False,
     ),
-    "h100": Cluster("h100", 79 * GIB, 989e12, 67e12, 3.35e12, 450e9, host_memory_nbytes=256 * GIB, host_bandwidth=50e9),
-    "h200": Cluster("h200", 139 * GIB, 989e12, 67e12, 4.8e12, 450e9, host_memory_nbytes=256 * GIB, host_bandwidth=50e9),
+    "h100": Cluster(
+        "h100",
+        79 * GIB,
+        989e12,
+        67e12,
+        3.35e12,
+        450e9,
+        host_memory_nbytes=256 * GIB,
+        host_bandwidth=50e9,
+        switch_reduces=True,
+    ),
+    "h200": Cluster(
+        "h200",
+        139 * GIB,
+        989e12,
+        67e12,
+        4.8e12,
+        450e9,
+        host_memory_nbytes=256 * GIB,
+        host_bandwidth=50e9,
+        switch_reduces=True,
+    ),
     "b200": Cluster(
         "b200",
         178 * GIB,
@@ -148,6 +170,7 @@ PRESETS = {
         attention_efficiency=0.55,
         host_memory_nbytes=256 * GIB,
         host_bandwidth=50e9,
+        switch_reduces=True,
     ),
     "l40s": Cluster(
         "l40s",
@@ -247,7 +270,8 @@ def _detect_gpu(warn: bool) -> Cluster:
             'torchrun, and pass cluster="cluster.toml".',
             stacklevel=1,
         )
-    return replace(preset, memory_nbytes=gpu.total_memory, node_bandwidth=link)
+    has_switch = preset.switch_reduces and link >= preset.node_bandwidth
+    return replace(preset, memory_nbytes=gpu.total_memory, node_bandwidth=link, switch_reduces=has_switch)
 
 
 def host_nbytes() -> int:

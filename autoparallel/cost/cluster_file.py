@@ -53,6 +53,7 @@ _KEYS = {
     "overlaps": _Key("overlaps", bool),
     "tensor_cores": _Key("tensor_cores", bool),
     "grouped_matmul": _Key("grouped_matmul", bool),
+    "switch_reduces": _Key("switch_reduces", bool),
     "native_reduce_scatter": _Key("native_reduce_scatter", bool),
 }
 _WANTED = {

@@ -27,21 +27,64 @@ from autoparallel.ir.sharding.route import (
 # nccl-tests reach 345 GB/s of 450 on NVLink.
 NODE_EFFICIENCY = 0.77
 NETWORK_EFFICIENCY = 0.9
-
-
-def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
-    """Return how many members of a process group on `axis` share a node, or None if no group leaves its node."""
-    ranks, stride = mesh[axis], math.prod(mesh[axis + 1 :])
-    if cluster.neighbours:
-        return cluster.neighbours[axis] if cluster.neighbours[axis] < ranks else None
-    if math.prod(mesh) > cluster.devices_per_node and cluster.devices_per_node % (ranks * stride):
-        return min(ranks, max(1, cluster.devices_per_node // stride))
-    return None
+# NCCL's tuning model gives a tree and a reduction in the switch these shares of a ring's rate on the same links.
+_TREE_EFFICIENCY, _SWITCH_EFFICIENCY = 0.92, 0.85
+_SWITCH_HOPS = 4  # to the switch and back for the sum, and again to spread it
+_USUAL_NBYTES = 16 << 20
 
 
 @functools.cache
-def collective_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
-    """Return a ring collective's latency, and its seconds per byte of the larger of its input and output."""
+def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
+    """Return the fewest members of a process group on `axis` that share a node, or None if no group leaves its node."""
+    ranks, stride, node = mesh[axis], math.prod(mesh[axis + 1 :]), cluster.devices_per_node
+    if cluster.neighbours:
+        return cluster.neighbours[axis] if cluster.neighbours[axis] < ranks else None
+    # The groups lie in blocks of consecutive devices, which the nodes' edges cut into pieces. The pattern soon repeats.
+    block = ranks * stride
+    pieces = [min(block, node)]
+    for start in range(0, min(math.prod(mesh), block * node), block):
+        if start // node != (start + block - 1) // node:
+            pieces += [node - start % node, (start + block - 1) % node + 1]
+    return max(1, min(pieces) // stride) if min(pieces) < block and ranks > 1 else None
+
+
+def leaves_nodes(axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> bool:
+    """Return whether a collective over `axes` goes through the network cards."""
+    return any(_sharing_a_node(axis, mesh, cluster) for axis in axes)
+
+
+def collective_cost(
+    kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster, nbytes: float = _USUAL_NBYTES
+) -> tuple[float, float]:
+    """Return a collective's latency, and its seconds per byte of the larger of its input and output.
+
+    They are those of the algorithm that is fastest for `nbytes`, which is the one that NCCL picks.
+    """
+    ring = _ring_cost(kind, axes, mesh, cluster)
+    if kind != ALL_REDUCE or not cluster.is_gpu:
+        return ring
+    return min(ring, *_tree_costs(axes, mesh, cluster), key=lambda cost: cost[0] + nbytes * cost[1])
+
+
+@functools.cache
+def _tree_costs(axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> tuple[tuple[float, float], ...]:
+    """Return the costs of the all-reduces that sum inside each node, and then go up and down a tree of the nodes.
+
+    A node sums along a chain of its members, or in its switch if that can reduce.
+    """
+    together = math.prod(_sharing_a_node(axis, mesh, cluster) or mesh[axis] for axis in axes)
+    nodes, link = -(-math.prod(mesh[axis] for axis in axes) // together), cluster.node_bandwidth * NODE_EFFICIENCY
+    latency = cluster.collective_seconds + 2 * math.ceil(math.log2(nodes)) * cluster.network_hop_seconds
+    # In NCCL's two trees a node sends the bytes twice, unless it has only one peer.
+    between = min(nodes - 1, 2) / (together * cluster.network_bandwidth * NETWORK_EFFICIENCY * _TREE_EFFICIENCY)
+    inside = [(2 * (together - 1), 2 / _TREE_EFFICIENCY)]
+    if cluster.switch_reduces and together > 2:
+        inside.append((_SWITCH_HOPS, (1 + 1 / together) / _SWITCH_EFFICIENCY))
+    return tuple((latency + hops * cluster.node_hop_seconds, max(between, sent / link)) for hops, sent in inside)
+
+
+@functools.cache
+def _ring_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
     ranks = math.prod(mesh[axis] for axis in axes)
     sharing = {axis: _sharing_a_node(axis, mesh, cluster) for axis in axes}
     bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds

@@ -74,7 +74,7 @@ def op_seconds(op: ShardedOp, cluster: Cluster) -> float:
 
 def exposed_seconds(collective: Interlude, mesh: MeshShape, cluster: Cluster) -> float:
     """Return the time that one of an op's collectives adds to the op's own work."""
-    latency, per_byte = collective_cost(collective.kind, collective.axes, mesh, cluster)
+    latency, per_byte = collective_cost(collective.kind, collective.axes, mesh, cluster, collective.nbytes)
     flight = latency + collective.nbytes * per_byte
     return max(flight, cluster.together(collective.beside, flight)) - collective.beside
 

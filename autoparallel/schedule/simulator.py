@@ -1,18 +1,21 @@
 """The simulator: it predicts the time and the memory of a list of instructions from each one's own cost.
 
 One stream computes, each mesh axis has one for its collectives, and the host's link has one for each direction.
+Collectives that leave their node share its network cards.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.moves import collective_cost
+from autoparallel.cost.moves import collective_cost, leaves_nodes
+from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ops.cost import CostCache
 from autoparallel.schedule.collectives import Collective, Staging, Start, Transfer, staging_of
 from autoparallel.schedule.fusion import Group, fused_costs, fusion_groups
@@ -36,6 +39,44 @@ class Played(NamedTuple):
     seconds: np.ndarray  # of each instruction on the compute stream; a wait lasts as long as it blocks
     flights: dict[int, list[Flight]]  # by the instruction that starts them, timed from its start
     lifetimes: Lifetimes
+
+
+@dataclass(eq=False, slots=True)
+class _Message:
+    """A collective whose end may still move, as later ones take a share of the network cards."""
+
+    kind: str
+    axes: tuple[int, ...]
+    nbytes: int
+    start: float
+    end: float
+    load: float  # the share of its time in which it would keep the cards busy by itself
+
+
+class _Links:
+    """The streams of the mesh's axes, and the network cards that they share."""
+
+    def __init__(self, mesh: MeshShape, cluster: Cluster) -> None:
+        self._mesh, self._cluster, self._flying = mesh, cluster, list[_Message]()
+        self.busy_until = 0.0
+
+    def send(self, kind: str, axes: tuple[int, ...], nbytes: int, now: float) -> _Message:
+        """Queue a collective. While two need more than the cards can carry, both wait for the excess."""
+        latency, per_byte = collective_cost(kind, axes, self._mesh, self._cluster, nbytes)
+        self._flying = flying = [other for other in self._flying if other.end > now]
+        start = max([now, *(other.end for other in flying if not set(axes).isdisjoint(other.axes))])
+        seconds = latency + nbytes * per_byte
+        load = nbytes * per_byte / (seconds or 1) * leaves_nodes(axes, self._mesh, self._cluster)
+        own = _Message(kind, axes, nbytes, start, start + seconds, load)
+        for at, other in enumerate(flying if load else ()):
+            shared = min(own.end, other.end) - max(own.start, other.start)
+            if shared > 0 and (excess := shared * (load + other.load - 1)) > 0:
+                own.end, other.end = own.end + excess, other.end + excess
+                for queued in (each for each in flying[at + 1 :] if not set(other.axes).isdisjoint(each.axes)):
+                    queued.start, queued.end = queued.start + excess, queued.end + excess
+        flying.append(own)
+        self.busy_until = max(each.end for each in flying)
+        return own
 
 
 class Simulator:
@@ -67,19 +108,15 @@ class Simulator:
         self, instructions: list[Instruction], placed: Placed, staging: dict[Transfer, Staging], groups: Sequence[Group]
     ) -> tuple[np.ndarray, dict[int, list[Flight]]]:
         cluster = self.cluster
-        now, free, arrival = 0.0, [0.0] * len(placed.mesh), {}
+        now, links, arrival = 0.0, _Links(placed.mesh, cluster), dict[Transfer, _Message]()
         link_free, copied = [0.0, 0.0], dict[Buffer, float]()
         seconds: list[float] = []
-        flights: dict[int, list[Flight]] = {}
+        sent: dict[int, list[tuple[float, _Message]]] = {}
 
-        def send(kind: str, axes: tuple[int, ...], nbytes: int) -> float:
-            latency, per_byte = collective_cost(kind, axes, placed.mesh, cluster)
-            start = max(now, *(free[axis] for axis in axes))
-            end = start + latency + nbytes * per_byte
-            flights.setdefault(len(seconds), []).append(Flight(kind, axes, nbytes, start - began, end - began))
-            for axis in axes:
-                free[axis] = end
-            return end
+        def send(kind: str, axes: tuple[int, ...], nbytes: int) -> _Message:
+            message = links.send(kind, axes, nbytes, now)
+            sent.setdefault(len(seconds), []).append((began, message))
+            return message
 
         calls, stretch_began = _calls_by_stretch(instructions, placed, groups) if cluster.is_gpu else {}, 0.0
         for instr, (own, interludes) in zip(
@@ -92,20 +129,24 @@ class Simulator:
             elif isinstance(instr, HostTransfer):
                 now = max(now, copied[instr.inputs[0]])
             elif not isinstance(instr, Collective):
-                now += cluster.together(own - sum(each.beside for each in interludes), max(now, *free) - now)
+                now += cluster.together(own - sum(each.beside for each in interludes), max(links.busy_until - now, 0.0))
                 for kind, axes, nbytes, beside in interludes:
-                    end = send(kind, axes, nbytes)
+                    end = send(kind, axes, nbytes).end
                     now = max(now + cluster.together(beside, end - now), end)
             elif isinstance(instr, Start):
                 transfer = instr.transfer
                 now += cluster.launch_seconds + staging[transfer].packing_seconds
                 arrival[transfer] = send(transfer.kind, transfer.axes, staging[transfer].wire)
-                now = now if cluster.overlaps else arrival[transfer]
+                now = now if cluster.overlaps else arrival[transfer].end
             else:
-                now = max(now, arrival[instr.transfer]) + staging[instr.transfer].unpacking_seconds
+                now = max(now, arrival[instr.transfer].end) + staging[instr.transfer].unpacking_seconds
             if len(seconds) in calls:
                 now = stretch_began = max(now, stretch_began + calls[len(seconds)] * cluster.host_seconds)
             seconds.append(now - began)
+        flights = {
+            at: [Flight(each.kind, each.axes, each.nbytes, each.start - began, each.end - began) for began, each in own]
+            for at, own in sent.items()
+        }
         return np.array(seconds), flights
 
 

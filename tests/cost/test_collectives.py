@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from autoparallel.cost.moves import MoveTables, collective_cost
@@ -22,13 +24,32 @@ from tests.cost.paper import MB, PAPER, US
         (ALL_GATHER, (16,), 0, 10 + 15 * (7 * 2 + 10) / 8, 15 / 16 * 100 / 8),
         # In an all-to-all each member has bytes of its own to send out.
         (ALL_TO_ALL, (16,), 0, 10 + 15 * 3, 15 / 16 * 100),
-        # The third group of three straddles two nodes.
-        (ALL_GATHER, (4, 3), 1, 10 + 2 * (2 * 2 + 10) / 3, 2 / 3 * 100 / 3),
+        # The third group of three straddles two nodes, and one member is alone on the second.
+        (ALL_GATHER, (4, 3), 1, 10 + 2 * 10, 2 / 3 * 100),
+        # The last node has three devices, and so three cards.
+        (ALL_GATHER, (11,), 0, 10 + 10 * (2 * 2 + 10) / 3, 10 / 11 * 100 / 3),
     ],
 )
 def test_a_ring_costs_its_hops_and_its_slowest_link(kind, mesh, axis, latency_us, us_per_mb):
     latency, per_byte = collective_cost(kind, (axis,), mesh, PAPER)
     assert (latency / US, per_byte * MB / US) == pytest.approx((latency_us, us_per_mb))
+
+
+def all_reduce_us(megabytes, mesh, cluster=PAPER):
+    latency, per_byte = collective_cost(ALL_REDUCE, (0,), mesh, cluster, megabytes * MB)
+    return (latency + megabytes * MB * per_byte) / US
+
+
+def test_a_small_sum_takes_a_tree_and_a_large_one_a_ring():
+    assert all_reduce_us(1, (64, 8)) == pytest.approx(10 + 2 * 6 * 10 + 2 * 100 / 0.92)
+    assert all_reduce_us(1000, (64, 8)) == pytest.approx(10 + 2 * 63 * 10 + 1000 * 2 * 63 / 64 * 100)
+
+
+def test_a_switch_that_reduces_takes_the_bytes_only_once():
+    switched = replace(PAPER, switch_reduces=True)
+    assert all_reduce_us(100, (8,), switched) == pytest.approx(10 + 4 * 2 + 100 * 9 / 8 * 10 / 0.85)
+    assert all_reduce_us(100, (2,), switched) == all_reduce_us(100, (2,))
+    assert collective_cost(ALL_GATHER, (0,), (8,), switched) == collective_cost(ALL_GATHER, (0,), (8,), PAPER)
 
 
 def route_us(source, target, mesh):

@@ -30,19 +30,19 @@ def work(result, *inputs):
     return Copy(NODE, list(inputs), [result])
 
 
-def exchange(kind, *pairs):
-    moves = [Redistribute(NODE, [a], [b], Move(kind, (0,), a.layout, b.layout)) for a, b in pairs]
-    transfer = Transfer(kind, (0,), [[move] for move in moves])
+def exchange(kind, *pairs, axis=0):
+    moves = [Redistribute(NODE, [a], [b], Move(kind, (axis,), a.layout, b.layout)) for a, b in pairs]
+    transfer = Transfer(kind, (axis,), [[move] for move in moves])
     sources, targets = map(list, zip(*pairs, strict=True))
     handle = buffer(0)
     start = Start(NODE, sources, [handle], transfer)
     return start, Wait(NODE, [handle], targets, transfer)
 
 
-def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer=None):
+def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer=None, mesh=(4,)):
     schedule = SimpleNamespace(
         placed=SimpleNamespace(
-            graph=Graph([], {}), mesh=(4,), compiles=False, offloaded=(), segments=SimpleNamespace(index={NODE: 0})
+            graph=Graph([], {}), mesh=mesh, compiles=False, offloaded=(), segments=SimpleNamespace(index={NODE: 0})
         ),
         forward=forward if isinstance(forward, Phase) else Phase(instructions=forward),
         backward=lambda present: backward or Phase(),
@@ -127,3 +127,16 @@ def test_the_peak_of_a_step_is_split_by_kind():
         "gathered weights": 4,
         "temporaries": 20,
     }
+
+
+@pytest.mark.parametrize(("devices_per_node", "delay_us"), [(1, 1000), (2, 0)])
+def test_collectives_that_leave_a_node_share_its_cards(devices_per_node, delay_us):
+    rows, cluster = Split(0, 1, 4), replace(PAPER, devices_per_node=devices_per_node)
+    large = exchange(ALL_GATHER, (buffer(100, (rows, None)), buffer(200, (None, None))))
+    small = exchange(ALL_GATHER, (buffer(10, (None, rows)), buffer(20, (None, None))), axis=1)
+    sources = {start.inputs[0].value.node: start.inputs[0] for start, _ in (large, small)}
+    alone, beside = (
+        simulate(Phase(sources, instructions=each), cluster=cluster, mesh=(2, 2)).step_time
+        for each in (list(large), [large[0], *small, large[1]])
+    )
+    assert (beside - alone) / US == pytest.approx(delay_us, rel=0.005, abs=1e-6)

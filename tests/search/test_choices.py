@@ -25,6 +25,7 @@ PAPER = replace(
     node_hop_seconds=0.0,
     overlaps=False,
     clock_spread=0.0,
+    switch_reduces=False,
 )
 SECONDS_PER_BYTE = collective_cost("all_gather", (0,), (4,), PAPER)[1] / 0.75
 
