@@ -187,23 +187,29 @@ def loading() -> None:
 
 
 def defaults() -> None:
-    header = "GPUs", "rows on each", "default", "with a sample", "best under any options", "default over the best"
+    """Both sides have the same precision: a policy of bf16, or autocast, as the Trainer has with `bf16=True`."""
+    header = "GPUs", "rows on each", "bf16 by", "default", "with a sample", "`plan`, all searched", "default over best"
     print_header(*header)
-    for devices, rows in itertools.product((8, 64), (1, 4)):
+    for devices, (rows, policy) in itertools.product((8, 64), ((1, BF16), (4, None))):
         init_fake_group(devices)
         ids = torch.zeros(rows, SEQUENCE, dtype=torch.long, device="meta")
-        batch = {"input_ids": ids, "labels": ids}
-        with torch.autocast("cpu", torch.bfloat16):  # as the Trainer calls a model with bf16=True
-            sampled = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), cluster="h100"))
-            # A sample on the mesh and with the placements that were chosen without one gets the plan of a warm job.
-            chosen = plan_of(parallelize(llama("8B"), cluster="h100"))
-            roles = tuple("data" if code == "R" else "fsdp" for code in chosen.parameters["lm_head.weight"].placements)
-            options = {"cluster": "h100", "mesh_shape": chosen.mesh_shape, "roles": roles}
-            default = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), **options))
+        batch, options = {"input_ids": ids, "labels": ids}, {"cluster": "h100", "mp_policy": policy}
         whole = ForwardInputs((), {name: each.repeat(devices, 1) for name, each in batch.items()})
-        free = plan(llama("8B"), whole, devices, "h100", BF16, microbatches="auto", outputs=["loss"])
+        with torch.autocast("cpu", torch.bfloat16, enabled=policy is None):
+            sampled = default = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), **options))
+            # A sample on the mesh and with the placements that were chosen without one gets the plan of a warm job.
+            chosen = plan_of(parallelize(llama("8B"), **options))
+            if chosen.parameters != sampled.parameters:
+                codes = chosen.parameters["lm_head.weight"].placements
+                options |= {
+                    "mesh_shape": chosen.mesh_shape,
+                    "roles": tuple("data" if x == "R" else "fsdp" for x in codes),
+                }
+                default = plan_of(parallelize(llama("8B"), sample_inputs=ForwardInputs((), batch), **options))
+            free = plan(llama("8B"), whole, devices, "h100", policy, microbatches="auto", outputs=["loss"])
         cells = (f"{format_seconds(each.step_time)} on {each.mesh_shape}" for each in (default, sampled, free))
-        print_row(devices, rows, *cells, f"{default.step_time / min(sampled.step_time, free.step_time):.3f}")
+        ratio = default.step_time / min(sampled.step_time, free.step_time)
+        print_row(devices, rows, "a policy" if policy else "autocast", *cells, f"{ratio:.3f}")
         dist.destroy_process_group()
 
 

@@ -81,6 +81,12 @@ class Layout:
     def fastest(self, task: Task, settings: Settings, usual: Plan) -> Plan:
         """Return the fastest plan among the layouts that replicate more, or less, than `usual` does."""
         cluster, plans, task = settings.cluster, [usual], task._replace(offloads_to_fit=bool(usual.offload))
+        # Replicating more can only save waiting. Replicating less frees memory, and so may save recomputing too.
+        seconds, is_leanest = usual.details["seconds"], not any("R" in x.placements for x in usual.parameters.values())
+        waiting = seconds.get("waiting for collectives", 0)
+        spare = usual.total_time - seconds.get("forward", 0) - seconds.get("backward", 0)
+        if (waiting if is_leanest else spare) < (1 - CLEARLY_FASTER) * usual.total_time:
+            return usual
         meshes = (
             [self.mesh]
             if self.mesh
