@@ -19,7 +19,7 @@ from layouts import Job, Layout, our_seconds, step_seconds
 
 from autoparallel import InfeasibleError
 from autoparallel.cost.cluster import GIB, PRESETS, Cluster, resolve_cluster
-from autoparallel.options import ASYNC_TP, REWRITES
+from autoparallel.options import ASYNC_TP, FUSED_KERNELS, REWRITES
 
 Row = dict[str, str]
 _A100 = replace(PRESETS["a100"], network_bandwidth=25e9)  # 1,600 Gb/s for a node
@@ -31,8 +31,8 @@ CLUSTERS = {
 }
 # Megatron's "selective" redoes a few light ops, which is nearer to none than to every second matmul.
 RECOMPUTE = {"none": "none", "selective": "none", "selective_op": "selective", "full": "full"}
-
-
+# These run torch's own ops around attention. The others have kernels that fuse what a compiler would.
+_PLAIN_TORCH = ("torchtitan", "llm-foundry")
 ABLATED = ("tt-8b-128-eager", "tt-a100-l2-70b-full", "tt-70b-256-tp", "dgxc-8b-8")
 
 
@@ -62,13 +62,15 @@ def published(row: Row) -> tuple[Job, Layout, Cluster]:
     rest = "fsdp" if shards > 1 else "data", data // expert
     axes = ("pipeline", stages), rest, ("expert", expert), ("context", context), ("tensor", tensor)
     overlaps = "async TP" in row["note"] or "; TP overlap" in row["note"]
+    has_kernels = row["framework"] not in _PLAIN_TORCH
+    rewrites = [ASYNC_TP] * overlaps + [FUSED_KERNELS] * has_kernels
     layout = Layout(
         axes,
         batch // (data * rows),
         int(row["virtual_stages"]),
         RECOMPUTE[row["recompute"]],
-        row["compiled"] != "false" or row["framework"] != "torchtitan",
-        tuple(idea for idea in REWRITES if not (overlaps and idea == ASYNC_TP)),
+        row["compiled"] != "false" or has_kernels,
+        tuple(idea for idea in REWRITES if idea not in rewrites),
     )
     return Job(row["model"], int(row["seq"]), batch), layout, CLUSTERS[row["gpu"]]
 

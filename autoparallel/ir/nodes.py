@@ -305,10 +305,6 @@ class Graph:
         return list(self._by_kind.get(kind, ()))
 
     @cached_property
-    def dag(self) -> nx.DiGraph:
-        return dag_of(self.nodes)
-
-    @cached_property
     def trained(self) -> set[Node]:
         """The parameters that get a gradient."""
         return {node.leader for node in self.of_kind("parameter_gradient") if node.leader}
@@ -330,7 +326,12 @@ class Graph:
 
     def downstream(self, nodes: Sequence[Node]) -> set[Node]:
         """Return `nodes` and all the nodes that depend on them."""
-        return {node for layer in nx.bfs_layers(self.dag, list(nodes)) for node in layer}
+        found, waiting = set(nodes), list(nodes)
+        while waiting:
+            for value in waiting.pop().values:
+                waiting += (new := {*self.users[value]} - found)
+                found |= new
+        return found
 
     @cached_property
     def digest(self) -> str:

@@ -16,19 +16,21 @@ from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.placements import axes_of, by_batch
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.limits import MAX_MICROBATCHES, MAX_STAGES
-from autoparallel.microbatches.guess import Guess
+from autoparallel.microbatches.guess import Guess, StandardLayout
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Order, stages_of
 from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.microbatches.workload import proof_of, require_loss
 from autoparallel.options import AUTO
 from autoparallel.search.fastest import View
-from autoparallel.search.meshes import mesh_shapes
+from autoparallel.search.meshes import mesh_shapes, wider_shapes
 from autoparallel.search.on_host import CASTS
-from autoparallel.search.roles import PIPELINE, TENSOR
+from autoparallel.search.roles import CONTEXT, PIPELINE, TENSOR
 from autoparallel.search.settings import Constraints, Settings
 
 _ROUNDS = (1, 2, 4, 8)
-_MOST_COUNTS, _MOST_SEARCHED_STAGES = 48, 64
+_MOST_COUNTS, _MOST_SEARCHED_STAGES = 12, 64
+_LEAST_POSITIONS = 1024  # that a searched context axis leaves to each rank
+_HOPELESS = 1.25  # pipeline orders are not compared where the work alone takes this many times the best guess so far
 
 
 class Ranked(NamedTuple):
@@ -53,7 +55,7 @@ class MicrobatchConfigs:
         self._workload = workload = views[0].workload
         self._rows, asked = workload.rows, settings.microbatches
         self.is_optional = asked in (1, AUTO) and PIPELINE not in settings.roles
-        self._counts = [] if self.is_optional else [1]
+        self._counts, self._is_searched = [] if self.is_optional else [1], False
         if not self.is_optional:
             require_loss(workload)
         if asked == AUTO:
@@ -61,7 +63,7 @@ class MicrobatchConfigs:
                 require_loss(workload)
                 check_time()
                 proof_of(workload, self._rows, settings.microbatch_statistics)
-                self._counts += _even_counts(self._rows)
+                self._is_searched = self._rows > 1
         elif isinstance(asked, int) and asked > 1:
             if asked > self._rows:
                 raise NoMicrobatchesError(f"The batch has {self._rows} rows, too few for {asked} microbatches.")
@@ -96,52 +98,87 @@ class MicrobatchConfigs:
         budgets = ((view, self._constraints.budget(self._settings, view.mesh, 1)) for view in self._views)
         return min(self._guess.at_best(SubAxes.of(view.mesh, view.sub_axes), budget) for view, budget in budgets)
 
-    def _meshes(self) -> list[MeshShape]:
-        """Return the views' meshes and, if the shape is free, the further ones that have a first axis for stages."""
-        first, cluster = self._views[0], self._settings.cluster
-        meshes, devices = [view.mesh for view in self._views if view.workload is first.workload], math.prod(first.mesh)
-        for depth in range(2, min(devices, _MOST_SEARCHED_STAGES + 1)) if first.may_reshape else ():
-            deeper = [(depth, *mesh) for mesh in mesh_shapes(devices // depth, cluster) if devices % depth == 0]
-            meshes += [mesh for mesh in deeper if not self._constraints.pins or len(mesh) == len(first.mesh)]
-        return list(dict.fromkeys(meshes))
+    def _layouts(self) -> Iterator[StandardLayout]:
+        """Yield the standard layouts on the views' meshes and, if the shape is free, on meshes of up to four axes."""
+        first = self._views[0]
+        meshes = list(dict.fromkeys(view.mesh for view in self._views if view.workload is first.workload))
+        for mesh in meshes:
+            for axis in self._stage_axes(mesh):
+                if not first.may_reshape or axis in (None, 0):
+                    yield from self._on_mesh(mesh, axis)
+        for each in self._reshaped(math.prod(first.mesh)) if first.may_reshape else ():
+            is_allowed = not self._constraints.pins or len(each.mesh) == len(first.mesh)
+            if is_allowed and each.mesh not in meshes and each.stage_axis in self._stage_axes(each.mesh):
+                yield each
+
+    def _on_mesh(self, mesh: MeshShape, stage_axis: int | None) -> Iterator[StandardLayout]:
+        """Yield the layouts that give the last free axis to tensor parallelism, and it or the one before to context."""
+        roles = self._settings.roles or (None,) * len(mesh)
+        free = [axis for axis, role in enumerate(roles) if role is None and axis != stage_axis and mesh[axis] > 1]
+        for tensor in [roles.index(TENSOR)] if TENSOR in roles else [None, *free[-1:]]:
+            left = [axis for axis in free if axis != tensor and self._guess.positions >= mesh[axis]]
+            for context in [roles.index(CONTEXT)] if CONTEXT in roles else [None, *left[-1:]]:
+                yield StandardLayout(mesh, stage_axis, tensor, context)
+
+    def _reshaped(self, devices: int) -> Iterator[StandardLayout]:
+        """Yield the layouts whose axes are some of pipeline, data, context and tensor, in that order."""
+        cluster, guess = self._settings.cluster, self._guess
+        for stages in (size for size in range(1, min(devices, _MOST_SEARCHED_STAGES) + 1) if devices % size == 0):
+            head, axis = ((stages,), 0) if stages > 1 else ((), None)
+            shapes = mesh_shapes(devices // stages, cluster)
+            for shape in shapes + wider_shapes(devices // stages, cluster) * guess.has_experts:
+                if stages < devices:
+                    yield from self._on_mesh((*head, *shape), axis)
+            for outer, *inner in shapes:
+                for context in (1 << n for n in range(1, (guess.positions // _LEAST_POSITIONS).bit_length())):
+                    if outer % context == 0 and context < outer and (inner or context > cluster.devices_per_node):
+                        mesh = (*head, outer // context, context, *inner)
+                        yield StandardLayout(mesh, axis, len(mesh) - 1 if inner else None, len(head) + 1)
 
     def ranked(self, deadline: float) -> list[Ranked]:
         """Return the configurations, the fastest by the guess first, and then those that do not fit, leanest first.
 
-        The best for each mesh, stage axis and count of microbatches come before all their runners-up. Once
-        `time.monotonic()` has passed the deadline, the remaining meshes are left out.
+        The best for each layout and count of microbatches come before all their runners-up. So do those with the fewest
+        axes among the ones that are guessed alike. Once `time.monotonic()` has passed the deadline, the remaining
+        layouts are left out.
         """
-        found, spare = list[Ranked](), list[Ranked]()
-        for mesh in self._meshes() if self._counts else ():
+        found, spare, least = dict[tuple[float, float], Ranked](), list[Ranked](), math.inf
+        for layout in self._layouts() if self._counts or self._is_searched else ():
             if found and time.monotonic() > deadline:
                 break
-            for axis, count in itertools.product(self._stage_axes(mesh), self._counts):
-                if not self._views[0].may_reshape or axis == 0 or (axis is None and len(mesh) < 3):
-                    best, *others = sorted(self._guessed(mesh, self.loop(mesh, axis, count)), key=_promise)
-                    found.append(best)
-                    spare += others
-        return sorted(found, key=_promise) + sorted(spare, key=_promise)
+            for count in self._counts_for(layout):
+                best, *others = sorted(self._guessed(layout, count, _HOPELESS * least), key=_promise)
+                twin = found.setdefault((round(best.seconds, 6), round(best.least_nbytes)), best)
+                spare += others if twin is best else ()
+                least = min(least, best.seconds)
+        return sorted(found.values(), key=_promise) + sorted(spare, key=_promise)
 
-    def _guessed(self, mesh: MeshShape, loop: Loop) -> Iterator[Ranked]:
-        stages = stages_of(mesh, loop.stage_axis)
+    def _counts_for(self, layout: StandardLayout) -> list[int]:
+        if not self._is_searched:
+            return self._counts
+        counts = _even_counts(-(-self._rows // math.prod(layout.mesh[axis] for axis in layout.batch_axes)))
+        if layout.context_axis is not None and not any(self._settings.roles):
+            counts = counts[-1:]  # while a rank has several rows at a time, it is cheaper to split those
+        # One microbatch without a pipeline is the step of a plain view, if there is one of this shape.
+        is_plain = layout.stage_axis is None and any(view.mesh == layout.mesh for view in self._views)
+        return [count for count in counts if count > 1 or not (is_plain and self.is_optional)]
+
+    def _guessed(self, layout: StandardLayout, count: int, most_seconds: float) -> Iterator[Ranked]:
+        mesh, stage_axis, tensor_axis, context_axis = layout
+        stages, loop = stages_of(mesh, stage_axis), self.loop(mesh, stage_axis, count)
         budget = self._constraints.budget(self._settings, mesh, stages)
-        for axis in self._tensor_axes(mesh, loop.stage_axis):
-            for order in _orders(stages, loop.count, len(self._workload.segments.names)):
-                config = MicrobatchConfig(self._workload, mesh, loop=loop, order=order, tensor_axis=axis)
-                yield Ranked(*self._guess.of(config, budget), config)
-
-    def _tensor_axes(self, mesh: MeshShape, stage_axis: int | None) -> list[int | None]:
-        roles, last = self._settings.roles or (None,) * len(mesh), len(mesh) - 1
-        if TENSOR in roles:
-            return [roles.index(TENSOR)]
-        return [None, *[last] * (roles[last] is None and last != stage_axis and mesh[last] > 1)]
+        axes = {"tensor_axis": tensor_axis, "context_axis": context_axis}
+        is_hopeless = self._guess.work(layout, count) > most_seconds
+        for order in [Order()] if is_hopeless else _orders(stages, count, len(self._workload.segments.names)):
+            config = MicrobatchConfig(self._workload, mesh, (), loop=loop, order=order, **axes)
+            yield Ranked(*self._guess.of(config, budget), config)
 
     def drawn(self, rng: np.random.Generator) -> MicrobatchConfig | None:
         """Return a random configuration, or None for a step without microbatches. Counts need not divide the rows."""
-        if not self._counts or (self.is_optional and rng.random() < 0.15):
+        if not (self._counts or self._is_searched) or (self.is_optional and rng.random() < 0.15):
             return None
         mesh = self._views[0].mesh
-        axes, is_free = self._stage_axes(mesh), self._settings.microbatches == AUTO and self._counts[-1] > 1
+        axes, is_free = self._stage_axes(mesh), self._is_searched
         axis = axes[rng.integers(len(axes))]
         count = int(rng.integers(1 + (axis is None), min(self._rows, 7) + 1)) if is_free else self._counts[-1]
         order = Order(int(rng.choice([1, 1, 2, 3])), int(rng.choice([1, 2])), bool(rng.random() < 0.5))
@@ -150,9 +187,14 @@ class MicrobatchConfigs:
 
 
 def _even_counts(rows: int) -> list[int]:
-    """Return the counts of microbatches that divide the rows, or an even spread of them if there are very many."""
-    counts = [count for count in range(2, min(rows, MAX_MICROBATCHES) + 1) if rows % count == 0]
-    return counts[:: -math.ceil(len(counts) / _MOST_COUNTS) or 1][::-1]
+    """Return the counts of microbatches that leave few places empty, for a rank that has this many rows.
+
+    They are those that divide the rows, or an even spread of them if there are very many, and those that give the rank
+    a power of two.
+    """
+    counts = [count for count in range(1, min(rows, MAX_MICROBATCHES) + 1) if rows % count == 0]
+    counts = counts[:: -math.ceil(len(counts) / _MOST_COUNTS)] + [-(-rows >> n) for n in range(rows.bit_length())]
+    return sorted({count for count in counts if count <= MAX_MICROBATCHES})
 
 
 def _promise(ranked: Ranked) -> tuple[float, float]:

@@ -21,7 +21,7 @@ from autoparallel.cost.moves import Interlude, collective_cost, send_cost
 from autoparallel.cost.optimizer import OPTIMIZERS, Shard
 from autoparallel.ir.nodes import SHARE, Node
 from autoparallel.ir.sharding.layout import MeshShape
-from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE
+from autoparallel.ir.sharding.route import ALL_GATHER
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.microbatches.cuts import balanced
 from autoparallel.microbatches.loop import Order, stages_of
@@ -41,7 +41,21 @@ _BLOCK_REDUCTIONS = 4  # tensor parallelism reduces a block's activations twice 
 # A vector of seconds has those of forward and backward, of the weights' gradients among them, and then of each tier's
 # recomputation.
 _ALL, _WEIGHTS, _TIERS = 0, 1, slice(2, None)
+_CONTEXT = 2  # among the axes of `Guess._standard_choice`
 Axes = tuple[int, ...]
+
+
+class StandardLayout(NamedTuple):
+    """A mesh with the roles of its axes. Those that are not named split the batch."""
+
+    mesh: MeshShape
+    stage_axis: int | None
+    tensor_axis: int | None
+    context_axis: int | None
+
+    @property
+    def batch_axes(self) -> Axes:
+        return tuple(axis for axis, ranks in enumerate(self.mesh) if ranks > 1 and axis not in self[1:])
 
 
 class _Microbatch(NamedTuple):
@@ -53,6 +67,8 @@ class _Microbatch(NamedTuple):
     gradients: float  # the bytes of the gradients before they are reduced
     per_byte: float  # the seconds to gather or reduce one of those bytes
     latency: float  # of doing that for all blocks
+    inner: int  # the ranks of the last axis that shares the weights, if there are several such axes
+    inner_per_byte: float  # as `per_byte`, over that axis alone
 
 
 class Guess:
@@ -88,6 +104,13 @@ class Guess:
         self._stacked = sum(node.result.nbytes for node in workload.stacks) / (graph.parameter_nbytes or 1)
         rules = (workload.analysis.rules[node] for node in self._ops)
         self._most_homes = min((rule.sizes[rule.homes] for rule in rules if rule.homes), default=1)
+        self.has_experts = self._most_homes > 1
+        attending = [node for node in self._ops if spec_of(node).positions and not node.differentiates]
+        # The longest sequence that attention reads, and the bytes of the keys and values of all blocks.
+        self.positions = max(
+            (workload.analysis.rules[x].sizes.get(spec_of(x).positions, 1) for x in attending), default=1
+        )
+        self._keys = sum(self._ops[x][_ALL] * sum(value.nbytes for value in x.operands[1:3]) for x in attending)
         self._op_costs, self._microbatches = functools.cache(self._price_ops), functools.cache(self._in_each_layout)
         self._busiest = functools.cache(self._busiest_share)
 
@@ -98,12 +121,12 @@ class Guess:
             strategies = StrategySet(self._workload.analysis.rules[node], [self._standard_choice(node, mesh)], mesh)
             cost = op_cost(ShardedOp(node, strategies, 0), self._cluster)
             seconds += times * cost.seconds
-            for each in (each for each in cost.collectives if strategies.rule.homes):
+            for each in (each for each in cost.collectives if strategies.rule.homes or each.axes == (_CONTEXT,)):
                 collectives[each] = collectives[each] + times
         return seconds, collectives
 
     def _standard_choice(self, node: Node, mesh: MeshShape) -> Choice:
-        """Return a choice on three axes: two that split the batch, and one for tensor parallelism.
+        """Return a choice on four axes: two that split the batch, one for context and one for tensor parallelism.
 
         On the second axis, tokens go to their experts.
         """
@@ -111,40 +134,45 @@ class Guess:
         batch = next((part for part in parts if part.is_batch), None)
         shunned = {batch and batch.factor, spec_of(node).positions, *rule.synced}
         tensor = max(parts, key=lambda part: (part.factor not in shunned, part.size), default=None)
-        works = batch, batch and batch._replace(goes_home=bool(rule.homes)), tensor
+        sequences = (part for part in parts if part.size == self.positions and not part.is_batch)
+        context = max(sequences, key=lambda part: part.factor in shunned, default=None)
+        works = batch, batch and batch._replace(goes_home=bool(rule.homes)), context, tensor
         return tuple(work if ranks > 1 else None for work, ranks in zip(works, mesh, strict=True))
 
-    def _in_each_layout(
-        self, mesh: MeshShape, stage_axis: int | None, tensor_axis: int | None, count: int
-    ) -> list[_Microbatch]:
-        """Price a microbatch for each usual way to spread experts. All other axes split the batch."""
-        cluster, found, tensor_axes = self._cluster, [], () if tensor_axis is None else (tensor_axis,)
-        data_axes = tuple(axis for axis in range(len(mesh)) if axis not in (stage_axis, tensor_axis) and mesh[axis] > 1)
-        wide, rows = _ranks(mesh, tensor_axes), math.ceil(self._rows / count / _ranks(mesh, data_axes))
-        share = rows / max(self._rows, 1) / wide
-        for home_axes in dict.fromkeys([(), data_axes[:1], data_axes[-1:], data_axes]):
+    def _in_each_layout(self, layout: StandardLayout, count: int) -> list[_Microbatch]:
+        """Price a microbatch for each usual way to spread experts."""
+        cluster, found, mesh, batch_axes = self._cluster, [], layout.mesh, layout.batch_axes
+        tensor_axes, context_axes = (() if axis is None else (axis,) for axis in layout[2:])
+        data_axes = tuple(sorted(batch_axes + context_axes))
+        wide, long = _ranks(mesh, tensor_axes), _ranks(mesh, context_axes)
+        rows = math.ceil(self._rows / count / _ranks(mesh, batch_axes))
+        share = rows / max(self._rows, 1) / wide / long
+        # Keys and values are gathered in forward, and their gradients are reduced.
+        latency, per_byte = _gather(mesh, context_axes, cluster)
+        exchange = 2 * (self._blocks * latency + self._keys * share * long * per_byte)
+        exchange += self._exchange(mesh, tensor_axes, share * wide, cluster)
+        for home_axes in dict.fromkeys([(), batch_axes[:1], batch_axes[-1:], batch_axes]):
             if (homes := _ranks(mesh, home_axes)) > self._most_homes:
                 continue
-            seconds, collectives = self._op_costs((max(1, self._rows // max(rows * homes, 1)), homes, wide))
+            seconds, collectives = self._op_costs((math.ceil(self._rows / (rows * homes)) or 1, homes, long, wide))
             for each, times in collectives.items():
-                seconds = seconds + times * exposed_seconds(each._replace(axes=home_axes), mesh, cluster)
-            exchange = self._exchange(mesh, tensor_axes, share * wide, cluster)
+                axes = context_axes if each.axes == (_CONTEXT,) else home_axes
+                seconds = seconds + times * exposed_seconds(each._replace(axes=axes), mesh, cluster)
             stacks, others = self._stacked / homes / wide, (1 - self._stacked) / wide
             seconds = seconds * (1 + exchange / (seconds[_ALL] or 1))
             seconds[_ALL] += copy_seconds(stacks * self._gradients, cluster)  # no product adds these to their sums
             latency, per_byte = _gather(mesh, data_axes, cluster)
             of_stacks = _gather(mesh, tuple(axis for axis in data_axes if axis not in home_axes), cluster)[1]
-            held = stacks + others
-            per_byte, latency = (stacks * of_stacks + others * per_byte) / held, latency * self._blocks
-            found.append(_Microbatch(seconds, share, held * self._weights, held * self._gradients, per_byte, latency))
+            held, last = stacks + others, data_axes[1:][-1:] if homes == 1 else ()
+            links = (stacks * of_stacks + others * per_byte) / held, latency * self._blocks
+            inner = _ranks(mesh, last), _gather(mesh, last, cluster)[1]
+            found.append(_Microbatch(seconds, share, held * self._weights, held * self._gradients, *links, *inner))
         return found
 
     def _exchange(self, mesh: MeshShape, tensor_axes: Axes, share: float, cluster: Cluster) -> float:
-        """Return the seconds in which tensor parallelism reduces the activations of a share of the batch."""
-        if _ranks(mesh, tensor_axes) == 1:
-            return 0.0
-        latency, per_byte = collective_cost(ALL_REDUCE, tensor_axes, mesh, cluster)
-        return _BLOCK_REDUCTIONS * self._blocks * (latency + self._between * share * per_byte)
+        """Return the seconds in which tensor parallelism scatters and gathers a share of the batch's activations."""
+        latency, per_byte = _gather(mesh, tensor_axes, cluster)
+        return 2 * _BLOCK_REDUCTIONS * self._blocks * (latency + self._between * share * per_byte)
 
     def _busiest_share(self, stages: int, rounds: int, lead: int) -> float:
         """Return the time between two microbatches in the pipeline's steady state, as a share of one's whole time."""
@@ -157,14 +185,23 @@ class Guess:
         """Return the time of a pass that keeps at most `most_kept` of the batch's bytes, or infinity if none can."""
         return seconds[_ALL] + float(np.interp(most_kept, self._kept[::-1], seconds[_TIERS][::-1], left=math.inf))
 
+    def work(self, layout: StandardLayout, count: int) -> float:
+        """Return the seconds of a step that recomputes nothing, and waits neither for weights nor for other stages."""
+        least = min(one.seconds[_ALL] for one in self._microbatches(layout, count))
+        return count * least / stages_of(layout.mesh, layout.stage_axis)
+
     def of(self, config: MicrobatchConfig, budget: int) -> tuple[float, float]:
         """Return the step's seconds, which are infinite if it does not fit, and the least bytes in which it would."""
-        layouts = self._microbatches(config.mesh, config.loop.stage_axis, config.tensor_axis, config.loop.count)
+        layout = StandardLayout(config.mesh, config.loop.stage_axis, config.tensor_axis, config.context_axis)
+        layouts = self._microbatches(layout, config.loop.count)
         seconds, nbytes = zip(*(step for each in layouts for step in self._steps(config, each, budget)), strict=True)
         return min(seconds), min(nbytes)
 
     def _steps(self, config: MicrobatchConfig, one: _Microbatch, budget: int) -> Iterator[tuple[float, float]]:
-        """Yield the seconds and the least bytes with the weights gathered once a step, and then for each use."""
+        """Yield the seconds and the least bytes for each usual way to hold weights and gradients between microbatches.
+
+        Each is held whole, or sharded over the last axis that shares it, or over all of them.
+        """
         cluster, count, order, axis = self._cluster, config.loop.count, config.order, config.loop.stage_axis
         stages, send, handover = stages_of(config.mesh, axis), 0.0, 0.0
         if axis is not None:
@@ -178,15 +215,27 @@ class Guess:
         deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._kept[0]
         loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
         sharded = self._gradients / self._devices + self._in_flight * (one.weights + one.gradients)
-        for is_resident in (False,) if config.loop.recasts else (True, False):
-            fixed = self._stored + self._working * one.share + (weights + gradients if is_resident else sharded)
+        whole, spread = (1.0, 0.0), (0.0, one.per_byte)  # the share that is held, and what each use pays for a byte
+        within = [((1 / one.inner, one.inner_per_byte),) * 2] * (one.inner > 1)
+        ways = [] if config.loop.recasts else [(whole, whole), (whole, spread), *within]
+        for (has_weights, to_gather), (has_gradients, to_reduce) in [*ways, (spread, spread)]:
+            fixed = self._stored + self._working * one.share + has_weights * weights + has_gradients * gradients
+            fixed += (
+                sharded * (has_gradients < 1)
+                + (not has_weights and not config.loop.recasts) * self._weights / self._devices
+            )
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
             turn, around = busiest * self._recomputing(one.seconds, most_kept), handover
-            if is_resident:
-                around += (weights + gradients) * one.per_byte + 2 * latency
-            else:  # its gradients are widened and packed, and the collectives slow what they hide behind
-                flight = (2 * weights + gradients) * one.per_byte + 3 * latency
-                turn = max(cluster.together(turn, flight), flight) + stream_seconds(weights + gradients, cluster)
+            around += (has_weights > 0) * (weights * (one.per_byte - to_gather) + latency)
+            around += (has_gradients > 0) * (gradients * (one.per_byte - to_reduce) + latency)
+            if (
+                has_gradients < 1
+            ):  # its gradients are widened and packed, and the collectives slow what they hide behind
+                flight = 2 * weights * to_gather + gradients * to_reduce + (1 + 2 * (has_weights < 1)) * latency
+                # Nothing hides the gather of a turn's first block, nor the reduction of its last.
+                exposed = flight * min(1.0, order.rounds * stages / self._blocks)
+                turn = max(cluster.together(turn, flight - exposed) + exposed, flight)
+                turn += stream_seconds(weights + gradients, cluster)
             if config.loop.recasts:  # forward and backward each read the stored shards, and write their casts
                 turn += 2 * stream_seconds((self._gradients + self._weights) / self._devices, cluster)
             sending = 2 * order.rounds * send
@@ -205,7 +254,7 @@ class Guess:
         All work and memory are split evenly, and only the busiest of the device and its links counts.
         """
         mesh, cluster, devices = sub_axes.shape, seen_by(sub_axes, self._cluster), self._devices
-        compute = self._recomputing(self._op_costs((1, 1, 1))[0] / devices, (budget - self._stored) * devices)
+        compute = self._recomputing(self._op_costs((1, 1, 1, 1))[0] / devices, (budget - self._stored) * devices)
         trained, links = self._gradients * (1 - self._stacked), []
         for first in range(len(mesh) + 1):  # of the axes of tensor parallelism
             data_axes, tensor_axes = tuple(range(first)), tuple(range(first, len(mesh)))

@@ -35,7 +35,9 @@ class MicrobatchConfig(View):
 
     loop: Loop
     order: Order = Order()  # noqa: RUF009
-    tensor_axis: int | None = None  # in the standard layout that the solver's plan competes with
+    # These axes are those of the standard layout that the solver's plan competes with.
+    tensor_axis: int | None = None
+    context_axis: int | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -61,9 +63,10 @@ class LoopPlanner(Planner):
         super().__init__(workload, config.mesh, settings, constraints, (), clock, cadence)
 
     def _standard_styles(self) -> dict[str, Style]:
-        axis, inner = self.config.tensor_axis, within_stage(self.mesh, self.stage_axis)
-        name = "FSDP" if axis is None else "FSDP with tensor parallelism"
-        return {f"{name}, with the same microbatches": sharded_data_parallel(self.workload, inner, None, axis)}
+        axes, inner = (self.config.tensor_axis, self.config.context_axis), within_stage(self.mesh, self.stage_axis)
+        kinds = " and ".join(kind for kind, axis in zip(("tensor", "context"), axes, strict=True) if axis is not None)
+        name = f"FSDP with {kinds} parallelism" if kinds else "FSDP"
+        return {f"{name}, with the same microbatches": sharded_data_parallel(self.workload, inner, None, *axes)}
 
     def _fastest_found(self, search: Search) -> PricedPlan:
         """Solve the standard style first, so that the free search can stop as soon as it is no faster."""

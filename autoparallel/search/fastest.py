@@ -72,6 +72,8 @@ class Fastest:
         try:
             settings = replace(self._settings, time_limit=max(seconds, 1e-6))
             planner = view.planner(settings, self._constraints, self._clock)
+            if self.best and self._is_plain and view.is_plain and planner.is_no_better_than(*self.best):
+                return None
             found = planner.best()
         except (InfeasibleError, TimeoutError) as error:
             self._failures.append(error)

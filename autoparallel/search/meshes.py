@@ -32,6 +32,7 @@ def wider_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
 def default_axis_names(mesh: MeshShape, stage_axis: int | None = None) -> tuple[str, ...]:
     if stage_axis is not None:
         others = default_axis_names(mesh[1:]) if len(mesh) > 1 else ()
+        others = ("dp", "cp", "tp") if len(others) == 3 else others
         return (*others[:stage_axis], "pp", *others[stage_axis:])
     return {1: ("dp",), 2: ("dp", "tp")}.get(len(mesh), tuple(f"axis{axis}" for axis in range(len(mesh))))
 

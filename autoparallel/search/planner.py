@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ from compat.patching import without_collecting
 _MEMORY = slice(EARLY, LATE + 1)
 _MAX_FITS = 5
 _CLOSE_FIT = 0.99
+_AGREEING = 1.02  # the most that the simulator's time may be over the solver's, where they count as agreeing
 _BUCKET_NBYTES = 16 << 20
 _MOST_FREE_AXES = 3
 # Shares of the time limit. The rest is for the last simulation, and for writing the plan down.
@@ -205,7 +207,8 @@ class Planner:
             solution = search.solve(self.limits(self.budget - unmodelled - margin))
             if solution is None:
                 break
-            if rival and self.is_late:  # simulating every stage again would overrun the limit
+            # Simulating every stage again would overrun the limit, or could gain only less than the tolerance.
+            if rival and (self.is_late or solution.cost > rival.solution.cost * (1 - self.settings.tolerance)):
                 return replace(rival, solution=replace(rival.solution, bound=solution.bound))
             found = self.priced(solution, kept)
             if rival and found.seconds >= rival.seconds:
@@ -231,9 +234,24 @@ class Planner:
         kept = candidates_in_style(self.variables, self.styles[name])
         return self.fit(Search(self.problem.restricted(kept), self.settings.tolerance, self.deadline), kept)
 
+    @cached_property
+    def _search(self) -> Search:
+        return Search(self.problem, self.settings.tolerance, self.deadline)
+
+    @without_collecting()
+    def is_no_better_than(self, other: Planner, rival: PricedPlan) -> bool:
+        """Return whether the solver alone shows that another mesh's plan is as fast as any on this one.
+
+        It can only where the simulator has agreed with it about that plan.
+        """
+        if rival.seconds > _AGREEING * rival.solution.cost:
+            return False
+        solution = self._search.solve(self.limits(self.budget - other.unmodelled))
+        return bool(solution and solution.cost > rival.solution.cost * (1 - self.settings.tolerance))
+
     @without_collecting()
     def best(self) -> PricedPlan:
-        search = Search(self.problem, self.settings.tolerance, self.deadline)
+        search = self._search
         best = self._fastest_found(search)
         self.ran_ilp = search.ran_ilp
         if any(isinstance(instr, AsyncProduct) for instr in best.simulation.instructions):

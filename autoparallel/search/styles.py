@@ -21,23 +21,32 @@ Style = Callable[[Node, Choice], bool]
 
 
 def sharded_data_parallel(
-    workload: Workload, mesh: MeshShape, replicated_axis: int | None, tensor_axis: int | None
+    workload: Workload,
+    mesh: MeshShape,
+    replicated_axis: int | None,
+    tensor_axis: int | None,
+    context_axis: int | None = None,
 ) -> Style:
     axes = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
+    batch_axes = {*axes} - {tensor_axis, context_axis}
 
     def allows(node: Node, choice: Choice) -> bool:
         if node.kind == "parameter":
             data_axes = [axis for axis in axes if axis != tensor_axis]
             return all(_factor(choice[axis]) == (None if axis == replicated_axis else "d0") for axis in data_axes)
-        if not all(isinstance(work := choice[axis], Part) and work.is_batch == (axis != tensor_axis) for axis in axes):
+        if not all(isinstance(work := choice[axis], Part) and work.is_batch == (axis in batch_axes) for axis in axes):
             return False
         if positions := spec_of(node).positions:
-            return positions not in map(_factor, choice)
+            return all(_factor(choice[axis]) != positions for axis in axes if axis != context_axis)
         if any(isinstance(work, Part) and work.goes_home for work in choice):
             return False
         operands = zip(node.operands, workload.analysis.rules[node].operands, strict=True)
         weights = [dims for value, dims in operands if value.node in workload.graph.weights]
-        return tensor_axis is None or not weights or any(_factor(choice[tensor_axis]) in dim for dim in weights[-1])
+        return not weights or all(
+            any(_factor(choice[axis]) in dim for dim in weights[-1]) == (axis == tensor_axis)
+            for axis in (tensor_axis, context_axis)
+            if axis is not None
+        )
 
     return allows
 

@@ -139,3 +139,13 @@ def _from_a_file(mesh, path):
 def test_a_pipelined_plan_applies_to_other_sizes(ranks, tmp_path):
     plan(*models.gpt2(8), (2,), microbatches=4, roles=(P,), outputs=("loss",)).save(tmp_path / "plan.json")
     ranks.run(_from_a_file, (2,), tmp_path / "plan.json")
+
+
+def test_long_rows_on_many_devices_get_four_axes():
+    found = plan(*large(8, 1 << 14, 4, 4096), 128, SLOW_NETWORK, BF16, microbatches="auto", outputs=("loss",))
+    assert found.axis_names == ("pp", "dp", "cp", "tp") and found.roles[2:] == ("context", "tensor")
+
+
+def test_a_prime_count_of_rows_needs_no_microbatches_of_one_row():
+    found = plan(*large(61, 2048, 2), (2,), "h100", BF16, "8GiB", microbatches="auto", outputs=("loss",))
+    assert 1 < found.microbatches < 31
