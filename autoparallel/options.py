@@ -16,12 +16,13 @@ from autoparallel import limits
 
 AUTO = "auto"
 # What `rewrites=False` leaves out. A benchmark may leave out only some, to see what each one gives.
-FUSED_KERNELS, CHUNKED_LOSS, MIN_CUT_RECOMPUTATION, ASYNC_TP, UNPADDING = REWRITES = (
+FUSED_KERNELS, CHUNKED_LOSS, MIN_CUT_RECOMPUTATION, ASYNC_TP, UNPADDING, RELAYS = REWRITES = (
     "fused kernels",
     "chunked loss",
     "min-cut recomputation",
     "async tensor parallelism",
     "unpadding",
+    "one copy for each node",
 )
 Function = TypeVar("Function", bound=Callable[..., Any])
 

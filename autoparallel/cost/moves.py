@@ -31,6 +31,8 @@ NETWORK_EFFICIENCY = 0.9
 _TREE_EFFICIENCY, _SWITCH_EFFICIENCY = 0.92, 0.85
 _SWITCH_HOPS = 4  # to the switch and back for the sum, and again to spread it
 _USUAL_NBYTES = 16 << 20
+# The two legs of a relayed all-to-all: to the rank at the same place in each node, and among the ranks of one node.
+BETWEEN_NODES, INSIDE_NODES = "all_to_all between nodes", "all_to_all inside nodes"
 
 
 @functools.cache
@@ -53,6 +55,12 @@ def leaves_nodes(axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> bo
     return any(_sharing_a_node(axis, mesh, cluster) for axis in axes)
 
 
+def neighbours_on(mesh: MeshShape, cluster: Cluster) -> tuple[int, ...]:
+    """Return, for each axis, how many members of a process group share a node, or () if all ranks are in one."""
+    sharing = [_sharing_a_node(axis, mesh, cluster) for axis in range(len(mesh))]
+    return tuple(count or ranks for count, ranks in zip(sharing, mesh, strict=True)) if any(sharing) else ()
+
+
 def collective_cost(
     kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster, nbytes: float = _USUAL_NBYTES
 ) -> tuple[float, float]:
@@ -60,10 +68,28 @@ def collective_cost(
 
     They are those of the algorithm that is fastest for `nbytes`, which is the one that NCCL picks.
     """
+    if kind in (ALL_TO_ALL, BETWEEN_NODES, INSIDE_NODES):
+        return _all_to_all_cost(kind, axes, mesh, cluster)
     ring = _ring_cost(kind, axes, mesh, cluster)
     if kind != ALL_REDUCE or not cluster.is_gpu:
         return ring
     return min(ring, *_tree_costs(axes, mesh, cluster), key=lambda cost: cost[0] + nbytes * cost[1])
+
+
+@functools.cache
+def _all_to_all_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
+    """Return the cost of an all-to-all. The shares for a rank's own node take its links, the rest its card."""
+    ranks = math.prod(mesh[axis] for axis in axes)
+    together = math.prod(_sharing_a_node(axis, mesh, cluster) or mesh[axis] for axis in axes)
+    ranks, together = {BETWEEN_NODES: (-(-ranks // together), 1), INSIDE_NODES: (together, together)}.get(
+        kind, (ranks, together)
+    )
+    link = cluster.node_bandwidth * NODE_EFFICIENCY
+    card = min(link, cluster.network_bandwidth * NETWORK_EFFICIENCY)
+    hop = cluster.node_hop_seconds + (cluster.network_hop_seconds - cluster.node_hop_seconds) / together * (
+        ranks > together
+    )
+    return cluster.collective_seconds + (ranks - 1) * hop, max((together - 1) / link, (ranks - together) / card) / ranks
 
 
 @functools.cache
@@ -91,8 +117,7 @@ def _ring_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Clust
     if any(sharing.values()):
         together = math.prod(count or mesh[axis] for axis, count in sharing.items())
         # A ring leaves each node once, through the network cards of all its members there.
-        nics = 1 if kind == ALL_TO_ALL else together
-        bandwidth = min(bandwidth, nics * cluster.network_bandwidth * NETWORK_EFFICIENCY)
+        bandwidth = min(bandwidth, together * cluster.network_bandwidth * NETWORK_EFFICIENCY)
         hop += (cluster.network_hop_seconds - hop) / together
     rounds = 2 if kind == ALL_REDUCE else 1
     return cluster.collective_seconds + rounds * (ranks - 1) * hop, rounds * (ranks - 1) / ranks / bandwidth

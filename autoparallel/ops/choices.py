@@ -176,6 +176,14 @@ class StrategySet:
         return bool(rule.linear) and (operand is None or operand in rule.linear[group])
 
 
+class OpOptions(NamedTuple):
+    """The options of a plan that matter to an op which runs several kernels and collectives by itself."""
+
+    compiles: bool = False
+    # For each mesh axis, how many members of a process group share a node. If it is empty, no rank relays for another.
+    neighbours: tuple[int, ...] = ()
+
+
 class ShardedOp(NamedTuple):
     """A node under one of its strategies, as the rank with the largest shards runs it."""
 
@@ -183,6 +191,7 @@ class ShardedOp(NamedTuple):
     strategies: StrategySet
     choice: int
     only_state: bool = False  # nothing reads its results, except the state that it keeps for backward
+    options: OpOptions = OpOptions()
 
     @property
     def work(self) -> float:
@@ -196,6 +205,13 @@ class ShardedOp(NamedTuple):
     @property
     def group_size(self) -> int:
         return math.prod(self.strategies.mesh[axis] for axis in self.group_axes)
+
+    @property
+    def relay_size(self) -> int:
+        """How many consecutive members of the op's group share a node and relay for each other, or 1 if none do."""
+        neighbours = dict(enumerate(self.options.neighbours))
+        together = math.prod(neighbours.get(axis, 1) for axis in self.group_axes)
+        return together if together < self.group_size and not self.group_size % together else 1
 
     def operand_shapes(self, coords: Coords | None = None) -> list[Shape]:
         """Return the shapes of the operands' shards, on the rank at `coords` or else on the first."""

@@ -87,7 +87,7 @@ def workspace_nbytes(op: ShardedOp, cluster: Cluster) -> int:
 
 def shard_shapes(op: ShardedOp) -> list[tuple[Value, Shape]]:
     """Return each tensor that an op reads or writes, with the shape of its largest shard."""
-    node, strategies, choice, _ = op
+    node, strategies, choice, *_ = op
     tensors = zip(
         (*node.operands, *node.results), (*strategies.operand_layouts, *strategies.result_layouts), strict=True
     )

@@ -48,14 +48,14 @@ class LocalOp:
     """The view that a rule's `adapt` and `local` functions get of one rank's shard of a node."""
 
     def __init__(self, op: ShardedOp, rank: Rank, position: int = 0) -> None:
-        node, strategies, choice, self.only_state = op
+        node, strategies, choice, self.only_state, self.options, *_ = op
         self.position = position  # its index among the instructions that are emitted together
         self.rank, self.rule, self.manual = rank, strategies.rule, node.manual
         self.mesh: MeshShape = strategies.mesh
         self.splits, self._synced_axes = strategies.splits[choice], list(dict.fromkeys(strategies.exchanges[choice]))
         self._group_axes = strategies.group_axes[choice]
         self.group = rank.rank_group(self._group_axes) if self._group_axes else None
-        self._op = op
+        self._op, self.relay_size = op, op.relay_size
         self.result_shapes: list[Shape] = [
             local_shape(value.shape, layouts[choice], self.mesh, rank.coords) if value else ()
             for value, layouts in zip(node.results, strategies.result_layouts, strict=True)

@@ -112,6 +112,8 @@ class PlanData:
     advice: str = ""  # what the report suggests
     optimizer_time: Amount = 0.0  # the predicted seconds of the optimizer's update
     offload: OffloadPlan | None = None  # None if every tensor stays on the devices
+    # For each sub-axis, how many of its ranks share a node. It is empty unless they relay tokens for each other.
+    neighbours: tuple[Positive, ...] = ()
 
     def __repr__(self) -> str:
         return (
@@ -135,6 +137,7 @@ class PlanData:
         later = (self.sub_axes, self.flattens, *looped, *[True] * self.overlaps_products, *["compiles"] * self.compiles)
         later += tuple(sorted((path, each.digest()) for path, each in self.regions.items()))
         later += (self.offload.nodes,) if self.offload else ()
+        later += (self.neighbours,) if self.neighbours else ()
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]
 
 

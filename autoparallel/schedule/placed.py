@@ -15,7 +15,7 @@ from autoparallel.ir.sharding.layout import Layout, MeshShape
 from autoparallel.ir.sharding.placements import Codes
 from autoparallel.ir.sharding.route import Move, route
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.ops.choices import ShardedOp, StrategySet, choice_codes
+from autoparallel.ops.choices import OpOptions, ShardedOp, StrategySet, choice_codes
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Placed:
     flattens: bool  # whether a move over several axes is one collective
     overlaps_products: bool  # whether products run beside the collectives of activations
     compiles: bool  # whether kernels are fused
+    neighbours: tuple[int, ...]  # as in `OpOptions`
     per_rank: bool  # whether each rank runs the graph on a batch of its own
 
     @property
@@ -105,7 +106,8 @@ class Placed:
         return route(source, target, self.mesh, self.flattens, self.stage_axis)
 
     def op(self, node: Node, only_state: bool = False) -> ShardedOp:
-        return ShardedOp(node, self.strategy_sets[node], self.choices[node], only_state)
+        options = OpOptions(self.compiles, self.neighbours)
+        return ShardedOp(node, self.strategy_sets[node], self.choices[node], only_state, options)
 
     def group_axes(self, node: Node) -> tuple[int, ...]:
         return self.strategy_sets[node].group_axes[self.choices[node]]

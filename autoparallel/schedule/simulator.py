@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from autoparallel.cost.cluster import Cluster
-from autoparallel.cost.moves import collective_cost, leaves_nodes
+from autoparallel.cost.moves import BETWEEN_NODES, INSIDE_NODES, collective_cost, leaves_nodes
 from autoparallel.ir.sharding.layout import MeshShape
+from autoparallel.ir.sharding.route import ALL_TO_ALL
 from autoparallel.ops.cost import CostCache
 from autoparallel.schedule.collectives import Collective, Staging, Start, Transfer, staging_of
 from autoparallel.schedule.fusion import Group, fused_costs, fusion_groups
@@ -66,7 +67,13 @@ class _Links:
         self._flying = flying = [other for other in self._flying if other.end > now]
         start = max([now, *(other.end for other in flying if not set(axes).isdisjoint(other.axes))])
         seconds = latency + nbytes * per_byte
-        load = nbytes * per_byte / (seconds or 1) * leaves_nodes(axes, self._mesh, self._cluster)
+        load = (
+            nbytes
+            * per_byte
+            / (seconds or 1)
+            * (kind != INSIDE_NODES and leaves_nodes(axes, self._mesh, self._cluster))
+        )
+        kind = ALL_TO_ALL if kind in (BETWEEN_NODES, INSIDE_NODES) else kind
         own = _Message(kind, axes, nbytes, start, start + seconds, load)
         for at, other in enumerate(flying if load else ()):
             shared = min(own.end, other.end) - max(own.start, other.start)

@@ -167,6 +167,7 @@ class Planner:
             flattens=self.flattens,
             overlaps_products=prefetch and settings.cluster.overlaps and ASYNC_TP not in settings.without,
             compiles=settings.compile,
+            neighbours=self.workload.op_options(self.mesh, settings).neighbours,
             per_rank=self.workload.per_rank,
         )
 

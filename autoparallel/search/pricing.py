@@ -68,15 +68,15 @@ class Pricing:
         self.variables, self.recomputation, self.cadence = variables, recomputation, cadence
         self.tables = MoveTables(mesh, settings.cluster, flattens, workload.stage_axis)
         self.seconds: dict[StrategySet, np.ndarray] = {}
+        self._options = workload.op_options(mesh, settings)
         self.runs, self.kept = zip(*recomputation.needs, strict=True)
         self.cover = self._cover(bucket_nbytes)
 
     def by_choice(self, node: Node) -> np.ndarray:
         strategies, cluster = self.variables.strategy_sets[node], self.settings.cluster
         if strategies not in self.seconds:
-            self.seconds[strategies] = np.array(
-                [op_seconds(ShardedOp(node, strategies, at), cluster) for at in range(len(strategies.choices))]
-            )
+            ops = (ShardedOp(node, strategies, at, False, self._options) for at in range(len(strategies.choices)))
+            self.seconds[strategies] = np.array([op_seconds(op, cluster) for op in ops])
         return self.seconds[strategies]
 
     def _cover(self, bucket_nbytes: int) -> dict[Node, tuple[int, float]]:

@@ -8,19 +8,22 @@ from typing import Any, TypeVar
 
 import torch
 
+from autoparallel.cost.moves import neighbours_on
 from autoparallel.ir.blocks import find_segments
 from autoparallel.ir.bodies import Bodies
 from autoparallel.ir.kinds import SCALE
 from autoparallel.ir.names import node_names, output_names
 from autoparallel.ir.nodes import Graph, Node, Value
 from autoparallel.ir.per_rank import with_own_terms
+from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.tangents import expected_tangents, idle_nodes
 from autoparallel.ir.unroll import unroll
 from autoparallel.ops.analysis import Analysis
-from autoparallel.ops.choices import ShardedOp, StrategySet
+from autoparallel.ops.choices import OpOptions, ShardedOp, StrategySet
 from autoparallel.ops.cost import op_seconds
 from autoparallel.ops.fusible import fused_share
 from autoparallel.ops.registry import is_heavy
+from autoparallel.options import RELAYS
 from autoparallel.passes.order import NO_SAVINGS, Savings, build_graph
 from autoparallel.search.settings import Settings
 from autoparallel.search.skipping import NotRepeated, Run
@@ -120,14 +123,25 @@ class Workload:
             if value.node in self.graph.weights and dims[:1] == ((rule.homes,),)
         }
 
+    def op_options(self, mesh: MeshShape, settings: Settings) -> OpOptions:
+        is_relayed = self._has_homes and RELAYS not in settings.without
+        return OpOptions(settings.compile, neighbours_on(mesh, settings.cluster) if is_relayed else ())
+
+    @cached_property
+    def _has_homes(self) -> bool:
+        return any(rule.homes for rule in self.analysis.rules.values())
+
     def share(self, node: Node, settings: Settings) -> float:
         """Return the fraction of the node's time that remains after fusion."""
         return fused_share(node, self.graph, self.analysis.rules) if settings.compile else 1.0
 
     def seconds(self, node: Node, settings: Settings) -> float:
         """Return the cost model's time for the node, on whole tensors on one device."""
-        op = ShardedOp(node, StrategySet(self.analysis.rules[node], [(None,)], (1,)), 0)
-        key = self.graph.signatures[node], settings.cluster, *(value.stride for value in (*node.operands, *node.values))
+        op = ShardedOp(
+            node, StrategySet(self.analysis.rules[node], [(None,)], (1,)), 0, False, OpOptions(settings.compile)
+        )
+        strides = (value.stride for value in (*node.operands, *node.values))
+        key = self.graph.signatures[node], settings.cluster, settings.compile, *strides
         return self.remembered(key, lambda: op_seconds(op, settings.cluster)) * self.share(node, settings)
 
     @cached_property

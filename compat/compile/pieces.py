@@ -149,6 +149,27 @@ class PieceCode:
         return self._results.fill(self._freeing[strides](tensors))
 
 
+class AnyLength:
+    """A function of tensors that Inductor compiles once, for any length of one dimension of each tensor.
+
+    With `is_deterministic`, every process compiles it to kernels that round alike.
+    """
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]], is_deterministic: bool = False) -> None:
+        self.run_flat, self._key, self._is_deterministic = function, register(self), is_deterministic
+        frame = types.FunctionType(_frame.__code__.replace(co_name=f"rows_{self._key}"), globals())
+        self._compiled = torch.compile(frame, dynamic=False)
+
+    def __call__(self, tensors: Sequence[Tensor], dims: Sequence[int | None]) -> tuple[Tensor, ...]:
+        """Run the function. `dims` has the dimension of each tensor that varies, or None."""
+        tensors = [tensor.detach() for tensor in tensors]  # Dynamo would also guard on the tensor that one views
+        for tensor, dim in zip(tensors, dims, strict=True):
+            if dim is not None:
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        with _inductor_settings(self._is_deterministic):
+            return self._compiled(self._key, *tensors)
+
+
 @torch.compiler.allow_in_graph
 def run_piece(key: str, *tensors: Tensor) -> tuple[Tensor, ...]:
     before = set_eval_frame(None)

@@ -96,3 +96,22 @@ def divisor(node: Node) -> int:
     """Return the divisor if the node is a rounding division by a positive integer, or else 0."""
     rounds = node.kind == "aten::floor_divide" or (node.kind == "aten::div" and node.args.get("rounding_mode"))
     return max(node["other"], 0) if rounds and type(node["other"]) is int else 0
+
+
+def chosen_groups(choices: Value, experts: int) -> tuple[int, int] | None:
+    """Return the number of groups of experts and how many of them a token picks, if it picks its experts in those.
+
+    The sign of that is a `topk` of scores that are masked, group by group, by an earlier `topk`. Only prices depend
+    on it, so it need not be a proof.
+    """
+    pick = origin(choices).node
+    masking = origin(pick["self"]).node if pick.kind == "aten::topk" else pick
+    if masking.kind not in aten_names("masked_fill where"):
+        return None
+    mask = masking["mask" if masking.kind == "aten::masked_fill" else "condition"].node
+    while mask.kind in RESHAPES | aten_names("_to_copy expand bitwise_not logical_not"):
+        mask = mask.operands[0].node
+    if mask.kind != "aten::scatter" or origin(mask["index"]).node.kind != "aten::topk":
+        return None
+    groups, picked = mask.result.shape[-1], mask["index"].shape[-1]
+    return (groups, picked) if picked < groups and not experts % groups else None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,18 +13,40 @@ import torch
 from autoparallel.cost import kernels
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import copy_seconds
-from autoparallel.cost.moves import Cost, Interlude
-from autoparallel.ir.nodes import Value
+from autoparallel.cost.moves import BETWEEN_NODES, INSIDE_NODES, Cost, Interlude
+from autoparallel.ir.nodes import Node, Value
 from autoparallel.ir.sharding.route import ALL_TO_ALL
 from autoparallel.ops.choices import ShardedOp
 from autoparallel.ops.cost import VECTOR_NBYTES, pass_of
+from autoparallel.ops.fusible import REDUCING
 from autoparallel.ops.moe.kinds import ROUTE
-from autoparallel.ops.moe.program import GROUPED, LOOKUP, PLAIN, TOTAL, Half, Line, Program
+from autoparallel.ops.moe.program import GROUPED, LOOKUP, PLAIN, PUT, TAKE, TOTAL, Half, Line, Program
 from autoparallel.ops.moe.rules import IMBALANCE, half_of, line_flops, rounds_of
+from autoparallel.ops.moe.steps import Step, Steps, most_row_nbytes, steps_of
 
-# The kernel launches to sort and count a round's slots, and to find where each token goes and what arrives.
-_SORTING_LAUNCHES, _SENDING_LAUNCHES = 16, 48
+# The kernel launches to sort and count a round's slots, to find where each token goes and what arrives, to find what
+# a rank relays, and to list the rows of each token for a fused sum.
+_SORTING_LAUNCHES, _SENDING_LAUNCHES, _RELAYING_LAUNCHES, _TABLE_LAUNCHES = 16, 48, 20, 8
 _READ_SECONDS = 1e-4  # the device idles while the host reads from it and launches the next kernel
+
+
+def _copies(node: Node, own: int) -> float:
+    """Return how many copies of a token are sent, if one goes to each run of `own` experts that has any of its own.
+
+    Any set of groups is taken to be as likely as another, and so is any set of experts in those groups.
+    """
+    experts, per_token = node["experts"], node["per_token"]
+    groups, picked = node["groups"] or (1, 1)
+    spanned, eligible = -(-own * groups // experts), experts // groups * picked
+    if per_token > eligible:
+        return min(per_token, experts / own)
+    missed = sum(
+        math.comb(spanned, hit)
+        * math.comb(groups - spanned, picked - hit)
+        * math.comb(eligible - own * hit // spanned, per_token)
+        for hit in range(min(spanned, picked) + 1)
+    )
+    return (1 - missed / (math.comb(groups, picked) * math.comb(eligible, per_token))) * experts / own
 
 
 class Load(NamedTuple):
@@ -31,7 +55,8 @@ class Load(NamedTuple):
     experts: int
     rounds: int
     ranks: int  # the size of the process group
-    distinct: float  # tokens sent per slot, if any set of experts is as likely as another
+    distinct: float  # the tokens that are sent to ranks, per slot
+    relayed: float  # the tokens that are sent to nodes, per slot, or 0 if they go straight to their ranks
 
     @staticmethod
     def of(op: ShardedOp) -> Load:
@@ -41,17 +66,22 @@ class Load(NamedTuple):
         for axis in op.group_axes:
             own = -(-own // op.strategies.mesh[axis])
         rows = slots * ranks * min(IMBALANCE * own / experts, 1)
-        missed = math.comb(experts - own, per_token) / math.comb(experts, per_token) if per_token <= experts else 0
-        distinct = (1 - missed) * experts / (own * per_token)
-        return Load(slots, rows, own, rounds_of(node, slots, ranks > 1), ranks, distinct)
+        relayed = _copies(node, min(own * op.relay_size, experts)) * (op.relay_size > 1 and per_token > 1)
+        rounds = rounds_of(node, slots, ranks > 1)
+        return Load(slots, rows, own, rounds, ranks, _copies(node, own) / per_token, relayed / per_token)
 
-    def travelling(self, repeats: int) -> float:
-        """Return how many elements the rank sends or receives, if each serves `repeats` slots."""
-        return max(self.rows, self.slots) * (self.distinct if repeats > 1 else 1)
+    def legs(self, repeats: int) -> list[tuple[str, float]]:
+        """Return each all-to-all's kind and its elements in one round, for elements that serve `repeats` slots."""
+        most = max(self.rows, self.slots) / self.rounds
+        if self.ranks == 1 or repeats == 1:
+            return [(ALL_TO_ALL, most)] * (self.ranks > 1)
+        if self.relayed:
+            return [(BETWEEN_NODES, most * self.relayed), (INSIDE_NODES, most * self.distinct)]
+        return [(ALL_TO_ALL, most * self.distinct)]
 
-    def copied(self, repeats: int) -> float:
-        """Return how many elements are copied by index to make the rows, at the sender and the receiver."""
-        return self.rows + (self.travelling(repeats) if self.ranks > 1 else 0)
+    def arriving(self, repeats: int) -> float:
+        """Return how many elements the rows of one round are made of."""
+        return self.rows / self.rounds * (self.distinct if repeats > 1 else 1)
 
 
 def _is_looped(line: Line, cluster: Cluster) -> bool:
@@ -60,97 +90,163 @@ def _is_looped(line: Line, cluster: Cluster) -> bool:
     return line.role in GROUPED and cluster.is_gpu and not has_kernel
 
 
-def _line_seconds(line: Line, program: Program, rows: float, experts: int, cluster: Cluster) -> float:
-    def numel(value: Value) -> float:
-        if extent := program.extents.get(value):
-            return math.prod(extent.shape) * (1 if extent.dim is None else rows)
-        return value.numel if line.role == PLAIN else experts * math.prod(value.shape[1:])
+class _Work:
+    """The time of one run of a program's steps: on one round's rows, or on those of one expert."""
 
-    if program.is_view(line):
-        return 0.0
-    values = [*line.reads[line.role == LOOKUP :], *line.writes]
-    nbytes, result = sum(numel(value) * value.itemsize for value in values), line.writes[0]
-    if flops := line_flops(line, program) * rows:
-        outputs, is_looped = max(numel(result), 1), _is_looped(line, cluster)
-        calls, depth = experts if is_looped else 1, flops / (2 * outputs)
-        each = kernels.matmul_seconds(outputs / calls, depth, nbytes / calls, result.itemsize, VECTOR_NBYTES, cluster)
-        if not is_looped:
-            return each
-        zeroing = kernels.pass_seconds(kernels.STREAM, outputs * result.itemsize, outputs, 0, cluster)
-        return zeroing + calls * max(each, cluster.host_seconds)
-    kind = pass_of(line.node) if line.role == PLAIN else kernels.REDUCTION if line.role == TOTAL else kernels.STRIDED
-    return kernels.pass_seconds(kind, nbytes, max(map(numel, values)), rows, cluster)
+    def __init__(self, program: Program, steps: Steps, load: Load, cluster: Cluster) -> None:
+        self._program, self._cluster, self.runs = program, cluster, load.experts if program.one_by_one else 1
+        self._rows, self._experts = load.rows / (load.rounds * self.runs), load.experts // self.runs
+        lines = [line for step in steps.urgent for line in step.lines]
+        # A gather reads an element again for each of its rows.
+        self._ends = {x.reads[0]: self._numel(x.writes[0]) for x in lines if x.role == TAKE}
+        for line in (line for line in lines if line.role == PUT):
+            elements = load.arriving(steps.repeats(line))
+            self._ends[line.writes[0]] = elements * math.prod(program.extents[line.reads[0]].shape)
+
+    def _numel(self, value: Value, is_stack: bool = False) -> float:
+        if extent := self._program.extents.get(value):
+            return math.prod(extent.shape) * (1 if extent.dim is None else self._rows)
+        if value in self._ends:
+            return self._ends[value]
+        return self._experts * math.prod(value.shape[1:]) if is_stack else value.numel
+
+    def step_seconds(self, step: Step) -> float:
+        """Return the time of a step. A fused one reads its inputs once, and writes only what outlives it."""
+        cluster = self._cluster
+        if not step.is_fused:
+            return self._line_seconds(step.lines[0])
+        touched = {*step.reads, *map(self._program.base_of, step.writes)}
+        works = [line for line in step.lines if not self._program.is_view(line)]
+        launches = 1 + sum(line.role == PLAIN and line.node.kind in REDUCING for line in works)
+        launches += _TABLE_LAUNCHES * sum(line.role == PUT for line in works)
+        nbytes = sum(self._numel(value) * value.itemsize for value in touched)
+        return launches * cluster.launch_seconds + kernels.stream_seconds(nbytes, cluster)
+
+    def _line_seconds(self, line: Line) -> float:
+        program, cluster = self._program, self._cluster
+        if program.is_view(line):
+            return 0.0
+        numels = {x: self._numel(x, line.role != PLAIN) for x in (*line.reads[line.role == LOOKUP :], *line.writes)}
+        nbytes, result = sum(numel * value.itemsize for value, numel in numels.items()), line.writes[0]
+        if line.role in (TAKE, PUT):
+            return cluster.launch_seconds + kernels.stream_seconds(nbytes, cluster)
+        if flops := line_flops(line, program) * self._rows:
+            outputs, is_looped = max(numels[result], 1), _is_looped(line, cluster)
+            calls, depth = self._experts if is_looped else 1, flops / (2 * outputs)
+            each = kernels.matmul_seconds(
+                outputs / calls, depth, nbytes / calls, result.itemsize, VECTOR_NBYTES, cluster
+            )
+            if not is_looped:
+                return each
+            zeroing = kernels.pass_seconds(kernels.STREAM, outputs * result.itemsize, outputs, 0, cluster)
+            return zeroing + calls * max(each, cluster.host_seconds)
+        kind = (
+            pass_of(line.node) if line.role == PLAIN else kernels.REDUCTION if line.role == TOTAL else kernels.STRIDED
+        )
+        return kernels.pass_seconds(kind, nbytes, max(numels.values()), self._rows, cluster)
+
+
+class _Round(NamedTuple):
+    """The compute seconds of one round."""
+
+    urgent: float  # until its results can leave
+    rest: float  # after that
+    relaying: float  # between two legs, while nothing travels
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _work_seconds(program: Program, half: Half, load: Load, cluster: Cluster) -> tuple[float, float]:
-    """Return the compute time of one round, as the seconds until its rows can leave and the seconds after that."""
-    runs = load.experts if program.one_by_one else 1
-    rows, experts = load.rows / (load.rounds * runs), load.experts // runs
-    urgent, rest = (runs * sum(_line_seconds(x, program, rows, experts, cluster) for x in xs) for xs in half.in_turn)
-    for value, repeats in (*half.tokens.items(), *half.rows.items()):
-        # The rows of several rounds or experts are joined again.
-        joined = (value in half.rows) * (load.slots / repeats * (load.rounds > 1) + load.rows * program.one_by_one)
-        nbytes = (load.copied(repeats) + joined) / load.rounds * program.row_nbytes([value])
-        urgent += 3 * cluster.launch_seconds + copy_seconds(nbytes, cluster)
+def _round_seconds(program: Program, half: Half, load: Load, cluster: Cluster, fuses: bool, only_state: bool) -> _Round:
+    steps = steps_of(program, half, fuses, only_state)
+    work, relaying = _Work(program, steps, load, cluster), 0.0
+    urgent, rest = (work.runs * sum(map(work.step_seconds, each)) for each in (steps.urgent, steps.rest))
+    for is_back, way in enumerate((half.tokens, {} if only_state else half.rows)):
+        for value, repeats in way.items():
+            # Each leg's elements are picked from the earlier ones, or summed into them.
+            counts = [load.slots / repeats / load.rounds, *(count for _, count in load.legs(repeats))]
+            touched = [after + (before if is_back else after) for before, after in itertools.pairwise(counts)]
+            # The results of several rounds are joined. Those of single experts are too, besides being picked.
+            joined = 2 * (
+                is_back * counts[0] * (load.rounds > 1) + (1 + is_back) * program.one_by_one * load.rows / load.rounds
+            )
+            each = kernels.stream_seconds(program.row_nbytes([value]), cluster)
+            urgent += 2 * cluster.launch_seconds + each * (sum(touched[:1]) + joined)
+            relaying += sum(2 * cluster.launch_seconds + each * count for count in touched[1:])
     additions = (load.rounds - 1) / load.rounds + program.one_by_one
-    return urgent, rest + additions * kernels.stream_seconds(3 * _sums_nbytes(half, load), cluster)
+    return _Round(urgent, rest + additions * kernels.stream_seconds(3 * _sums_nbytes(half, load), cluster), relaying)
 
 
 def _sums_nbytes(half: Half, load: Load) -> int:
     return sum(load.experts * math.prod(value.shape[1:]) * value.itemsize for value in half.stack_sums)
 
 
+def _routing_cost(op: ShardedOp, cluster: Cluster) -> Cost:
+    load, axes = Load.of(op), op.group_axes
+    launches = _SORTING_LAUNCHES + _SENDING_LAUNCHES * bool(axes) + _RELAYING_LAUNCHES * bool(load.relayed)
+    seconds = load.rounds * launches * cluster.launch_seconds + copy_seconds(8 * launches * load.slots, cluster)
+    seconds += _READ_SECONDS * (cluster.is_gpu and bool(axes))
+    sent = [(ALL_TO_ALL, 8 * op.node["experts"] * load.rounds)]
+    sent += [(ALL_TO_ALL, 8 * load.slots // load.rounds)] * load.rounds * (op.node["per_token"] > 1)
+    if load.relayed:
+        sent += [(BETWEEN_NODES, 8 * load.ranks * load.rounds)]
+        sent += [(BETWEEN_NODES, int(op.relay_size * load.legs(2)[0][1]))] * load.rounds
+    return Cost(seconds, [Interlude(kind, axes, nbytes) for kind, nbytes in sent if axes])
+
+
+def _messages(op: ShardedOp, load: Load, way: Mapping[Value, int]) -> list[Interlude]:
+    """Return the all-to-alls that carry one round of these values."""
+    return [
+        Interlude(kind, op.group_axes, int(count * op.node["program"].row_nbytes([value])))
+        for value, repeats in way.items()
+        for kind, count in load.legs(repeats)
+    ]
+
+
 def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     """Return the cost of routing, or of the experts' forward or backward, with its all-to-alls.
 
-    No compute overlaps the first round's dispatch, and only the weights' gradients overlap the last round's return.
+    No compute overlaps the first round's dispatch, or a leg inside a node. Only the weights' gradients overlap the last
+    round's return.
     """
     node, only_state = op.node, op.only_state
-    load, axes = Load.of(op), op.group_axes
     if node.kind == ROUTE:
-        launches = load.rounds * (_SORTING_LAUNCHES + _SENDING_LAUNCHES * bool(axes))
-        seconds = launches * cluster.launch_seconds + copy_seconds(8 * launches * load.slots / load.rounds, cluster)
-        seconds += _READ_SECONDS * (cluster.is_gpu and bool(axes))
-        sizes = [
-            8 * node["experts"] * load.rounds,
-            *[8 * load.slots // load.rounds] * load.rounds * (node["per_token"] > 1),
-        ]
-        return Cost(seconds, [Interlude(ALL_TO_ALL, axes, nbytes) for nbytes in sizes if axes])
-    program, half = node["program"], half_of(node)
-    urgent, rest = _work_seconds(program, half, load, cluster)
-    out, back = (
-        [int(load.travelling(repeats) * program.row_nbytes([value]) / load.rounds) for value, repeats in way.items()]
-        for way in (half.tokens, {} if only_state else half.rows)
-    )
-    per_byte, interludes = (urgent + rest) / max(1, sum(out + back)), []
-    for at in range(load.rounds) if axes else ():
-        hiding = per_byte * (at > 0), per_byte if at < load.rounds - 1 else rest / max(1, sum(back))
+        return _routing_cost(op, cluster)
+    program, half, load = node["program"], half_of(node), Load.of(op)
+    urgent, rest, relaying = _round_seconds(program, half, load, cluster, op.options.compiles, only_state)
+    out, back = (_messages(op, load, way) for way in (half.tokens, {} if only_state else half.rows))
+    sent, returned = (sum(x.nbytes for x in way if x.kind != INSIDE_NODES) for way in (out, back))
+    per_byte, interludes = (urgent + rest) / max(1, sent + returned), []
+    for at in range(load.rounds):
+        hiding = per_byte * (at > 0), per_byte if at < load.rounds - 1 else rest / max(1, returned)
         for way, beside in zip((out, back), hiding, strict=True):
-            interludes += [Interlude(ALL_TO_ALL, axes, nbytes, beside * nbytes * cluster.overlaps) for nbytes in way]
+            interludes += [
+                x._replace(beside=beside * x.nbytes * (cluster.overlaps and x.kind != INSIDE_NODES)) for x in way
+            ]
     needs_sizes = program.one_by_one or any(_is_looped(line, cluster) for line in half.lines)
     # The host waits for the sizes once, unless routing has already read them to send the tokens.
-    reads = needs_sizes and cluster.is_gpu and not (axes or node.backward or only_state)
-    return Cost(load.rounds * (urgent + rest) + _READ_SECONDS * reads, interludes)
+    reads = needs_sizes and cluster.is_gpu and not (op.group_axes or node.backward or only_state)
+    return Cost(load.rounds * (urgent + rest + relaying) + _READ_SECONDS * reads, interludes)
 
 
 @functools.lru_cache(maxsize=256)
-def _row_workspace_nbytes(program: Program, half: Half) -> tuple[int, int]:
+def _row_workspace_nbytes(program: Program, half: Half, fuses: bool) -> tuple[int, int]:
     """Return the workspace bytes per row: while it is computed on, and while it travels in both directions."""
-    return program.most_row_nbytes(half), program.row_nbytes(half.tokens) + program.row_nbytes(half.rows)
+    working = most_row_nbytes(program, steps_of(program, half, fuses, False))
+    return working, program.row_nbytes(half.tokens) + program.row_nbytes(half.rows)
 
 
 def routed_workspace(op: ShardedOp, cluster: Cluster) -> int:
     """Return the workspace bytes of routing, or of the experts' forward or backward.
 
-    One round is computed while the next arrives and the previous one leaves. Each has a buffer at both ends.
+    One round is computed while the next arrives and the previous one leaves. Each has a buffer at both ends, and one
+    at its relay.
     """
     node, load = op.node, Load.of(op)
     if node.kind == ROUTE:
         return int(64 * (load.slots + load.rows) + 24 * load.ranks * load.slots / node["per_token"])
     program, half = node["program"], half_of(node)
-    working, travelling = _row_workspace_nbytes(program, half)
-    buffers = (load.slots + load.rows) * (load.ranks > 1) * min(load.rounds, 2) + load.rows * program.one_by_one
+    working, travelling = _row_workspace_nbytes(program, half, op.options.compiles)
+    buffers = (load.slots + load.rows) * (load.ranks > 1) * min(load.rounds, 2) + load.rows * load.relayed
+    buffers += load.rows * program.one_by_one
     joining = sum(load.slots // repeats * program.row_nbytes([value]) for value, repeats in half.rows.items())
     rounding = (joining + _sums_nbytes(half, load)) * (load.rounds > 1)
     return int((load.rows * working + buffers * travelling) / load.rounds) + rounding

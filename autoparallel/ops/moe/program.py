@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from autoparallel.ir.nodes import Node, Value, map_args
+from autoparallel.ir.nodes import Node, Value
 from autoparallel.ir.sharding.layout import Shape
-from autoparallel.ops.moe.groups import matrices_gradient
-from compat import kernels, ops
 
-# What a line does: its node's op, a grouped product or one of its gradients, a lookup by expert, a sum by expert, or
-# listing each row's expert.
-PLAIN, PRODUCT, ROWS_GRADIENT, STACK_GRADIENT, LOOKUP, TOTAL, KEYS = range(7)
+# What a line does: its node's op, a grouped product or one of its gradients, a lookup by expert, a sum by expert,
+# listing each row's expert, making rows of the elements that have arrived, or summing rows into those that leave.
+PLAIN, PRODUCT, ROWS_GRADIENT, STACK_GRADIENT, LOOKUP, TOTAL, KEYS, TAKE, PUT = range(9)
 GROUPED = (PRODUCT, ROWS_GRADIENT, STACK_GRADIENT)
-_SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")
-_VIEWS = ("aten::view", "aten::_unsafe_view")
 
 
 class Extent(NamedTuple):
@@ -51,15 +41,6 @@ class Line(NamedTuple):
         node = self.node.copy()
         node.replace_inputs(self.reads, [])
         return node
-
-
-class Arrived(NamedTuple):
-    """The rows that have arrived at a rank, sorted by expert."""
-
-    keys: Tensor  # each row's expert, counted from the rank's first
-    ends: Tensor  # where each expert's rows end
-    first: int  # the number of the rank's first expert
-    sizes: Callable[[], Sequence[int]]  # returns each expert's count, for which the host waits at most once
 
 
 @dataclass(eq=False)
@@ -113,8 +94,11 @@ class Program:
 
     def row_nbytes(self, values: Iterable[Value]) -> int:
         """Return the total bytes of one row of each value. A view counts as the value that it views."""
-        own = {self._bases.get(value, value) for value in values}
+        own = set(map(self.base_of, values))
         return sum(math.prod(self.extents[v].shape) * v.itemsize for v in own if self.has_rows(v))
+
+    def base_of(self, value: Value) -> Value:
+        return self._bases.get(value, value)
 
     def only_reshapes(self, line: Line) -> bool:
         """Return whether a line is a squeeze or a sum that can run as a reshape.
@@ -131,7 +115,10 @@ class Program:
         return line.role == PLAIN and (line.node.is_view or self.only_reshapes(line))
 
     def has_rows(self, value: Value) -> bool:
-        return value in self.extents and self.extents[value].dim is not None
+        return self.row_dim(value) is not None
+
+    def row_dim(self, value: Value) -> int | None:
+        return self.extents[value].dim if value in self.extents else None
 
     @cached_property
     def _bases(self) -> dict[Value, Value]:
@@ -140,26 +127,6 @@ class Program:
             if self.is_view(line):
                 found.update(dict.fromkeys(line.writes, found.get(line.reads[0], line.reads[0])))
         return found
-
-    def last_reads(self, half: Half) -> list[list[Value]]:
-        """Return, for each line in running order, the values that can be freed after it."""
-        seen, found = {*half.sums, *(self.kept if half is self.forward else ())}, []
-        urgent, rest = half.in_turn
-        for at, line in reversed(list(enumerate([*urgent, *rest]))):
-            seen.update(half.rows if at == len(urgent) - 1 else ())
-            found.append([value for value in dict.fromkeys([*line.reads, *line.writes]) if value not in seen])
-            seen.update(found[-1])
-        return found[::-1]
-
-    def most_row_nbytes(self, half: Half) -> int:
-        """Return the most bytes per row that are alive at once, besides those that are kept for backward."""
-        alive, kept = {*half.tokens}, self.row_nbytes(self.kept)
-        most = 0
-        for line, done in zip(itertools.chain(*half.in_turn), self.last_reads(half), strict=True):
-            alive.update(line.writes)
-            most = max(most, self.row_nbytes([*alive, *self.kept]) - kept)
-            alive.difference_update(done)
-        return most
 
     @cached_property
     def _text(self) -> str:
@@ -180,71 +147,3 @@ class Program:
     def __repr__(self) -> str:
         """Return a text that is equal for equal programs, so that a node's signature says all that it computes."""
         return self._text
-
-
-def _sums_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
-    """Sum each expert's rows in float32 and in a fixed order. `index_put_` would round the sum after each row."""
-    numbers, starts = torch.arange(len(rows), device=rows.device), F.pad(ends[:-1], (1, 0)).long()
-    return F.embedding_bag(numbers, rows.reshape(len(rows), -1), starts, mode="sum")
-
-
-class Interpreter:
-    """Runs one half of a program on one device. `kernel(dtype)` returns the device's grouped product."""
-
-    def __init__(self, program: Program, half: Half, device: torch.device, kernel: Callable[[Any], Any]) -> None:
-        self._program, self._half, self._device = program, half, device
-        self._kernels = {line.writes[0]: kernel(line.writes[0].dtype) for line in half.lines if line.role in GROUPED}
-        lines, turn = list(zip(itertools.chain(*half.in_turn), program.last_reads(half), strict=True)), half.in_turn[0]
-        self._urgent, self._rest = lines[: len(turn)], lines[len(turn) :]
-
-    def rows(self, held: dict[Value, Tensor], arrived: Arrived, count: int) -> list[Tensor]:
-        """Run the lines that the result rows need, and return those rows.
-
-        `held` has the half's inputs, and receives what the lines write.
-        """
-        self._run(self._urgent, held, arrived, count)
-        return [held[value] for value in self._half.rows]
-
-    def sums(self, held: dict[Value, Tensor], arrived: Arrived, count: int) -> list[Tensor]:
-        self._run(self._rest, held, arrived, count)
-        return [held[value] for value in self._half.sums]
-
-    def _run(
-        self, lines: Sequence[tuple[Line, list[Value]]], held: dict[Value, Tensor], arrived: Arrived, count: int
-    ) -> None:
-        for line, done in lines:
-            if line.role == PLAIN:
-                held.update(zip(line.writes, self._plain(line, held, count), strict=True))
-            else:
-                held[line.writes[0]] = self._by_expert(line, arrived, *map(held.__getitem__, line.reads))
-            for value in done:
-                del held[value]
-
-    def _plain(self, line: Line, held: Mapping[Value, Tensor], count: int) -> list[Tensor]:
-        node, reads = line.node, iter(line.reads)
-        op, args = node.op, map_args(node.args, lambda _: held[next(reads)])
-        if extent := self._program.extents.get(line.writes[0]):
-            args |= {name: extent.of(count) for name in _SHAPE_ARGUMENTS if isinstance(args.get(name), list | tuple)}
-            if node.kind in _VIEWS and "size" in args:
-                return [args["self"].reshape(args["size"])]
-            if self._program.only_reshapes(line):
-                return [args["self"].reshape(extent.of(count))]
-        if "device" in args or (not node.operands and ops.takes_argument(op, "device")):
-            args["device"] = self._device
-        positional, keywords = ops.call_arguments(op, args)
-        results = op(*positional, **keywords)
-        return [results[value.index] for value in node.values] if node.packed else [results]
-
-    def _by_expert(self, line: Line, arrived: Arrived, *tensors: Tensor) -> Tensor:
-        (result,), keys, ends = line.writes, arrived.keys, arrived.ends
-        if line.role == KEYS:
-            return (keys + arrived.first).to(result.dtype)
-        if line.role == LOOKUP:
-            return tensors[0].index_select(0, keys)
-        if line.role == TOTAL:
-            return _sums_by_expert(tensors[0], ends).view(len(ends), *result.shape[1:])
-        kernel = self._kernels[result]
-        offs: Any = np.cumsum(arrived.sizes()) if kernel is kernels.looped_mm else ends
-        if line.role == STACK_GRADIENT:
-            return matrices_gradient(kernel, tensors[0], tensors[1], tensors[2], offs)
-        return kernel(tensors[0], tensors[1].mT if line.role == ROWS_GRADIENT else tensors[1], offs)

@@ -1,15 +1,17 @@
 """Take tokens to their experts' ranks and back. A slot is one choice of one token, and becomes one row there.
 
-A token goes to a rank once, however many of that rank's experts it chose, and their results come back as one sum.
+A token goes to a rank once, however many of that rank's experts it chose, and their results come back as one sum. If
+several ranks share a node, it also crosses the network once for each node: it goes to the rank that has the sender's
+place in that node, which relays it to its neighbours and adds up what they return.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autoparallel.ops.local import RankGroup
-from autoparallel.ops.moe.program import Arrived
 
 # Tokens go in rounds of at least this many bytes, so that one round travels while another is worked on.
 ROUND_NBYTES, _MOST_ROUNDS = 128 << 20, 4
@@ -37,35 +38,101 @@ def _numbers(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, device=like.device)
 
 
-class _Picking:
+class Picking:
     """A selection of rows by `index` that takes each of `count` elements at least once, and its reverse."""
 
-    def __init__(self, index: Tensor, count: int) -> None:
-        self._index, self._count = index, count
+    def __init__(self, index: Tensor, count: int, is_identity: bool = False) -> None:
+        self.index, self._count, self._is_identity = index, count, is_identity
 
     def take(self, elements: Tensor) -> Tensor:
-        return elements.index_select(0, self._index)
+        return elements if self._is_identity else elements.index_select(0, self.index)
 
     @cached_property
     def _bags(self) -> tuple[Tensor, Tensor]:
-        elements, order = self._index.sort(stable=True)
+        elements, order = self.index.sort(stable=True)
         return order, torch.searchsorted(elements, _numbers(self._count, order))
 
     def put_back(self, rows: Tensor) -> Tensor:
         """Return the sum of each element's rows, added in a fixed order, which `index_add` on CUDA does not keep."""
+        if self._is_identity:
+            return rows
         order, starts = self._bags
-        if len(self._index) == self._count:
+        if len(self.index) == self._count:
             return rows.index_select(0, order)
         return F.embedding_bag(order, rows.reshape(len(rows), -1), starts, mode="sum").view(-1, *rows.shape[1:])
 
+    def table(self, most: int) -> Tensor:
+        """Return the numbers of each element's rows, filled up to `most` with -1. There must be at least one row."""
+        order, starts = self._bags
+        places = starts[:, None] + _numbers(most, order)
+        is_past = places >= F.pad(starts[1:], (0, 1), value=len(order))[:, None]
+        return order[places.masked_fill(is_past, 0)].masked_fill(is_past, -1)
 
-class _Way(NamedTuple):
-    """How slots or tokens travel: what is picked before sending, the counts, and what is picked from the arrivals."""
 
-    here: _Picking
-    sent: Sequence[int] = ()
-    received: Sequence[int] = ()
-    there: _Picking | None = None
+class Arrived(NamedTuple):
+    """The rows that have arrived at a rank, sorted by expert."""
+
+    keys: Tensor  # each row's expert, counted from the rank's first
+    ends: Tensor  # where each expert's rows end
+    first: int  # the number of the rank's first expert
+    sizes: Callable[[], Sequence[int]]  # returns each expert's count, for which the host waits at most once
+    pickings: Mapping[int, Picking]  # these make the rows of the elements that arrive, by how many slots one serves
+
+
+class _Leg(NamedTuple):
+    """One all-to-all on the way to the experts: what is picked to be sent, and the counts for each member."""
+
+    picking: Picking
+    group: RankGroup
+    sent: Sequence[int]
+    received: Sequence[int]
+
+    def out(self, elements: Tensor) -> Callable[[], Tensor]:
+        return self.group.send(self.picking.take(elements), self.sent, self.received)
+
+    def back(self, elements: Tensor) -> Callable[[], Tensor]:
+        arriving = self.group.send(elements, self.received, self.sent)
+        return lambda: self.picking.put_back(arriving())
+
+
+class Travelling:
+    """Elements on their way to the experts. The first leg starts at once."""
+
+    def __init__(self, elements: Tensor, legs: Sequence[_Leg]) -> None:
+        self._arriving, self._legs = legs[0].out(elements) if legs else lambda: elements, legs[1:]
+
+    def relayed(self) -> Travelling:
+        """Start the last leg, waiting for any before it."""
+        for leg in self._legs:
+            self._arriving = leg.out(self._arriving())
+        self._legs = ()
+        return self
+
+    def wait(self) -> Tensor:
+        return self.relayed()._arriving()
+
+
+class _Relays(NamedTuple):
+    """The ranks that this rank exchanges relayed tokens with, in a group whose nodes have `size` members each."""
+
+    group: RankGroup
+    size: int
+
+    @property
+    def nodes(self) -> int:
+        return len(self.group.members) // self.size
+
+    def between(self, counts: Any) -> list[int]:
+        """Return a count for each member, given those for the members that have this rank's place in each node."""
+        found = np.zeros((self.nodes, self.size), dtype=int)
+        found[:, self.group.place % self.size] = counts
+        return found.ravel().tolist()
+
+    def inside(self, counts: Any) -> list[int]:
+        """Return a count for each member, given those for the members in this rank's node."""
+        found = np.zeros((self.nodes, self.size), dtype=int)
+        found[self.group.place // self.size] = counts
+        return found.ravel().tolist()
 
 
 class Round:
@@ -73,72 +140,97 @@ class Round:
 
     arrived: Arrived
 
-    def __init__(self, slots: range, keys: Tensor, per_token: int, experts: int, group: RankGroup | None) -> None:
-        self._slots, self._per_token, self._group = slots, per_token, group
+    def __init__(self, slots: range, keys: Tensor, per_token: int, experts: int) -> None:
+        self._slots, self._per_token = slots, per_token
         self._keys, self._order = keys[slots.start : slots.stop].sort(stable=True)
         self._ends = torch.searchsorted(self._keys, _numbers(experts, keys), right=True)
         self._tokens, self._token_count = self._order // per_token, len(slots) // per_token
-        self._ways: dict[int, _Way] = {}  # keyed by how many slots one element serves
+        self._legs: dict[int, list[_Leg]] = {1: [], per_token: []}  # keyed by how many slots one element serves
 
     @property
     def counts(self) -> Tensor:
         return self._ends.diff(prepend=self._ends.new_zeros(1))
 
     def stay(self) -> None:
-        self._ways[1] = _Way(_Picking(self._order, len(self._slots)))
-        self._ways.setdefault(self._per_token, _Way(_Picking(self._tokens, self._token_count)))
+        pickings = {
+            self._per_token: Picking(self._tokens, self._token_count),
+            1: Picking(self._order, len(self._slots)),
+        }
         counts = self.counts
-        self.arrived = Arrived(self._keys, self._ends.int(), 0, functools.cache(lambda: on_host(counts).tolist()))
+        sizes = functools.cache(lambda: on_host(counts).tolist())
+        self.arrived = Arrived(self._keys, self._ends.int(), 0, sizes, pickings)
 
     def count_tokens(self, owners: Tensor, members: int) -> Tensor:
         """Return how many tokens go to each member of the group. `owners` has the member that owns each expert."""
-        owner = owners[self._keys]
-        places = owner * self._token_count + self._tokens
-        goes = self._keys.new_zeros(members * self._token_count).scatter_(0, places, 1)
-        by_member = goes.view(members, self._token_count)
-        self._parcels = goes.cumsum(0)[places] - 1  # the index of each slot's token among all that are sent
-        self._within = by_member.cumsum(1).view(-1)[places] - 1  # its index among those for the same member
-        return by_member.sum(1)
+        places = owners[self._keys] * self._token_count + self._tokens
+        goes = places.new_zeros(members * self._token_count, dtype=torch.uint8).scatter_(0, places, 1)
+        self._goes = goes.view(members, self._token_count)
+        self._within = self._goes.cumsum(1).view(-1)[places] - 1  # each slot's token among those for the same member
+        return self._goes.sum(1)
 
-    def travel(self, own: range, sent: np.ndarray, coming: Tensor, read: np.ndarray) -> None:
-        """Set the round up to send its slots to other ranks.
+    def count_relayed(self, relays: _Relays) -> Tensor:
+        """Return, for each node, how many tokens go to it, and then how many of those go to each of its members."""
+        goes = self._goes.view(relays.nodes, relays.size, self._token_count)
+        return torch.cat([goes.amax(1, keepdim=True), goes], 1).sum(2)
+
+    def travel(
+        self, group: RankGroup, own: range, sent: np.ndarray, coming: Tensor, read: np.ndarray, size: int
+    ) -> None:
+        """Set the round up to send its slots to other ranks, whose nodes have `size` members that relay tokens.
 
         `sent` has the counts of slots and of tokens for each member. `coming` has, for each member, the rows that it
         sends to each of this rank's experts, and then its tokens. `read` is `coming` on the host.
         """
-        assert self._group is not None
         counts, rows, tokens = coming[:, :-1], read[:, :-1].sum(1).tolist(), read[:, -1].tolist()
         groups = _repeated(counts.flatten(), sum(rows))
         keys, order = (groups % max(len(own), 1)).sort(stable=True)
-        self.arrived = Arrived(keys, counts.sum(0).cumsum(0).int(), own.start, read[:, :-1].sum(0).tolist)
-        regrouping = _Picking(order, len(order)) if len(own) > 1 else None
-        self._ways[1] = _Way(_Picking(self._order, len(self._slots)), sent[0].tolist(), rows, regrouping)
-        if self._per_token > 1:
-            within = self._group.send(self._within, sent[0].tolist(), rows)()
-            firsts = (coming[:, -1].cumsum(0) - coming[:, -1])[groups // max(len(own), 1)]
-            picked = self._tokens.new_empty(int(sent[1].sum())).scatter_(0, self._parcels, self._tokens)
-            there = _Picking((firsts + within)[order], sum(tokens))
-            self._ways[self._per_token] = _Way(_Picking(picked, self._token_count), sent[1].tolist(), tokens, there)
+        pickings = {1: Picking(order, len(order), is_identity=len(own) <= 1)}
+        self.arrived = Arrived(keys, counts.sum(0).cumsum(0).int(), own.start, read[:, :-1].sum(0).tolist, pickings)
+        self._legs[1] = [_Leg(Picking(self._order, len(self._slots)), group, sent[0].tolist(), rows)]
+        if self._per_token == 1:
+            return
+        within = group.send(self._within, sent[0].tolist(), rows)()
+        # The tokens arrive in the order of their relays, and those of one relay in the order of their senders' nodes.
+        by_relay = coming[:, -1].reshape(-1, size).T.flatten()
+        firsts = (by_relay.cumsum(0) - by_relay).view(size, -1).T.flatten()
+        pickings[self._per_token] = Picking((firsts[groups // max(len(own), 1)] + within)[order], sum(tokens))
+        if size == 1:
+            self._legs[self._per_token] = [_Leg(_flagged(self._goes, sent[1].sum()), group, sent[1].tolist(), tokens)]
+            del self._goes
 
-    def _own(self, elements: Tensor, repeats: int) -> Tensor:
-        return elements[self._slots.start // repeats : self._slots.stop // repeats]
+    def relay(self, relays: _Relays, going: np.ndarray, passing: np.ndarray, tokens: np.ndarray) -> None:
+        """Set up the two legs of the tokens.
 
-    def dispatch(self, elements: Tensor, repeats: int) -> Callable[[], Tensor]:
-        """Start sending elements to their experts, and return a function that waits and gives a row for each slot.
-
-        Each of the elements serves `repeats` slots.
+        `going` is `count_relayed`, and `passing` has the rows of the other nodes' that concern this rank's node.
+        `tokens` has the count that this rank gets from each member in the end.
         """
-        here, sent, received, there = self._ways[repeats]
-        picked = here.take(self._own(elements, repeats))
-        arriving = self._group.send(picked, sent, received) if self._group else lambda: picked
-        return (lambda: there.take(arriving())) if there else arriving
+        goes, group = self._goes.view(relays.nodes, relays.size, self._token_count), relays.group
+        needs, sent, received = goes.amax(1), relays.between(going[:, 0]), relays.between(passing[:, 0])
+        places = _repeated(needs.flatten(), sum(sent))
+        flags = group.send(goes.mT.flatten(0, 1).index_select(0, places), sent, received)()
+        onward, arriving = relays.inside(passing[:, 1:].sum(0)), relays.inside(tokens.reshape(-1, relays.size).sum(0))
+        self._legs[self._per_token] = [
+            _Leg(Picking(places % max(self._token_count, 1), self._token_count), group, sent, received),
+            _Leg(_flagged(flags.T, sum(onward)), group, onward, arriving),
+        ]
+        del self._goes
 
-    def collect(self, rows: Tensor, repeats: int) -> Callable[[], Tensor]:
-        """Start sending rows back, as the reverse of `dispatch`, and return a function that waits for the result."""
-        here, sent, received, there = self._ways[repeats]
-        leaving = there.put_back(rows) if there else rows
-        arriving = self._group.send(leaving, received, sent) if self._group else lambda: leaving
-        return lambda: here.put_back(arriving())
+    def dispatch(self, elements: Tensor, repeats: int) -> Travelling:
+        """Start sending this round's part of the elements to their experts. Each element serves `repeats` slots."""
+        return Travelling(elements[self._slots.start // repeats : self._slots.stop // repeats], self._legs[repeats])
+
+    def collect(self, elements: Tensor, repeats: int) -> Callable[[], Tensor]:
+        """Start sending elements back, as the reverse of `dispatch`, and return a function that waits for them."""
+        legs = self._legs[repeats]
+        for leg in reversed(legs[1:]):
+            elements = leg.back(elements)()
+        return legs[0].back(elements) if legs else lambda: elements
+
+
+def _flagged(flags: Tensor, total: int) -> Picking:
+    """Return the picking of each receiver's elements in turn. `flags[receiver, element]` has `total` ones."""
+    count = flags.shape[1]
+    return Picking(_repeated(flags.flatten(), int(total)) % max(count, 1), count)
 
 
 def _repeated(counts: Tensor, total: int) -> Tensor:
@@ -146,28 +238,39 @@ def _repeated(counts: Tensor, total: int) -> Tensor:
     return torch.searchsorted(counts.cumsum(0), _numbers(total, counts), right=True)
 
 
-def route(choices: Tensor, per_token: int, count: int, homes: Sequence[range], group: RankGroup | None) -> list[Round]:
+def route(
+    choices: Tensor, per_token: int, count: int, homes: Sequence[range], group: RankGroup | None, relay_size: int = 1
+) -> list[Round]:
     """Route the tokens' choices, and return `count` rounds.
 
-    `homes` has the experts of each member of the group. The host reads the counts at most once.
+    `homes` has the experts of each member of the group, and each `relay_size` consecutive members share a node. The
+    host reads the counts at most once.
     """
     keys, experts, widths = choices.long(), sum(map(len, homes)), np.array(list(map(len, homes)))
     owners, places, in_order = _tables(tuple(homes), keys.device)
     keys = keys if in_order is None else in_order[keys]
     edges = [len(keys) // per_token * at // count * per_token for at in range(count + 1)]
-    rounds = [Round(range(start, stop), keys, per_token, experts, group) for start, stop in itertools.pairwise(edges)]
+    rounds = [Round(range(start, stop), keys, per_token, experts) for start, stop in itertools.pairwise(edges)]
     if group is None:
         rounds[0].stay()
         return rounds
-    own, members = homes[group.place], len(homes)
+    own, members, relays = homes[group.place], len(homes), _Relays(group, relay_size if per_token > 1 else 1)
     going = torch.stack([torch.cat([each.counts, each.count_tokens(owners, members)])[places] for each in rounds], 1)
     coming = group.send(going, (widths + 1).tolist(), [len(own) + 1] * members)().view(members, len(own) + 1, count)
-    read_going, read_coming = np.split(on_host(torch.cat([going, coming.flatten(0, 1)])), [len(going)])
+    counts = [going, coming]
+    if relays.size > 1:
+        counts.append(torch.stack([each.count_relayed(relays) for each in rounds], 2))
+        counts.append(group.send(counts[-1], relays.between(1), relays.between(1))())
+    flat = np.split(on_host(torch.cat([x.flatten() for x in counts])), np.cumsum([x.numel() for x in counts[:-1]]))
+    read_going, read_coming, *relayed = (part.reshape(x.shape) for part, x in zip(flat, counts, strict=True))
     tokens = read_going[(widths + 1).cumsum() - 1]
     slots = np.add.reduceat(read_going, (widths + 1).cumsum() - widths - 1) - tokens
     for at, each in enumerate(rounds):
-        sent = np.stack([slots[:, at], tokens[:, at]])
-        each.travel(own, sent, coming[..., at], read_coming[:, at].reshape(members, -1))
+        each.travel(
+            group, own, np.stack([slots[:, at], tokens[:, at]]), coming[..., at], read_coming[..., at], relays.size
+        )
+        if relayed:
+            each.relay(relays, relayed[0][..., at], relayed[1][..., at], read_coming[:, -1, at])
     return rounds
 
 

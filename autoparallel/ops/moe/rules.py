@@ -12,9 +12,11 @@ from torch import Tensor
 
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ops.local import LocalOp
+from autoparallel.ops.moe.interpreter import Interpreter
 from autoparallel.ops.moe.program import GROUPED, PLAIN, Half, Line, Program
 from autoparallel.ops.moe.routing import count_rounds, route
-from autoparallel.ops.moe.running import Experts
+from autoparallel.ops.moe.running import Experts, Routes
+from autoparallel.ops.moe.steps import steps_of
 from autoparallel.ops.registry import is_kernel_state, rule_of
 from autoparallel.ops.rule import Rule, make
 from compat import kernels, ops
@@ -67,8 +69,8 @@ def routes(node: Node) -> Rule:
     def run(here: LocalOp, choices: Tensor) -> Tensor:
         most = here.size("t", (0,) * len(here.mesh)) * node["per_token"]
         count, homes = rounds_of(node, most, bool(here.group)), here.held_in_group("e")
-        rounds = route(choices, node["per_token"], count, homes, here.group)
-        return packed_away(rounds, choices.device)
+        rounds = route(choices, node["per_token"], count, homes, here.group, here.relay_size)
+        return packed_away(Routes(rounds), choices.device)
 
     def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
         return {"op": functools.partial(run, here), "choices": args["choices"]}
@@ -91,7 +93,10 @@ def experts(node: Node) -> Rule:
     def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
         device = here.rank.device
         kernel = functools.partial(kernels.grouped_mm_kernel, device)
-        running = Experts(program, half, here.result_shapes, device, kernel, here.only_state)
+        steps = steps_of(program, half, here.options.compiles, here.only_state)
+        has_replicas = math.prod(here.mesh[axis] for axis in here.splits) < math.prod(here.mesh)
+        interpreter = Interpreter(program, steps, device, kernel, has_replicas and device.type != "cpu")
+        running = Experts(program, half, steps, here.result_shapes, device, interpreter, here.only_state)
 
         def run(route: Tensor, tokens: Any, stacks: Any, shared: Any, kept: Tensor | None = None) -> list[Tensor]:
             earlier = () if kept is None else unpacked(kept)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autoparallel.ir.nodes import Value
-from autoparallel.ops.moe.program import Arrived, Half, Interpreter, Program
-from autoparallel.ops.moe.routing import Round
+from autoparallel.ops.moe.interpreter import Interpreter
+from autoparallel.ops.moe.program import Half, Program
+from autoparallel.ops.moe.routing import Arrived, Round, Travelling
+from autoparallel.ops.moe.steps import Steps
 
 Kept = list[list[Tensor]]  # what one round saves for backward, for each run of the program
+Batches = Sequence[tuple[slice, slice, int]]
 
 
-def _batches(program: Program, arrived: Arrived) -> list[tuple[slice, slice, int]]:
+def _batches(program: Program, arrived: Arrived) -> Batches:
     """Return the rows, the experts and the number of rows of each run of the program. No run is empty."""
     if not program.one_by_one:
         return [(slice(None), slice(None), len(arrived.keys))] * bool(len(arrived.keys))
@@ -28,28 +31,37 @@ def _joined(parts: Sequence[list[Tensor]]) -> list[Tensor]:
     return parts[0] if len(parts) == 1 else list(map(torch.cat, zip(*parts, strict=True)))
 
 
-class Experts:
-    """Runs the forward or the backward of routed experts on one rank.
+class Routes(NamedTuple):
+    """The rounds of a layer's routing. If the first round's tokens have left already, `started` has them."""
 
-    `shapes` are those of the half's results on this rank. With `only_state`, no rows are sent back.
-    """
+    rounds: Sequence[Round]
+    started: list[Travelling] | None = None
+
+    def dispatch(self, at: int, tokens: Sequence[Tensor], half: Half) -> list[Travelling]:
+        if at == 0 and self.started is not None:
+            return [self.started.pop(0) for _ in tokens]
+        return list(map(self.rounds[at].dispatch, tokens, half.tokens.values())) if at < len(self.rounds) else []
+
+
+class Experts:
+    """Runs the forward or the backward of routed experts on one rank. `shapes` are those of its results there."""
 
     def __init__(
         self,
         program: Program,
         half: Half,
+        steps: Steps,
         shapes: Sequence[Sequence[int]],
         device: torch.device,
-        kernel: Callable[[Any], Any],
+        interpreter: Interpreter,
         only_state: bool,
     ) -> None:
-        self._is_for_state = only_state
-        self._program, self._half, self._device = program, half, device
+        self._is_for_state, self._interpreter = only_state, interpreter
+        self._program, self._half, self._steps, self._device = program, half, steps, device
         self._shapes = dict(zip(half.rows, shapes, strict=False)), shapes[len(half.rows) :]
-        self._interpreter = Interpreter(program, half, device, kernel)
 
     def run(
-        self, rounds: Sequence[Round], tokens: Sequence[Tensor], given: Sequence[Tensor], kept: Sequence[Kept] = ()
+        self, routes: Routes, tokens: Sequence[Tensor], given: Sequence[Tensor], kept: Sequence[Kept] = ()
     ) -> tuple[list[Tensor], list[Kept]]:
         """Run all rounds, and return the results and, in forward, what backward needs.
 
@@ -58,21 +70,19 @@ class Experts:
         half, keeping = self._half, list[Kept]()
         returned: list[list[Tensor]] = []  # one list per round
         totals: dict[int, Tensor] = {}
-
-        def dispatch(at: int) -> list[Callable[[], Tensor]]:
-            return list(map(rounds[at].dispatch, tokens, half.tokens.values())) if at < len(rounds) else []
-
-        arriving, leaving = dispatch(0), list[Callable[[], Tensor]]()
-        for at, each in enumerate(rounds):
+        arriving, leaving = routes.dispatch(0, tokens, half), list[Callable[[], Tensor]]()
+        for at, each in enumerate(routes.rounds):
             batches = _batches(self._program, each.arrived)
-            helds = self._inputs([wait() for wait in arriving], given, batches, kept[at] if kept else None)
-            arriving = dispatch(at + 1)
-            rows = self._rows(helds, each.arrived, batches)
-            left, leaving = leaving, [] if self._is_for_state else list(map(each.collect, rows, half.rows.values()))
-            for held, (_, experts, count) in zip(helds, batches, strict=True):
-                self._add(totals, self._interpreter.sums(held, each.arrived, count), experts)
+            helds = self._inputs(arriving, each.arrived, given, batches, kept[at] if kept else None)
+            arriving = routes.dispatch(at + 1, tokens, half)
+            results = self._results(helds, each.arrived, batches)
+            # The next round's leg inside the node must not queue behind these results' leg between nodes.
+            arriving = [coming.relayed() for coming in arriving]
+            left, leaving = leaving, list(map(each.collect, results, half.rows.values()))
+            del results
+            self._sums(helds, each.arrived, batches, totals)
             keeping.append([[held[value] for value in self._program.kept] for held in helds if not kept])
-            del helds, rows
+            helds.clear()
             returned += [[wait() for wait in left]] if left else []
             del left
         returned += [[wait() for wait in leaving]] if leaving else []
@@ -81,22 +91,41 @@ class Experts:
         return results + sums, keeping
 
     def _inputs(
-        self, rows: Sequence[Tensor], given: Sequence[Tensor], batches: Sequence[tuple[slice, slice, int]], kept: Any
+        self, arriving: Sequence[Travelling], arrived: Arrived, given: Sequence[Tensor], batches: Batches, kept: Any
     ) -> list[dict[Value, Tensor]]:
-        half = self._half
+        half, elements = self._half, [each.wait() for each in arriving]
+        if self._program.one_by_one:
+            pairs = zip(elements, half.tokens.values(), strict=True)
+            elements = [arrived.pickings[repeats].take(tensor) for tensor, repeats in pairs]
         return [
-            {value: tensor[own] for value, tensor in zip(half.tokens, rows, strict=True)}
+            {value: tensor[own] for value, tensor in zip(self._steps.arriving, elements, strict=True)}
             | {value: tensor[experts] for value, tensor in zip(half.stacks, given, strict=False)}
             | dict(zip(half.shared, given[len(half.stacks) :], strict=True))
             | dict(zip(self._program.kept, kept[at] if kept else (), strict=False))
             for at, (own, experts, _) in enumerate(batches)
         ]
 
-    def _rows(
-        self, helds: Sequence[dict[Value, Tensor]], arrived: Arrived, batches: Sequence[tuple[slice, slice, int]]
-    ) -> Sequence[Tensor]:
-        found = [self._interpreter.rows(held, arrived, count) for held, (*_, count) in zip(helds, batches, strict=True)]
-        return _joined(found) if found else self._no_rows()
+    def _results(self, helds: Sequence[dict[Value, Tensor]], arrived: Arrived, batches: Batches) -> Sequence[Tensor]:
+        """Run the urgent steps, and return the elements that are sent back."""
+        found, leaving = [], self._steps.leaving
+        for held, (*_, count) in zip(helds, batches, strict=True):
+            self._interpreter.run(self._steps.urgent, held, arrived, count)
+            found.append([held[value] for value in leaving])
+        if not found:
+            return self._no_rows()[: len(leaving)]
+        if not self._program.one_by_one:
+            return found[0]
+        return [
+            arrived.pickings[repeats].put_back(x) for x, repeats in zip(_joined(found), leaving.values(), strict=True)
+        ]
+
+    def _sums(
+        self, helds: Sequence[dict[Value, Tensor]], arrived: Arrived, batches: Batches, totals: dict[int, Tensor]
+    ) -> None:
+        """Run the other steps, and add the sums that they make to `totals`."""
+        for held, (_, experts, count) in zip(helds, batches, strict=True):
+            self._interpreter.run(self._steps.rest, held, arrived, count)
+            self._add(totals, [] if self._is_for_state else [held[value] for value in self._half.sums], experts)
 
     def _no_rows(self) -> list[Tensor]:
         shapes: Mapping[Value, Sequence[int]] = self._shapes[0]
