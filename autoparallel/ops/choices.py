@@ -192,6 +192,7 @@ class ShardedOp(NamedTuple):
     choice: int
     only_state: bool = False  # nothing reads its results, except the state that it keeps for backward
     options: OpOptions = OpOptions()
+    is_started: bool = False  # its `HeadStart` has run
 
     @property
     def work(self) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.moves import Cost
@@ -16,6 +16,24 @@ from autoparallel.ops.rule import MisfitError, Rule, from_notation, letters, mak
 from compat import ops
 
 Builder: TypeAlias = Callable[[Node], Rule | None]
+
+
+class HeadStart(NamedTuple):
+    """The first sends of an op, which may start before other work that the op does not depend on.
+
+    They read the op's first operands, and return a handle that the op then takes in place of the very first.
+
+    Attributes:
+        operands: Returns how many operands they read.
+        cost: Returns their time and their collectives, for which they do not wait.
+        nbytes: Returns the bytes that they hold until the op has run.
+        kernel: Returns the function of those operands that one rank calls.
+    """
+
+    operands: Callable[[Node], int]
+    cost: Callable[[ShardedOp, Cluster], Cost]
+    nbytes: Callable[[ShardedOp], int]
+    kernel: Callable[[Node], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,7 @@ class OpSpec:
         workspace: Returns the bytes that the op holds while it runs, besides its operands and results.
         may_recompute: Whether backward may run the op again instead of keeping its results.
         may_send: Whether the op decides in each step to communicate, so that it is never compiled or reordered.
+        head_start: For an op that sends before it computes, the part that other work may overlap.
         is_state: Returns whether a result is opaque, so that only later ops on the same shard can read it.
         makes_state_alone: Whether the op does less work when only its last result, the state, is read.
         is_random: Returns whether a node draws random numbers, by position and whatever its operands' strides.
@@ -48,6 +67,7 @@ class OpSpec:
     workspace: Callable[[ShardedOp, Cluster], int] | None = None
     may_recompute: bool = True
     may_send: bool = False
+    head_start: HeadStart | None = None
     is_state: Callable[[Value], bool] | None = None
     makes_state_alone: bool = False
     is_random: Callable[[Node], bool] | None = None

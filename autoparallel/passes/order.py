@@ -23,6 +23,7 @@ from autoparallel.passes.activations import restore_activations
 from autoparallel.passes.async_tp import overlap_reductions
 from autoparallel.passes.chunked_loss.chunks import run_in_chunks
 from autoparallel.passes.chunked_loss.find import find_chunked_losses
+from autoparallel.passes.head_start import start_early
 from autoparallel.passes.norms import restore_norms
 from autoparallel.passes.unpadding.unpad import Unpadding
 from autoparallel.passes.unread import leave_out
@@ -89,7 +90,7 @@ def graph_passes(
 
 
 # Each edits a phase, given the buffers that later phases read. `overlap.arrange` then orders the collectives.
-SCHEDULE_PASSES = (run_in_chunks, overlap_reductions)
+SCHEDULE_PASSES = (run_in_chunks, start_early, overlap_reductions)
 
 
 def build_graph(

@@ -30,6 +30,7 @@ class Compute(Instruction):
     """Run `node` under the strategy that the plan has chosen. Its `OpSpec` gives the cost and the kernel."""
 
     only_state: bool = False  # nothing reads its results, except the state that it keeps for backward
+    is_started: bool = False  # its first input is the handle of its op's `HeadStart`
 
     does_arithmetic = True
 
@@ -44,10 +45,10 @@ class Compute(Instruction):
         return placed.group_axes(self.node)
 
     def cost(self, placed: Placed, costs: CostCache) -> Cost:
-        return costs.of(placed.op(self.node, self.only_state))
+        return costs.of(placed.op(self.node, self.only_state, self.is_started))
 
     def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:
-        return workspace_nbytes(placed.op(self.node), cluster)
+        return workspace_nbytes(placed.op(self.node, is_started=self.is_started), cluster)
 
     @property
     def host_calls(self) -> float:

@@ -68,6 +68,7 @@ class Instruction:
 
     does_arithmetic: ClassVar[bool] = False  # whether it runs the model's own ops
     only_communicates: ClassVar[bool] = False
+    waits: ClassVar[bool] = True  # whether it waits for its own collectives. If not, its first output's reader does.
     is_loop: ClassVar[bool] = False  # whether `looped` runs it, in place of `emit`
 
     @property

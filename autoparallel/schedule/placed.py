@@ -105,9 +105,9 @@ class Placed:
     def route(self, source: Layout, target: Layout) -> tuple[Move, ...]:
         return route(source, target, self.mesh, self.flattens, self.stage_axis)
 
-    def op(self, node: Node, only_state: bool = False) -> ShardedOp:
+    def op(self, node: Node, only_state: bool = False, is_started: bool = False) -> ShardedOp:
         options = OpOptions(self.compiles, self.neighbours)
-        return ShardedOp(node, self.strategy_sets[node], self.choices[node], only_state, options)
+        return ShardedOp(node, self.strategy_sets[node], self.choices[node], only_state, options, is_started)
 
     def group_axes(self, node: Node) -> tuple[int, ...]:
         return self.strategy_sets[node].group_axes[self.choices[node]]

@@ -118,6 +118,7 @@ class Simulator:
         now, links, arrival = 0.0, _Links(placed.mesh, cluster), dict[Transfer, _Message]()
         link_free, copied = [0.0, 0.0], dict[Buffer, float]()
         seconds: list[float] = []
+        unawaited: dict[Buffer, _Message] = {}
         sent: dict[int, list[tuple[float, _Message]]] = {}
 
         def send(kind: str, axes: tuple[int, ...], nbytes: int) -> _Message:
@@ -136,10 +137,15 @@ class Simulator:
             elif isinstance(instr, HostTransfer):
                 now = max(now, copied[instr.inputs[0]])
             elif not isinstance(instr, Collective):
+                if unawaited and instr.inputs and instr.inputs[0] in unawaited:
+                    now = max(now, unawaited.pop(instr.inputs[0]).end)
                 now += cluster.together(own - sum(each.beside for each in interludes), max(links.busy_until - now, 0.0))
                 for kind, axes, nbytes, beside in interludes:
-                    end = send(kind, axes, nbytes).end
-                    now = max(now + cluster.together(beside, end - now), end)
+                    message = send(kind, axes, nbytes)
+                    if instr.waits:
+                        now = max(now + cluster.together(beside, message.end - now), message.end)
+                    else:
+                        unawaited[instr.outputs[0]] = message
             elif isinstance(instr, Start):
                 transfer = instr.transfer
                 now += cluster.launch_seconds + staging[transfer].packing_seconds

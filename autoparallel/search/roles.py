@@ -27,6 +27,8 @@ def role_in(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
         return None
     if work.goes_home:
         return EXPERT
+    if rule.homes and work.factor != rule.sends:
+        return TENSOR
     spec = spec_of(node)
     if spec.positions and not work.is_batch:
         return CONTEXT if work.factor == spec.positions else TENSOR
@@ -49,7 +51,7 @@ def _fits(role: str, node: Node, strategies: StrategySet, axis: int, graph: Grap
         return ~is_split if role == DATA else is_split | (role == TENSOR)
     found = np.array([role_in(node, strategies.rule, work, graph) for work in works], dtype=object)
     if role == EXPERT or (role == TENSOR and strategies.rule.homes):
-        return found == (EXPERT if EXPERT in found else DATA)
+        return (found == (EXPERT if EXPERT in found else DATA)) | (found == role)
     return found == DATA if role in (DATA, FSDP) else (found == role) | (found == "")
 
 

@@ -113,7 +113,7 @@ def rehearse(build, args, kernel, seeds, compiled=False, carries=False, **option
     """Returns the names of the ops in each plan's step. A seed of None is the best plan."""
     torch.manual_seed(0)
     model, inputs = build(*args)
-    with AutoParallel(model, lambda: inputs, _mesh(), cluster="h100", **options) as autop:
+    with AutoParallel(model, lambda: inputs, _mesh(), **{"cluster": "h100"} | options) as autop:
         plans = [autop.optimize_placement() if seed is None else autop.random_placement(seed) for seed in seeds]
         modules = [autop.apply_placement(plan) for plan in plans]
     runners, run = map(runner_of, modules), _compiled if compiled else _eager

@@ -84,6 +84,14 @@ class Load(NamedTuple):
         return self.rows / self.rounds * (self.distinct if repeats > 1 else 1)
 
 
+def _program_of(op: ShardedOp) -> Program:
+    """Return the program of the rank that has the most hidden units."""
+    units = op.node["hidden"]
+    for axis, (factor, _) in sorted(op.strategies.splits[op.choice].items()):
+        units = -(-units // op.strategies.mesh[axis]) if factor == "f" else units
+    return op.node["program"].narrowed(units)
+
+
 def _is_looped(line: Line, cluster: Cluster) -> bool:
     """Return whether a GPU has no kernel for this grouped product, and so runs one product for each expert."""
     has_kernel = cluster.grouped_matmul and line.writes[0].dtype == torch.bfloat16
@@ -108,7 +116,7 @@ class _Work:
             return math.prod(extent.shape) * (1 if extent.dim is None else self._rows)
         if value in self._ends:
             return self._ends[value]
-        return self._experts * math.prod(value.shape[1:]) if is_stack else value.numel
+        return self._experts * self._program.expert_numel(value) if is_stack else value.numel
 
     def step_seconds(self, step: Step) -> float:
         """Return the time of a step. A fused one reads its inputs once, and writes only what outlives it."""
@@ -172,11 +180,13 @@ def _round_seconds(program: Program, half: Half, load: Load, cluster: Cluster, f
             urgent += 2 * cluster.launch_seconds + each * (sum(touched[:1]) + joined)
             relaying += sum(2 * cluster.launch_seconds + each * count for count in touched[1:])
     additions = (load.rounds - 1) / load.rounds + program.one_by_one
-    return _Round(urgent, rest + additions * kernels.stream_seconds(3 * _sums_nbytes(half, load), cluster), relaying)
+    return _Round(
+        urgent, rest + additions * kernels.stream_seconds(3 * _sums_nbytes(program, half, load), cluster), relaying
+    )
 
 
-def _sums_nbytes(half: Half, load: Load) -> int:
-    return sum(load.experts * math.prod(value.shape[1:]) * value.itemsize for value in half.stack_sums)
+def _sums_nbytes(program: Program, half: Half, load: Load) -> int:
+    return sum(load.experts * program.expert_numel(value) * value.itemsize for value in half.stack_sums)
 
 
 def _routing_cost(op: ShardedOp, cluster: Cluster) -> Cost:
@@ -201,6 +211,20 @@ def _messages(op: ShardedOp, load: Load, way: Mapping[Value, int]) -> list[Inter
     ]
 
 
+def _first_legs(op: ShardedOp) -> list[Interlude]:
+    return [each for each in _messages(op, Load.of(op), half_of(op.node).tokens) if each.kind != INSIDE_NODES]
+
+
+def head_start_cost(op: ShardedOp, cluster: Cluster) -> Cost:
+    """Return the cost of picking the first round's tokens, and of the first leg of their way."""
+    legs = _first_legs(op)
+    return Cost(sum(2 * cluster.launch_seconds + copy_seconds(each.nbytes, cluster) for each in legs), legs)
+
+
+def head_start_nbytes(op: ShardedOp) -> int:
+    return 2 * sum(each.nbytes for each in _first_legs(op))
+
+
 def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     """Return the cost of routing, or of the experts' forward or backward, with its all-to-alls.
 
@@ -210,7 +234,7 @@ def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     node, only_state = op.node, op.only_state
     if node.kind == ROUTE:
         return _routing_cost(op, cluster)
-    program, half, load = node["program"], half_of(node), Load.of(op)
+    program, half, load = _program_of(op), half_of(node), Load.of(op)
     urgent, rest, relaying = _round_seconds(program, half, load, cluster, op.options.compiles, only_state)
     out, back = (_messages(op, load, way) for way in (half.tokens, {} if only_state else half.rows))
     sent, returned = (sum(x.nbytes for x in way if x.kind != INSIDE_NODES) for way in (out, back))
@@ -224,7 +248,10 @@ def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     needs_sizes = program.one_by_one or any(_is_looped(line, cluster) for line in half.lines)
     # The host waits for the sizes once, unless routing has already read them to send the tokens.
     reads = needs_sizes and cluster.is_gpu and not (op.group_axes or node.backward or only_state)
-    return Cost(load.rounds * (urgent + rest + relaying) + _READ_SECONDS * reads, interludes)
+    early = head_start_cost(op, cluster) if op.is_started else Cost(0.0)
+    for each in early.collectives:
+        interludes.remove(each)
+    return Cost(load.rounds * (urgent + rest + relaying) + _READ_SECONDS * reads - early.seconds, interludes)
 
 
 @functools.lru_cache(maxsize=256)
@@ -243,10 +270,11 @@ def routed_workspace(op: ShardedOp, cluster: Cluster) -> int:
     node, load = op.node, Load.of(op)
     if node.kind == ROUTE:
         return int(64 * (load.slots + load.rows) + 24 * load.ranks * load.slots / node["per_token"])
-    program, half = node["program"], half_of(node)
+    program, half = _program_of(op), half_of(node)
     working, travelling = _row_workspace_nbytes(program, half, op.options.compiles)
     buffers = (load.slots + load.rows) * (load.ranks > 1) * min(load.rounds, 2) + load.rows * load.relayed
     buffers += load.rows * program.one_by_one
     joining = sum(load.slots // repeats * program.row_nbytes([value]) for value, repeats in half.rows.items())
-    rounding = (joining + _sums_nbytes(half, load)) * (load.rounds > 1)
-    return int((load.rows * working + buffers * travelling) / load.rounds) + rounding
+    rounding = (joining + _sums_nbytes(program, half, load)) * (load.rounds > 1)
+    held = head_start_nbytes(op) if op.is_started else 0
+    return int((load.rows * working + buffers * travelling) / load.rounds) + rounding - held

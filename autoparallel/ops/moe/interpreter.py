@@ -20,6 +20,8 @@ from autoparallel.ops.moe.program import (
     PLAIN,
     PUT,
     ROWS_GRADIENT,
+    SHAPE_ARGUMENTS,
+    SPLITS,
     STACK_GRADIENT,
     TAKE,
     TOTAL,
@@ -31,7 +33,6 @@ from autoparallel.ops.moe.steps import Step, Steps
 from compat import kernels, ops
 from compat.compile.pieces import AnyLength
 
-_SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")
 _VIEWS = ("aten::view", "aten::_unsafe_view")
 
 
@@ -113,11 +114,15 @@ class Interpreter:
         node, reads = line.node, iter(line.reads)
         op, args = node.op, map_args(node.args, lambda _: held[next(reads)])
         if extent := self._program.extents.get(line.writes[0]):
-            args |= {name: extent.of(count) for name in _SHAPE_ARGUMENTS if isinstance(args.get(name), list | tuple)}
+            args |= {name: extent.of(count) for name in SHAPE_ARGUMENTS if isinstance(args.get(name), list | tuple)}
             if node.kind in _VIEWS and "size" in args:
                 return [args["self"].reshape(args["size"])]
             if self._program.only_reshapes(line):
                 return [args["self"].reshape(extent.of(count))]
+        if node.kind in SPLITS and (shape := self._program.shapes.get(line.reads[0])):
+            own, whole = shape[args["dim"]], line.reads[0].shape[args["dim"]]
+            args |= {"split_size": args["split_size"] * own // whole} if "split_size" in args else {}
+            args |= {"split_sizes": [x * own // whole for x in args["split_sizes"]]} if "split_sizes" in args else {}
         if "device" in args or (not node.operands and ops.takes_argument(op, "device")):
             args["device"] = self._device
         positional, keywords = ops.call_arguments(op, args)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from autoparallel.ir.kinds import aten_names
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ir.sharding.layout import Shape
+from autoparallel.ops.stretches import Stretch
 
 # What a line does: its node's op, a grouped product or one of its gradients, a lookup by expert, a sum by expert,
 # listing each row's expert, making rows of the elements that have arrived, or summing rows into those that leave.
 PLAIN, PRODUCT, ROWS_GRADIENT, STACK_GRADIENT, LOOKUP, TOTAL, KEYS, TAKE, PUT = range(9)
 GROUPED = (PRODUCT, ROWS_GRADIENT, STACK_GRADIENT)
+# A PLAIN line gets these arguments from its result's extent, and these ops get their lengths from their operand's.
+SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")
+SPLITS = aten_names("split split_with_sizes")
 
 
 class Extent(NamedTuple):
@@ -41,6 +46,14 @@ class Line(NamedTuple):
         node = self.node.copy()
         node.replace_inputs(self.reads, [])
         return node
+
+
+class Hidden(NamedTuple):
+    """The experts' hidden units: how many there are, where values have them, and which values are sums over them."""
+
+    size: int
+    marks: Mapping[Value, Stretch]
+    pending: frozenset[Value]
 
 
 @dataclass(eq=False)
@@ -84,6 +97,29 @@ class Program:
     backward: Half
     extents: Mapping[Value, Extent]
     one_by_one: bool = False
+    hidden: Hidden | None = None  # None if the hidden units may not be split
+    shapes: Mapping[Value, Shape] = field(default_factory=dict)  # those that a rank's share of the units makes smaller
+    _narrowed: dict[int, Program] = field(default_factory=dict, init=False)
+
+    def narrowed(self, units: int) -> Program:
+        """Return the program of a rank that has this many of the hidden units."""
+        if not (hidden := self.hidden) or units == hidden.size:
+            return self
+
+        def narrow(shape: Shape, value: Value) -> Shape:
+            dim = hidden.marks[value].dim
+            return (*shape[:dim], shape[dim] // hidden.size * units, *shape[dim + 1 :])
+
+        if units not in self._narrowed:
+            extents = {
+                x: e._replace(shape=narrow(e.shape, x)) if x in hidden.marks else e for x, e in self.extents.items()
+            }
+            shapes = {value: narrow(value.shape, value) for value in hidden.marks}
+            self._narrowed[units] = replace(self, extents=extents, shapes=shapes, hidden=None)
+        return self._narrowed[units]
+
+    def expert_numel(self, stack: Value) -> int:
+        return math.prod(self.shapes.get(stack, stack.shape)[1:])
 
     @cached_property
     def kept(self) -> list[Value]:

@@ -10,6 +10,7 @@ import torch
 
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ops.moe.choices import chosen_groups
+from autoparallel.ops.moe.hidden import find_hidden
 from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
 from autoparallel.ops.moe.program import Extent, Half, Line, Program
 from autoparallel.ops.moe.rules import IMBALANCE
@@ -72,8 +73,10 @@ class Region:
         for _, is_backward, line in sorted(self._lines, key=lambda entry: entry[0]):
             self.halves[is_backward].lines.append(line)
         program, slots = Program(*self.halves, self.extents, self.one_by_one), self.choices.numel
+        program.hidden = find_hidden(program)
         common: dict[str, Any] = {"per_token": per_token, "experts": self.experts, "one_by_one": self.one_by_one}
         common["row_nbytes"] = program.row_nbytes(program.forward.tokens)
+        common["hidden"] = program.hidden.size if program.hidden else 1
         common["groups"] = chosen_groups(self.choices, self.experts)
         route = like.sibling("route", ROUTE, None, {"choices": self.choices, **common})
         route.add_result((slots,), torch.int64)

@@ -18,7 +18,7 @@ from autoparallel.ops.moe.routing import count_rounds, route
 from autoparallel.ops.moe.running import Experts, Routes
 from autoparallel.ops.moe.steps import steps_of
 from autoparallel.ops.registry import is_kernel_state, rule_of
-from autoparallel.ops.rule import Rule, make
+from autoparallel.ops.rule import Pattern, Rule, make
 from compat import kernels, ops
 from compat.compile.boxes import packed_away, unpacked
 
@@ -36,7 +36,7 @@ def line_flops(line: Line, program: Program) -> float:
     """Return the FLOPs of a line for one row."""
     if line.role in GROUPED:
         stack = next(value for value in (*line.reads, *line.writes) if not program.has_rows(value))
-        return 2.0 * math.prod(stack.shape[1:])
+        return 2.0 * program.expert_numel(stack)
     flops = rule_of(line.node).flops if line.role == PLAIN and len(line.reads) > 1 else 0
     rowed = [value for value in (*line.reads, *line.writes) if flops and program.has_rows(value)]
     return flops * min((math.prod(program.extents[value].shape) / value.numel for value in rowed), default=0.0)
@@ -47,9 +47,11 @@ def rounds_of(node: Node, slots: int, sends: bool) -> int:
     return count_rounds(slots * node["row_nbytes"]) if sends else 1
 
 
-def _rule(node: Node, operands: Sequence[str], results: Sequence[str], **options: Any) -> Rule:
+def _rule(node: Node, operands: Sequence[Pattern], results: Sequence[Pattern], **options: Any) -> Rule:
+    """Return a rule of the tokens `t`, their choices `k`, the experts `e`, and each expert's hidden units `f`."""
     slots = node.operands[0].numel
-    sizes = {"t": slots // node["per_token"], "k": node["per_token"], "e": node["experts"]}
+    sizes = {"t": slots // node["per_token"], "k": node["per_token"], "e": node["experts"], "f": node["hidden"]}
+    sizes |= options.pop("sizes", {})
     options |= {"sends": "t", "homes": "e", "opaque": True, "shapes": functools.partial(_blank_results, node)}
     return make(node, operands, results, sizes=sizes, whole="ke", **options)
 
@@ -75,7 +77,7 @@ def routes(node: Node) -> Rule:
     def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
         return {"op": functools.partial(run, here), "choices": args["choices"]}
 
-    return _rule(node, [_SLOTS], [_SLOTS], adapt=adapt)
+    return _rule(node, [_SLOTS], [_SLOTS], adapt=adapt, copies=[(0, "f")])
 
 
 def _leading(first: str, values: Sequence[Value]) -> list[str]:
@@ -87,16 +89,31 @@ def _by_token_or_slot(values: Sequence[Value], repeats: Mapping[Value, int]) -> 
     return [_leading("t" if count > 1 else _SLOTS, [value])[0] for value, count in pairs]
 
 
+def _stacked(values: Sequence[Value], program: Program, sizes: dict[str, int]) -> list[Pattern]:
+    """Return the patterns of stacks, and add to `sizes` the factors that share a dimension with the hidden units."""
+    patterns: list[Pattern] = []
+    for value in values:
+        pattern: list[str | tuple[str, ...]] = ["e", *["_"] * (value.ndim - 1)]
+        if mark := program.hidden and program.hidden.marks.get(value):
+            around = mark.outer, value.shape[mark.dim] // (mark.outer * mark.size)
+            before, after = ([f"_{side}{size}"] * (size > 1) for side, size in zip("ab", around, strict=True))
+            sizes |= dict(zip((*before, *after), (size for size in around if size > 1), strict=True))
+            pattern[mark.dim] = (*before, "f", *after)
+        patterns.append(pattern)
+    return patterns
+
+
 def experts(node: Node) -> Rule:
     program, half = node["program"], half_of(node)
 
     def adapt(here: LocalOp, args: Mapping[str, Any]) -> dict[str, Any]:
         device = here.rank.device
         kernel = functools.partial(kernels.grouped_mm_kernel, device)
-        steps = steps_of(program, half, here.options.compiles, here.only_state)
+        own = program.narrowed(here.size("f"))
+        steps = steps_of(own, half, here.options.compiles, here.only_state)
         has_replicas = math.prod(here.mesh[axis] for axis in here.splits) < math.prod(here.mesh)
-        interpreter = Interpreter(program, steps, device, kernel, has_replicas and device.type != "cpu")
-        running = Experts(program, half, steps, here.result_shapes, device, interpreter, here.only_state)
+        interpreter = Interpreter(own, steps, device, kernel, has_replicas and device.type != "cpu")
+        running = Experts(own, half, steps, here.result_shapes, device, interpreter, here.only_state)
 
         def run(route: Tensor, tokens: Any, stacks: Any, shared: Any, kept: Tensor | None = None) -> list[Tensor]:
             earlier = () if kept is None else unpacked(kept)
@@ -106,13 +123,26 @@ def experts(node: Node) -> Rule:
         return {"op": run, **{name: args[name] for name in dict.fromkeys([*_OPERANDS, *node.operand_names])}}
 
     tokens = _by_token_or_slot(node["tokens"], half.tokens)
-    operands = [_SLOTS, *tokens, *_leading("e", node["stacks"]), *_leading("_", node["shared"])]
-    results = [*_by_token_or_slot(node.values, half.rows), *_leading("e", half.stack_sums)]
+    sizes: dict[str, int] = {}
+    operands = [_SLOTS, *tokens, *_stacked(half.stacks, program, sizes), *_leading("_", node["shared"])]
+    results = [*_by_token_or_slot(node.values, half.rows), *_stacked(half.stack_sums, program, sizes)]
     results += _leading("_", half.shared_sums)
     (operands if node.backward else results).append(_KEPT)
+    differing = {*program.hidden.marks, *program.hidden.pending} if program.hidden else set()
+    copies = [(at, "f") for at, value in enumerate([*half.rows, *half.sums, None]) if value not in differing]
     flops = node.operands[0].numel * sum(line_flops(line, program) for line in half.lines)
     draws = any(ops.has_tag(line.node.op, "nondeterministic_seeded") for line in half.lines)
-    return _rule(node, operands, results, adapt=adapt, flops=flops, draws=draws)
+    return _rule(node, operands, results, adapt=adapt, flops=flops, draws=draws, copies=copies, sizes=sizes)
+
+
+def first_dispatch(node: Node) -> Callable[..., Tensor]:
+    """Return a function that starts to send the first round's tokens, and returns the routes with those in them."""
+
+    def run(route: Tensor, *tokens: Tensor) -> Tensor:
+        routes = unpacked(route)
+        return packed_away(routes._replace(started=routes.dispatch(0, tokens, half_of(node))), route.device)
+
+    return run
 
 
 def is_proportional(

@@ -30,6 +30,15 @@ def gathered(layer, x, choices, gates):
     return layer.shared(x).scatter_add(0, tokens, swiglu(layer, rows, ends_of(layer, choices)))
 
 
+def joined(layer, x, choices, gates):
+    """As transformers does: one product makes both halves of the activation's input."""
+    order = choices.view(-1).argsort(stable=True)
+    ends = ends_of(layer, choices)
+    gate, up = grouped(x[order // layer.k], torch.cat([layer.gate, layer.up], 2), ends).chunk(2, -1)
+    rows = grouped(F.silu(gate) * up, layer.down, ends) * gates.view(-1)[order, None]
+    return rows[order.argsort()].view(len(x), layer.k, -1).sum(1) + layer.shared(x)
+
+
 def unsorted(layer, x, choices, gates):
     order = choices.view(-1).argsort(stable=True)
     slots = x.new_zeros(len(order), x.shape[1])
@@ -110,6 +119,7 @@ def unchosen_too(layer, x, choices, gates):
 
 ROUTED = {form.__name__: form for form in (gathered, unsorted, inverted, added, einsum, one_hot, masked)}
 NOT_ROUTED = {f.__name__: f for f in (running_sum, by_position, other_groups, softly, straight_through, unchosen_too)}
+FORMS = ROUTED | NOT_ROUTED | {"joined": joined}
 
 
 class Mixture(nn.Module):
@@ -117,7 +127,7 @@ class Mixture(nn.Module):
 
     def __init__(self, form, experts, k, favourite=None, dropout=0.0, width=8, hidden=16):
         super().__init__()
-        self.form, self.experts, self.k, self.dropout = (ROUTED | NOT_ROUTED)[form], experts, k, dropout
+        self.form, self.experts, self.k, self.dropout = FORMS[form], experts, k, dropout
         self.first, self.router, self.shared = (
             nn.Linear(width, width),
             nn.Linear(width, experts),

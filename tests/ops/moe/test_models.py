@@ -181,7 +181,7 @@ def blank_tables(homes, device):
     return *(torch.empty(size, dtype=torch.long, device=device) for size in (experts, experts + len(homes))), None
 
 
-def _rehearsed(build, args, roles):
+def _rehearsed(build, args, roles, **options):
     """With made-up counts, and products that only have the right shape."""
     on_blanks = calls._on_blanks
     with (
@@ -191,7 +191,7 @@ def _rehearsed(build, args, roles):
         mock.patch.object(kernels, "grouped_mm_kernel", lambda device, dtype: groups._blank_product),
         mock.patch.object(calls, "_on_blanks", lambda run, here: run if here.rule.homes else on_blanks(run, here)),
     ):
-        return rehearse(build, args, "flash", [None], mp_policy=BF16, roles=roles)
+        return rehearse(build, args, "flash", [None], mp_policy=BF16, roles=roles, **options)
 
 
 @pytest.mark.parametrize(
