@@ -67,7 +67,7 @@ class Attention(nn.Module):
         super().__init__()
         self.mask, self.way = (
             draw.choice(list(MASKS)),
-            draw.choice(["kernel"] * 4 + ["bias", "added", "filled", "weak"]),
+            draw.choice(["kernel"] * 4 + ["bias", "own bias", "added", "filled", "weak"]),
         )
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
 
@@ -75,7 +75,9 @@ class Attention(nn.Module):
         q, k, v = (each.unflatten(2, (2, -1)).transpose(1, 2) for each in self.qkv(x).chunk(3, 2))
         seen = MASKS[self.mask](real)
         penalty = (~seen).to(x.dtype) * (-3.0 if self.way == "weak" else torch.finfo(x.dtype).min)
-        if self.way in ("kernel", "bias"):
+        if self.way == "own bias":
+            mixed = F.scaled_dot_product_attention(q, k, v, q[..., :2] @ v[..., :2].mT + penalty.clamp(min=-1e4))
+        elif self.way in ("kernel", "bias"):
             mixed = F.scaled_dot_product_attention(q, k, v, seen if self.way == "kernel" else penalty.clamp(min=-1e4))
         else:
             scores = q @ k.mT / 3
@@ -99,6 +101,7 @@ LAYERS = {
     "mean": lambda x, real: x - x.mean(1, keepdim=True),
     "over rows": lambda x, real: x + x.flip(0),
     "previous": lambda x, real: F.pad(x[:, :-1], (0, 0, 1, 0)),
+    "prefix": lambda x, real: torch.cat([torch.ones_like(x[:, :2]), x], 1).sin()[:, 2:],
     "first": lambda x, real: x + x[:, :1],
     "detached": lambda x, real: x + (x.square() - x).detach(),
     "leaky": lambda x, real: Leaky.apply(x),

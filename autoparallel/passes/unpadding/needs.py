@@ -37,7 +37,7 @@ _IGNORE_HIDDEN = SOFTMAXES | aten_names("amax max logsumexp")  # along their dim
 _FINITE = (
     _KEEP_ZEROS
     | _IGNORE_HIDDEN
-    | aten_names("add sub cat mul tanh where masked_fill maximum clamp clamp_min bmm baddbmm")
+    | aten_names("add sub cat mul tanh where masked_fill maximum clamp clamp_min bmm baddbmm gather")
 )
 # For each operand that an op can mask: the operand that is the mask, and the value at which that hides it.
 _MASKS = {
@@ -150,12 +150,15 @@ class _Proof:
         along = (place for place in found if place.is_along(scores, dims[0]) and place.rows == queries.rows)
         if queries.shift or not (keys := next(along, None)) or not masks.carries_mask(scores.node):
             return {}
-        waiting = [scores.node]
+        self._keep_penalties(scores)
+        return {keys: TokenSet(keys.grid, Keys(tokens, ByPenalty(masks.number(scores), queries, keys)))}
+
+    def _keep_penalties(self, scores: Value) -> None:
+        waiting, masks = [scores.node], self._masks
         while waiting:
             if (node := waiting.pop()) not in self._penalised and masks.carries_mask(node) and not masks.is_known(node):
                 self._penalised.add(node)
                 waiting += [value.node for value in node.operands]
-        return {keys: TokenSet(keys.grid, Keys(tokens, ByPenalty(masks.number(scores), queries, keys)))}
 
     def _values_of(self, product: Node, passage: Passage, tokens: TokenSet) -> Need:
         """Return at which keys a product needs its second operand, if the first has the weights of a masked softmax."""
@@ -200,6 +203,9 @@ class _Proof:
             sight = ByPenalty(masks.number(mask), queries, keys._replace(positions=keys.positions._replace(dim=3)))
             seen = TokenSet(keys.grid, Keys(tokens, sight))
             found |= {name: {keys: seen} for name in "kv"}
+            if mask.dtype.is_floating_point and (mask.shape[0], *mask.shape[2:]) == (*queries.grid, keys.grid[1]):
+                self._keep_penalties(mask)  # a bias that the model computes from each row's own tokens
+                found["mask"] = {queries: tokens, sight.keys: seen}
         return [found.get(name, {}) for name in node.operand_names]
 
     def _narrowed(self, node: Node) -> list[Need] | None:

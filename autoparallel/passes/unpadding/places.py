@@ -142,7 +142,8 @@ class Places:
             for value in (value for value in node.values if value.is_static):
                 found = [place for each in passages if (place := each.place(value))]
                 found += [x for x in self._along(node, value) if all(x.positions.dim != y.positions.dim for y in found)]
-                is_like_input = not found and value.shape[:2] in grids
+                is_embedded = node.kind == "aten::embedding" and value.ndim == 3 and value.shape[1] > 1
+                is_like_input = not found and (is_embedded or value.shape[:2] in grids)
                 self._found[value] = [Place.at(value, 0, 1)] if is_like_input else list(dict.fromkeys(found))
 
     def _rule(self, node: Node) -> Rule:
@@ -163,9 +164,8 @@ class Places:
     def _along(self, node: Node, value: Value) -> list[Place]:
         if node.kind == ATTENTION and value.index == 0 and value.shape[2] > 1:
             return [Place.at(value, 0, 2)]
-        first = node.operands[0]
-        operands = self[first] if node.kind in ("aten::slice", "aten::cat") and value.shape[node["dim"]] > 1 else ()
-        return [resized(place, value) for place in operands if place.is_along(first, node["dim"])]
+        operands = node.operands if node.kind in ("aten::slice", "aten::cat") and value.shape[node["dim"]] > 1 else ()
+        return [resized(place, value) for each in operands for place in self[each] if place.is_along(each, node["dim"])]
 
     def passage(self, node: Node, at: int | Value, place: Place) -> Passage | None:
         """Return how a place in a result, or in the operand at a position, passes through the node."""
