@@ -21,6 +21,7 @@ from autoparallel.runtime.offload.residence import spill
 from autoparallel.runtime.ranks.shards import Sharding
 from autoparallel.runtime.state.entries import Entry, State
 from autoparallel.runtime.state.values import fingerprint, is_dense, tensors_within, with_tensors
+from compat.dtensor import OnStage
 
 
 class Item(NamedTuple):
@@ -78,7 +79,7 @@ def separate(value: Any, items: Sequence[Item], state: State) -> Separated:
         for item in items:
             for at, tensor in enumerate(each for each in tensors_within(item.value) if isinstance(each, DTensor)):
                 key = item.name if tensor is item.value else f"{item.name}.{at}"
-                is_plain = all(type(each) in (Shard, Replicate) for each in tensor.placements)
+                is_plain = all(type(each) in (Shard, Replicate, OnStage) for each in tensor.placements)
                 codes = Sharding.of(tensor).codes if is_plain and tensor.device_mesh == job.mesh else None
                 blank = blanks.setdefault(id(tensor), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
                 tensors[key], table[key] = tensor, (blank, codes, item.parameter.name if item.parameter else None)

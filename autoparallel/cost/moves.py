@@ -11,7 +11,7 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import copy_seconds
-from autoparallel.ir.sharding.layout import Layout, MeshShape, layout_of, share
+from autoparallel.ir.sharding.layout import Layout, MeshShape, layout_of, share, within_stage
 from autoparallel.ir.sharding.packing import packing_of
 from autoparallel.ir.sharding.route import (
     ALL_GATHER,
@@ -185,6 +185,7 @@ class MoveTables:
         self, mesh: MeshShape, cluster: Cluster, flattens: bool = False, stage_axis: int | None = None
     ) -> None:
         self.mesh, self.cluster, self.flattens, self.stage_axis = mesh, cluster, flattens, stage_axis
+        self._stage_mesh = within_stage(mesh, stage_axis)
         self.routes: dict[tuple[Layout, Layout], tuple[float, ...]] = {}
         self.tables: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], bool], np.ndarray] = {}
 
@@ -200,7 +201,7 @@ class MoveTables:
         return known
 
     def _cost(self, source: Layout, target: Layout, agreeing: bool) -> tuple[float, ...]:
-        if not agreeing or (middle := before_agreeing(source, target, self.mesh)) == target:
+        if not agreeing or (middle := before_agreeing(source, target, self._stage_mesh)) == target:
             return self._route(source, target)
         return tuple(map(float.__add__, self._route(source, middle), self._route(middle, target)))
 

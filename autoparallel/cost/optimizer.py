@@ -42,6 +42,8 @@ class Shard(NamedTuple):
 class Optimizer:
     """An optimizer whose one fused kernel keeps `states` tensors of each parameter's size and dtype."""
 
+    is_in_lockstep = False  # whether all ranks wait for each parameter's update, also those that hold none of it
+
     def __init__(self, states: int) -> None:
         self.states = states
 
@@ -99,6 +101,7 @@ class _Adafactor(_ShardByShard):
     """It keeps a variance for each row and for each column of a matrix, and runs one kernel for each op."""
 
     _PASSES, _KERNELS = 19, 20
+    is_in_lockstep = True
 
     def state_nbytes(self, shard: Shard) -> int:
         if len(shard.whole) < 2:

@@ -68,6 +68,9 @@ class Body:
             turn: [buffer for buffer in phase.made() if buffer in wanted] for turn, phase in self.phases.items()
         }
 
+    def stage_of(self, chunk: int) -> int:
+        return Microbatching.of(self.placed).order.stage_of(chunk, self.placed.stages)
+
     def _members(self) -> dict[Turn, list[Node]]:
         """Return the nodes of each turn, with the turns in the order in which one microbatch goes through them."""
         graph, chunks, microbatching = self.placed.graph, self.chunks, Microbatching.of(self.placed)
@@ -75,7 +78,7 @@ class Body:
         members: dict[Turn, set[Node]] = {Turn(FORWARD, chunk): set() for chunk in range(chunks.count)}
         for chunk in reversed(range(chunks.count)) if microbatching.loss is not None else ():
             members[Turn(BACKWARD, chunk)] = set()
-            if microbatching.order.defers and chunk % stages:
+            if microbatching.order.splits_backward(chunk, stages):
                 members[Turn(WEIGHTS, chunk)] = set()
         for node, chunk in chunks.of.items():
             waits = node.backward and node not in urgent and Turn(WEIGHTS, chunk) in members

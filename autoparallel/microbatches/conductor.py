@@ -90,12 +90,13 @@ class Conductor:
         ):
             later: dict[int, set[Buffer]] = defaultdict(set)
             for turn in reversed(microbatch.body.phases):
-                if turn.chunk % placed.stages == stage:
+                if microbatch.body.stage_of(turn.chunk) == stage:
                     self._turns[size, turn] = _Turn(microbatch, turn, later[turn.chunk], code_cache, rank)
         links = {link: None for body in self._bodies.values() for link in body.crossings}
         self._actions, self._post = schedule.timetable(links).by_stage[stage], Post(placed, rank)
-        pairs = ((link.source.chunk % placed.stages, link.target.chunk % placed.stages) for link in links)
-        self._unconnected = {(source, target) for source, target in pairs if source != target}
+        stage_of = schedule.largest.body.stage_of
+        self._ends = {link: (stage_of(link.source.chunk), stage_of(link.target.chunk)) for link in links}
+        self._unconnected = {(source, target) for source, target in self._ends.values() if source != target}
         self._prologue = Routine(schedule.prologues[stage], [], schedule.lasting[stage], self.code_caches[0], False)
         self._read_last = schedule.epilogues[stage].borrowed()
         self._epilogue = Routine(schedule.epilogues[stage], self._read_last, [], self.code_caches[0], False)
@@ -103,8 +104,13 @@ class Conductor:
         self._accumulators = {placed.graph.position[node]: (node, _here(node, placed, rank)) for node in totals}
 
     def run(self, seed: torch.Tensor | None, sources: list[Any], compiled: Sequence[Compiled | None]) -> list[Any]:
-        """Run one step, and return a tensor for each sink. `compiled` has the compilers of forward and of backward."""
+        """Run one step, and return a tensor for each sink, or None for one that another stage holds.
+
+        `compiled` has the compilers of forward and of backward.
+        """
         placed, schedule = self._placed, self.schedule
+        own = schedule.prologues[self._stage].sources
+        sources[:] = [tensor for node, tensor in zip(schedule.ends.sources, sources, strict=True) if node in own]
         if self._unconnected:
             self._post.connect(self._unconnected)
             self._unconnected = set()
@@ -122,7 +128,7 @@ class Conductor:
         return self._epilogue.run(seed, values, None)[0]
 
     def _loop(self, seed: torch.Tensor | None, lasting: dict[Any, Any], compiled: Sequence[Compiled | None]) -> None:
-        stages, sizes = self._placed.stages, self._parts.sizes
+        sizes = self._parts.sizes
         held: list[dict[Buffer, Any]] = [{} for _ in sizes]
         caches: list[StepCache] = [{} for _ in sizes]
         pending: dict[tuple[Turn | Link, int], list[Any]] = defaultdict(list)
@@ -138,7 +144,7 @@ class Conductor:
                 spent += [(at, buffer) for buffer in turn.spent]
                 continue
             crossings = self._bodies[sizes[at]].crossings.get(what, [])
-            source, target = what.source.chunk % stages, what.target.chunk % stages
+            source, target = self._ends[what]
             if verb == POST:
                 self._receive([each.received for each in crossings], source, own, pending[what.target, at])
             elif verb != SEND:

@@ -182,6 +182,7 @@ class MicrobatchConfigs:
         axis = axes[rng.integers(len(axes))]
         count = int(rng.integers(1 + (axis is None), min(self._rows, 7) + 1)) if is_free else self._counts[-1]
         order = Order(int(rng.choice([1, 1, 2, 3])), int(rng.choice([1, 2])), bool(rng.random() < 0.5))
+        order = Order(2, 1, order.defers, folds=True) if rng.random() < 0.3 else order
         loop = self.loop(mesh, axis, count)
         return MicrobatchConfig(self._workload, mesh, loop=loop, order=Order() if axis is None else order)
 
@@ -203,6 +204,8 @@ def _promise(ranked: Ranked) -> tuple[float, float]:
 
 def _orders(stages: int, count: int, segments: int) -> Iterator[Order]:
     for rounds, lead, defers in itertools.product(_ROUNDS, (1, 2), (False, True)):
-        is_plain = (rounds, lead, defers) == Order()
+        is_plain = (rounds, lead, defers) == Order()[:3]
         if is_plain or (stages > 1 and (rounds == 1 or (count >= stages and rounds * stages <= segments))):
             yield Order(rounds, lead, defers)
+    if stages > 1 and 2 * stages <= segments:
+        yield Order(2, defers=True, folds=True)

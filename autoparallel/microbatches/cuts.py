@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import statistics
 from collections import defaultdict
@@ -11,6 +12,7 @@ import numpy as np
 
 from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Node
 from autoparallel.microbatches.chunks import floating_nodes, is_sendable
+from autoparallel.microbatches.loop import Order
 from autoparallel.search.workload import Workload
 
 _MOST_PLACES = 1024
@@ -20,7 +22,9 @@ _SPARE_SHARE = 0.02  # the share of a chunk's time that sending more than usual 
 _CHUNK_WEIGHT = 0.1  # an uneven chunk delays a few turns, and an uneven stage every microbatch
 
 
-def balanced(costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequence[int] | None = None) -> list[int]:
+def balanced(
+    costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequence[int] | None = None, folds: bool = False
+) -> list[int]:
     """Return how many units lie before each cut, for units with these `costs`.
 
     The chunks are made even among the `usual` cuts, and then the stages, if that relieves the busiest.
@@ -38,29 +42,29 @@ def balanced(costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequen
     for start in reversed(starts):
         edges.append(int(start[edges[-1]]))
     even = [0, *(allowed[edge] for edge in reversed(edges))]
-    levelled = _levelled(list(even), everywhere, stages)
-    before, after = (_loads(each, everywhere, stages).max() for each in (even, levelled))
+    owners = [Order(rounds, folds=folds).stage_of(chunk, stages) for chunk in range(stages * rounds)]
+    levelled = _levelled(list(even), everywhere, owners)
+    before, after = (_loads(each, everywhere, owners).max() for each in (even, levelled))
     return (levelled if after < (1 - _WORTH_MOVING) * before else even)[1:-1]
 
 
-def _loads(edges: list[int], sums: np.ndarray, stages: int) -> np.ndarray:
-    return np.diff(sums[edges]).reshape(-1, stages).sum(0)
+def _loads(edges: list[int], sums: np.ndarray, owners: Sequence[int]) -> np.ndarray:
+    return np.bincount(owners, np.diff(sums[edges]))
 
 
-def _levelled(edges: list[int], sums: np.ndarray, stages: int) -> list[int]:
+def _levelled(edges: list[int], sums: np.ndarray, owners: Sequence[int]) -> list[int]:
     """Move one cut after another while that clearly lowers the stages' squared costs, and return the edges."""
-    loads, has_moved = _loads(edges, sums, stages), True
+    loads, has_moved = _loads(edges, sums, owners), True
     while has_moved:
         has_moved = False
         for at in range(1, len(edges) - 1):
-            (start, cut, end), before, after = sums[edges[at - 1 : at + 2]], (at - 1) % stages, at % stages
+            (start, cut, end), before, after = sums[edges[at - 1 : at + 2]], owners[at - 1], owners[at]
             gained = sums[edges[at - 1] : edges[at + 1] + 1] - cut
-            changes = gained * (
-                _CHUNK_WEIGHT * (2 * cut - start - end + gained) + loads[before] - loads[after] + gained
-            )
+            of_stages = (loads[before] - loads[after] + gained) * (before != after)
+            changes = gained * (_CHUNK_WEIGHT * (2 * cut - start - end + gained) + of_stages)
             if changes.min() < -((_WORTH_MOVING * loads.mean()) ** 2):
                 edges[at], has_moved = edges[at - 1] + int(changes.argmin()), True
-                loads[[before, after]] += gained[changes.argmin()] * np.array([1, -1])
+                np.add.at(loads, [before, after], gained[changes.argmin()] * np.array([1, -1]))
     return edges
 
 
@@ -85,6 +89,18 @@ class Cutter:
                     crossing, ending[last] = crossing + nbytes, ending[last] + nbytes
             crossing -= ending.pop(at, 0)
 
+    @functools.cached_property
+    def first_reads(self) -> dict[Node, int]:
+        """For each node that runs once or in any chunk, the position of the first op of a chunk that needs it."""
+        graph, found = self._workload.graph, dict[Node, int]()
+        floating = floating_nodes(graph)
+        for node in (node for node in reversed(graph.nodes) if not node.backward):
+            if node.time == LOOP and node not in floating:
+                found[node] = graph.position[node]
+            elif reads := [found[user] for value in node.values for user in graph.users[value] if user in found]:
+                found[node] = min(reads)
+        return found
+
     def _candidates(self, chunks: int, spare_nbytes: float) -> tuple[list[int], list[int]]:
         """Return the positions worth cutting at, and the indices of the usual ones among them.
 
@@ -100,12 +116,13 @@ class Cutter:
         units = [unit for unit, at in enumerate(found) if at in usual]
         return found, units[:: -(-len(units) // _MOST_PLACES)]
 
-    def cuts(self, stages: int, rounds: int, seconds: Callable[[Node], float], per_byte: float) -> tuple[int, ...]:
+    def cuts(self, stages: int, order: Order, seconds: Callable[[Node], float], per_byte: float) -> tuple[int, ...]:
         """Return the graph position at which each chunk but the first begins.
 
         A segment's backward time is assumed to be spread as its forward time is. `per_byte` is the time to send a byte.
         """
         nodes, index = self._workload.graph.nodes, self._workload.segments.index
+        rounds = order.rounds
         if not self.places:
             return (0,) * (stages * rounds - 1)
         own = {node: seconds(node) for node in nodes if node.time == LOOP}
@@ -119,4 +136,4 @@ class Cutter:
             sum(own[node] * weights[index[node]] for node in nodes[start:end] if node in own and not node.backward)
             for start, end in itertools.pairwise(ends)
         ]
-        return tuple(ends[unit] for unit in balanced(costs, stages, rounds, usual))
+        return tuple(ends[unit] for unit in balanced(costs, stages, rounds, usual, order.folds))

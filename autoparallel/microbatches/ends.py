@@ -1,4 +1,8 @@
-"""Divide the prologue and the epilogue among the stages. Weights travel to their stage, and gradients back."""
+"""Divide the prologue and the epilogue among the stages, each of which runs only the part that it needs.
+
+A parameter is on the stage that reads it first. It travels only to another that reads it too, as when it is tied, or if
+the user has placed it otherwise. Its gradient's terms travel back.
+"""
 
 from __future__ import annotations
 
@@ -46,25 +50,24 @@ def prologues(whole: Phase, needs: Sequence[Collection[Buffer]], placed: Placed)
                 rest[stage].append(instr)
             for buffer in instr.inputs:
                 takers[buffer] |= stages
-    return [_joined(whole, first[::-1], parcels[::-1], own[::-1], stage, placed) for stage, own in enumerate(rest)]
+    homes = {buffer: home for node, buffer in whole.sources.items() if (home := placed.home(node)) is not None}
+    lent = _copies(homes, takers | {buffer: set(range(placed.stages)) for buffer in shared})
+    phases = []
+    for stage, own in enumerate(rest):
+        sources = {node: buffer for node, buffer in whole.sources.items() if homes.get(buffer, stage) == stage}
+        instructions = _handovers(lent, stage, placed) + _joined(first[::-1], parcels[::-1], own[::-1], stage, placed)
+        phases.append(replace(whole, sources=sources, instructions=instructions))
+    return phases
 
 
 def epilogues(whole: Phase, homes: Mapping[Buffer, int], placed: Placed) -> list[Phase]:
     """Return each stage's epilogue, given the stage that holds each total.
 
-    Each stage first does what it can alone, and all stages do what follows the handover.
+    Each stage first does what it can alone. After the handover it does the rest of what its sinks need.
     """
     homes, everyone = dict(homes), frozenset(range(placed.stages))
-    first, parcels, rest = [list[Instruction]() for _ in everyone], list[Parcel](), list[Instruction]()
+    first, parcels, later = [list[Instruction]() for _ in everyone], list[Parcel](), list[Instruction]()
     shared: set[Buffer] = set()
-    sent: set[Buffer] = set()
-
-    def broadcast(buffer: Buffer, node: Node) -> None:
-        if buffer in homes and buffer not in sent and placed.stages > 1:
-            require_sendable(buffer.value)
-            parcels.append(Parcel(Copy(node, [buffer], [buffer]), homes[buffer], everyone))
-            sent.add(buffer)
-
     for instr in whole.instructions:
         held = {homes[buffer] for buffer in instr.inputs if buffer in homes}
         if len(held) == 1 and shared.isdisjoint(instr.inputs) and not _crosses(instr, placed):
@@ -74,21 +77,47 @@ def epilogues(whole: Phase, homes: Mapping[Buffer, int], placed: Placed) -> list
         if held and isinstance(instr, Redistribute) and instr.move.kind == SLICE and _crosses(instr, placed):
             parcels.append(Parcel(instr, min(held), everyone))
         else:
-            for buffer in instr.inputs:
-                broadcast(buffer, instr.node)
-            rest.append(instr)
+            later.append(instr)
         shared.update(instr.outputs)
+    takers: dict[Buffer, set[int]] = defaultdict(set)
+    sinks: list[dict[Node, Buffer | None]] = [dict.fromkeys(whole.sinks) for _ in everyone]
+    rest = [list[Instruction]() for _ in everyone]
     for node, sink in whole.sinks.items():
-        if sink:
-            broadcast(sink, node)
-    return [_joined(whole, own, parcels, rest, stage, placed) for stage, own in enumerate(first)]
+        for stage in everyone if (home := placed.home(node)) is None else [home]:
+            if sink:
+                sinks[stage][node] = sink
+                takers[sink].add(stage)
+    for instr in reversed(later):
+        stages = everyone if _crosses(instr, placed) else frozenset().union(*(takers[x] for x in instr.outputs))
+        for stage in stages:
+            rest[stage].append(instr)
+        for buffer in instr.inputs:
+            takers[buffer] |= stages
+    parcels += _copies(homes, takers)
+    return [
+        replace(whole, instructions=_joined(own, parcels, rest[stage][::-1], stage, placed), sinks=sinks[stage])
+        for stage, own in enumerate(first)
+    ]
+
+
+def _copies(homes: Mapping[Buffer, int], takers: Mapping[Buffer, set[int]]) -> list[Parcel]:
+    """Return a parcel for each buffer that one stage holds and others need."""
+    parcels = []
+    for buffer, home in homes.items():
+        if others := takers.get(buffer, set()) - {home}:
+            require_sendable(buffer.value)
+            parcels.append(Parcel(Copy(buffer.value.node, [buffer], [buffer]), home, frozenset(others)))
+    return parcels
+
+
+def _handovers(parcels: list[Parcel], stage: int, placed: Placed) -> list[Instruction]:
+    nbytes = sum(parcel.instr.moved_nbytes for parcel in parcels) // placed.stages
+    rounds = min(1 + nbytes // _ROUND_NBYTES, _MOST_ROUNDS, len(parcels))
+    return [HandOver.of(stage, parcels[at::rounds]) for at in range(rounds)]
 
 
 def _joined(
-    whole: Phase, first: list[Instruction], parcels: list[Parcel], rest: list[Instruction], stage: int, placed: Placed
-) -> Phase:
-    nbytes = sum(parcel.instr.moved_nbytes for parcel in parcels) // placed.stages
-    rounds = min(1 + nbytes // _ROUND_NBYTES, _MOST_ROUNDS, len(parcels))
-    handovers = [HandOver.of(stage, parcels[at::rounds]) for at in range(rounds)]
+    first: list[Instruction], parcels: list[Parcel], rest: list[Instruction], stage: int, placed: Placed
+) -> list[Instruction]:
     before, after = (arrange(Phase(instructions=instructions), placed).instructions for instructions in (first, rest))
-    return replace(whole, instructions=[*before, *handovers, *after])
+    return [*before, *_handovers(parcels, stage, placed), *after]

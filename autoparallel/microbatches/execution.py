@@ -20,6 +20,7 @@ class Microbatching(Execution):
     loss: int | None  # the index of the output that is differentiated
     order: Order
     cuts: tuple[int, ...]  # the position in the graph at which each chunk but the first begins
+    homes: Mapping[str, int] = field(hash=False)  # by name, the stage of each parameter that one stage holds alone
     # The placed graphs of the smaller microbatches, by their number of rows.
     smaller: Mapping[int, Placed] = field(default_factory=dict, compare=False)
 
@@ -36,10 +37,20 @@ class Microbatching(Execution):
     def iterations(self) -> int:
         return len(self.parts.ranges)
 
+    def home_of(self, parameter: str) -> int | None:
+        return self.homes.get(parameter)
+
     def stored(self) -> dict[str, Any]:
         loop, order = self.loop, self.order
         stored = LoopPlan(
-            loop.row_ranks, loop.estimates, loop.stage_axis, self.cuts, order.lead, order.defers, loop.recasts
+            loop.row_ranks,
+            loop.estimates,
+            loop.stage_axis,
+            self.cuts,
+            order.lead,
+            order.defers,
+            loop.recasts,
+            order.folds,
         )
         return {"microbatches": loop.count, "loop": stored}
 

@@ -28,7 +28,7 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True, eq=False)
 class Parcel:
-    """A move between a pipeline's stages: a gather from all to some, or a slice or a copy from one to all."""
+    """A move between a pipeline's stages: a gather from all to some, or a slice or a copy from one to others."""
 
     instr: Instruction
     holder: int | None
@@ -45,8 +45,7 @@ class Parcel:
         return min(self.instr.inputs[0].nbytes, self.instr.outputs[0].nbytes)
 
     def goes(self, sender: int, receiver: int) -> bool:
-        is_kept = sender == receiver and not isinstance(self.instr, Redistribute)
-        return self.holder in (None, sender) and receiver in self.takers and not is_kept
+        return self.holder in (None, sender) and receiver in self.takers
 
 
 @dataclass(eq=False, slots=True)
@@ -76,7 +75,8 @@ class HandOver(Instruction):
         cluster, (sent, received) = costs.cluster, self._nbytes(placed.stages)
         latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, cluster)
         launches = cluster.launch_seconds * sum(len(parcel.takers) + 1 for parcel in self.sent)
-        wire = latency + max(sent, received) * (1 - 1 / placed.stages) * per_byte
+        staying = sum(parcel.nbytes for parcel in self.sent if self.stage in parcel.takers)
+        wire = latency + (max(sent, received) - staying) * per_byte
         return Cost(launches + wire + copy_seconds(sent + received, cluster))
 
     def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:

@@ -48,9 +48,20 @@ class Order(NamedTuple):
     rounds: int = 1  # how many chunks each stage has
     lead: int = 1  # how many more forwards a stage starts with than the next one. A second hides slow sends.
     defers: bool = False  # whether the weights' gradients wait, to fill the bubbles
+    folds: bool = False  # whether two rounds of chunks go down the stages and back up, in a V. It needs no `lead`.
+
+    def stage_of(self, chunk: int, stages: int) -> int:
+        turns, stage = divmod(chunk, stages)
+        return stages - 1 - stage if self.folds and turns % 2 else stage
+
+    def splits_backward(self, chunk: int, stages: int) -> bool:
+        """Return whether a chunk's gradients of weights have a turn of their own."""
+        return self.defers and (chunk if self.folds else chunk % stages) > 0
 
     def most_in_flight(self, count: int, stages: int) -> int:
         """Return how many chunks' activations the first stage holds at once, with `count` microbatches."""
+        if self.folds:
+            return 2 * min(count, stages)
         return min(count * self.rounds, 1 + self.lead * (stages - 1) + (self.rounds - 1) * stages)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from autoparallel.ir.nodes import ACCUMULATORS, LOOP, TAKE_PART, Node
+from autoparallel.ir.sharding.placements import stage_of
 from autoparallel.microbatches.execution import Microbatching
 from autoparallel.microbatches.loop import Loop, Order, stages_of
 from autoparallel.microbatches.planner import MicrobatchConfig
@@ -21,7 +22,8 @@ def _loop_of(plan: PlanData, stored: LoopPlan) -> Loop:
 
 
 def _order_of(plan: PlanData, stored: LoopPlan) -> Order:
-    return Order((len(stored.cuts) + 1) // stages_of(plan.mesh_shape, stored.stage_axis), stored.lead, stored.defers)
+    rounds = (len(stored.cuts) + 1) // stages_of(plan.mesh_shape, stored.stage_axis)
+    return Order(rounds, stored.lead, stored.defers, stored.folds)
 
 
 def config_of(plan: PlanData, workload: Workload) -> MicrobatchConfig | None:
@@ -45,7 +47,9 @@ def read_loop(plan: PlanData, placed: Placed, workload: Workload, nodes: Sequenc
     if not plan.loop:
         return placed
     cuts = [placed.graph.position[nodes[at]] if at < len(nodes) else len(nodes) for at in plan.loop.cuts]
-    return _with_loop(placed, workload, _order_of(plan, plan.loop), cuts)
+    codes = ((name, code) for name, each in plan.parameters.items() for code in each.placements)
+    homes = {name: stage for name, code in codes if (stage := stage_of(code)) is not None}
+    return _with_loop(placed, workload, _order_of(plan, plan.loop), cuts, homes)
 
 
 def carry_loop(old: Placed, new: Placed, workload: Workload, twins: Mapping[Node, Node]) -> Placed:
@@ -55,12 +59,16 @@ def carry_loop(old: Placed, new: Placed, workload: Workload, twins: Mapping[Node
     graph = new.graph
     later = ((twins[node] for node in old.graph.nodes[cut:] if node in twins) for cut in old.execution.cuts)
     cuts = [next(map(graph.position.__getitem__, each), len(graph.nodes)) for each in later]
-    return _with_loop(new, workload, old.execution.order, cuts)
+    return _with_loop(new, workload, old.execution.order, cuts, old.execution.homes)
 
 
-def _with_loop(placed: Placed, workload: Workload, order: Order, cuts: Sequence[int]) -> Placed:
+def _with_loop(
+    placed: Placed, workload: Workload, order: Order, cuts: Sequence[int], homes: Mapping[str, int]
+) -> Placed:
     assert isinstance(workload, LoopWorkload)
-    chosen = Microbatching(workload.loop, workload.parts, one_loss(workload.whole).loss, order, tuple(sorted(cuts)))
+    chosen = Microbatching(
+        workload.loop, workload.parts, one_loss(workload.whole).loss, order, tuple(sorted(cuts)), homes
+    )
     placed = replace(placed, execution=chosen)
     smaller = {size: _for_smaller(placed, other) for size, other in workload.smaller().items()}
     return replace(placed, execution=replace(chosen, smaller=smaller))

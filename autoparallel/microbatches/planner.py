@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,6 +13,7 @@ import numpy as np
 from autoparallel.cost.moves import send_cost
 from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import within_stage
+from autoparallel.ir.sharding.placements import stage_of
 from autoparallel.microbatches.cuts import Cutter
 from autoparallel.microbatches.execution import Microbatching
 from autoparallel.microbatches.loop import Loop, NoMicrobatchesError, Order, stages_of
@@ -88,8 +90,19 @@ class LoopPlanner(Planner):
         cuts: tuple[int, ...] = ()
         if self.stage_axis is not None:
             per_byte = send_cost(self.stage_axis, self.mesh, self.settings.cluster)[1] * stages / math.prod(self.mesh)
-            cuts = self._cutter.cuts(stages, order.rounds, seconds, per_byte)
-        return Microbatching(workload.loop, workload.parts, one_loss(workload.whole).loss, order, cuts)
+            cuts = self._cutter.cuts(stages, order, seconds, per_byte)
+        loss = one_loss(workload.whole).loss
+        return Microbatching(workload.loop, workload.parts, loss, order, cuts, self._homes(cuts))
+
+    def _homes(self, cuts: Sequence[int]) -> dict[str, int]:
+        """Return each parameter's stage: the one that has it already, or else that of the first chunk that reads it."""
+        homes, stored, stages = {}, self.constraints.parameters, self.cadence.stages
+        for node in self.staying:
+            name, first = str(node.key), self._cutter.first_reads.get(node)
+            chunk = self.workload.graph.position[node] if first is None else bisect.bisect_right(cuts, first)
+            present = stage_of(stored[name][self.stage_axis or 0]) if name in stored else None
+            homes[name] = self.config.order.stage_of(chunk, stages) if present is None else present
+        return homes
 
     def simulate(self, placed: Placed) -> LoopSimulation:
         return simulate_loop(placed, self.simulator)
@@ -102,7 +115,8 @@ class LoopPlanner(Planner):
         if places := list(self._cutter.places):
             chosen = Microbatching.of(placed)
             cuts = sorted(map(int, rng.choice(places, len(chosen.cuts))))
-            placed = replace(placed, execution=replace(chosen, cuts=tuple(cuts)))
+            homes = self._homes(cuts) if rng.random() < 0.7 else chosen.homes  # a later capture may be cut elsewhere
+            placed = replace(placed, execution=replace(chosen, cuts=tuple(cuts), homes=homes))
         try:
             return super().varied(priced, placed, rng)
         except NoMicrobatchesError:  # backward would send a size that depends on data over one of those cuts

@@ -95,7 +95,9 @@ class LoopProfile(Profile):
         for node, chunk in looped.schedule.largest.body.chunks.of.items():
             reads_weight = node not in weights and any(value.node in weights for value in node.operands)
             if reads_weight and node.time == LOOP and not node.backward:
-                names[chunk % len(names)][segments.names[segments.index[node]] or node.module or "the model"] = None
+                names[looped.schedule.largest.body.stage_of(chunk)][
+                    segments.names[segments.index[node]] or node.module or "the model"
+                ] = None
         return [
             Stage(
                 modules=fold_paths(list(own)),

@@ -47,8 +47,13 @@ class LoopProgram(BaseProgram):
 
         with call.peers.propagate_errors():
             results = self.conductor.run(call.seed, sources, (call.compiled, in_backward if call.compiler else None))
-        found = dict(zip(ends.sinks, results, strict=True))
+        found = {node: self._nothing(node) if x is None else x for node, x in zip(ends.sinks, results, strict=True)}
         return [self.deliver(node, found.pop(node), call) for node in self.sinks], [found]
+
+    def _nothing(self, sink: Node) -> torch.Tensor:
+        """Return this rank's empty part of a gradient or an update of a parameter that another stage holds."""
+        dtype = (sink.leader or sink).result.dtype
+        return torch.empty(self.shardings[sink].local_shape, dtype=dtype, device=self.rank.device)
 
     def check_tangents(self, tangents: Mapping[Node, torch.Tensor]) -> None:
         if tangents.keys() - {self.loss}:

@@ -46,7 +46,7 @@ class Microbatch:
         """Return the prologue's buffers that one stage's loop reads."""
         found: dict[Buffer, None] = {}
         for turn, phase in self.body.phases.items():
-            if turn.chunk % self.body.placed.stages == stage:
+            if self.body.stage_of(turn.chunk) == stage:
                 found |= dict.fromkeys(filter(self.early.__contains__, phase.borrowed()))
                 found |= dict.fromkeys(self.taken[node] for node in phase.sources if node in self.taken)
         return list(found)
@@ -65,10 +65,10 @@ class LoopSchedule:
     def __init__(self, placed: Placed) -> None:
         self.placed, self.microbatching = placed, Microbatching.of(placed)
         self.largest = largest = Microbatch(placed)
-        body, stages = largest.body, placed.stages
+        body = largest.body
         after = _OnceWriter(placed, AFTER, {**largest.before.made, **body.totals}).phase
         drop_unread(after, [])
-        self.homes = {total: chunk % stages for total, chunk in body.homes.items()}
+        self.homes = {total: body.stage_of(chunk) for total, chunk in body.homes.items()}
         self.epilogues = epilogues(after, self.homes, placed)
         self.lasting = [
             list(dict.fromkeys([*largest.needs(stage), *filter(largest.early.__contains__, phase.borrowed())]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from autoparallel.cost.moves import send_cost
 from autoparallel.cost.optimizer import Update
+from autoparallel.microbatches.body import Body
 from autoparallel.microbatches.handover import HandOver
 from autoparallel.microbatches.schedule import LoopSchedule
 from autoparallel.microbatches.timetable import POST, RUN, SEND, SETTLE, Action, Link, Turn
@@ -106,12 +107,17 @@ def counts_to_play(count: int, stages: int, rounds: int) -> tuple[int, ...]:
 
 
 def _lengthen(
-    busy: list[list[Busy]], moments: list[list[float]], turns: Mapping[Turn, PlayedPhase], count: int, period: float
+    busy: list[list[Busy]],
+    moments: list[list[float]],
+    turns: Mapping[Turn, PlayedPhase],
+    body: Body,
+    count: int,
+    period: float,
 ) -> None:
     """Insert `count` more microbatches of the steady state into the middle of each stage's times."""
     loads: list[dict[str, float]] = [defaultdict(float) for _ in busy]
     for turn, played in turns.items():
-        loads[turn.chunk % len(busy)][turn.kind] += count * float(played.seconds.sum())
+        loads[body.stage_of(turn.chunk)][turn.kind] += count * float(played.seconds.sum())
     added = max(count * period, *(sum(load.values()) for load in loads))
     for own, times, load in zip(busy, moments, loads, strict=True):
         middle = len(own) // 2
@@ -130,13 +136,14 @@ class _Player:
         self.schedule, self.simulator, self.placed = schedule, simulator, schedule.placed
         self.body, ends = schedule.largest.body, schedule.ends
         self.stored = {buffer for node, buffer in ends.sources.items() if node.kind in ("parameter", "buffer")}
-        self.given = {*ends.sources.values()}
-        self.results = {sink.root for sink in ends.sinks.values() if sink}
+        # What each stage is given, and what it returns.
+        self.given = [{*prologue.sources.values()} for prologue in schedule.prologues]
+        self.results = [{sink.root for sink in each.sinks.values() if sink} for each in schedule.epilogues]
         self.gradients = {sink.root for node, sink in ends.sinks.items() if sink and node.backward}
         self.gradients |= {total for total in schedule.homes if total.value.node.differentiates}
         crossings = [each for link in self.body.crossings.values() for each in link]
         self.activations = {buffer.root for kept in self.body.kept.values() for buffer in kept}
-        self.activations |= {each.received for each in crossings} | self.results
+        self.activations |= {each.received for each in crossings}.union(*self.results)
 
     def _kind(self, buffer: Buffer) -> str:
         if buffer in self.stored or buffer in self.gradients:
@@ -152,7 +159,11 @@ class _Player:
         return found
 
     def _play(
-        self, phase: Phase, stays: Callable[[Buffer], bool], sent: Collection[Buffer] | None = None
+        self,
+        phase: Phase,
+        stays: Callable[[Buffer], bool],
+        sent: Collection[Buffer] | None = None,
+        given: Set[Buffer] = frozenset(),
     ) -> PlayedPhase:
         """Simulate one phase, freeing each buffer after its last use, whoever made it, unless it `stays`.
 
@@ -164,7 +175,7 @@ class _Player:
         )
         end = len(phase.instructions)
         changes = changes_of(lives.spans, end + 1)
-        own = {buffer for buffer in phase.made() if buffer.base is None} - self.given - lives.unwritten
+        own = {buffer for buffer in phase.made() if buffer.base is None} - given - lives.unwritten
         for buffer in lives.dies.keys() | own:
             row = KINDS.index(self._kind(buffer))
             changes[0, row, lives.born.get(buffer, 0)] += buffer.nbytes * (buffer in own)
@@ -186,11 +197,13 @@ class _Player:
         return played
 
     def _ends(self, stage: int) -> tuple[PlayedPhase, PlayedPhase]:
-        lasting = self.given | {buffer.root for buffer in self.schedule.lasting[stage]}
-        prologue, epilogue = self.schedule.prologues[stage], self.schedule.epilogues[stage]
-        return self._play(prologue, lasting.__contains__), self._play(
-            epilogue, (self.given | self.results).__contains__
+        given = self.given[stage]
+        lasting, returned = (
+            given | {buffer.root for buffer in self.schedule.lasting[stage]},
+            given | self.results[stage],
         )
+        prologue, epilogue = self.schedule.prologues[stage], self.schedule.epilogues[stage]
+        return self._play(prologue, lasting.__contains__, given=given), self._play(epilogue, returned.__contains__)
 
     def run(self) -> LoopSimulation:
         placed, cluster = self.placed, self.simulator.cluster
@@ -209,17 +222,20 @@ class _Player:
             step_times.append(max(own[-1].end for own in busy))
         if left_out := count - played[-1]:
             period = (step_times[1] - step_times[0]) / (played[1] - played[0])
-            _lengthen(busy, moments, turns, left_out, period)
-        update = optimizer_update(self._trained(), placed, self.simulator.training, cluster)
-        memory = [self._memory(stage, own, turns, *ends[stage], update) for stage, own in enumerate(table.by_stage)]
-        return LoopSimulation(self.schedule, turns, ends, busy, memory, moments, sends, update.seconds)
+            _lengthen(busy, moments, turns, self.body, left_out, period)
+        training, stages = self.simulator.training, range(placed.stages)
+        updates = [optimizer_update(self._trained(stage), placed, training, cluster) for stage in stages]
+        memory = [self._memory(stage, table.by_stage[stage], turns, *ends[stage], updates[stage]) for stage in stages]
+        are_serial = training.optimizer.is_in_lockstep and self.schedule.microbatching.homes
+        updating = sum(each.seconds for each in updates) if are_serial else max(each.seconds for each in updates)
+        return LoopSimulation(self.schedule, turns, ends, busy, memory, moments, sends, updating)
 
-    def _trained(self) -> list[Buffer]:
-        ends = self.schedule.ends
-        return [ends.sources[n.leader] for n in ends.sinks if n.kind == "parameter_gradient" and n.leader]
+    def _trained(self, stage: int) -> list[Buffer]:
+        sources, sinks = self.schedule.prologues[stage].sources, self.schedule.ends.sinks
+        return [sources[n.leader] for n in sinks if n.kind == "parameter_gradient" and n.leader in sources]
 
     def _is_local(self, link: Link) -> bool:
-        return (link.source.chunk - link.target.chunk) % self.placed.stages == 0
+        return self.body.stage_of(link.source.chunk) == self.body.stage_of(link.target.chunk)
 
     def _time(
         self,
@@ -232,7 +248,8 @@ class _Player:
 
         A pair of stages has one stream for the sends in both directions.
         """
-        stages, overlaps = len(ends), self.simulator.cluster.overlaps
+        overlaps = self.simulator.cluster.overlaps
+        pairs = {link: frozenset(self.body.stage_of(turn.chunk) for turn in link) for link in sends}
         lengths = {turn: float(played.seconds.sum()) for turn, played in turns.items()}
         clocks = [float(prologue.seconds.sum()) for prologue, _ in ends]
         busy, moments = [[Busy(PROLOGUE, 0.0, clock)] for clock in clocks], [[0.0] for _ in clocks]
@@ -249,7 +266,7 @@ class _Player:
             else:
                 clocks[stage] += sends[what][1] / 2 * (not overlaps)
                 if (what, at) in issued:
-                    pair = frozenset(turn.chunk % stages for turn in what)
+                    pair = pairs[what]
                     free[pair] = max(free[pair], issued.pop((what, at)), clocks[stage]) + sends[what][1] * overlaps
                     arrivals[what, at], arrivals[what.target, at] = (
                         free[pair],
@@ -281,9 +298,10 @@ class _Player:
         update: Update,
     ) -> np.ndarray:
         schedule, loop, ends = self.schedule, self.simulator.training, self.schedule.ends
-        trained, states, scratch = self._trained(), update.state_nbytes, update.scratch_nbytes
-        outputs = {sink.root for node, sink in ends.sinks.items() if sink and node.kind == "output"} - self.given
-        start = self._nbytes(self.given) + self._nbytes(outputs) * loop.keeps_outputs  # the last step's outputs
+        trained, states, scratch = self._trained(stage), update.state_nbytes, update.scratch_nbytes
+        given = self.given[stage]
+        outputs = {sink.root for node, sink in ends.sinks.items() if sink and node.kind == "output"} - given
+        start = self._nbytes(given) + self._nbytes(outputs) * loop.keeps_outputs  # the last step's outputs
         start[KINDS.index("optimizer")] = states
         start[KINDS.index("gradients")] += sum(buffer.nbytes for buffer in trained) * loop.keeps_gradients
         totals = [total for total, home in schedule.homes.items() if home == stage]
@@ -297,9 +315,9 @@ class _Player:
         numbers = {key: at for at, key in enumerate(rows)}
         rises, changes = np.array(list(rows.values()))[[numbers[action[:2]] for action in actions]].transpose(1, 0, 2)
         looping = start + prologue.change + self._nbytes(totals)
-        read = self.given | {buffer.root for buffer in epilogue.phase.borrowed()}
+        read = given | {buffer.root for buffer in epilogue.phase.borrowed()}
         after = looping + changes.sum(0) - self._nbytes({b.root for b in schedule.lasting[stage]} - read)
-        stepping = self._nbytes(self.given | self.results)
+        stepping = self._nbytes(given | self.results[stage])
         stepping[[KINDS.index("optimizer"), KINDS.index("temporaries")]] += states, scratch
         return np.array(
             [start + prologue.rise, *(looping + changes.cumsum(0) - changes + rises), after + epilogue.rise, stepping]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ RUN, POST, SEND, SETTLE = "run", "post", "send", "settle"
 
 
 class Turn(NamedTuple):
-    """One of a chunk's phases. Chunk c is on stage c modulo the number of stages."""
+    """One of a chunk's phases. `Order.stage_of` says which stage has the chunk."""
 
     kind: str
     chunk: int
@@ -46,6 +46,9 @@ def _turns_of(stage: int, stages: int, count: int, order: Order, turns: Set[Turn
 
     A stage with several chunks runs a group of microbatches through each chunk in turn.
     """
+    if order.folds:
+        yield from _turns_in_a_v(stage, stages, count, turns)
+        return
     groups = max(1, count // stages)
     edges = [-(-count * at // groups) for at in range(groups + 1)]
     chunks = range(stage, stages * order.rounds, stages)
@@ -60,6 +63,24 @@ def _turns_of(stage: int, stages: int, count: int, order: Order, turns: Set[Turn
     for each in itertools.chain.from_iterable(itertools.zip_longest(forwards[ahead:], backwards, lagging)):
         if each and each[0] in turns:
             yield each
+
+
+def _turns_in_a_v(stage: int, stages: int, count: int, turns: Set[Turn]) -> Iterator[tuple[Turn, int]]:
+    """Yield the turns of a stage that has one chunk on the way down and one on the way back, as in ZBV.
+
+    The first stage also has the last chunk, so a microbatch's backward starts there as soon as its forward ends. With
+    deferred gradients of weights no stage waits in between, and none holds more than the first does under 1F1B.
+    """
+    kinds, near = (FORWARD, BACKWARD, WEIGHTS), stages - stage
+    (f0, b0, w0), (f1, b1, w1) = ([Turn(kind, chunk) for kind in kinds] for chunk in (stage, 2 * stages - 1 - stage))
+    steady = max(count, 2 * stages - 1) - stages
+    filling = [f0] * (2 * near - 1) + [f1, f0] * stage + [f1, b1, w1] * near
+    draining = [b0, b1] * stage + [b0, w0] * near + [w1] * stage + [w0] * stage
+    done: Counter[Turn] = Counter()
+    for turn in (*filling, *[f0, b0, w0, f1, b1, w1] * steady, *draining):
+        if done[turn] < count and turn in turns:
+            yield turn, done[turn]
+        done[turn] += 1
 
 
 def _ends(
@@ -96,7 +117,8 @@ def pace(costs: Sequence[float], stages: int, order: Order) -> float:
     runs = [list(_turns_of(stage, stages, count, order, set(turns))) for stage in range(stages)]
     step = max(_ends(runs, turns, {chunk: cost / 3 for chunk, cost in enumerate(costs)}).values())
     bubble = (stages - 1) * sum(costs) / len(costs)
-    return max((step - bubble) / count, *(sum(costs[stage::stages]) for stage in range(stages)))
+    loads = (sum(costs[at] for at in chunks if order.stage_of(at, stages) == stage) for stage in range(stages))
+    return max((step - bubble) / count, *loads)
 
 
 @functools.lru_cache(maxsize=8)
@@ -111,7 +133,7 @@ def timetable(stages: int, count: int, order: Order, turns: tuple[Turn, ...], li
     outgoing: dict[Turn, list[Link]] = defaultdict(list)
     incoming: list[list[tuple[tuple[float, int], int, Action]]] = [[] for _ in range(stages)]
     for number, link in enumerate(links):
-        source, target = link.source.chunk % stages, link.target.chunk % stages
+        source, target = (order.stage_of(turn.chunk, stages) for turn in link)
         outgoing[link.source].append(link)
         if source != target:
             incoming[target] += [
@@ -127,10 +149,12 @@ def timetable(stages: int, count: int, order: Order, turns: tuple[Turn, ...], li
             actions += [Action(RUN, turn, at), *sends, *unsettled]
             unsettled = [send._replace(verb=SETTLE) for send in sends]
         by_stage.append(actions + unsettled)
-    return Timetable(by_stage, played_in_lockstep(by_stage, links))
+    return Timetable(by_stage, played_in_lockstep(by_stage, links, order))
 
 
-def played_in_lockstep(by_stage: Sequence[Sequence[Action]], links: Sequence[Link]) -> list[tuple[int, Action]]:
+def played_in_lockstep(
+    by_stage: Sequence[Sequence[Action]], links: Sequence[Link], order: Order
+) -> list[tuple[int, Action]]:
     """Return all actions in an order that works even if sends and receives block until matched, or raise.
 
     NCCL may be that strict: it runs a communicator's calls in order, and connects two ranks at their first.
@@ -148,7 +172,7 @@ def played_in_lockstep(by_stage: Sequence[Sequence[Action]], links: Sequence[Lin
             if verb == RUN and not all((link, at) in delivered for link in needs[what]):
                 break
             if isinstance(what, Link) and verb != SETTLE:
-                peer = (what.source if verb == POST else what.target).chunk % stages
+                peer = order.stage_of((what.source if verb == POST else what.target).chunk, stages)
                 answer = action._replace(verb=SEND if verb == POST else POST)
                 if peer != stage:
                     if answer not in by_stage[peer][done[peer] : done[peer] + 1]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from autoparallel.ir.sharding.placements import Codes
+from autoparallel.ir.sharding.placements import Codes, at_home
 
 # The ranges of the numbers that a plan's file may hold.
 _LARGEST = 1 << 62
@@ -21,7 +21,10 @@ Amount = Annotated[float, Meta(ge=0, le=_LARGEST)]
 
 @dataclass(frozen=True)
 class TensorPlan:
-    """A parameter, input or output: its global shape, and its placement on each mesh axis ("S0", "R" or "P")."""
+    """A parameter, input or output: its global shape, and its placement on each mesh axis ("S0", "R" or "P").
+
+    A parameter that stage 2 of a pipeline holds alone has "S0@2" on that axis.
+    """
 
     shape: tuple[Count, ...]
     dtype: str
@@ -40,6 +43,7 @@ class LoopPlan:
     defers: bool = False
     # Whether each microbatch casts the weights again. It is out of the repr so that older plans keep their digests.
     recasts: bool = field(default=False, repr=False)
+    folds: bool = field(default=False, repr=False)  # whether each stage's two chunks lie in a V
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,8 @@ class PlanData:
         later += tuple(sorted((path, each.digest()) for path, each in self.regions.items()))
         later += (self.offload.nodes,) if self.offload else ()
         later += (self.neighbours,) if self.neighbours else ()
+        later += ("folds",) if self.loop and self.loop.folds else ()
+        later += tuple(x.placements for x in self.parameters.values() if at_home(x.placements) != x.placements)
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]
 
 
@@ -150,3 +156,5 @@ def check_loop(plan: PlanData) -> None:
     stages = 1 if loop.stage_axis is None else dict(enumerate(plan.mesh_shape)).get(loop.stage_axis)
     if not stages or (len(loop.cuts) + 1) % stages or list(loop.cuts) != sorted(loop.cuts) or plan.sub_axes:
         raise ValueError(f"its pipeline, cut at {loop.cuts}, does not fit the mesh {plan.mesh_shape}")
+    if loop.folds and len(loop.cuts) + 1 != 2 * stages:
+        raise ValueError("its chunks lie in a V, but it does not have two for each stage")

@@ -10,8 +10,9 @@ from pathlib import Path
 import msgspec
 
 from autoparallel.files import write_atomically
+from autoparallel.ir.sharding.placements import on_stage
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.plans.data import PlanData, Positive, check_loop
+from autoparallel.plans.data import PlanData, Positive, TensorPlan, check_loop
 
 FORMAT, VERSION = "autoparallel-plan", 3
 
@@ -72,8 +73,20 @@ def _checked(plan: PlanData) -> PlanData:
     if not plan.delivered.keys() <= plan.outputs.keys():
         raise ValueError("it delivers an output that it does not have")
     moved = [(name, dataclasses.replace(plan.outputs[name], placements=to)) for name, to in plan.delivered.items()]
-    for name, tensor in (*plan.parameters.items(), *plan.inputs.items(), *plan.outputs.items(), *moved):
+    parameters = [(name, _on_its_stage(tensor, plan)) for name, tensor in plan.parameters.items()]
+    for name, tensor in (*parameters, *plan.inputs.items(), *plan.outputs.items(), *moved):
         known = {"R", "P", *(f"S{dim}" for dim in range(len(tensor.shape)))}
         if len(tensor.placements) != len(plan.mesh_shape) or not known.issuperset(tensor.placements):
             raise ValueError(f"{name!r} of shape {tensor.shape} cannot have the placements {tensor.placements}")
     return plan
+
+
+def _on_its_stage(parameter: TensorPlan, plan: PlanData) -> TensorPlan:
+    """Return a parameter as its stage sees it, if it is placed on one that the plan's pipeline has."""
+    axis, codes = plan.loop and plan.loop.stage_axis, parameter.placements
+    if axis is None or not parameter.shape or len(codes) != len(plan.mesh_shape):
+        return parameter
+    stage = codes[axis].rpartition("@")[2]
+    if not (stage.isdecimal() and int(stage) < plan.mesh_shape[axis] and codes[axis] == on_stage(int(stage))):
+        return parameter
+    return dataclasses.replace(parameter, placements=(*codes[:axis], "R", *codes[axis + 1 :]))

@@ -19,7 +19,8 @@ from autoparallel.schedule.writer import Carrying
 
 def gradient_nbytes(placed: Placed) -> int:
     """Return the bytes of one copy of the parameters' gradients, on the rank that has the most."""
-    return sum(local_nbytes(node.result, placed.layout(node.result), placed.mesh) for node in placed.graph.trained)
+    nbytes = {node: local_nbytes(node.result, placed.layout(node.result), placed.mesh) for node in placed.graph.trained}
+    return sum(placed.on_fullest_stage(nbytes).values())
 
 
 class Accumulation:

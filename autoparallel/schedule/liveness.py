@@ -10,6 +10,7 @@ import numpy as np
 
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.optimizer import Optimizer, Shard, Update, update_of
+from autoparallel.ir.sharding.layout import within_stage
 from autoparallel.schedule.collectives import Staging, Start, Transfer, Wait
 from autoparallel.schedule.fusion import Group
 from autoparallel.schedule.instructions import Buffer, Instruction
@@ -74,9 +75,11 @@ class Lifetimes:
 def optimizer_update(trained: Sequence[Buffer], placed: Placed, loop: Training, cluster: Cluster) -> Update:
     """Return what the optimizer costs a rank that holds these shards of parameters."""
     shards = [Shard.of(buffer.value, buffer.layout, placed.mesh) for buffer in trained]
+    is_alone = all(placed.home(buffer.value.node) is not None for buffer in trained)
+    mesh = within_stage(placed.mesh, placed.stage_axis if is_alone else None)
     if any(offloaded := [buffer.value.node in placed.offloaded for buffer in trained]):
-        return offloaded_update(loop.optimizer, shards, offloaded, placed.mesh, cluster)
-    return update_of(loop.optimizer, shards, placed.mesh, cluster)
+        return offloaded_update(loop.optimizer, shards, offloaded, mesh, cluster)
+    return update_of(loop.optimizer, shards, mesh, cluster)
 
 
 def changes_of(spans: Sequence[Span], length: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from autoparallel.ir.blocks import Segments
 from autoparallel.ir.bodies import Shortened
 from autoparallel.ir.nodes import Graph, Node, Value
 from autoparallel.ir.sharding.layout import Layout, MeshShape
-from autoparallel.ir.sharding.placements import Codes
+from autoparallel.ir.sharding.placements import Codes, on_stage
 from autoparallel.ir.sharding.route import Move, route
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.ops.choices import OpOptions, ShardedOp, StrategySet, choice_codes
@@ -30,6 +30,10 @@ class Execution:
     @property
     def iterations(self) -> int | None:
         """How often a step runs the graph's loop, or None if the graph has none."""
+        return None
+
+    def home_of(self, parameter: str) -> int | None:
+        """Return the one stage that holds the parameter of this name, or None if every stage has a part of it."""
         return None
 
     def stored(self) -> dict[str, Any]:
@@ -99,6 +103,20 @@ class Placed:
             offloaded={node for node, original in pairs if original in self.offloaded},
         )
 
+    def home(self, node: Node) -> int | None:
+        """Return the one stage that holds a parameter, its gradient or its update, or None if there is no such stage.
+
+        The node's layout shows it whole on the stages' axis.
+        """
+        source = node.leader or node
+        return self.execution.home_of(str(source.key)) if source.kind == "parameter" and node.is_boundary else None
+
+    def on_fullest_stage(self, nbytes: Mapping[Node, int]) -> dict[Node, int]:
+        """Return those of these sizes that the stage with the most of them holds."""
+        homes = {node: self.home(node) for node in nbytes}
+        held = ({x: nbytes[x] for x in nbytes if homes[x] in (None, stage)} for stage in range(self.stages))
+        return max(held, key=lambda own: sum(own.values()))
+
     def is_weight_on_host(self, node: Node) -> bool:
         return node in self.offloaded and node.kind == "parameter" and node not in self.graph.trained
 
@@ -130,8 +148,11 @@ class Placed:
 
     def codes(self, node: Node) -> Codes:
         """Return the placements of a source or a sink on the user's mesh."""
-        strategies = self.strategy_sets[node]
-        return self.sub_axes.gathered(choice_codes(strategies.choices[self.choices[node]], strategies.rule))
+        strategies, home = self.strategy_sets[node], self.home(node)
+        codes = self.sub_axes.gathered(choice_codes(strategies.choices[self.choices[node]], strategies.rule))
+        if home is None:
+            return codes
+        return tuple(on_stage(home) if axis == self.stage_axis else code for axis, code in enumerate(codes))
 
 
 def stored_options(source: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from autoparallel.ir.nodes import SHARE, SINKS, SOURCES, Node, Value, is_plain_sum
-from autoparallel.ir.sharding.layout import Layout, local_shape
+from autoparallel.ir.sharding.layout import Layout, local_shape, within_stage
 from autoparallel.ir.sharding.route import REDUCTIONS, before_agreeing
 from autoparallel.ops.registry import spec_of
 from autoparallel.schedule.compute import Compute
@@ -167,7 +167,8 @@ class Writer:
             buffer = total
         # Nothing else would bring a parameter's replicas together again, once their gradients differ by a rounding.
         placed = self.placed
-        middle = before_agreeing(buffer.layout, layout, placed.mesh) if placed.replicas_drift else layout
+        mesh = placed.mesh if placed.home(node) is None else within_stage(placed.mesh, placed.stage_axis)
+        middle = before_agreeing(buffer.layout, layout, mesh) if placed.replicas_drift else layout
         if node in self.carrying.held:
             middle = layout = buffer.layout
         for move in (*placed.route(buffer.layout, middle), *placed.route(middle, layout)):

@@ -9,7 +9,7 @@ from autoparallel.cost.memory import local_nbytes
 from autoparallel.cost.optimizer import OPTIMIZERS, Shard, update_of
 from autoparallel.ir.nodes import Node, Value
 from autoparallel.ir.sharding.layout import layout_of
-from autoparallel.ir.sharding.placements import spell
+from autoparallel.ir.sharding.placements import at_home, spell
 from autoparallel.options import AUTO
 from autoparallel.schedule.placed import Placed
 from autoparallel.search.on_host import host_budget
@@ -66,7 +66,7 @@ def no_fit(
     for item, codes in pinned(workload, constraints).items():
         if isinstance(item, Value) or item.kind == "parameter":
             value = item.result if isinstance(item, Node) else item
-            layout = layout_of(leanest.sub_axes.spread(codes), value.shape, leanest.mesh)
+            layout = layout_of(leanest.sub_axes.spread(at_home(codes)), value.shape, leanest.mesh)
             name = str(item.key) if isinstance(item, Node) else f"the output of {value.node.module}"
             held.append((local_nbytes(value, layout, leanest.mesh), name, codes))
     if held:
@@ -102,6 +102,7 @@ def _what_would_fit(settings: Settings, placed: Placed, simulation: Prediction, 
     """
     graph, cluster, mesh = placed.graph, settings.cluster, placed.mesh
     shards = {node: Shard.of(node.result, placed.layout(node.result), mesh) for node in graph.of_kind("parameter")}
+    shards = {node: shards[node] for node in placed.on_fullest_stage({node: x.nbytes for node, x in shards.items()})}
     counted = {node: shard for node, shard in shards.items() if on_host or node not in placed.offloaded}
     updated = [shard for node, shard in counted.items() if node in graph.trained]
     needed, peak = simulation.peak_memory + on_host, simulation.peak_by_kind
@@ -112,7 +113,10 @@ def _what_would_fit(settings: Settings, placed: Placed, simulation: Prediction, 
         for name, each in updates.items()
     }
     saved = {f'optimizer="{name}"': states[settings.optimizer] - states[name] for name in _SMALL_OPTIMIZERS}
-    trained, frozen = [shards[x] for x in graph.trained], [counted[x] for x in counted.keys() - graph.trained]
+    trained, frozen = (
+        [shards[x] for x in graph.trained if x in shards],
+        [counted[x] for x in counted.keys() - graph.trained],
+    )
     packing = sum(x.nbytes - _FOUR_BIT_NBYTES * x.numel for x in frozen if x.itemsize > 1)
     training = states[settings.optimizer] + sum(2 * x.nbytes - _FOUR_BIT_NBYTES * x.numel for x in trained)
     if 2 * sum(x.numel for x in trained) > sum(x.numel for x in shards.values()):

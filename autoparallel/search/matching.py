@@ -261,18 +261,23 @@ def require_met(plan: Plan, placed: Placed, workload: Workload, settings: Settin
         refuse(f"gives its axes the roles {plan.roles}")
     if constraints.budget_nbytes and plan.peak_memory > constraints.budget_nbytes:
         refuse(f"needs {format_nbytes(plan.peak_memory)}, more than the memory budget")
-    masks = restrict(workload, placed.strategy_sets, placed.sub_axes, constraints)
+    masks = restrict(workload, placed.strategy_sets, placed.sub_axes, constraints, _staying(placed))
     for item, codes in pinned(workload, constraints).items():
         node = item if isinstance(item, Node) else holder_of(workload, item).node
-        if not masks[node][placed.choices[node]]:
+        if not masks[node][placed.choices[node]] or placed.home(node) is not None:
             refuse(f"does not have {workload.names[node]} as {spell(codes)}")
     parameters = workload.graph.of_kind("parameter")
-    held = sum(local_nbytes(node.result, placed.layout(node.result), placed.mesh) for node in parameters)
+    sizes = {node: local_nbytes(node.result, placed.layout(node.result), placed.mesh) for node in parameters}
+    held = sum(placed.on_fullest_stage(sizes).values())
     share, (low, high) = held / (workload.graph.parameter_nbytes or 1), constraints.parameter_share or (None, None)
     wants_least = constraints.parameter_share == (None, None)
     is_least = all(masks[node][placed.choices[node]] for node in parameters)
     if not (low or 0) - 1e-9 <= share <= (high or 1) + 1e-9 or (wants_least and not is_least):
         refuse(f"has a rank hold {share:.4g} of the parameter bytes, outside the parameter memory budget")
+
+
+def _staying(placed: Placed) -> set[Node]:
+    return {node for node in placed.graph.of_kind("parameter") if placed.home(node) is not None}
 
 
 def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Placed | None:
@@ -286,12 +291,15 @@ def reuse(placed: Placed, workload: Workload, constraints: Constraints) -> Place
     texts = {twins[node]: placed.strategy_sets[node].texts[at] for node, at in placed.choices.items()}
     choices = {node: strategy_sets[node].by_text.get(text, -1) for node, text in texts.items()}
     try:
-        masks = restrict(workload, strategy_sets, placed.sub_axes, constraints)
+        masks = restrict(workload, strategy_sets, placed.sub_axes, constraints, {twins[x] for x in _staying(placed)})
     except InfeasibleError:
         return None
     if -1 in choices.values() or not all(mask[choices[node]] for node, mask in masks.items()):
         return None
     if any(a.checkpointed != b.checkpointed or choices[b] != choices[b.leader or b] for a, b in twins.items()):
+        return None
+    stored = {str(node.key): placed.codes(node) for node in old.of_kind("parameter")}
+    if any(stored.get(name, codes) != codes for name, codes in constraints.parameters.items()):  # on another stage
         return None
     return _moved(placed, workload, strategy_sets, choices, {twins[node] for node in placed.recomputed}, twins)
 

@@ -141,7 +141,7 @@ def _at_best_tier(planner: Planner, priced: PricedPlan) -> Placed | None:
     placed, settings, (stages, passes, flying) = priced.placed, planner.settings, planner.cadence
     workload, rate, hidden = planner.workload, settings.cluster.host_bandwidth, _hidden_nbytes(planner, placed)
     sizes = sizes_on_host(placed, settings)
-    states, fixed = sum(sizes[STATE].values()), {*sizes[STATE], *sizes[WEIGHTS]}
+    states, fixed = sum(placed.on_fullest_stage(sizes[STATE]).values()), {*sizes[STATE], *sizes[WEIGHTS]}
     staying = min(1.0, BLOCKS_ON_DEVICE / len(workload.segments.names))
 
     def split(kept: Set[Node], away: Set[Node]) -> tuple[float, float]:

@@ -82,6 +82,7 @@ def sizes_on_host(placed: Placed, settings: Settings) -> dict[str, dict[Node, in
 
 def host_nbytes(placed: Placed, settings: Settings, flying: float) -> dict[str, int]:
     """Return, by kind, the pinned memory of one device. It holds `flying` times the activations of one forward."""
-    pinned = {kind: sum(map(pinned_nbytes, own.values())) for kind, own in sizes_on_host(placed, settings).items()}
+    sizes = {kind: placed.on_fullest_stage(own) for kind, own in sizes_on_host(placed, settings).items()}
+    pinned = {kind: sum(map(pinned_nbytes, own.values())) for kind, own in sizes.items()}
     pinned[ACTIVATIONS] = math.ceil(pinned[ACTIVATIONS] * flying)
     return {kind: nbytes for kind, nbytes in pinned.items() if nbytes}

@@ -27,7 +27,7 @@ from autoparallel.search.meshes import join_axes, seen_by
 from autoparallel.search.on_host import all_on_host, levels_to_search
 from autoparallel.search.pricing import Cadence, Pricing
 from autoparallel.search.profile import Profile
-from autoparallel.search.restrictions import restrict
+from autoparallel.search.restrictions import on_one_stage, restrict
 from autoparallel.search.roles import PIPELINE, hold_to_roles
 from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.simulation import Prediction, Simulation, simulate_step, total_time
@@ -92,6 +92,7 @@ class Planner:
         self.budget = constraints.budget(settings, mesh, cadence.stages)
         # Joined buckets hold more at once, which only a roomy budget can ignore.
         self.bucket_nbytes = min(_BUCKET_NBYTES, self.budget // 256)
+        self.staying = on_one_stage(workload, constraints)
         self.recomputation = levels_to_search(workload, settings)
         inner = within_stage(mesh, self.stage_axis)
         weights = [node.result.nbytes for node in workload.graph.of_kind("parameter")]
@@ -119,7 +120,7 @@ class Planner:
         self._check_time()
         workload, mesh, settings = self.workload, self.mesh, self.settings
         self.joined_axes, self.strategy_sets = joined_axes, workload.analysis.strategy_sets(mesh, joined_axes)
-        masks = restrict(workload, self.strategy_sets, self.sub_axes, self.constraints, joined_axes)
+        masks = restrict(workload, self.strategy_sets, self.sub_axes, self.constraints, self.staying, joined_axes)
         roles = settings.roles or (None,) * len(mesh)
         roles = tuple(PIPELINE if axis == self.stage_axis else role for axis, role in enumerate(roles))
         hold_to_roles(workload, self.strategy_sets, roles, masks)
@@ -133,6 +134,7 @@ class Planner:
             self.bucket_nbytes,
             self.flattens,
             self.cadence,
+            self.staying,
         )
         self.problem = self.pricing.problem(deadline)
 

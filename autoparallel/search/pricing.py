@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +63,10 @@ class Pricing:
         bucket_nbytes: int,
         flattens: bool,
         cadence: Cadence,
+        staying: Set[Node],
     ) -> None:
+        # The share of the ranks that hold each parameter which stays on one stage.
+        self._holders = dict.fromkeys(staying, 1 / cadence.stages)
         self.workload, self.mesh, self.settings = workload, mesh, settings
         self.variables, self.recomputation, self.cadence = variables, recomputation, cadence
         self.tables = MoveTables(mesh, settings.cluster, flattens, workload.stage_axis)
@@ -169,12 +172,13 @@ class Pricing:
         graph, variables, settings = self.workload.graph, self.variables, self.settings
         for node, (count, shards) in trained_shards(graph, variables).items() if STATE in settings.on_host else ():
             states = map(OPTIMIZERS[settings.optimizer].state_nbytes, shards)
-            yield variables.bindings[node].variable, count * np.array(list(states))
+            yield variables.bindings[node].variable, count * self._holders.get(node, 1) * np.array(list(states))
         for node, count in variables.counts.items() if WEIGHTS in settings.on_host else ():
             if node.kind == "parameter" and node not in graph.trained:
                 binding = variables.bindings[node]
                 layouts = (binding.strategies.result_layouts[0][choice] for choice in binding.choices)
-                yield binding.variable, count * np.array([local_nbytes(node.result, x, self.mesh) for x in layouts])
+                nbytes = np.array([local_nbytes(node.result, x, self.mesh) for x in layouts])
+                yield binding.variable, count * self._holders.get(node, 1) * nbytes
 
     def problem(self, deadline: float) -> Problem:
         """Return the solver's problem. Raise TimeoutError once `time.monotonic()` has passed the deadline."""
@@ -195,7 +199,8 @@ class Pricing:
         optimizer = OPTIMIZERS[self.settings.optimizer]
         for node, (count, shards) in trained_shards(self.workload.graph, self.variables).items():
             updates = {shard: optimizer.seconds(shard, self.mesh, self.settings.cluster) for shard in set(shards)}
-            unary[bindings[node].variable] += count * np.array([updates[shard] for shard in shards])
+            held = count * self._holders.get(node, 1)
+            unary[bindings[node].variable] += held * np.array([updates[shard] for shard in shards])
         for (edge, times), count in edges.items():
             if time.monotonic() > deadline:
                 raise TimeoutError
@@ -209,5 +214,5 @@ class Pricing:
         for variable, nbytes in self._offloaded_nbytes():
             unary[variable] += nbytes / self.settings.cluster.host_bandwidth
         stages, _, flying = self.cadence
-        usage = usage_rows(self.workload, self.variables, self.kept, self.settings, stages, flying)
+        usage = usage_rows(self.workload, self.variables, self.kept, self.settings, stages, flying, self._holders)
         return Problem(unary, pairs, usage, self.recomputation.levels)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.ir.nodes import HANDED, SHARE, Node, Value
-from autoparallel.ir.sharding.layout import MeshShape, layout_of
-from autoparallel.ir.sharding.placements import Codes, by_batch, for_ndim, spell
+from autoparallel.ir.sharding.layout import MeshShape, layout_of, within_stage
+from autoparallel.ir.sharding.placements import Codes, at_home, by_batch, for_ndim, spell
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.ops.choices import StrategySet, choice_codes
 from autoparallel.plans.report.text import suggestion
@@ -61,19 +61,40 @@ def pinned(workload: Workload, constraints: Constraints) -> dict[Node | Value, C
     return asked
 
 
+def on_one_stage(workload: Workload, constraints: Constraints) -> set[Node]:
+    """Return the parameters that one stage of the pipeline holds alone, with their gradients and optimizer state.
+
+    Those are all that have a dimension, unless they are asked to be placed otherwise. A bound on the share of the
+    parameters that a rank holds leaves the stages' axis to the solver, which can meet it exactly.
+    """
+    if (axis := workload.stage_axis) is None:
+        return set()
+    asked, is_free = pinned(workload, constraints), not any(constraints.parameter_share or ())
+    return {
+        node
+        for node in workload.graph.of_kind("parameter")
+        if (at_home(asked[node])[axis] != asked[node][axis] if node in asked else is_free and node.result.ndim)
+    }
+
+
 def restrict(
     workload: Workload,
     strategy_sets: Mapping[Node, StrategySet],
     sub_axes: SubAxes,
     constraints: Constraints,
+    staying: Set[Node],
     joined_axes: Sequence[int] = (),
 ) -> dict[Node, np.ndarray]:
-    """Return a mask over the strategies of each node that may not choose freely."""
+    """Return a mask over the strategies of each node that may not choose freely.
+
+    The parameters that are `staying` on one stage of a pipeline are not split over the stages' axis.
+    """
     asked = pinned(workload, constraints)
     asked.update(handed_layouts(workload, sub_axes.mesh, constraints).fixed.items())
+    asked |= {node: at_home(asked[node]) for node in staying if node in asked}
     masks: dict[Node, np.ndarray] = {}
     codes_of: dict[StrategySet, list[Codes]] = {}
-    sensible: dict[StrategySet, np.ndarray] = {}
+    sensible: dict[tuple[StrategySet, MeshShape], np.ndarray] = {}
     for node in workload.graph.nodes:
         if node.kind not in ("parameter", "input", *HANDED):
             continue
@@ -84,17 +105,18 @@ def restrict(
         if wanted is None and node.kind == "input":
             wanted = by_batch(node.result.ndim, len(sub_axes.mesh))
         if wanted is not None:
+            if at_home(wanted) != wanted:
+                raise InfeasibleError(f"{node.name} is placed as {spell(wanted)}, but that axis is no pipeline here.")
             masks[node] = np.array([codes == sub_axes.spread(wanted) for codes in codes_of[strategies]])
             if not sub_axes.admits(sub_axes.spread(wanted), _tensor_of(node).shape):
                 raise InfeasibleError(f"{node.name} is sharded unevenly, so its axis cannot be divided.")
             if not masks[node].any():
                 raise InfeasibleError(f"The size of {node.name} depends on data, so it cannot be {spell(wanted)}.")
         else:
-            if strategies not in sensible:
-                sensible[strategies] = _sensible(
-                    node, strategies, codes_of[strategies], constraints, sub_axes, joined_axes
-                )
-            masks[node] = sensible[strategies]
+            key = strategies, within_stage(strategies.mesh, workload.stage_axis if node in staying else None)
+            if key not in sensible:
+                sensible[key] = _sensible(node, *key, codes_of[strategies], constraints, sub_axes, joined_axes)
+            masks[node] = sensible[key]
     for value, codes in asked.items():
         if isinstance(value, Value):
             node, mask = _pin_value(workload, value, sub_axes.spread(codes), strategy_sets, sub_axes.shape)
@@ -113,6 +135,7 @@ def _tensor_of(node: Node) -> Value:
 def _sensible(
     node: Node,
     strategies: StrategySet,
+    holders: MeshShape,
     all_codes: list[Codes],
     constraints: Constraints,
     sub_axes: SubAxes,
@@ -120,12 +143,13 @@ def _sensible(
 ) -> np.ndarray:
     """Return a mask over the strategies of a parameter or an output that has no placement asked of it.
 
-    Such a tensor is never a pending sum, and is sharded only where that makes it smaller.
+    Such a tensor is never a pending sum, and is sharded only where that makes it smaller. `holders` is the shape
+    of the ranks that may hold a part of it.
     """
     value = _tensor_of(node)
     useful = [
         all(code == "R" or (code != "P" and ranks > 1 and value.shape[int(code[1:])] > 1) for code, ranks in pairs)
-        for pairs in (zip(codes, strategies.mesh, strict=True) for codes in all_codes)
+        for pairs in (zip(codes, holders, strict=True) for codes in all_codes)
     ]
     mask = np.array(useful) & [all(codes[axis] == codes[axis - 1] for axis in joined_axes) for codes in all_codes]
     mask &= [sub_axes.admits(codes, value.shape) for codes in all_codes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
@@ -21,13 +21,19 @@ _LIVE_TEMPORARIES = 2
 
 
 def usage_rows(
-    workload: Workload, variables: Variables, kept: Sequence[Set[Node]], settings: Settings, stages: int, flying: float
+    workload: Workload,
+    variables: Variables,
+    kept: Sequence[Set[Node]],
+    settings: Settings,
+    stages: int,
+    flying: float,
+    holders: Mapping[Node, float],
 ) -> list[np.ndarray]:
     """Return each variable's bytes on one rank, as an array of shape (tiers, rows, candidates).
 
     Stored and kept bytes are exact. Temporaries are a guess, which the simulator's peak later corrects. A pipeline
     stage holds its share of what lasts through the loop, and `flying` times the activations of one forward through the
-    whole graph.
+    whole graph. `holders` has the share of the ranks that hold a parameter, where that is not all of them.
     """
     graph, tiers, optimizer = workload.graph, len(kept), OPTIMIZERS[settings.optimizer]
     copies: dict[tuple[Binding, int], np.ndarray] = defaultdict(lambda: np.zeros((tiers, 4)))
@@ -46,7 +52,7 @@ def usage_rows(
             earlier = trained and settings.keeps_gradients
             own = trained or WEIGHTS not in settings.on_host
             early, late = own + earlier, own + int(trained) + max(scratch, earlier)
-            held(node.result)[:] += count * np.array([early, late, 1, -1])
+            held(node.result)[:] += count * holders.get(node, 1) * np.array([early, late, 1, -1])
         elif node.kind in ("buffer", "constant", "input"):
             held(node.result)[:, : LATE + 1] += count
         elif node.kind in ACCUMULATORS or _enters_loop(node, graph):
@@ -73,7 +79,7 @@ def usage_rows(
         usage[binding.variable] += np.multiply.outer(counts, nbytes)
     for node, (count, shards) in trained_shards(graph, variables).items() if has_state else ():
         states = np.array([optimizer.state_nbytes(shard) for shard in shards])
-        usage[variables.bindings[node].variable][:, : LATE + 1] += count * states
+        usage[variables.bindings[node].variable][:, : LATE + 1] += count * holders.get(node, 1) * states
     return usage
 
 

@@ -5,25 +5,26 @@ to a copy. An op runs on shards only where a rule here says that it may, and oth
 """
 
 from compat.dtensor.blocks import equalise_replicas, scales_layout, update_in_blocks
-from compat.dtensor.layouts import Layout, layout_for, layout_of, splits_of, with_own_losses
+from compat.dtensor.layouts import Layout, layout_of, layout_under, with_own_losses
 from compat.dtensor.mirrors import write_watcher
 from compat.dtensor.muon import step_muon
+from compat.dtensor.on_stage import OnStage
 from compat.dtensor.tensor import ExactDTensor, FromWhole, ToWhole, after_write, laid_out, plain, read_only, wrap
 
 __all__ = [
     "ExactDTensor",
     "FromWhole",
     "Layout",
+    "OnStage",
     "ToWhole",
     "after_write",
     "equalise_replicas",
     "laid_out",
-    "layout_for",
     "layout_of",
+    "layout_under",
     "plain",
     "read_only",
     "scales_layout",
-    "splits_of",
     "step_muon",
     "update_in_blocks",
     "with_own_losses",

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from compat.dtensor.collectives import broadcast, moved, summed
 from compat.dtensor.dealing import Slab, collect, hand_back, nth_rank
-from compat.dtensor.layouts import Layout, layout_for, layout_of
+from compat.dtensor.layouts import Layout, layout_of
 from compat.dtensor.tensor import after_write, laid_out
 
 # It updates a parameter from its `grad` in place, and likewise its states and their scales. All are contiguous.
@@ -26,7 +26,7 @@ Kernel = Callable[[Tensor, list[Tensor], list[Tensor]], None]
 def scales_layout(layout: Layout, block: int) -> Layout:
     """Return the layout of the vector with a scale for each block. It is split by the axes that split the tensor."""
     blocks = -(-math.prod(layout.shape) // block)
-    return layout_for(layout.mesh, (blocks,), tuple(None if dim is None else 0 for dim in layout.splits))
+    return layout.derived([blocks], [None if dim is None else 0 for dim in layout.splits])
 
 
 def update_in_blocks(
@@ -40,9 +40,20 @@ def update_in_blocks(
     layout = layout_of(parameter)
     gradient = laid_out(parameter.grad, layout)._local_tensor
     shards, own = [each._local_tensor for each in (parameter, *states)], [each._local_tensor for each in scales]
+    if layout.is_here:
+        _update(kernel, gradient, shards, own, layout.at_home, block)
+    for written in (parameter, *states, *scales):
+        after_write(written)
+    increment_version(parameter)
+
+
+def _update(
+    kernel: Kernel, gradient: Tensor, shards: list[Tensor], own: list[Tensor], layout: Layout, block: int
+) -> None:
+    """Update this rank's `shards` of a parameter and its states, and its `own` part of each vector of scales."""
     axes = layout.axes_of(*range(len(layout.shape)))
-    is_aligned = not (scales and axes) or _holds_whole_blocks(layout, block)
-    if is_aligned and (not scales or (axes == layout.axes_of(0) and _is_even(layout, axes))):
+    is_aligned = not (own and axes) or _holds_whole_blocks(layout, block)
+    if is_aligned and (not own or (axes == layout.axes_of(0) and _is_even(layout, axes))):
         _run(kernel, gradient, shards, own)
     else:
         vector = scales_layout(layout, block)
@@ -57,9 +68,6 @@ def update_in_blocks(
             updated = summed(updated, layout.mesh, axis)
         for each, whole in zip(own, updated, strict=True):
             each.copy_(moved(whole, vector.replicated(), vector))
-    for written in (parameter, *states, *scales):
-        after_write(written)
-    increment_version(parameter)
 
 
 def equalise_replicas(parameter: DTensor) -> None:

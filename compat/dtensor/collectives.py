@@ -71,26 +71,34 @@ def broadcast(tensor: Tensor, mesh: DeviceMesh, axis: int, source: int) -> Tenso
 
 def _gathered(local: Tensor, layout: Layout, axis: int, dim: int) -> Tensor:
     length = layout.span(dim, before=axis)[1]
+    if (stage := layout.stage_on(axis)) is not None:
+        sent = local if layout.is_here else local.new_empty(*local.shape[:dim], length, *local.shape[dim + 1 :])
+        return broadcast(sent, layout.mesh, axis, stage)
     missing = -(-length // layout.mesh.size(axis)) - local.shape[dim]
     if missing:
         local = torch.cat([local, local.new_zeros(*local.shape[:dim], missing, *local.shape[dim + 1 :])], dim)
     return stacked(local, layout.mesh, axis).movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, length)
 
 
+def _cuts(layout: Layout, dim: int) -> list[tuple[int, int | None]]:
+    """Return the mesh axes that split `dim`, each with the stage that gets all of it, if one does."""
+    return [(axis, layout.stage_on(axis)) for axis in layout.axes_of(dim)]
+
+
 def moved(local: Tensor, source: Layout, target: Layout) -> Tensor:
     """Return this rank's part of the same tensor under `target`. It is `local` itself if the layouts agree."""
-    if source.splits == target.splits:
+    if source.arrangement == target.arrangement:
         return local
     mesh = source.mesh
     for axis in source.axes_of(PENDING):
         local = local if target.splits[axis] == PENDING else summed(local, mesh, axis)
     for dim in range(len(source.shape)):
-        old, new = source.axes_of(dim), target.axes_of(dim)
+        old, new = _cuts(source, dim), _cuts(target, dim)
         while old != new[: len(old)]:  # the outer axes that both have in common stay
-            local = _gathered(local, source, old.pop(), dim)
+            local = _gathered(local, source, old.pop()[0], dim)
     for dim, size in enumerate(target.local_shape):
-        old, new = source.axes_of(dim), target.axes_of(dim)
-        if changed := [axis for at, axis in enumerate(new) if old[: at + 1] != new[: at + 1]]:
+        old, new = _cuts(source, dim), _cuts(target, dim)
+        if changed := [axis for at, (axis, _) in enumerate(new) if old[: at + 1] != new[: at + 1]]:
             local = local.narrow(dim, target.span(dim)[0] - target.span(dim, before=changed[0])[0], size)
     # The first rank along an axis holds all of a new pending sum.
     is_zero = any(target.coords[axis] for axis in target.axes_of(PENDING) if source.splits[axis] != PENDING)

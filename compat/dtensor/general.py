@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from compat.dtensor.collectives import agreed, from_first, moved, moved_copy
-from compat.dtensor.layouts import PENDING, Layout, Splits, has_own_losses, layout_for, layout_of
+from compat.dtensor.layouts import PENDING, Home, Layout, Splits, has_own_losses, layout_for, layout_of
 from compat.dtensor.rules import Labels, Rule, rule_for
 from compat.dtensor.tensor import MIXED, ExactDTensor, after_write, agreed_gradient, mirror_of, plain, supported, wrap
 from compat.ops import call_arguments, has_tag, name_arguments
@@ -25,10 +25,10 @@ class _Operand(NamedTuple):
     labels: Labels
     is_written: bool
 
-    def layout_under(self, splits: Splits) -> Layout:
+    def layout_under(self, splits: Splits, home: Home | None) -> Layout:
         """Return the layout that this operand needs for the results to be split as in `splits`."""
         dims: dict[int | None, int] = {label: dim for dim, label in enumerate(self.labels) if label is not None}
-        return self.layout.with_splits([dims.get(label) for label in splits])
+        return self.layout.with_splits([dims.get(label) for label in splits], home)
 
 
 def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -37,15 +37,16 @@ def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     operands = _operands(op, named, rule)
     sizes = _label_sizes(operands)
     is_own = _is_own([each.tensor for each in operands], any(each.is_written for each in operands))
-    splits = (None,) * len(operands[0].layout.splits) if is_own else _result_splits(operands, sizes)
-    layouts = [operand.layout_under(splits) for operand in operands]
+    splits, home = operands[0].layout.replicated().arrangement if is_own else _result_splits(operands, sizes)
+    layouts = [operand.layout_under(splits, home) for operand in operands]
     inputs = [_input(operand, layout) for operand, layout in zip(operands, layouts, strict=True)]
 
     supply = iter(inputs)
     local_named = {name: mapped(lambda _: next(supply), value) for name, value in named.items()}
     mesh = layouts[0].mesh
     if rule and rule.shape_argument:
-        local_named[rule.shape_argument] = layout_for(mesh, tuple(named[rule.shape_argument]), splits).local_shape
+        shape = tuple(named[rule.shape_argument])
+        local_named[rule.shape_argument] = layout_for(mesh, shape, splits, home).local_shape
     local_args, local_kwargs = call_arguments(op, local_named)
     result = op(*local_args, **local_kwargs)
 
@@ -62,10 +63,10 @@ def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
     def wrapped(local: Tensor) -> DTensor:
         shape = tuple(sizes[dim] if dim in splits else size for dim, size in enumerate(local.shape))
-        local, layout = drawn_alike(local), layout_for(mesh, shape, splits)
+        local, layout = drawn_alike(local), layout_for(mesh, shape, splits, home)
         # Without a rule, a result is split as an operand of its shape is, so that it takes no more memory.
         like = next((each.layout.summed() for each in operands if not rule and each.layout.shape == shape), layout)
-        return wrap(local if like.splits == splits else moved_copy(local, layout, like), like)
+        return wrap(local if like.arrangement == layout.arrangement else moved_copy(local, layout, like), like)
 
     return results_of(op, named, result, (lambda whole: whole) if is_own else wrapped)
 
@@ -125,7 +126,7 @@ def _label_sizes(operands: Sequence[_Operand]) -> dict[int, int]:
     return {label: size for label, size in sizes.items() if all(size == n for other, n in pairs if other == label)}
 
 
-def _result_splits(operands: Sequence[_Operand], sizes: Mapping[int, int]) -> Splits:
+def _result_splits(operands: Sequence[_Operand], sizes: Mapping[int, int]) -> tuple[Splits, Home | None]:
     """Return how the results are split: like the tensors that the op writes.
 
     If it writes none, each mesh axis follows the first operand that it splits.
@@ -135,16 +136,18 @@ def _result_splits(operands: Sequence[_Operand], sizes: Mapping[int, int]) -> Sp
     written = [each for each in written if each.layout.shape] or written
     usable = {label for label in sizes if all(label in x.labels and isinstance(x.tensor, DTensor) for x in written)}
 
-    def split_on(axis: int) -> int | None:
-        dims = ((each, each.layout.splits[axis]) for each in written or operands)
-        labels = (each.labels[dim] for each, dim in dims if dim is not None and dim != PENDING)
-        return next((label for label in labels if label in usable), None)
+    def split_on(axis: int) -> tuple[int | None, int | None]:
+        for each in written or operands:
+            if (dim := each.layout.splits[axis]) is not None and dim != PENDING and each.labels[dim] in usable:
+                return each.labels[dim], each.layout.stage_on(axis)
+        return None, None
 
-    return tuple(map(split_on, range(len(operands[0].layout.splits))))
+    splits, stages = zip(*map(split_on, range(len(operands[0].layout.splits))), strict=True)
+    return splits, next((Home(axis, stage) for axis, stage in enumerate(stages) if stage is not None), None)
 
 
 def _input(operand: _Operand, layout: Layout) -> Tensor:
-    if operand.layout.splits != layout.splits:
+    if operand.layout.arrangement != layout.arrangement:
         return moved(operand.local, operand.layout, layout).contiguous()  # as fused kernels need
     is_resizable = operand.is_written and isinstance(operand.tensor, DTensor)  # by `out=`
     return operand.local.detach() if is_resizable else operand.local

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from compat.dtensor.collectives import wide_axes
 from compat.dtensor.dealing import Slab, collect, hand_back, nth_rank
-from compat.dtensor.layouts import layout_of
+from compat.dtensor.layouts import Home, layout_of
 from compat.dtensor.tensor import ExactDTensor, laid_out, wrap
 from compat.eager.moved import successor_of
 
@@ -49,8 +50,11 @@ def _stock() -> Any:
 
 
 def step_muon(optimizer: Any) -> None:
-    """Update all parameters, in rounds that give each rank at most one matrix. Those of a round are of like size."""
-    by_mesh: dict[DeviceMesh, list[_Matrix]] = {}
+    """Update all parameters, in rounds that give each rank at most one matrix. Those of a round are of like size.
+
+    The stages of a pipeline each work on their own matrices.
+    """
+    by_ranks: dict[tuple[DeviceMesh, Home | None], list[_Matrix]] = {}
     for group in optimizer.param_groups:
         parameters, momenta = list[Tensor](), list[Tensor]()
         optimizer._init_group(group, parameters, [], momenta)
@@ -59,21 +63,25 @@ def step_muon(optimizer: Any) -> None:
                 raise ValueError(f"Muon takes only matrices, but a parameter has the shape {tuple(parameter.shape)}.")
             matrix = _Matrix(parameter, momentum, group)
             if isinstance(parameter, ExactDTensor):
-                by_mesh.setdefault(parameter.device_mesh, []).append(matrix)
+                by_ranks.setdefault((parameter.device_mesh, layout_of(parameter).home), []).append(matrix)
             else:
                 matrix.descend(matrix.orthogonalised(matrix.direction()))
-    for mesh, matrices in by_mesh.items():
+    for (mesh, home), matrices in by_ranks.items():
+        axes = [axis for axis in wide_axes(mesh) if not (home and home.axis == axis)]
+        ranks = math.prod(map(mesh.size, axes))
         matrices.sort(key=lambda matrix: -matrix.work)
-        for first in range(0, len(matrices), mesh.size()):
-            _round(matrices[first : first + mesh.size()], wide_axes(mesh))
+        for first in range(0, len(matrices), ranks):
+            _round(matrices[first : first + ranks], axes)
 
 
 def _round(matrices: Sequence[_Matrix], axes: Sequence[int]) -> None:
     layouts = [layout_of(matrix.parameter) for matrix in matrices]
-    slabs = [Slab(layout, 0, layout.shape[0], nth_rank(layout, axes, at)) for at, layout in enumerate(layouts)]
+    slabs = [Slab(each.at_home, 0, each.shape[0], nth_rank(each, axes, at)) for at, each in enumerate(layouts)]
     parts = [laid_out(each.direction(), layout)._local_tensor for each, layout in zip(matrices, layouts, strict=True)]
-    like, wholes = parts[0].new_empty(0), collect(slabs, parts, axes)
-    del parts
-    wholes = {at: matrices[at].orthogonalised(whole) for at, whole in wholes.items()}
-    for matrix, layout, part in zip(matrices, layouts, hand_back(slabs, wholes, like, axes), strict=True):
+    if layouts[0].is_here:
+        like, wholes = parts[0].new_empty(0), collect(slabs, parts, axes)
+        del parts
+        wholes = {at: matrices[at].orthogonalised(whole) for at, whole in wholes.items()}
+        parts = hand_back(slabs, wholes, like, axes)
+    for matrix, layout, part in zip(matrices, layouts, parts, strict=True):
         matrix.descend(wrap(part, layout))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from compat.dtensor import general
-from compat.dtensor.collectives import moved, stacked, summed
-from compat.dtensor.layouts import Layout, layout_for, layout_of
+from compat.dtensor.collectives import broadcast, moved, stacked, summed
+from compat.dtensor.layouts import Layout, layout_of
 from compat.dtensor.rules import name_of, reduced_dims
 from compat.dtensor.tensor import wrap
 from compat.ops import call_arguments, name_arguments
@@ -51,14 +51,22 @@ def reduce(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if op in SUMS:
         result = _sum(local, layout, dims, named, name_of(op) == "mean")
     else:
-        local_args, local_kwargs = call_arguments(op, named | {"self": local})
-        result = op(*local_args, **local_kwargs)
-        for axis in layout.axes_of(*dims):
-            result = COMBINED[op](stacked(result, layout.mesh, axis), named)
+        result = _combined(op, local, layout, dims, named)
     kept = [dim for dim in range(tensor.ndim) if dim not in dims or named.get("keepdim")]
     shape = tuple(1 if dim in dims else layout.shape[dim] for dim in kept)
     splits = tuple(None if dim is None or dim in dims else kept.index(dim) for dim in layout.splits)
-    return wrap(result, layout_for(layout.mesh, shape, splits))
+    return wrap(result, layout.derived(shape, splits))
+
+
+def _combined(op: Any, local: Tensor, layout: Layout, dims: list[int], named: Mapping[str, Any]) -> Tensor:
+    home = layout.home if layout.home and layout.splits[layout.home.axis] in dims else None
+    if home and not layout.is_here:  # this only finds the shape and the dtype of what the tensor's stage will send
+        local = local.new_zeros([1 if dim in dims else size for dim, size in enumerate(local.shape)])
+    local_args, local_kwargs = call_arguments(op, {**named, "self": local})
+    result = op(*local_args, **local_kwargs)
+    for axis in layout.at_home.axes_of(*dims):
+        result = COMBINED[op](stacked(result, layout.mesh, axis), named)
+    return broadcast(result, layout.mesh, *home) if home else result
 
 
 def _sum(local: Tensor, layout: Layout, dims: list[int], named: Mapping[str, Any], is_mean: bool) -> Tensor:

@@ -12,8 +12,9 @@ from torch._subclasses.fake_tensor import is_fake as is_traced
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from compat.dtensor.collectives import agreed, moved, moved_copy
-from compat.dtensor.layouts import Layout, has_own_losses, is_supported, layout_of, splits_of
+from compat.dtensor.layouts import Layout, has_own_losses, is_supported, layout_of, layout_under
 from compat.dtensor.mirrors import Mirror, note_writes
+from compat.dtensor.on_stage import OnStage
 from compat.eager.read_only import ReadOnly
 from compat.eager.subclasses import insist_on_dispatch, with_math_bits
 
@@ -74,9 +75,9 @@ class ExactDTensor(DTensor, metaclass=_EqualToDTensor):
             local, theirs = new._local_tensor, layout_of(new)
         else:
             local, theirs = agreed(new, ours.mesh, MIXED), ours.replicated(new.shape)
-        layout = theirs.with_splits(ours.splits) if new.ndim == self.ndim and not ours.is_pending else theirs
+        layout = theirs.with_splits(*ours.arrangement) if new.ndim == self.ndim and not ours.is_pending else theirs
         is_shared = isinstance(new, DTensor) and not isinstance(new, GatheredView) and new.is_contiguous()
-        if not (is_shared and layout.splits == theirs.splits):
+        if not (is_shared and layout.arrangement == theirs.arrangement):
             local = moved_copy(local, theirs, layout)
         become(self, wrap(local, layout))
 
@@ -91,8 +92,10 @@ class ExactDTensor(DTensor, metaclass=_EqualToDTensor):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         return ToWhole.apply(self, grad_placements)
 
-    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
-        result = _AsStock.apply(self.resolve_conj().resolve_neg()).redistribute(*args, **kwargs)
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **kwargs: Any) -> DTensor:
+        if any(isinstance(each, OnStage) for each in (*self.placements, *(placements or ()))):
+            return _between_stages(self, device_mesh, placements, kwargs)
+        result = _AsStock.apply(self.resolve_conj().resolve_neg()).redistribute(device_mesh, placements, **kwargs)
         if isinstance(self, GatheredView) and result.placements == self.placements and result.dtype == self.dtype:
             return self
         return _AsExact.apply(result) if all(map(is_supported, result.placements)) else result
@@ -138,7 +141,10 @@ class ExactDTensor(DTensor, metaclass=_EqualToDTensor):
     def __create_write_items__(self, fqn: str, object: Any) -> Any:
         if layout_of(self).is_pending:
             raise ValueError(f"{fqn} is a pending sum, which a checkpoint cannot hold. Save its clone().")
-        return super().__create_write_items__(fqn, object)
+        return _at_home(self).__create_write_items__(fqn, _at_home(object)) if layout_of(self).is_here else []
+
+    def __create_chunk_list__(self) -> Any:
+        return _at_home(self).__create_chunk_list__() if layout_of(self).is_here else []
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:  # type: ignore[override]
@@ -179,6 +185,25 @@ class GatheredView(ExactDTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._copied({}).requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _at_home(tensor: DTensor) -> DTensor:
+    """Return the tensor as the stage that holds it sees it, in torch's own class and placements."""
+    return of_class(DTensor, tensor._local_tensor, layout_of(tensor).at_home.spec(tensor.dtype, tensor.stride()))
+
+
+def _between_stages(tensor: ExactDTensor, mesh: Any, placements: Any, options: dict[str, Any]) -> DTensor:
+    """Run a `redistribute` from or to an `OnStage`. Torch does the part of it that has none."""
+    source = layout_of(tensor)
+    if placements is None:
+        raise RuntimeError("placements is needed for redistribute!")
+    if tuple(placements) == source.placements and mesh in (None, source.mesh) and not options.get("forward_dtype"):
+        return tensor
+    stock = [Replicate() if isinstance(each, OnStage) else each for each in placements]
+    result = _Moved.apply(tensor, source.at_home).redistribute(mesh, stock, **options)
+    if stock == list(placements):
+        return result
+    return _Moved.apply(result, layout_under(source.mesh, source.shape, placements))
 
 
 def of_class(cls: type[DTensor], local: Tensor, spec: Any, offset: Any = 0) -> Any:
@@ -253,7 +278,7 @@ def laid_out(tensor: Tensor, layout: Layout) -> DTensor:
         return tensor
     source = layout_of(tensor := supported(tensor, layout))
     local = tensor._local_tensor
-    return wrap(local if source.splits == layout.splits else moved_copy(local, source, layout), layout)
+    return wrap(local if source.arrangement == layout.arrangement else moved_copy(local, source, layout), layout)
 
 
 def after_write(tensor: Tensor) -> None:
@@ -292,7 +317,7 @@ def _declared_gradient(layout: Layout, local: Tensor, placements: Sequence[Place
     for axis, placement in enumerate(placements):
         local = local / layout.mesh.size(axis) if placement == Partial("avg") else local
     sums = [Partial() if placement == Partial("avg") else placement for placement in placements]
-    source = layout.with_splits(splits_of(sums, len(layout.shape)))
+    source = layout_under(layout.mesh, layout.shape, sums)
     if len(placements) != layout.mesh.ndim or tuple(local.shape) != source.local_shape:
         raise ValueError(f"A gradient of shape {tuple(local.shape)} does not fit the grad_placements {placements}.")
     return _FromLocal.apply(local, source, layout)
@@ -362,6 +387,17 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None, None]:
         return gradient.redistribute(placements=ctx.placements).to_local(), None, None
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, target: Layout) -> DTensor:
+        ctx.layout = layout_of(tensor).summed()
+        return wrap(moved_copy(tensor._local_tensor, layout_of(tensor), target), target)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:
+        return _Moved.apply(supported(gradient, ctx.layout), ctx.layout), None
 
 
 class _AsStock(torch.autograd.Function):

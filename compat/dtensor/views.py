@@ -12,7 +12,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch.distributed.tensor import DTensor
 
-from compat.dtensor.layouts import Layout, layout_for, layout_of
+from compat.dtensor.layouts import Layout, layout_of
 from compat.dtensor.mirrors import Mirror, are_same_strides
 from compat.dtensor.rules import name_of
 from compat.dtensor.tensor import alias_of, become, mirror_of, wrap_view
@@ -75,7 +75,7 @@ def _layout_after(op: Any, named: Mapping[str, Any], layout: Layout, result: Ten
         splits.append(None if dim is None else follow(dim))
         if dim is not None and splits[-1] is None and layout.mesh.size(axis) > 1:
             return None
-    return layout_for(layout.mesh, tuple(result.shape), tuple(splits))
+    return layout.derived(result.shape, splits)
 
 
 def _follower(op: Any, named: Mapping[str, Any], layout: Layout, shape: tuple[int, ...]) -> Callable[[int], int | None]:
@@ -105,7 +105,7 @@ def _after_reshape(layout: Layout, dim: int, shape: tuple[int, ...]) -> int | No
 
     It must have as many elements before it as `dim` has, and its chunks must end at the same elements.
     """
-    old, ranks = layout.shape[dim], math.prod(layout.mesh.size(axis) for axis in layout.axes_of(dim))
+    old, ranks = layout.shape[dim], math.prod(map(layout.mesh.size, layout.at_home.axes_of(dim)))
     for new, size in enumerate(shape if math.prod(shape) else ()):
         is_even = old % ranks == 0 and size % ranks == 0
         if math.prod(shape[:new]) == math.prod(layout.shape[:dim]) and (size == old or is_even):

@@ -3,11 +3,15 @@
 import torch
 from torch.distributed.tensor import DTensor
 
+from autoparallel.ir.sharding.placements import dim_of
 from autoparallel.runtime.ranks.shards import Sharding, piece_of
 
 LAYOUTS = {
-    1: [("S0",), ("S1",), ("R",), ("P",)],
-    2: [("S0", "S1"), ("S0", "S0"), ("R", "S0"), ("P", "S1"), ("S1", "P"), ("S1", "R"), ("P", "P"), ("R", "R")],
+    1: [("S0",), ("S1",), ("R",), ("P",), ("S0@1",), ("S0@0",)],
+    2: [
+        *[("S0", "S1"), ("S0", "S0"), ("R", "S0"), ("P", "S1"), ("S1", "P"), ("S1", "R"), ("P", "P"), ("R", "R")],
+        *[("S0@1", "S0"), ("S0@0", "S1"), ("S0", "S0@1")],
+    ],
 }
 
 
@@ -20,7 +24,8 @@ def values(shape, seed=0):
 
 def place(whole, mesh, codes):
     """Return `whole` under `codes`. No rank's term of a pending sum is the sum itself, or zero."""
-    codes = tuple("R" if code[0] == "S" and int(code[1:]) >= whole.ndim else code for code in codes)
+    codes = tuple("R" if code[0] == "S" and dim_of(code) >= whole.ndim else code for code in codes)
+    codes = tuple("R" if "@" in code and mesh.size(axis) == 1 else code for axis, code in enumerate(codes))
     whole = whole.detach().to(mesh.device_type)
     for axis, code in enumerate(codes):
         if code == "P":

@@ -53,7 +53,7 @@ def results(model, inputs):
 
 
 def check_program(mesh, roles, seed):
-    """Returns the number of microbatches, which is 1 where the program mixes its rows."""
+    """Returns the plan, which has one microbatch where the program mixes its rows."""
     draw = random.Random(seed)
     rows = draw.choice([2, 3, 4, 5, 6, 8, 12])
     program, inputs = programs.build(seed, rows)
@@ -65,6 +65,8 @@ def check_program(mesh, roles, seed):
         for count in (draw.randint(2, min(rows, 5)), 1):
             with AutoParallel(model, lambda: inputs, mesh, microbatches=count, roles=roles) as autop:
                 autop.add_input_constraints(placements)
+                if seed % 4 == 3:  # a bound has the stages share every parameter, or each hold a copy
+                    autop.add_parameter_memory_constraint(high=1.0)
                 try:
                     plan = autop.random_placement(seed) if seed % 10 else autop.optimize_placement()
                 except ValueError as error:
@@ -77,10 +79,10 @@ def check_program(mesh, roles, seed):
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}: {[list(x.shape) for x in inputs]} as {placements}", *program.text]))
         raise
-    return plan.microbatches
+    return plan
 
 
-def counts_of(ranks, seeds):
+def plans_of(ranks, seeds):
     meshes = (MESHES[seed % len(MESHES)] for seed in seeds)
     return [ranks.run(check_program, mesh, roles, seed)[0] for seed, (mesh, roles) in zip(seeds, meshes, strict=True)]
 
@@ -96,4 +98,7 @@ def counts_of(ranks, seeds):
     ids=str,
 )
 def test_random_programs_equal_eager(ranks, seeds):
-    assert sum(count > 1 for count in counts_of(ranks, seeds)) > len(seeds) / 2
+    plans = plans_of(ranks, seeds)
+    assert sum(plan.microbatches > 1 for plan in plans) > len(seeds) / 2
+    assert len(seeds) < 10 or any("@" in code for plan in plans for each in plan.parameters.values() for code in each.placements)
+    assert len(seeds) < 50 or any(plan.loop and plan.loop.folds for plan in plans)

@@ -16,6 +16,7 @@ from autoparallel.microbatches.timetable import (
     Action,
     Link,
     Turn,
+    _ends,
     pace,
     played_in_lockstep,
     timetable,
@@ -26,7 +27,7 @@ def table_of(stages, count, order, skips=False):
     chunks = range(stages * order.rounds)
     turns = [Turn(FORWARD, chunk) for chunk in chunks]
     for chunk in reversed(chunks):
-        turns += [Turn(BACKWARD, chunk), *[Turn(WEIGHTS, chunk)] * bool(order.defers and chunk % stages)]
+        turns += [Turn(BACKWARD, chunk), *[Turn(WEIGHTS, chunk)] * order.splits_backward(chunk, stages)]
     pairs = itertools.combinations(chunks, 2) if skips else itertools.pairwise(chunks)
     links = [
         link
@@ -49,17 +50,30 @@ def test_one_forward_and_one_backward_take_turns():
 @pytest.mark.parametrize("stages", [1, 2, 3, 5])
 def test_every_order_finishes(stages):
     for count, *order, skips in itertools.product([1, 2, 3, 4, 7, 11], [1, 2, 3], [1, 2], *[[False, True]] * 2):
-        turns, table = table_of(stages, count, Order(*order), skips)
-        done = sorted((turn, at) for _, (verb, turn, at) in table.sequence if verb == RUN)
-        assert done == sorted(itertools.product(turns, range(count)))
+        for folds in {False, order[:2] == [2, 1]}:
+            turns, table = table_of(stages, count, Order(*order, folds), skips)
+            done = sorted((turn, at) for _, (verb, turn, at) in table.sequence if verb == RUN)
+            assert done == sorted(itertools.product(turns, range(count)))
+
+
+@pytest.mark.parametrize(("stages", "count"), [(2, 3), (2, 8), (3, 7), (5, 12)])
+def test_in_a_v_no_stage_waits_once_it_has_started(stages, count):
+    order = Order(2, defers=True, folds=True)
+    turns, table = table_of(stages, count, order)
+    by_stage = [[(turn, at) for verb, turn, at in own if verb == RUN] for own in table.by_stage]
+    ends = _ends(by_stage, turns, dict.fromkeys(range(2 * stages), 1))
+    assert [ends[own[-1]] for own in by_stage] == [6 * count + stage for stage in range(stages)]
+    for own in by_stage:
+        frees = ((turn.kind == FORWARD) - (turn.kind == WEIGHTS or turn == (BACKWARD, 0)) for turn, _ in own)
+        assert max(itertools.accumulate(frees)) == order.most_in_flight(count, stages)
 
 
 def test_two_stages_that_both_send_first_are_caught():
     up, down = Link(Turn(FORWARD, 0), Turn(FORWARD, 1)), Link(Turn(BACKWARD, 1), Turn(BACKWARD, 0))
     first = [Action(SEND, up, 1), Action(POST, down, 0)]
-    assert len(played_in_lockstep([first, [Action(POST, up, 1), Action(SEND, down, 0)]], [up, down])) == 4
+    assert len(played_in_lockstep([first, [Action(POST, up, 1), Action(SEND, down, 0)]], [up, down], Order())) == 4
     with pytest.raises(RuntimeError, match="would deadlock: stage 0 at"):
-        played_in_lockstep([first, [Action(SEND, down, 0), Action(POST, up, 1)]], [up, down])
+        played_in_lockstep([first, [Action(SEND, down, 0), Action(POST, up, 1)]], [up, down], Order())
 
 
 def test_cuts_count_the_head():

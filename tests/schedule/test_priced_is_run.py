@@ -29,8 +29,8 @@ def described(instructions):
 def of_the_first_stage(simulation):
     if not isinstance(simulation, LoopSimulation):
         return [simulation.instructions[at] for at in simulation.order]
-    schedule, stages = simulation.schedule, len(simulation.ends)
-    turns = [played for turn, played in simulation.turns.items() if turn.chunk % stages == 0]
+    schedule = simulation.schedule
+    turns = [played for turn, played in simulation.turns.items() if schedule.largest.body.stage_of(turn.chunk) == 0]
     phases = [*simulation.ends[0], *turns * len(schedule.microbatching.parts.ranges)]
     return [each for played in phases for each in played.phase.instructions]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from compat.dtensor import ExactDTensor, Layout, laid_out, layout_for, layout_of
+from compat.dtensor import ExactDTensor, Layout, laid_out, layout_of
 from compat.eager.moved import successor_of
 
 
@@ -29,7 +29,7 @@ def _reduced(layout: Layout, dim: int, keepdim: bool) -> Layout:
     dim %= len(layout.shape)
     shape = (*layout.shape[:dim], *[1] * keepdim, *layout.shape[dim + 1 :])
     splits = (None if each is None or each == dim else each - (each > dim and not keepdim) for each in layout.splits)
-    return layout_for(layout.mesh, shape, tuple(splits))
+    return layout.derived(shape, list(splits))
 
 
 def _shard_factors(

@@ -74,7 +74,8 @@ def execution(plan: PlanData) -> dict[str, str]:
         stages = plan.mesh_shape[loop.stage_axis]
         rounds = (len(loop.cuts) + 1) // stages
         words[0] += f" through {stages} stages over {plan.axis_names[loop.stage_axis]}"
-        words += [f"{rounds} chunks a stage"] * (rounds > 1) + ["weight gradients deferred"] * loop.defers
+        words += [f"{rounds} chunks a stage{' in a V' * loop.folds}"] * (rounds > 1)
+        words += ["weight gradients deferred"] * loop.defers
     words += ["weights cast for each"] * loop.recasts
     return {"microbatches": ", ".join(words + ["statistics per microbatch allowed"] * loop.estimates)}
 

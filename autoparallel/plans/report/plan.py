@@ -32,6 +32,7 @@ class Plan(PlanData):
         gap (float): The proven distance from the optimum of the solver's costs, as a fraction.
         parameters (dict[str, TensorPlan]): Each parameter's global `shape`, `dtype` and `placements`, by name. There
             is one placement per mesh axis: `"S0"` for `Shard(0)`, `"R"` for `Replicate()`, `"P"` for `Partial()`.
+            On a pipeline's axis, `"S0@2"` says that stage 2 holds the parameter.
         inputs (dict[str, TensorPlan]): The shape, dtype and placements of each input, by name.
         outputs (dict[str, TensorPlan]): The shape, dtype and placements of each output, by name.
         microbatches (int): The number of microbatches in one step.

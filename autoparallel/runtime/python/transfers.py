@@ -13,6 +13,8 @@ from torch import Tensor
 from autoparallel.runtime.ranks.shards import Sharding, piece_of
 from autoparallel.schedule.lower.rank import MeshRank
 from compat.distributed import functional as collectives
+from compat.distributed.dtensors import shards_of
+from compat.dtensor import laid_out
 
 _PACKED_NBYTES = 4 << 20  # smaller tensors are copied into one packet, and larger ones travel from where they lie
 
@@ -65,6 +67,10 @@ def _split_on(sharding: Sharding, axis: int, rank: MeshRank) -> tuple[int, int, 
 
 def gather(held: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Iterator[None]:
     """Replace shards with their whole tensors. Each is contiguous, and has its own memory unless it was never split."""
+    for at, each in enumerate(shardings):
+        if each.codes != each.at_home.codes:  # the other stages of a pipeline first get the shards of its own
+            (held[at],) = shards_of([laid_out(each.wrap(held[at].detach()), each.at_home.layout)])
+    shardings = [each.at_home for each in shardings]
     for axis, group in reversed(list(enumerate(rank.groups))):
         ranks = group.size()
         splits = {at: _split_on(x, axis, rank) for at, x in enumerate(shardings) if x.codes[axis] != "R" and ranks > 1}
@@ -83,7 +89,7 @@ def gather(held: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) ->
 
 def reduce(held: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) -> Iterator[None]:
     """Replace whole gradients with this rank's shards of their sums over all ranks."""
-    is_complex = [x.is_complex() for x in held]
+    is_complex, stored, shardings = [x.is_complex() for x in held], shardings, [each.at_home for each in shardings]
     held[:] = [torch.view_as_real(x) if x.is_complex() else x for x in held]
     # An axis that shards leaves less to add up on the others.
     order = sorted(range(len(rank.groups)), key=lambda axis: all(x.codes[axis] == "R" for x in shardings))
@@ -114,6 +120,9 @@ def reduce(held: list[Tensor], shardings: Sequence[Sharding], rank: MeshRank) ->
                     held[at] = part.view(shapes[at])
     pairs = zip(held, is_complex, strict=True)
     held[:] = [torch.view_as_complex(x.clone(memory_format=torch.contiguous_format)) if was else x for x, was in pairs]
+    held[:] = [
+        x if each.layout.is_here else x.new_empty(each.local_shape) for x, each in zip(held, stored, strict=True)
+    ]
 
 
 def _is_native(tensor: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -12,17 +12,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from autoparallel.ir.sharding.layout import Coords, MeshShape, Shape, span
-from autoparallel.ir.sharding.placements import Codes, axes_of, decode, encode
+from autoparallel.ir.sharding.placements import Codes, at_home, axes_of, decode, dim_of, encode, stage_of
 from autoparallel.schedule.lower.rank import MeshRank
 from autoparallel.schedule.lower.transfer import as_bytes
 from compat.distributed.groups import is_fake
-from compat.dtensor import Layout, layout_for, splits_of, wrap
+from compat.dtensor import Layout, layout_under, wrap
 
 
 def piece_of(shape: Shape, codes: Codes, mesh: MeshShape, coords: Coords) -> tuple[slice, ...]:
     """Return the slices of a whole tensor that the rank at `coords` holds."""
     spans = (span(size, axes_of(codes, dim), mesh, coords) for dim, size in enumerate(shape))
-    return tuple(slice(start, start + length) for start, length in spans)
+    away = {dim_of(code) for code, coord in zip(codes, coords, strict=False) if stage_of(code) not in (None, coord)}
+    return tuple(slice(start, start + length * (dim not in away)) for dim, (start, length) in enumerate(spans))
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ class Sharding:
 
     @cached_property
     def layout(self) -> Layout:
-        return layout_for(self.mesh, tuple(self.shape), splits_of(self.placements, len(self.shape)))
+        return layout_under(self.mesh, self.shape, self.placements)
+
+    @cached_property
+    def at_home(self) -> Sharding:
+        """The sharding as the pipeline stage that holds the tensor sees it."""
+        return replace(self, codes=at_home(self.codes))
 
     def wrap(self, local: torch.Tensor) -> DTensor:
         """Wrap this rank's shard as a DTensor, outside autograd."""
