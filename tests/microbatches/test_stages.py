@@ -131,9 +131,9 @@ def _used(mesh, folder):
     assert_same(*({name: x.grad for name, x in each.layers[1].named_parameters()} for each in (module, other)))
 
 
-@pytest.mark.parametrize("shape", [pytest.param((2,), marks=pytest.mark.quick), pytest.param((2, 2), marks=SWEEP)])
-def test_they_are_initialised_loaded_and_gathered(ranks, shape, tmp_path):
-    ranks.run(_used, shape, tmp_path)
+@pytest.mark.quick
+def test_they_are_initialised_loaded_and_gathered(ranks, tmp_path):
+    ranks.run(_used, (2, 2), tmp_path, timeout=90)  # on all ranks, since torch's functions take the default group
 
 
 @uncompiled
