@@ -21,9 +21,9 @@ from tests.optimizers import OPTIMIZERS, assert_same_optimizers, make, parameter
 SHAPES = [(12, 1536), (5, 1024), (96, 56), (67, 71), (1, 4352), (4352,), (3, 8, 512), (5, 3), ()]
 
 
-def _pairs(mesh, shapes, offset=0, dtype=torch.float32):
+def _pairs(mesh, shapes, offset=0, dtype=torch.float32, layouts=None):
     watch_optimizers()
-    layouts = [codes for codes in LAYOUTS[mesh.ndim] if "P" not in codes]
+    layouts = layouts or [codes for codes in LAYOUTS[mesh.ndim] if "P" not in codes]
     torch.manual_seed(0)
     plain = [nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
     codes = [layouts[(at + offset) % len(layouts)] for at in range(len(plain))]
@@ -96,8 +96,10 @@ def test_no_rank_gathers_a_matrix_or_holds_its_state(ranks, name):
     ranks.run(_stays_sharded, (2,), name, timeout=90)
 
 
-def _muon_flops(mesh):
-    plain, ours, codes = _pairs(mesh, [(24, 16), (8, 8)] * 4)
+def _muon_flops(mesh, has_stages):
+    stages = [(f"S0@{stage}", "S0")[: mesh.ndim] for stage in (0, 0, 1, 1)]
+    layouts = stages if has_stages else [codes for codes in LAYOUTS[mesh.ndim] if set(codes) <= {"S0", "S1", "R"}]
+    plain, ours, codes = _pairs(mesh, [(24, 16), (8, 8)] * 4, layouts=layouts)
     _give_gradients(mesh, plain, ours, codes)
     counts = []
     for parameters in (plain, ours):
@@ -110,7 +112,8 @@ def _muon_flops(mesh):
 @pytest.mark.parametrize("shape", [(2,), (2, 2)])
 def test_the_ranks_share_muons_products_equally(ranks, shape):
     require("muon")
-    ranks.run(_muon_flops, shape, timeout=90)
+    for has_stages in (False, True):
+        ranks.run(_muon_flops, shape, has_stages, timeout=90)
 
 
 @uncompiled
