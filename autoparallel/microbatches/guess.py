@@ -69,6 +69,7 @@ class _Microbatch(NamedTuple):
     latency: float  # of doing that for all blocks
     inner: int  # the ranks of the last axis that shares the weights, if there are several such axes
     inner_per_byte: float  # as `per_byte`, over that axis alone
+    beside_gradients: float  # the seconds of collectives that the weights' gradients hide, unless they are deferred
 
 
 class Guess:
@@ -166,7 +167,9 @@ class Guess:
             held, last = stacks + others, data_axes[1:][-1:] if homes == 1 else ()
             links = (stacks * of_stacks + others * per_byte) / held, latency * self._blocks
             inner = _ranks(mesh, last), _gather(mesh, last, cluster)[1]
-            found.append(_Microbatch(seconds, share, held * self._weights, held * self._gradients, *links, *inner))
+            found.append(
+                _Microbatch(seconds, share, held * self._weights, held * self._gradients, *links, *inner, exchange / 4)
+            )
         return found
 
     def _exchange(self, mesh: MeshShape, tensor_axes: Axes, share: float, cluster: Cluster) -> float:
@@ -174,12 +177,12 @@ class Guess:
         latency, per_byte = _gather(mesh, tensor_axes, cluster)
         return 2 * _BLOCK_REDUCTIONS * self._blocks * (latency + self._between * share * per_byte)
 
-    def _busiest_share(self, stages: int, rounds: int, lead: int) -> float:
+    def _busiest_share(self, stages: int, order: Order) -> float:
         """Return the time between two microbatches in the pipeline's steady state, as a share of one's whole time."""
         shares = self._by_segment / (self._by_segment.sum() or 1)
-        edges = [0, *balanced(list(shares), stages, rounds), len(shares)]
+        edges = [0, *balanced(list(shares), stages, order.rounds, folds=order.folds), len(shares)]
         chunks = [float(shares[start:end].sum()) for start, end in itertools.pairwise(edges)]
-        return pace(chunks, stages, Order(rounds, lead))
+        return pace(chunks, stages, order)
 
     def _recomputing(self, seconds: np.ndarray, most_kept: float) -> float:
         """Return the time of a pass that keeps at most `most_kept` of the batch's bytes, or infinity if none can."""
@@ -203,12 +206,11 @@ class Guess:
         Each is held whole, or sharded over the last axis that shares it, or over all of them.
         """
         cluster, count, order, axis = self._cluster, config.loop.count, config.order, config.loop.stage_axis
-        stages, send, handover = stages_of(config.mesh, axis), 0.0, 0.0
+        stages, send = stages_of(config.mesh, axis), 0.0
         if axis is not None:
             latency, per_byte = send_cost(axis, config.mesh, cluster)
             send = latency + self._between * one.share * per_byte
-            handover = (self._weights + self._gradients) / self._devices * per_byte
-        busiest = self._busiest(stages, order.rounds, order.lead) if stages > 1 else 1.0
+        busiest = self._busiest(stages, order._replace(defers=False)) if stages > 1 else 1.0
         weights, gradients, latency = busiest * one.weights, busiest * one.gradients, busiest * one.latency
         # The first stage has the most microbatches in flight, and the last the most gradients deferred.
         chunk, flying = one.share / (order.rounds * stages), order.most_in_flight(count, stages)
@@ -225,7 +227,7 @@ class Guess:
                 + (not has_weights and not config.loop.recasts) * self._weights / self._devices
             )
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
-            turn, around = busiest * self._recomputing(one.seconds, most_kept), handover
+            turn, around = busiest * self._recomputing(one.seconds, most_kept), 0.0
             around += (has_weights > 0) * (weights * (one.per_byte - to_gather) + latency)
             around += (has_gradients > 0) * (gradients * (one.per_byte - to_reduce) + latency)
             if (
@@ -238,6 +240,7 @@ class Guess:
                 turn += stream_seconds(weights + gradients, cluster)
             if config.loop.recasts:  # forward and backward each read the stored shards, and write their casts
                 turn += 2 * stream_seconds((self._gradients + self._weights) / self._devices, cluster)
+            turn += busiest * one.beside_gradients * order.defers
             sending = 2 * order.rounds * send
             if not cluster.overlaps:
                 turn += sending

@@ -100,5 +100,7 @@ def plans_of(ranks, seeds):
 def test_random_programs_equal_eager(ranks, seeds):
     plans = plans_of(ranks, seeds)
     assert sum(plan.microbatches > 1 for plan in plans) > len(seeds) / 2
-    assert len(seeds) < 10 or any("@" in code for plan in plans for each in plan.parameters.values() for code in each.placements)
+    assert len(seeds) < 10 or any(
+        "@" in code for plan in plans for each in plan.parameters.values() for code in each.placements
+    )
     assert len(seeds) < 50 or any(plan.loop and plan.loop.folds for plan in plans)
