@@ -75,9 +75,9 @@ def qlora(kind, device="cpu", **options):
     from peft import LoraConfig, get_peft_model
 
     model = quantized_llama(kind, device)
-    options = {"init_lora_weights": False} | options
+    options = {"init_lora_weights": False, "r": 2} | options
     with warnings.catch_warnings(action="ignore"):  # of what merging would need
-        return get_peft_model(model, LoraConfig(r=2, target_modules=TARGETS, task_type="CAUSAL_LM", **options))
+        return get_peft_model(model, LoraConfig(target_modules=TARGETS, task_type="CAUSAL_LM", **options))
 
 
 def batch(seed, lengths=(11, 4, 7)):
