@@ -37,7 +37,9 @@ def _job(kind, folder):
             args = jobs.arguments(folder, optim=optim or "sgd", eval_strategy="no", load_best_model_at_end=False)
             given = None if optim else make(PAIRS[kind], [x for x in model.parameters() if x.requires_grad])
             data = {"train_dataset": jobs.rows(13), "data_collator": jobs.collate}
-            return wrap(transformers.Trainer)(model, args, **data, callbacks=callbacks, optimizers=(given, None))
+            # Otherwise a job's first step computes the logits too, and Muon magnifies the difference in rounding.
+            cls = wrap(transformers.Trainer, outputs=["loss"])
+            return cls(model, args, **data, callbacks=callbacks, optimizers=(given, None))
 
         return jobs.trained(build, jobs.ours, folder / place, resume)[1]
 
