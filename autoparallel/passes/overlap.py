@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 
 from autoparallel.ir.kinds import MATRIX_PRODUCTS
 from autoparallel.ir.nodes import AFTER
@@ -41,7 +44,7 @@ def arrange(phase: Phase, placed: Placed) -> Phase:
         body = _with_early_starts([instr for instr in window if instr not in hoisted and not instr.for_gradient])
         body = _filling_waits(body, leisurely) if leisurely else body
         if placed.prefetch:
-            ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]])
+            ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]], placed)
         else:
             ordered += [*_joined(gathers[at]), *body, *_joined(reductions[at])]
         spans[segment] = range(began, len(ordered))
@@ -140,12 +143,32 @@ def _joined(stages: list[list[Instruction]]) -> list[Instruction]:
     return [instr for stage in stages for instr in stage]
 
 
-def _interleaved(body: list[Instruction], backgrounds: list[list[list[Instruction]]]) -> list[Instruction]:
-    """Interleave each background's stages with `body`: the first before, the last after, and the rest evenly."""
+def _progress(sizes: Sequence[float]) -> np.ndarray:
+    """Return the share of the time that has passed before each of some tasks, and 1 for their end.
+
+    Half of the time is taken to go with their sizes, and half with their number.
+    """
+    shares = np.array([0, *sizes]) * len(sizes) / (sum(sizes) or 1) + 1
+    passed = shares.cumsum() - 1
+    return passed / (passed[-1] or 1)
+
+
+def _interleaved(
+    body: list[Instruction], backgrounds: list[list[list[Instruction]]], placed: Placed
+) -> list[Instruction]:
+    """Interleave each background's stages with `body`: the first before, the last after, and the rest in between.
+
+    A larger collective gets more of the body's arithmetic to hide behind.
+    """
     inserts: dict[int, list[Instruction]] = defaultdict(list)
+    ops = (placed.op(instr.node) if instr.does_arithmetic else None for instr in body)
+    done = _progress([op.strategies.rule.flops * op.work if op else 0 for op in ops])
     for stages in backgrounds:
-        for at, stage in enumerate(stages):
-            inserts[at * len(body) // max(1, len(stages) - 1)] += stage
+        nbytes = [
+            sum(each.nbytes for each in (*start[-1].inputs, *wait[0].outputs)) for start, wait in pairwise(stages)
+        ]
+        for share, stage in zip(_progress(nbytes), stages, strict=True):
+            inserts[len(body) if share == 1 else min(int(done.searchsorted(share)), len(body))] += stage
     ordered: list[Instruction] = []
     for at, instr in enumerate(body):
         ordered += inserts.get(at, ())

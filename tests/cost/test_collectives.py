@@ -22,7 +22,7 @@ from tests.cost.paper import MB, PAPER, US
         # Two or eight members per node share their cards, and one hop in two or eight leaves the node.
         (ALL_GATHER, (4, 4), 0, 10 + 3 * (2 + 10) / 2, 3 / 4 * 100 / 2),
         (ALL_GATHER, (16,), 0, 10 + 15 * (7 * 2 + 10) / 8, 15 / 16 * 100 / 8),
-        # In an all-to-all each member has bytes of its own to send out, and only those for the other node take its card.
+        # In an all-to-all each member has bytes of its own to send out. Those for the other node take its card.
         (ALL_TO_ALL, (16,), 0, 10 + 15 * 3, 8 / 16 * 100),
         # The third group of three straddles two nodes, and one member is alone on the second.
         (ALL_GATHER, (4, 3), 1, 10 + 2 * 10, 2 / 3 * 100),

@@ -22,7 +22,7 @@ from autoparallel.ops.fusible import REDUCING
 from autoparallel.ops.moe.kinds import ROUTE
 from autoparallel.ops.moe.program import GROUPED, LOOKUP, PLAIN, PUT, TAKE, TOTAL, Half, Line, Program
 from autoparallel.ops.moe.rules import IMBALANCE, half_of, line_flops, rounds_of
-from autoparallel.ops.moe.steps import Step, Steps, most_row_nbytes, steps_of
+from autoparallel.ops.moe.steps import Step, Steps, inputs_of_rest, most_row_nbytes, steps_of, sums_once
 
 # The kernel launches to sort and count a round's slots, to find where each token goes and what arrives, to find what
 # a rank relays, and to list the rows of each token for a fused sum.
@@ -160,6 +160,7 @@ class _Round(NamedTuple):
     urgent: float  # until its results can leave
     rest: float  # after that
     relaying: float  # between two legs, while nothing travels
+    last: float = 0.0  # after the last round alone
 
 
 @functools.lru_cache(maxsize=1 << 10)
@@ -179,6 +180,11 @@ def _round_seconds(program: Program, half: Half, load: Load, cluster: Cluster, f
             each = kernels.stream_seconds(program.row_nbytes([value]), cluster)
             urgent += 2 * cluster.launch_seconds + each * (sum(touched[:1]) + joined)
             relaying += sum(2 * cluster.launch_seconds + each * count for count in touched[1:])
+    if sums_once(program, half, steps, load.rounds, load.rows, load.experts):
+        inputs, whole = inputs_of_rest(program, steps), _Work(program, steps, load._replace(rounds=1), cluster)
+        copying = (len(inputs) + _SORTING_LAUNCHES / load.rounds) * cluster.launch_seconds
+        copying += copy_seconds(load.rows / load.rounds * program.row_nbytes(inputs), cluster)
+        return _Round(urgent, copying, relaying, sum(map(whole.step_seconds, steps.rest)))
     additions = (load.rounds - 1) / load.rounds + program.one_by_one
     return _Round(
         urgent, rest + additions * kernels.stream_seconds(3 * _sums_nbytes(program, half, load), cluster), relaying
@@ -235,12 +241,12 @@ def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     if node.kind == ROUTE:
         return _routing_cost(op, cluster)
     program, half, load = _program_of(op), half_of(node), Load.of(op)
-    urgent, rest, relaying = _round_seconds(program, half, load, cluster, op.options.compiles, only_state)
+    urgent, rest, relaying, last = _round_seconds(program, half, load, cluster, op.options.compiles, only_state)
     out, back = (_messages(op, load, way) for way in (half.tokens, {} if only_state else half.rows))
     sent, returned = (sum(x.nbytes for x in way if x.kind != INSIDE_NODES) for way in (out, back))
     per_byte, interludes = (urgent + rest) / max(1, sent + returned), []
     for at in range(load.rounds):
-        hiding = per_byte * (at > 0), per_byte if at < load.rounds - 1 else rest / max(1, returned)
+        hiding = per_byte * (at > 0), per_byte if at < load.rounds - 1 else (rest + last) / max(1, returned)
         for way, beside in zip((out, back), hiding, strict=True):
             interludes += [
                 x._replace(beside=beside * x.nbytes * (cluster.overlaps and x.kind != INSIDE_NODES)) for x in way
@@ -251,7 +257,7 @@ def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
     early = head_start_cost(op, cluster) if op.is_started else Cost(0.0)
     for each in early.collectives:
         interludes.remove(each)
-    return Cost(load.rounds * (urgent + rest + relaying) + _READ_SECONDS * reads - early.seconds, interludes)
+    return Cost(load.rounds * (urgent + rest + relaying) + last + _READ_SECONDS * reads - early.seconds, interludes)
 
 
 @functools.lru_cache(maxsize=256)
@@ -275,6 +281,9 @@ def routed_workspace(op: ShardedOp, cluster: Cluster) -> int:
     buffers = (load.slots + load.rows) * (load.ranks > 1) * min(load.rounds, 2) + load.rows * load.relayed
     buffers += load.rows * program.one_by_one
     joining = sum(load.slots // repeats * program.row_nbytes([value]) for value, repeats in half.rows.items())
-    rounding = (joining + _sums_nbytes(program, half, load)) * (load.rounds > 1)
+    steps, summing = steps_of(program, half, op.options.compiles, False), _sums_nbytes(program, half, load)
+    if sums_once(program, half, steps, load.rounds, load.rows, load.experts):
+        summing = int(load.rows * program.row_nbytes(inputs_of_rest(program, steps)))
+    rounding = (joining + summing) * (load.rounds > 1)
     held = head_start_nbytes(op) if op.is_started else 0
     return int((load.rows * working + buffers * travelling) / load.rounds) + rounding - held

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from autoparallel.ir.nodes import Value
 from autoparallel.ops.moe.interpreter import Interpreter
 from autoparallel.ops.moe.program import Half, Program
 from autoparallel.ops.moe.routing import Arrived, Round, Travelling
-from autoparallel.ops.moe.steps import Steps
+from autoparallel.ops.moe.steps import Steps, inputs_of_rest, sums_once
 
 Kept = list[list[Tensor]]  # what one round saves for backward, for each run of the program
 Batches = Sequence[tuple[slice, slice, int]]
@@ -43,6 +45,29 @@ class Routes(NamedTuple):
         return list(map(self.rounds[at].dispatch, tokens, half.tokens.values())) if at < len(self.rounds) else []
 
 
+class _AllRows:
+    """A copy of what the weights' gradients read, with the rows of all rounds sorted by expert."""
+
+    def __init__(self, program: Program, steps: Steps, rounds: Sequence[Round]) -> None:
+        self._program, self._inputs, arrivals = program, inputs_of_rest(program, steps), [x.arrived for x in rounds]
+        self._others = {value for step in steps.rest for value in step.reads if not program.has_rows(value)}
+        keys, order = torch.cat([each.keys for each in arrivals]).sort(stable=True)
+        self._places = order.argsort().split([len(each.keys) for each in arrivals])
+        ends = functools.reduce(torch.add, (each.ends for each in arrivals))
+        sizes = functools.cache(lambda: np.sum([each.sizes() for each in arrivals], 0).tolist())
+        self.arrived, self.held = Arrived(keys, ends, arrivals[0].first, sizes, {}), dict[Value, Tensor]()
+
+    def add(self, at: int, helds: Sequence[Mapping[Value, Tensor]]) -> None:
+        """Copy the rows of one round, which has one run of the program, or none if no row came."""
+        for held in helds:
+            self.held |= {value: held[value] for value in self._others & held.keys()}
+            for value in self._inputs:
+                extent = self._program.extents[value]
+                if value not in self.held:
+                    self.held[value] = held[value].new_empty(extent.of(len(self.arrived.keys)))
+                self.held[value].index_copy_(extent.dim or 0, self._places[at], held[value])
+
+
 class Experts:
     """Runs the forward or the backward of routed experts on one rank. `shapes` are those of its results there."""
 
@@ -70,6 +95,9 @@ class Experts:
         half, keeping = self._half, list[Kept]()
         returned: list[list[Tensor]] = []  # one list per round
         totals: dict[int, Tensor] = {}
+        rows, experts = sum(len(each.arrived.keys) for each in routes.rounds), len(routes.rounds[0].arrived.ends)
+        is_once = sums_once(self._program, half, self._steps, len(routes.rounds), rows, experts)
+        joined = _AllRows(self._program, self._steps, routes.rounds) if is_once else None
         arriving, leaving = routes.dispatch(0, tokens, half), list[Callable[[], Tensor]]()
         for at, each in enumerate(routes.rounds):
             batches = _batches(self._program, each.arrived)
@@ -80,11 +108,16 @@ class Experts:
             arriving = [coming.relayed() for coming in arriving]
             left, leaving = leaving, list(map(each.collect, results, half.rows.values()))
             del results
-            self._sums(helds, each.arrived, batches, totals)
+            if joined:
+                joined.add(at, helds)
+            else:
+                self._sums(helds, each.arrived, batches, totals)
             keeping.append([[held[value] for value in self._program.kept] for held in helds if not kept])
             helds.clear()
             returned += [[wait() for wait in left]] if left else []
             del left
+        if joined:
+            self._sums([joined.held], joined.arrived, _batches(self._program, joined.arrived), totals)
         returned += [[wait() for wait in leaving]] if leaving else []
         results = _joined(returned) if returned else [self._unread(value) for value in half.rows]
         sums = [totals[at].to(value.dtype) if at in totals else self._zeros(at) for at, value in enumerate(half.sums)]

@@ -13,6 +13,8 @@ from autoparallel.ops.fusible import is_fusible
 from autoparallel.ops.moe.program import PLAIN, PUT, TAKE, Half, Line, Program
 from autoparallel.ops.registry import rule_of
 
+_LEAST_GAIN = 3
+
 
 class Step(NamedTuple):
     lines: Sequence[Line]
@@ -85,6 +87,30 @@ def _fused(lines: Sequence[Line], program: Program) -> Iterator[list[Line]]:
         works = [line for line in run if not program.is_view(line)]
         gains = len(works) > 1 and any(line.role == PLAIN for line in works)
         yield from [run] if gains else ([line] for line in run)
+
+
+def inputs_of_rest(program: Program, steps: Steps) -> list[Value]:
+    """Return the values with rows that the steps after the urgent ones read, and do not make."""
+    made = {value for step in steps.rest for value in step.writes}
+    read = dict.fromkeys(value for step in steps.rest for value in step.reads)
+    return [value for value in read if value not in made and program.has_rows(value)]
+
+
+def sums_once(program: Program, half: Half, steps: Steps, rounds: int, rows: float, experts: int) -> bool:
+    """Return whether the weights' gradients are computed once for all rounds, from a copy of all their rows.
+
+    Otherwise each round's are added to the earlier ones, which is slow for few rows of large experts, but hides more of
+    the all-to-alls. So the copy must move far fewer bytes.
+    """
+    inputs = inputs_of_rest(program, steps)
+    if (
+        program.one_by_one
+        or half is program.forward
+        or any(program.extents[x].of(1)[program.row_dim(x) or 0] > 1 for x in inputs)
+    ):
+        return False
+    adding = 3 * (rounds - 1) * experts * sum(program.expert_numel(value) * value.itemsize for value in half.stack_sums)
+    return adding > _LEAST_GAIN * 2 * rows * program.row_nbytes(inputs) > 0
 
 
 def most_row_nbytes(program: Program, steps: Steps) -> int:
