@@ -6,6 +6,7 @@ import functools
 import json
 import math
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import torch
 import transformers
@@ -19,6 +20,7 @@ from autoparallel.microbatches.configs import MicrobatchConfigs
 from autoparallel.microbatches.loop import Order
 from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.offline import plan_offline
+from autoparallel.ops.moe import cost as experts
 from autoparallel.options import REWRITES
 from autoparallel.search.fastest import View
 from autoparallel.search.planner import PricedPlan
@@ -52,6 +54,7 @@ class Layout:
     recompute: str = "none"
     is_fused: bool = True
     without: tuple[str, ...] = REWRITES
+    is_balanced: bool = False  # whether every expert is made to get the same number of tokens
 
     @property
     def devices(self) -> int:
@@ -89,7 +92,8 @@ def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:
 
 def step_seconds(job: Job, layout: Layout, cluster: Cluster) -> float:
     """With the optimizer's update."""
-    return planned(job, layout, cluster).seconds
+    with mock.patch.object(experts, "IMBALANCE", 1.0 if layout.is_balanced else experts.IMBALANCE):
+        return planned(job, layout, cluster).seconds
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from layouts import Job, Layout, our_seconds, step_seconds
 
 from autoparallel import InfeasibleError
 from autoparallel.cost.cluster import GIB, PRESETS, Cluster, resolve_cluster
-from autoparallel.options import ASYNC_TP, FUSED_KERNELS, REWRITES
+from autoparallel.options import ASYNC_TP, FUSED_KERNELS, RELAYS, REWRITES
 
 Row = dict[str, str]
 _A100 = replace(PRESETS["a100"], network_bandwidth=25e9)  # 1,600 Gb/s for a node
@@ -33,6 +33,7 @@ CLUSTERS = {
 RECOMPUTE = {"none": "none", "selective": "none", "selective_op": "selective", "full": "full"}
 # These run torch's own ops around attention. The others have kernels that fuse what a compiler would.
 _PLAIN_TORCH = ("torchtitan", "llm-foundry")
+_EVEN_ROUTING = ("forced balance", "padded to capacity 1.0")
 ABLATED = ("tt-8b-128-eager", "tt-a100-l2-70b-full", "tt-70b-256-tp", "dgxc-8b-8")
 
 
@@ -58,12 +59,13 @@ def published(row: Row) -> tuple[Job, Layout, Cluster]:
     names = "dp_replicate", "dp_shard", "tp", "pp", "cp", "ep", "global_batch", "micro_batch"
     replicas, shards, tensor, stages, context, experts, batch, rows = (int(row[name]) for name in names)
     data = replicas * shards
-    expert = max(1, experts // tensor)  # experts reuse the fastest ranks
+    # Experts reuse the fastest ranks, unless those split each expert.
+    expert = experts if "TP also splits experts" in row["note"] else max(1, experts // tensor)
     rest = "fsdp" if shards > 1 else "data", data // expert
     axes = ("pipeline", stages), rest, ("expert", expert), ("context", context), ("tensor", tensor)
     overlaps = "async TP" in row["note"] or "; TP overlap" in row["note"]
     has_kernels = row["framework"] not in _PLAIN_TORCH
-    rewrites = [ASYNC_TP] * overlaps + [FUSED_KERNELS] * has_kernels
+    rewrites = [ASYNC_TP] * overlaps + [FUSED_KERNELS] * has_kernels + [RELAYS] * ("DeepEP" in row["note"])
     layout = Layout(
         axes,
         batch // (data * rows),
@@ -71,6 +73,7 @@ def published(row: Row) -> tuple[Job, Layout, Cluster]:
         RECOMPUTE[row["recompute"]],
         row["compiled"] != "false" or has_kernels,
         tuple(idea for idea in REWRITES if idea not in rewrites),
+        any(words in row["note"] for words in _EVEN_ROUTING),
     )
     return Job(row["model"], int(row["seq"]), batch), layout, CLUSTERS[row["gpu"]]
 

@@ -27,7 +27,7 @@ from autoparallel.microbatches.cuts import balanced
 from autoparallel.microbatches.loop import Order, stages_of
 from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.microbatches.timetable import pace
-from autoparallel.ops.choices import Choice, ShardedOp, StrategySet
+from autoparallel.ops.choices import Choice, OpOptions, ShardedOp, StrategySet
 from autoparallel.ops.cost import exposed_seconds, op_cost
 from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.search.meshes import seen_by
@@ -78,7 +78,7 @@ class Guess:
     def __init__(self, workload: Workload, settings: Settings, mesh: MeshShape) -> None:
         settings = replace(settings, cluster=seen_by(SubAxes.of(mesh, ()), settings.cluster))
         graph, segments = workload.graph, workload.segments
-        self._workload, self._rows = workload, workload.rows
+        self._workload, self._rows, self._settings = workload, workload.rows, settings
         self._cluster, self._devices = settings.cluster, math.prod(mesh)
         runs, kept = zip(*levels_to_search(workload, settings).needs, strict=True)
         self._ops, self._by_segment = _distinct_ops(workload, settings, runs)
@@ -115,12 +115,16 @@ class Guess:
         self._op_costs, self._microbatches = functools.cache(self._price_ops), functools.cache(self._in_each_layout)
         self._busiest = functools.cache(self._busiest_share)
 
-    def _price_ops(self, mesh: MeshShape) -> tuple[np.ndarray, dict[Interlude, np.ndarray]]:
-        """Return the ops' seconds, and how often they run each collective, under `_standard_choice` on `mesh`."""
+    def _price_ops(self, mesh: MeshShape, together: int = 1) -> tuple[np.ndarray, dict[Interlude, np.ndarray]]:
+        """Return the ops' seconds, and how often they run each collective, under `_standard_choice` on `mesh`.
+
+        On the second axis, `together` ranks share a node.
+        """
+        options = OpOptions(self._settings.compile, (1, together))
         seconds, collectives = np.zeros(2 + len(self._kept)), defaultdict[Interlude, np.ndarray](lambda: np.zeros(1))
         for node, times in self._ops.items():
             strategies = StrategySet(self._workload.analysis.rules[node], [self._standard_choice(node, mesh)], mesh)
-            cost = op_cost(ShardedOp(node, strategies, 0), self._cluster)
+            cost = op_cost(ShardedOp(node, strategies, 0, False, options), self._cluster)
             seconds += times * cost.seconds
             for each in (each for each in cost.collectives if strategies.rule.homes or each.axes == (_CONTEXT,)):
                 collectives[each] = collectives[each] + times
@@ -134,6 +138,7 @@ class Guess:
         rule, parts = self._workload.analysis.rules[node], self._workload.analysis.parts[node]
         batch = next((part for part in parts if part.is_batch), None)
         shunned = {batch and batch.factor, spec_of(node).positions, *rule.synced}
+        parts = tuple(part for part in parts if not rule.homes or part.factor == rule.sends)
         tensor = max(parts, key=lambda part: (part.factor not in shunned, part.size), default=None)
         sequences = (part for part in parts if part.size == self.positions and not part.is_batch)
         context = max(sequences, key=lambda part: part.factor in shunned, default=None)
@@ -155,7 +160,11 @@ class Guess:
         for home_axes in dict.fromkeys([(), batch_axes[:1], batch_axes[-1:], batch_axes]):
             if (homes := _ranks(mesh, home_axes)) > self._most_homes:
                 continue
-            seconds, collectives = self._op_costs((math.ceil(self._rows / (rows * homes)) or 1, homes, long, wide))
+            neighbours = dict(enumerate(self._workload.op_options(mesh, self._settings).neighbours))
+            together = math.prod(neighbours.get(axis, 1) for axis in home_axes)
+            seconds, collectives = self._op_costs(
+                (math.ceil(self._rows / (rows * homes)) or 1, homes, long, wide), together
+            )
             for each, times in collectives.items():
                 axes = context_axes if each.axes == (_CONTEXT,) else home_axes
                 seconds = seconds + times * exposed_seconds(each._replace(axes=axes), mesh, cluster)

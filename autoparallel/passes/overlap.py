@@ -34,14 +34,15 @@ def arrange(phase: Phase, placed: Placed) -> Phase:
     copies = [instr for instr in phase.instructions if isinstance(instr, HostCopy)]
     phase = replace(phase, instructions=[instr for instr in phase.instructions if not isinstance(instr, HostCopy)])
     hoisted = _on_weights(phase.instructions)
+    deferred = _on_gradients(phase, hoisted)
     windows = _windows(phase.instructions, placed, hoisted)
     gathers = [_stages([instr for instr in window if instr in hoisted]) for window in windows.values()]
-    reductions = [_stages([instr for instr in window if instr.for_gradient]) for window in windows.values()]
+    reductions = [_stages([instr for instr in window if instr in deferred]) for window in windows.values()]
     leisurely = _for_gradients_alone(phase) if placed.overlaps_products else set()
     ordered, spans = _joined(gathers[0]) if placed.prefetch else [], {}
     for at, (segment, window) in enumerate(windows.items()):
         began = len(ordered)
-        body = _with_early_starts([instr for instr in window if instr not in hoisted and not instr.for_gradient])
+        body = _with_early_starts([instr for instr in window if instr not in hoisted and instr not in deferred])
         body = _filling_waits(body, leisurely) if leisurely else body
         if placed.prefetch:
             ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]], placed)
@@ -61,6 +62,35 @@ def _on_weights(instructions: Sequence[Instruction]) -> set[Instruction]:
             hoisted.add(instr)
             wanted.update(instr.inputs)
     return hoisted
+
+
+def _on_gradients(phase: Phase, hoisted: set[Instruction]) -> set[Instruction]:
+    """Return the instructions that finish the parameters' gradients.
+
+    Those include a reduction that must come before the cast of a gradient, as for a weight that forward widens.
+    """
+    ends = {buffer for node, buffer in phase.sinks.items() if node.kind == "parameter_gradient"}
+    urgent, idle = {buffer for buffer in phase.sinks.values() if buffer not in ends}, set[Instruction]()
+    for instr in reversed(phase.instructions):
+        is_light = (
+            instr.is_view
+            or isinstance(instr, Redistribute)
+            or (isinstance(instr, Compute) and instr.node.kind == "aten::_to_copy")
+        )
+        is_idle = (
+            is_light
+            and instr not in hoisted
+            and urgent.isdisjoint(instr.outputs)
+            and not ends.isdisjoint(instr.outputs)
+        )
+        idle.update([instr] * is_idle)
+        (ends if is_idle or instr.for_gradient else urgent).update(instr.inputs)
+    found, made = set[Instruction](), set[Buffer]()
+    for instr in phase.instructions:
+        if instr.for_gradient or (instr in idle and (instr.is_collective or not made.isdisjoint(instr.inputs))):
+            found.add(instr)
+            made.update(instr.outputs)
+    return found
 
 
 def _windows(

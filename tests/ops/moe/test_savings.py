@@ -12,9 +12,9 @@ from autoparallel import Plan, plan
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.cost.moves import NETWORK_EFFICIENCY, NODE_EFFICIENCY, collective_cost
 from autoparallel.ir.sharding.route import ALL_TO_ALL
-from autoparallel.ops.moe import cost, interpreter, routing, rules
+from autoparallel.ops.moe import cost, interpreter, routing, rules, running
 from autoparallel.ops.moe.kinds import EXPERTS
-from autoparallel.passes import order
+from autoparallel.passes import order, overlap
 from autoparallel.passes.head_start import start_early
 from autoparallel.schedule.lower.rank import ProcessRankGroup
 from autoparallel.search import roles as search_roles
@@ -115,8 +115,8 @@ def _fused(mesh, form, sizes, role, is_compiled):
 @pytest.mark.parametrize("edge", some(ROUTINGS, "uneven"))
 @pytest.mark.parametrize("form", some([*forms.ROUTED, "joined"], "unsorted"))
 def test_the_code_that_is_fused_equals_one_process(ranks, form, edge):
-    assert edge != "uneven" or all(ranks.run(_fused, (3,), form, ROUTINGS[edge], "expert", False))
-    assert edge == "uneven" or ranks.run(_fused, (4,), form, ROUTINGS[edge], "expert", False)
+    calls = ranks.run(_fused, (4,), form, ROUTINGS[edge], "expert", False)
+    assert edge != "uneven" or all(calls)
 
 
 @SWEEP
@@ -124,6 +124,18 @@ def test_the_code_that_is_fused_equals_one_process(ranks, form, edge):
 def test_inductor_compiles_each_run_of_light_ops_once_for_any_number_of_rows(ranks, role):
     counts = ranks.run(_fused, (2,), "joined", ROUTINGS["uneven"], role, True, timeout=1200)
     assert all(4 <= count <= 5 for count in counts)
+
+
+def _summed_once(mesh, form, sizes):
+    with mock.patch.object(running._AllRows, "add", autospec=True, side_effect=running._AllRows.add) as add:
+        _check(mesh, form, {"width": 32, "hidden": 64} | sizes)
+    return add.called
+
+
+@pytest.mark.parametrize("edge", some(ROUTINGS, "uneven"))
+@pytest.mark.parametrize("form", some(["inverted", "joined", "added"], "inverted"))
+def test_the_gradients_of_large_experts_are_computed_once_for_all_rounds(ranks, form, edge):
+    assert any(ranks.run(_summed_once, (4,), form, ROUTINGS[edge]))
 
 
 def _hidden(mesh, build, roles):
@@ -221,3 +233,13 @@ def test_each_saving_is_priced_and_a_plan_keeps_its_relays(tmp_path):
     assert waiting.step_time < planned(rewrites=False).step_time / 1.2
     usual.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json").neighbours == (8,)
+
+
+def test_the_gradient_of_a_router_that_is_widened_is_reduced_with_the_other_gradients():
+    """Waiting for it at once would mean waiting for the next block's weights, which are gathered on the same axis."""
+    with torch.device("meta"):
+        model, inputs = plain("deepseek_v3")
+    with mock.patch.object(overlap, "_with_early_starts", side_effect=overlap._with_early_starts) as body:
+        plan(model, inputs, (2,), "h100", BF16, roles=("fsdp",))
+    reduced = [x for call in body.call_args_list for x in call.args[0] if x.is_collective and x.node.backward]
+    assert body.called and not [x for x in reduced if x.inputs[0].value.ndim == 2]
