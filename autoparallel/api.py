@@ -144,7 +144,7 @@ class AutoParallel:
             self._mode = Mode(True, self._settings.autocast, torch.get_default_dtype())
             self.add_input_constraints([leaf.placements if isinstance(leaf, DTensor) else None for leaf in leaves])
         given: dict[str, Any] = {"pad": self._pad, "outputs": self._settings.outputs, "local_loss": self._local_loss}
-        given["rewrites"] = not self._settings.without
+        given |= {"rewrites": not self._settings.without, "float8": self._settings.float8}
         self._peers.require_same(given, "arguments")
         return self
 
@@ -267,9 +267,17 @@ class AutoParallel:
         self._constrain(pins=earlier | {pattern: encode(placements, self._mesh.ndim, f"The pin {pattern!r}")})
 
     def _plan(self, seed: int | None = None) -> Plan:
-        views, names = views_of(self._workload, self._shape, self._settings), self._mesh.mesh_dim_names
+        captured, asked = self._workload, self._settings
+
+        def solve(settings: Settings) -> Plan:
+            workload = (
+                captured if settings.float8 == asked.float8 else Workload(captured.model, captured.joint, settings)
+            )
+            views = views_of(workload, self._shape, settings)
+            return driver.solve(views, settings, self._constraints, self._mesh.mesh_dim_names, seed)
+
         self._last_plan = self._peers.from_first(
-            lambda: driver.solve(views, self._settings, self._constraints, names, seed)
+            lambda: driver.with_or_without_float8(solve, asked) if seed is None else solve(asked)
         )
         return self._last_plan
 
@@ -361,7 +369,7 @@ class AutoParallel:
             if not isinstance(given, Plan):
                 raise TypeError(f"A plan must be a Plan, not {type(given).__name__}.")
             settings = settings_under(given, self._settings)
-            if settings.without != self._settings.without:
+            if settings.without != self._settings.without or settings.float8_shapes is not None:
                 workload = Workload(workload.model, workload.joint, settings)
         chosen = self._adapted(given, workload, settings)
         held = {name: workload.joint.constants[name] for name in workload.joint.python.constants}
@@ -499,4 +507,7 @@ def plan(
     budget = None if memory_budget is None else parse_nbytes(memory_budget)
     inputs = call_without_allocating(sample_inputs) if callable(sample_inputs) else sample_inputs
     packed = with_packed_layers(module_of(model), "cuda" if settings.for_gpu else "cpu")
-    return plan_offline(packed, *request.split_inputs(inputs), mesh_shape, settings, pins or {}, budget)
+    args, kwargs = request.split_inputs(inputs)
+    return driver.with_or_without_float8(
+        lambda own: plan_offline(packed, args, kwargs, mesh_shape, own, pins or {}, budget), settings
+    )

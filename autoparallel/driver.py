@@ -13,7 +13,8 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -22,11 +23,12 @@ from autoparallel.limits import MAX_NBYTES, require_within
 from autoparallel.microbatches.search import any_plan, fastest_plan
 from autoparallel.plans.record.writing import write_plan
 from autoparallel.plans.report.plan import Plan
+from autoparallel.search.clock import Clock
 from autoparallel.search.fastest import View
 from autoparallel.search.meshes import default_axis_names
 from autoparallel.search.offloading import Found, with_offloading
 from autoparallel.search.request import check_sizes, require_outputs
-from autoparallel.search.settings import Constraints, Settings
+from autoparallel.search.settings import Constraints, InfeasibleError, Settings
 from autoparallel.search.skipping import NotRepeated, longest_run, skipping
 from autoparallel.search.workload import Workload
 from compat import CaptureError, JointGraph
@@ -120,3 +122,22 @@ def solve(
     devices = math.prod(views[0].mesh)
     planner, best = with_offloading(search, views[0].workload, devices, settings, constraints, seed is None)
     return write_plan(planner, best, axis_names or default_axis_names(planner.sub_axes.mesh, planner.stage_axis))
+
+
+def with_or_without_float8(solve: Callable[[Settings], Plan], settings: Settings) -> Plan:
+    """Return the plan for these settings, or the one without float8 if that is no slower.
+
+    Layers are chosen for float8 before the search, which may then leave a device too little of each to gain from it.
+    """
+    clock = Clock(settings.time_limit)
+    try:
+        found = solve(settings)
+    except InfeasibleError:
+        if not settings.float8:
+            raise
+        return solve(replace(settings, float8=False))
+    if found.float8 and clock.seconds_left > 0:
+        with contextlib.suppress(InfeasibleError, TimeoutError):
+            plain = solve(replace(settings, float8=False, time_limit=max(clock.seconds_left, 1)))
+            return min(plain, found, key=lambda plan: plan.total_time)
+    return found

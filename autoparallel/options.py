@@ -127,6 +127,15 @@ class PlanOptions(TypedDict, total=False):
             "With --no-rewrites, the model's ops are priced and run as written.",
         ),
     ]
+    float8: Annotated[
+        bool,
+        Option(
+            False,
+            "Whether linear layers may multiply in float8 where that is predicted to be faster. Their weights are "
+            "then gathered in float8 too. It changes the numbers.",
+            "Let linear layers multiply in float8 where that is faster. It changes the numbers.",
+        ),
+    ]
 
 
 _HINTS = typing.get_type_hints(PlanOptions, include_extras=True)
@@ -154,6 +163,7 @@ class CheckedOptions:
     roles: tuple[str | None, ...] = ()
     outputs: tuple[Any, ...] | None = None
     compile: bool = DEFAULTS["compile"]
+    float8: bool = DEFAULTS["float8"]
 
 
 def checked(name: str, value: Any) -> Any:

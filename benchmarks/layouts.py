@@ -36,6 +36,7 @@ class Job:
     model: str
     sequence: int
     batch: int
+    float8: bool = False
 
     def build(self) -> nn.Module:
         entry = json.loads((DATA / "models.json").read_text())[self.model]
@@ -69,7 +70,7 @@ def settings_for(cluster: Cluster, **changes: object) -> Settings:
 @functools.lru_cache(maxsize=1)
 def captured(job: Job, cluster: Cluster) -> Workload:
     inputs = tokens(job.batch, job.sequence).kwargs
-    return driver.capture_to_plan(job.build(), (), inputs, settings_for(cluster, without=REWRITES))
+    return driver.capture_to_plan(job.build(), (), inputs, settings_for(cluster, without=REWRITES, float8=job.float8))
 
 
 def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:

@@ -58,6 +58,8 @@ class Cluster:
         host_bandwidth: The bytes per second that a large copy reaches between a device and pinned memory on its host.
         host_update_rate: The fp32 parameters per second that one device's share of the host updates with Adam.
         switch_reduces: Whether the switch between a node's GPUs can sum their tensors, which NCCL calls NVLS.
+        float8_speed: The rate of a large matrix product in float8, divided by that in bf16. It is 1 for a device that
+            has no float8 arithmetic.
 
     Example:
         >>> import dataclasses
@@ -96,6 +98,7 @@ class Cluster:
     host_bandwidth: float = 25e9
     host_update_rate: float = 1e9
     switch_reduces: bool = False
+    float8_speed: float = 1.0
 
     @property
     def is_gpu(self) -> bool:
@@ -118,10 +121,18 @@ class Cluster:
         """
         return 1 / (1 + self.is_gpu * self.clock_spread * math.sqrt(2 * math.log(devices)))
 
+    @property
+    def has_float8(self) -> bool:
+        return self.float8_speed > 1
+
     def peak_flops(self, itemsize: int) -> float:
+        if itemsize == 1:
+            return self.half_flops * self.float8_speed
         return self.half_flops if itemsize <= 2 else self.float_flops * 4 / itemsize
 
 
+# Twice bf16's rate on paper. An H100's best shapes reach 1,330 TFLOP/s against 772.
+_FLOAT8_SPEED = 1.72
 # Memory is what CUDA reports, which is less than the name of the GPU says.
 PRESETS = {
     "a100": Cluster(
@@ -146,6 +157,7 @@ PRESETS = {
         host_memory_nbytes=256 * GIB,
         host_bandwidth=50e9,
         switch_reduces=True,
+        float8_speed=_FLOAT8_SPEED,
     ),
     "h200": Cluster(
         "h200",
@@ -157,6 +169,7 @@ PRESETS = {
         host_memory_nbytes=256 * GIB,
         host_bandwidth=50e9,
         switch_reduces=True,
+        float8_speed=_FLOAT8_SPEED,
     ),
     "b200": Cluster(
         "b200",
@@ -171,6 +184,7 @@ PRESETS = {
         host_memory_nbytes=256 * GIB,
         host_bandwidth=50e9,
         switch_reduces=True,
+        float8_speed=_FLOAT8_SPEED,
     ),
     "l40s": Cluster(
         "l40s",
@@ -185,6 +199,7 @@ PRESETS = {
         attention_efficiency=0.55,
         flash_speed=1.0,
         grouped_matmul=False,
+        float8_speed=_FLOAT8_SPEED,
     ),
     "rtx4090": Cluster(
         "rtx4090",
@@ -200,6 +215,7 @@ PRESETS = {
         flash_speed=1.0,
         grouped_matmul=False,
         host_memory_nbytes=64 * GIB,
+        float8_speed=_FLOAT8_SPEED,
     ),
     "cpu": Cluster(
         "cpu",

@@ -31,6 +31,7 @@ _KEYS = {
     "memory_gib": _Key("memory_nbytes", unit=1 << 30),
     "half_tflops": _Key("half_flops", unit=1e12),
     "float_tflops": _Key("float_flops", unit=1e12),
+    "float8_speed": _Key("float8_speed", most=16),
     "memory_gb_per_s": _Key("memory_bandwidth", unit=1e9),
     "node_gb_per_s": _Key("node_bandwidth", unit=1e9),
     "network_gb_per_s": _Key("network_bandwidth", unit=1e9),

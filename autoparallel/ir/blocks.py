@@ -95,7 +95,7 @@ def _move_to_users(graph: Graph, index: dict[Node, int]) -> None:
     A `share` node moves only if all its readers in the same phase are in one segment.
     """
     for node in reversed(graph.nodes):
-        if node.kind in (SHARE, "parameter", "buffer", "constant") or node.is_parameter_cast:
+        if node.kind in (SHARE, "parameter", "buffer", "constant") or node.is_parameter_cast or node.prepares_weight:
             readers = [index[user] for user in graph.users[node.result] if user.backward == node.backward]
             if readers and (node.kind != SHARE or len(set(readers)) == 1):
                 index[node] = readers[0]

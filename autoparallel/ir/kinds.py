@@ -14,12 +14,15 @@ AXIS_INDEX = "autoparallel::axis_index"
 OWN_TERM = "autoparallel::own_term"  # marks a rank's gradient on its own batch as a term of the sum over ranks
 SCALE = "autoparallel::scale"  # multiplies a gradient computed in forward by the one that backward is given
 DEQUANTIZE = "autoparallel::dequantize"  # gives the values of a packed weight
+ABS_MAX, TO_FLOAT8 = "autoparallel::abs_max", "autoparallel::to_float8"
+# The first casts the shards that it multiplies. The second is given float8 matrices and their scales.
+FLOAT8_PRODUCT, SCALED_PRODUCT = FLOAT8_PRODUCTS = "autoparallel::float8_mm", "aten::_scaled_mm"
 KERNELS = tuple(
     f"aten::_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 )
 GROUPED_PRODUCTS = frozenset({"aten::_grouped_mm", "transformers::grouped_mm_fallback"})
-MATRIX_PRODUCTS = aten_names("mm bmm addmm baddbmm addbmm _grouped_mm")
+MATRIX_PRODUCTS = aten_names("mm bmm addmm baddbmm addbmm _grouped_mm") | {*FLOAT8_PRODUCTS}
 AVERAGES = aten_names("mean var std var_mean std_mean median nanmedian")
 NORMS_WITH_STATISTICS = aten_names(
     "native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "

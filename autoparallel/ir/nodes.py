@@ -97,6 +97,7 @@ class Node:
     runs_in_chunks: bool = False  # it may run on a few rows at a time, so that its result is never whole
     elastic_dim: int | None = None  # the dimension of its first result that counts tokens, and differs in each step
     hoisted: bool = False  # it belongs to backward, but runs in forward for a gradient of 1
+    prepares_weight: bool = False  # it takes a parameter, and nothing else, towards its float8 values or their scale
     zeros_for: frozenset[Any] = frozenset()  # for `zeros_like(gradient)`, the keys of the tangents that reach it
     leader: Node | None = None  # the node whose strategy this one must repeat
     operands: list[Value] = field(default_factory=list)
@@ -320,7 +321,8 @@ class Graph:
         for node in self.nodes:
             if node.kind == "parameter":
                 found[node] = node
-            elif (node.is_view or node.kind in (SHARE, "aten::_to_copy")) and node.operands[0].node in found:
+            passes_on = node.is_view or node.prepares_weight or node.kind in (SHARE, "aten::_to_copy")
+            if passes_on and node.operands[0].node in found:
                 found[node] = found[node.operands[0].node]
         return found
 

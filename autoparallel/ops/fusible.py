@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from autoparallel.ir.evaluate import is_elementwise
-from autoparallel.ir.kinds import SCALE, aten_names
+from autoparallel.ir.kinds import ABS_MAX, SCALE, aten_names
 from autoparallel.ir.nodes import SHARE, Graph, Node, Value, viewed
 from autoparallel.ops.rule import Rule
 from compat import ops
 
 # Each of these ops ends a fused kernel, or makes it pass over its rows again.
-REDUCING = {"autoparallel::rms_norm", "autoparallel::rms_norm_backward"} | aten_names(
+REDUCING = {ABS_MAX, "autoparallel::rms_norm", "autoparallel::rms_norm_backward"} | aten_names(
     "sum mean amax amin var var_mean logsumexp nll_loss_forward native_layer_norm native_layer_norm_backward "
     "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data"
 )

@@ -29,7 +29,7 @@ _linear("avg_pool2d _adaptive_avg_pool2d pixel_shuffle pixel_unshuffle im2col co
 _linear("view_as_real view_as_complex _fft_r2c _fft_c2r _fft_c2c", "self")
 _linear("add sub rsub where", "self other")
 _linear("mul", "self", "other")
-_linear("mm bmm", "self", "mat2")
+_linear("mm bmm autoparallel::float8_mm", "self", "mat2")
 _linear("addmm", "self mat1", "self mat2")
 _linear("addcmul", "self tensor1", "self tensor2")
 _linear("addcdiv", "self tensor1")

@@ -260,6 +260,7 @@ for _relation in RELATIONS:
 # All results of these ops are finite if all their operands are.
 KEEPS_FINITE = frozenset(
     qualified(
+        "autoparallel::float8_mm autoparallel::abs_max autoparallel::float8_scale "
         "mm addmm bmm baddbmm mv dot convolution convolution_backward addcmul lerp atan "
         "_log_softmax _softmax_backward_data _log_softmax_backward_data logsumexp glu glu_backward celu "
         "native_dropout native_dropout_backward embedding_dense_backward slice_backward select_backward "

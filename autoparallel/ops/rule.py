@@ -190,7 +190,7 @@ def _passes_sums(node: Node, group: tuple[int, ...]) -> bool:
     """
     sources = [node.operands[at].dtype or torch.int64 for at in group]
     targets = [value.dtype or torch.int64 for value in node.values]
-    inexact = all(map(is_inexact, sources + targets))
+    inexact = all(is_inexact(dtype) and dtype.itemsize > 1 for dtype in sources + targets)  # no sum is kept in float8
     widening = (torch.promote_types(source, target) == target for source in sources for target in targets)
     return bool(group) and inexact and all(widening)
 

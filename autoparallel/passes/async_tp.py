@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor, fx
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import copy_seconds, stream_seconds
 from autoparallel.cost.moves import Cost, Interlude
-from autoparallel.ir.kinds import aten_names
+from autoparallel.ir.kinds import FLOAT8_PRODUCT, aten_names
 from autoparallel.ir.sharding.layout import Shape, local_shape, splits_of
 from autoparallel.ir.sharding.route import REDUCTIONS
 from autoparallel.ops.cost import CostCache
+from autoparallel.passes.float8.casts import ScaledProduct
 from autoparallel.schedule.collectives import CALLS_TO_START, Transfer, staging_of
 from autoparallel.schedule.compute import Compute
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase, Redistribute
@@ -26,13 +27,14 @@ from autoparallel.schedule.placed import Placed
 
 LEAST_CHUNK_NBYTES, LEAST_CHUNK_WIDTH = 8 << 20, 256
 _MOST_CHUNKS = 4
-_PRODUCTS, _RESHAPES = aten_names("mm addmm"), aten_names("view _unsafe_view")
+_PRODUCTS, _RESHAPES = aten_names("mm addmm") | {FLOAT8_PRODUCT}, aten_names("view _unsafe_view")
 
 
 @dataclass(eq=False, slots=True)
 class AsyncProduct(Instruction):
     """A matrix product and the reduction of its sum, in `count` chunks. `transfer` reduces one chunk."""
 
+    product: Compute
     transfer: Transfer
     count: int
 
@@ -48,7 +50,7 @@ class AsyncProduct(Instruction):
         """
         cluster, transfer, count = costs.cluster, self.transfer, self.count
         staging, launch = staging_of(transfer, placed.mesh, cluster), cluster.launch_seconds
-        whole = costs.of(placed.op(self.node)).seconds
+        whole = self.product.cost(placed, costs).seconds
         chunk = math.hypot(whole / count, stream_seconds(self.inputs[-2].nbytes, cluster)) + 3 * launch
         chunk += staging.packing_seconds
         joining = count * staging.unpacking_seconds + launch + copy_seconds(self.outputs[0].nbytes, cluster)
@@ -60,7 +62,8 @@ class AsyncProduct(Instruction):
     def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:
         """Return the bytes of all chunks, which may be in flight at once and are joined when all have arrived."""
         (move,), scratch = self.transfer.moves, staging_of(self.transfer, placed.mesh, cluster).scratch
-        return self.count * (move.inputs[0].nbytes + move.outputs[0].nbytes + scratch)
+        own = self.product.workspace_nbytes(placed, cluster)
+        return own + self.count * (move.inputs[0].nbytes + move.outputs[0].nbytes + scratch)
 
     @property
     def host_calls(self) -> float:
@@ -75,16 +78,21 @@ class AsyncProduct(Instruction):
     def emit(self, code: Code, inputs: list[fx.Node]) -> Sequence[fx.Node]:
         (sent,), exchange = self.transfer.moves[0].inputs, self.transfer.exchange(code)
         shape = local_shape(sent.value.shape, sent.layout, code.placed.mesh, code.rank.coords)
-        return [code.call(lambda *operands: multiply_in_chunks(exchange, shape, *operands), "async_product", inputs)]
+        multiply = self.product.multiply if isinstance(self.product, ScaledProduct) else _multiply
+        return [code.call(lambda *x: multiply_in_chunks(multiply, exchange, shape, *x), "async_product", inputs)]
 
 
-def multiply_in_chunks(exchange: Exchange, shape: Shape, *operands: Tensor) -> Tensor:
-    """Return the reduced product. `shape` is that of one chunk as it is sent."""
-    *bias, left, right = operands
+def _multiply(*operands: Tensor) -> Tensor:
+    return torch.addmm(*operands) if len(operands) == 3 else torch.mm(*operands)
+
+
+def multiply_in_chunks(multiply: Callable[..., Tensor], exchange: Exchange, shape: Shape, *operands: Tensor) -> Tensor:
+    """Return the reduced product. `shape` is that of one chunk as it is sent. A bias or scales precede the matrices."""
+    *others, left, right = operands
     started = []
-    for *added, columns in zip(*(each.split(shape[-1], -1) for each in (*bias, right)), strict=True):
-        product = torch.addmm(added[0], left, columns) if added else torch.mm(left, columns)
-        started.append(exchange.start(product.view(shape)))
+    for start in range(0, right.shape[-1], shape[-1]):
+        *own, columns = (each.narrow(-1, start, shape[-1]) if each.ndim else each for each in (*others, right))
+        started.append(exchange.start(multiply(*own, left, columns).view(shape)))
     return torch.cat([exchange.finish(each)[0] for each in started], -1)
 
 
@@ -118,7 +126,8 @@ def _in_chunks(product: Compute, reduction: Redistribute) -> AsyncProduct | None
         return None
     if move.kind not in REDUCTIONS or reduction.for_gradient or not product.node.result.is_static:
         return None
-    value, columns = reduction.inputs[0].value, [*product.inputs[:-2], product.inputs[-1], *reduction.outputs]
+    bias = [] if isinstance(product, ScaledProduct) else product.inputs[:-2]
+    value, columns = reduction.inputs[0].value, [*bias, product.inputs[-1], *reduction.outputs]
     if any(each.value.shape[-1:] != (width,) for each in columns) or not all(x.is_static for x in product.node.inputs):
         return None
     if any(split.dim == each.value.ndim - 1 for each in columns for _, split in splits_of(each.layout)):
@@ -133,4 +142,4 @@ def _in_chunks(product: Compute, reduction: Redistribute) -> AsyncProduct | None
         for each in (*reduction.inputs, *reduction.outputs)
     )
     transfer = Transfer(move.kind, move.axes, [[replace(reduction, inputs=[sent], outputs=[received])]])
-    return AsyncProduct(product.node, product.inputs, reduction.outputs, transfer, count)
+    return AsyncProduct(product.node, product.inputs, reduction.outputs, product, transfer, count)

@@ -24,6 +24,9 @@ from autoparallel.passes.async_tp import overlap_reductions
 from autoparallel.passes.chunked_loss.chunks import run_in_chunks
 from autoparallel.passes.chunked_loss.find import find_chunked_losses
 from autoparallel.passes.head_start import start_early
+from autoparallel.passes.float8.casts import share_casts
+from autoparallel.passes.float8.choose import Float8, use_float8
+from autoparallel.passes.float8.converted import find_scales
 from autoparallel.passes.norms import restore_norms
 from autoparallel.passes.unpadding.unpad import Unpadding
 from autoparallel.passes.unread import leave_out
@@ -62,7 +65,7 @@ NO_SAVINGS = Savings()
 
 
 def graph_passes(
-    joint: JointGraph, stored_dtypes: Mapping[str, torch.dtype], evaluated: set[str], savings: Savings
+    joint: JointGraph, stored_dtypes: Mapping[str, torch.dtype], evaluated: set[str], savings: Savings, float8: Float8
 ) -> list[Pass]:
     """Return the passes that turn a captured graph into the one that is planned."""
     return [
@@ -80,8 +83,10 @@ def graph_passes(
         Pass("fuse experts", fuse_experts),
         Pass("fuse norms", restore_norms, FUSED_KERNELS),
         Pass("fuse activations", restore_activations, FUSED_KERNELS),
+        Pass("find float8 scales", partial(find_scales, float8.per_rank)),
         *([Pass("unpad", savings.unpadding.run)] if savings.unpadding is not None else ()),
         Pass("find chunked losses", find_chunked_losses, CHUNKED_LOSS),
+        *([Pass("use float8", partial(use_float8, float8))] if float8.cluster else ()),
         Pass("redo views in backward", sharing.redo_views_in_backward),
         Pass("drop identities again", _on_each_node(cleanup.drop_identity)),
         Pass("add shares", sharing.add_shares),
@@ -90,7 +95,7 @@ def graph_passes(
 
 
 # Each edits a phase, given the buffers that later phases read. `overlap.arrange` then orders the collectives.
-SCHEDULE_PASSES = (run_in_chunks, start_early, overlap_reductions)
+SCHEDULE_PASSES = (run_in_chunks, start_early, share_casts, overlap_reductions)
 
 
 def build_graph(
@@ -98,7 +103,8 @@ def build_graph(
     stored_dtypes: Mapping[str, torch.dtype],
     evaluate: Callable[[Any], Any],
     without: Collection[str],
-    savings: Savings = NO_SAVINGS,
+    savings: Savings,
+    float8: Float8,
 ) -> Graph:
     """Convert a captured graph at the sizes that `evaluate` gives, and run all passes but the rewrites in `without`."""
     converter, evaluated = Converter(joint, evaluate, has_rule), set[str]()
@@ -106,7 +112,7 @@ def build_graph(
     _mark_manual(nodes)
     mark_zero_gradients(nodes)
     outputs = converter.module_outputs()
-    for each in graph_passes(joint, stored_dtypes, evaluated, savings):
+    for each in graph_passes(joint, stored_dtypes, evaluated, savings, float8):
         if each.rewrite not in without:
             replaced: dict[Value, Value] = {}
             nodes = each.run(nodes, replaced)

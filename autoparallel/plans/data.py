@@ -118,6 +118,7 @@ class PlanData:
     offload: OffloadPlan | None = None  # None if every tensor stays on the devices
     # For each sub-axis, how many of its ranks share a node. It is empty unless they relay tokens for each other.
     neighbours: tuple[Positive, ...] = ()
+    float8: tuple[tuple[Positive, ...], ...] = ()  # the shapes of the weights that `float8=True` has chosen
 
     def __repr__(self) -> str:
         return (

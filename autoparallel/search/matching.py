@@ -128,8 +128,10 @@ def reduction_name(dtype: torch.dtype | None) -> str:
 
 
 def settings_under(plan: Plan, settings: Settings) -> Settings:
-    """Return the settings of a module that applies the plan. It is compiled, or runs as written, if the plan was so."""
+    """Return the settings of a module that applies the plan. The plan decides on compiling, rewrites and float8."""
     without = settings.without if plan.rewrites else REWRITES
+    if plan.float8 or settings.float8:
+        settings = replace(settings, float8=bool(plan.float8), float8_shapes=plan.float8)
     return replace(settings, compile=settings.compile or plan.compiles, without=without)
 
 

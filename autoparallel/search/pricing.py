@@ -127,6 +127,7 @@ class Pricing:
             count, seconds = self.cover[parameter]
             # The same compute cannot hide two moves, so only the one from the stored layout gets it.
             is_stored = parameter in (value.node, value.node.leader) or value.node.time == BEFORE
+            is_stored |= value.node.prepares_weight and value.itemsize == 1
             return edge._replace(bucketed_with=count, hidden_seconds=seconds * (is_stored and node.time == LOOP))
         # Under autocast a gradient is widened last, and is reduced in that dtype unless the policy names another.
         if value in workload.gradients and value.itemsize < (wire.itemsize if wire else workload.gradients[value]):

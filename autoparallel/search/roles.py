@@ -10,12 +10,18 @@ import numpy as np
 from autoparallel.ir.nodes import Graph, Node
 from autoparallel.ops.choices import AxisWork, Part, StrategySet
 from autoparallel.ops.registry import is_heavy, spec_of
-from autoparallel.ops.rule import Rule
+from autoparallel.ops.rule import Dims, Rule
 from autoparallel.schedule.placed import Placed
 from autoparallel.search.workload import Workload
 
 DATA, FSDP, TENSOR, CONTEXT, EXPERT, PIPELINE = ROLES = ("data", "fsdp", "tensor", "context", "expert", "pipeline")
 Roles = tuple[str | None, ...]
+
+
+def weight_dims(node: Node, rule: Rule, graph: Graph) -> Dims | None:
+    """Return the factors of the weight that a node multiplies by, and not of its bias or scale, or None."""
+    weights = [dims for value, dims in zip(node.operands, rule.operands, strict=True) if value.node in graph.weights]
+    return max(reversed(weights), key=lambda dims: sum(rule.sizes[x] > 1 for dim in dims for x in dim), default=None)
 
 
 def role_in(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
@@ -32,10 +38,10 @@ def role_in(node: Node, rule: Rule, work: AxisWork, graph: Graph) -> str | None:
     spec = spec_of(node)
     if spec.positions and not work.is_batch:
         return CONTEXT if work.factor == spec.positions else TENSOR
-    weights = [dims for value, dims in zip(node.operands, rule.operands, strict=True) if value.node in graph.weights]
-    if weights and any(work.factor in dim for dim in weights[-1]):
-        return EXPERT if spec.takes_stacks and len(weights[-1]) == 3 and work.factor in weights[-1][0] else TENSOR
-    return DATA if work.is_batch else CONTEXT if weights else ""
+    weight = weight_dims(node, rule, graph)
+    if weight and any(work.factor in dim for dim in weight):
+        return EXPERT if spec.takes_stacks and len(weight) == 3 and work.factor in weight[0] else TENSOR
+    return DATA if work.is_batch else "" if weight is None else CONTEXT
 
 
 def _fits(role: str, node: Node, strategies: StrategySet, axis: int, graph: Graph, is_stack: bool) -> np.ndarray:

@@ -38,6 +38,7 @@ class Settings(CheckedOptions):
     keeps_gradients: bool = False  # whether a step starts with the gradients of an earlier one in `.grad`
     per_rank: bool = False  # whether the graph is of each rank's own batch, and not of all ranks' together
     without: tuple[str, ...] = ()  # the rewrites that are left out, of `options.REWRITES`
+    float8_shapes: tuple[tuple[int, ...], ...] | None = None  # of the weights that a plan has chosen for float8
     offloads_to_fit: bool = field(default=True, compare=False)  # if not, it offloads only where that is faster
     # The kinds of tensors that one search keeps off the device, of those in `on_host.py`.
     on_host: tuple[str, ...] = field(default=(), compare=False)

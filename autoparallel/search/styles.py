@@ -14,6 +14,7 @@ from autoparallel.ir.nodes import Node
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ops.choices import Choice, Part
 from autoparallel.ops.registry import is_heavy, spec_of
+from autoparallel.search.roles import weight_dims
 from autoparallel.search.variables import Variables
 from autoparallel.search.workload import Workload
 
@@ -40,10 +41,9 @@ def sharded_data_parallel(
             return all(_factor(choice[axis]) != positions for axis in axes if axis != context_axis)
         if any(isinstance(work, Part) and work.goes_home for work in choice):
             return False
-        operands = zip(node.operands, workload.analysis.rules[node].operands, strict=True)
-        weights = [dims for value, dims in operands if value.node in workload.graph.weights]
-        return not weights or all(
-            any(_factor(choice[axis]) in dim for dim in weights[-1]) == (axis == tensor_axis)
+        weight = weight_dims(node, workload.analysis.rules[node], workload.graph)
+        return weight is None or all(
+            any(_factor(choice[axis]) in dim for dim in weight) == (axis == tensor_axis)
             for axis in (tensor_axis, context_axis)
             if axis is not None
         )

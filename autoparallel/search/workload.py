@@ -24,6 +24,7 @@ from autoparallel.ops.cost import op_seconds
 from autoparallel.ops.fusible import fused_share
 from autoparallel.ops.registry import is_heavy
 from autoparallel.options import RELAYS
+from autoparallel.passes.float8.choose import Float8
 from autoparallel.passes.order import NO_SAVINGS, Savings, build_graph
 from autoparallel.search.settings import Settings
 from autoparallel.search.skipping import NotRepeated, Run
@@ -57,7 +58,8 @@ class Workload:
         evaluate = evaluate or joint.sizes()
         assert evaluate is not None
         with torch.device("cpu"), without_autocast():  # masks are evaluated, whatever the caller has set
-            graph = build_graph(joint, dtypes, evaluate, settings.without, savings)
+            float8 = Float8(settings.cluster if settings.float8 else None, settings.float8_shapes, self.per_rank)
+            graph = build_graph(joint, dtypes, evaluate, settings.without, savings, float8)
             self._analyse(with_own_terms(graph) if self.per_rank else graph)
 
     def _analyse(self, graph: Graph) -> None:

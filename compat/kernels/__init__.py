@@ -8,10 +8,12 @@ from compat.kernels.ordered import in_fixed_order
 from compat.kernels.products import add_product
 from compat.kernels.rms_norm import rms_norm, rms_norm_backward
 from compat.kernels.scale import scale
+from compat.kernels.scaled import FLOAT8_ALIGNMENT, fused, scaled_mm
 from compat.kernels.sdpa import attention, attention_backward, call_named_kernel, logsumexp_in
 from compat.kernels.varlen import Lengths, varlen_attention, varlen_attention_backward
 
 __all__ = [
+    "FLOAT8_ALIGNMENT",
     "FUSED",
     "Lengths",
     "add_product",
@@ -21,6 +23,7 @@ __all__ = [
     "choose_attention",
     "flex_attention_backward",
     "flex_options",
+    "fused",
     "grouped_mm_kernel",
     "in_fixed_order",
     "is_safe_for_cudnn",
@@ -31,6 +34,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "scale",
+    "scaled_mm",
     "varlen_attention",
     "varlen_attention_backward",
 ]

@@ -83,7 +83,8 @@ class Activations:
         buffers: dict[Value, Buffer] = {}
         for instr in phase.instructions:
             if isinstance(instr, Compute):
-                buffers |= dict(zip(instr.node.operands if with_operands else (), instr.inputs, strict=False))
+                operands = instr.node.operands if with_operands and type(instr) is Compute else ()
+                buffers |= dict(zip(operands, instr.inputs, strict=False))
                 buffers |= dict(zip(instr.node.values, instr.outputs, strict=True))
         program = emit(Piece(phase.instructions, list(phase.sources.values()), list(buffers.values())), placed, rank)
         with torch.no_grad():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autoparallel.integrations.quantized import rows
+from autoparallel.integrations.quantized.ao_float8 import is_wrapped, plain_weights, unwrap_weights
 from autoparallel.integrations.quantized.library import Scheme
 from autoparallel.integrations.quantized.linear import PackedLinear, Packing
 from autoparallel.integrations.quantized.ops import SCHEMES
@@ -37,7 +38,7 @@ def _quantized_weights(model: nn.Module) -> list[tuple[str, nn.Module]]:
         (name, module)
         for path, module in model.named_modules()
         for name, parameter in module.named_parameters(path, recurse=False)
-        if is_quantized(parameter)
+        if is_quantized(parameter) and not is_wrapped(parameter)
     ]
 
 
@@ -106,6 +107,7 @@ def pack_layers(model: nn.Module, device: torch.device, device_type: str | None 
     layers: list[tuple[Any, Packing]] = [
         (layer, _packing_of(name, layer, device_type or device.type)) for name, layer in _quantized_weights(model)
     ]
+    unwrap_weights(model)
     for layer, packing in layers:
         scheme, weight, packed = SCHEMES[packing.form.kind], layer.weight, None
         if not weight.is_meta:
@@ -116,10 +118,12 @@ def pack_layers(model: nn.Module, device: torch.device, device_type: str | None 
 
 def with_packed_layers(model: nn.Module, device_type: str) -> nn.Module:
     """Return the model if it has no quantised layer, or else a packed copy that shares all its other tensors."""
-    if not (found := _quantized_weights(model)):
+    found, plain = _quantized_weights(model), plain_weights(model)
+    if not (found or plain):
         return model
     states = (vars(layer).get(name) for _, layer in found for name in ("quant_state", "state"))
-    replica = copy_model(model, {id(each): each for each in (*model.parameters(), *model.buffers(), *states)})
+    shared = {id(each): each for each in (*model.parameters(), *model.buffers(), *states)}
+    replica = copy_model(model, shared | {id(weight): each for weight, each in plain.items()})
     pack_layers(replica, torch.device("cpu"), device_type)
     return replica
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autoparallel.ir.kinds import FLOAT8_PRODUCTS
 from autoparallel.ir.nodes import TAKE_PART, Graph, Node
 from autoparallel.ir.sharding.layout import PENDING
 from autoparallel.ir.sharding.placements import Codes
@@ -57,7 +58,8 @@ def describe(
             sharded = bool(stored) and stored[axis] != "R"
             word = _by_batch(sharded) if placed.per_rank else _word(op, strategies, choice, axis, sharded, placed.graph)
             axes[word].append(name)
-    return ", ".join(f"{word} over {' and '.join(names)}" for word, names in axes.items()) or "whole, on one device"
+    text = ", ".join(f"{word} over {' and '.join(names)}" for word, names in axes.items()) or "whole, on one device"
+    return f"{text}, float8" if op.node.kind in FLOAT8_PRODUCTS else text
 
 
 def _by_batch(sharded: bool) -> str:

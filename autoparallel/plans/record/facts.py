@@ -60,6 +60,7 @@ def _settings(settings: Settings) -> dict[str, str]:
     named = {name: format_dtype(dtype) for name, dtype in dtypes.items() if dtype}
     named |= {"optimizer": settings.optimizer or "none", "recompute": settings.recompute}
     named |= {"ops": "as written"} if settings.without == REWRITES else {}
+    named |= {"float8": "where faster"} if settings.float8 else {}
     return named | {"kernels": "compiled"} if settings.compile else named
 
 

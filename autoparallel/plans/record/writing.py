@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autoparallel.passes.float8.choose import chosen_shapes
 from autoparallel.plans.data import OffloadPlan, TensorPlan
 from autoparallel.plans.record.facts import write_details
 from autoparallel.plans.report.plan import Plan
@@ -69,6 +70,7 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         **stored_options(placed),
         reduce_dtype=reduction_name(placed.reduce_dtype),
         rewrites=not planner.settings.without,
+        float8=chosen_shapes(graph),
         roles=roles_of(placed, planner.settings.roles),
         **placed.execution.stored(),
     )

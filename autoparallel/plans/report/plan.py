@@ -36,6 +36,7 @@ class Plan(PlanData):
         inputs (dict[str, TensorPlan]): The shape, dtype and placements of each input, by name.
         outputs (dict[str, TensorPlan]): The shape, dtype and placements of each output, by name.
         microbatches (int): The number of microbatches in one step.
+        float8 (tuple[tuple[int, ...], ...]): The shapes of the weights whose layers `float8=True` runs in float8.
         regions (dict[str, PlanData]): The plan of each region by module path, if the model is not planned as a whole.
         python (dict[str, str]): For each module that was tried and runs as Python, the reason, by module path.
         advice (str): What the report suggests, if anything.

@@ -63,6 +63,7 @@ def plan_in_use(runtime: InPlace, advises: bool = True) -> Plan:
         prefetch=True,
         bucket_nbytes=0,
         rewrites=not runtime.team.settings.without,
+        float8=tuple(sorted({shape for plan in plans.values() for shape in plan.float8})),
         per_rank=True,
         regions=dict(plans),
         python=python,

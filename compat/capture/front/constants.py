@@ -22,6 +22,14 @@ def require_dense(tensor: torch.Tensor, name: str) -> None:
         )
 
 
+def wrapped_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Return the tensors inside a wrapper subclass, or none for any other tensor."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return []
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [each for each in inner if isinstance(each, torch.Tensor)]
+
+
 class Constants:
     """Gives the tracer a usable tensor for each constant, and finds the original and its name afterwards."""
 
@@ -33,6 +41,8 @@ class Constants:
     def is_traced(self, tensor: torch.Tensor) -> bool:
         if isinstance(tensor, FakeTensor):
             return tensor.fake_mode in (self._fake_mode, active_fake_mode())
+        if inner := wrapped_tensors(tensor):  # forward has wrapped its own values, as torchao's float8 layers do
+            return any(map(self.is_traced, inner))
         return hasattr(tensor, "from_functional") or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
     def was_used(self, tensor: torch.Tensor) -> bool:

@@ -91,6 +91,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
+        self._require(not any(hasattr(each, "__tensor_flatten__") for each in types))  # a wrapper has ops of its own
         with paused():
             return self._dispatch(func, args, kwargs)
 
