@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,5 +46,7 @@ class Accumulator:
         else:  # a Python number, of the only microbatch
             self.total = part
 
-    def add_product(self, left: Tensor, right: Tensor) -> None:
-        self.total = kernels.add_product(self.total, left, right, self._node.result.dtype)
+    def add_product(self, *operands: Tensor) -> None:
+        """Add the product of two matrices. Float8 matrices come after their scales."""
+        add: Any = kernels.add_product if len(operands) == 2 else kernels.add_scaled_product
+        self.total = add(self.total, *operands, self._node.result.dtype)

@@ -12,6 +12,7 @@ from torch import fx
 from autoparallel.cost.cluster import Cluster
 from autoparallel.cost.kernels import copy_seconds
 from autoparallel.cost.moves import Cost
+from autoparallel.ir.kinds import FLOAT8_PRODUCT
 from autoparallel.ir.nodes import ADD_PART, SHARE, Node
 from autoparallel.microbatches.rows import Accumulator
 from autoparallel.ops.aten.matmul import can_add_product
@@ -22,6 +23,7 @@ from autoparallel.schedule.compute import Compute
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase
 from autoparallel.schedule.lower.emit import Code
 from autoparallel.schedule.placed import Placed
+from compat.kernels import can_add_scaled_product
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +70,8 @@ def product_of(node: Node, for_gpu: bool) -> Node | None:
     value, total = node.operands[0], node.result
     while value.node.kind == SHARE or (value.node.kind == "aten::_to_copy" and value.dtype == total.dtype):
         (value,) = value.node.operands
-    if value.node.kind == "aten::mm" and value.is_static and value.dtype and total.dtype:
+    is_product = value.node.kind == "aten::mm" or (value.node.kind == FLOAT8_PRODUCT and can_add_scaled_product())
+    if is_product and value.is_static and value.dtype and total.dtype:
         return value.node if can_add_product(value.dtype, total.dtype, for_gpu) else None
     return None
 

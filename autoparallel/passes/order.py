@@ -23,10 +23,10 @@ from autoparallel.passes.activations import restore_activations
 from autoparallel.passes.async_tp import overlap_reductions
 from autoparallel.passes.chunked_loss.chunks import run_in_chunks
 from autoparallel.passes.chunked_loss.find import find_chunked_losses
-from autoparallel.passes.head_start import start_early
 from autoparallel.passes.float8.casts import share_casts
 from autoparallel.passes.float8.choose import Float8, use_float8
 from autoparallel.passes.float8.converted import find_scales
+from autoparallel.passes.head_start import start_early
 from autoparallel.passes.norms import restore_norms
 from autoparallel.passes.unpadding.unpad import Unpadding
 from autoparallel.passes.unread import leave_out

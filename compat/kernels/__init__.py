@@ -8,7 +8,7 @@ from compat.kernels.ordered import in_fixed_order
 from compat.kernels.products import add_product
 from compat.kernels.rms_norm import rms_norm, rms_norm_backward
 from compat.kernels.scale import scale
-from compat.kernels.scaled import FLOAT8_ALIGNMENT, fused, scaled_mm
+from compat.kernels.scaled import FLOAT8_ALIGNMENT, add_scaled_product, can_add_scaled_product, fused, scaled_mm
 from compat.kernels.sdpa import attention, attention_backward, call_named_kernel, logsumexp_in
 from compat.kernels.varlen import Lengths, varlen_attention, varlen_attention_backward
 
@@ -17,9 +17,11 @@ __all__ = [
     "FUSED",
     "Lengths",
     "add_product",
+    "add_scaled_product",
     "attention",
     "attention_backward",
     "call_named_kernel",
+    "can_add_scaled_product",
     "choose_attention",
     "flex_attention_backward",
     "flex_options",

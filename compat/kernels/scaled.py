@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FLOAT8_ALIGNMENT = 16  # CUDA's kernel needs the summed dimension and the columns to be multiples of this
-_FUSING_DEVICES = {"cuda"}
+_GPUS = {"cuda"}
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def fused(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function of light ops. On a GPU it is compiled for all sizes, unless it is being traced already."""
     tensors = [each for each in args if isinstance(each, Tensor)]
     is_real = all(type(x) in (Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(x) for x in tensors)
-    if not (is_real and tensors[0].device.type in _FUSING_DEVICES and tensors[0].numel()):
+    if not (is_real and tensors[0].device.type in _GPUS and tensors[0].numel()):
         return function(*args)
     variant = tuple((x.dtype, x.ndim, x.is_contiguous()) if isinstance(x, Tensor) else x for x in args)
     with torch.no_grad():
@@ -83,3 +83,22 @@ def scaled_mm(
     bias = bias if bias is None else F.pad(bias, (0, wider))
     product = torch._scaled_mm(left, right, left_scale, right_scale, bias, out_dtype=dtype, use_fast_accum=fast_accum)
     return product[:, :columns].contiguous() if wider else product
+
+
+def can_add_scaled_product() -> bool:
+    """Return whether this torch has a float8 product that accumulates into a sum. Only CUDA has its kernel."""
+    return hasattr(F, "scaled_addmm_")
+
+
+def add_scaled_product(
+    total: Tensor | None, left_scale: Tensor, right_scale: Tensor, left: Tensor, right: Tensor, dtype: Any
+) -> Tensor:
+    """Add a product with one scale for each matrix to `total` in place, or start a new sum of `dtype`."""
+    if total is None:
+        return scaled_mm(left, right, left_scale, right_scale, dtype)
+    is_aligned = left.numel() and right.numel() and not any(size % FLOAT8_ALIGNMENT for size in right.shape)
+    if not (is_aligned and total.device.type in _GPUS and can_add_scaled_product()):
+        return total.add_(scaled_mm(left, right, left_scale, right_scale, total.dtype))
+    functional: Any = F
+    left, right, whole = _by_rows(left, 0, 0), _by_rows(right.t(), 0, 0).t(), functional.ScalingType.TensorWise
+    return functional.scaled_addmm_(total, left, right, left_scale, whole, right_scale, whole)

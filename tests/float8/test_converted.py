@@ -24,7 +24,8 @@ def build(recipe, gathers, layers=1):
 @pytest.mark.parametrize(
     ("shape", "recipe", "gathers", "layers", "seeds"),
     [
-        *(((3,), *each, 1, [0]) for each in RECIPES),
+        ((3,), *RECIPES[1], 1, [0]),
+        pytest.param((3,), *RECIPES[0], 1, range(3), marks=SWEEP),
         *(pytest.param((2, 2), *each, 2, range(4), marks=SWEEP) for each in (*RECIPES, *MORE_RECIPES)),
     ],
     ids=str,

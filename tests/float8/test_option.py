@@ -12,7 +12,10 @@ from torch import nn
 import autoparallel
 from autoparallel import AutoParallel, Plan
 from autoparallel.cost.cluster import PRESETS, resolve_cluster
+from autoparallel.ops.oracle import check_rule, sample_node
+from autoparallel.ops.registry import rule_of
 from autoparallel.passes.float8 import kernels
+from autoparallel.passes.float8.ops import own
 from compat.kernels import scaled, scaled_mm
 from tests import models
 from tests.float8.models import CLUSTER, VOCABULARY, Block, Tagger, batch, converted, rounded, with_rounding
@@ -60,13 +63,14 @@ def test_every_plan_equals_one_process_that_rounds(ranks, shape, seeds, options)
 
 
 def _in_chunks(mesh):
-    with narrow_chunks() as run:
+    with narrow_chunks() as run, mock.patch.object(kernels, "cast_alike", side_effect=kernels.cast_alike) as gathered:
         cluster = replace(CLUSTER, overlaps=True)
         _equals_reference(mesh, [0, 2], {"roles": ("tensor",), "cluster": cluster})
     assert any(len(call.args) == 7 for call in run.call_args_list)  # two scales and two matrices
+    assert gathered.called
 
 
-def test_products_in_chunks_beside_their_reduction_do_too(ranks):
+def test_tensor_parallelism_gathers_in_float8_and_reduces_in_chunks(ranks):
     ranks.run(_in_chunks, (3,))
 
 
@@ -92,6 +96,7 @@ def _stored(mesh, path):
     assert_same(step(module, mapped(inputs, lambda x: by_batch(x, mesh))), step(with_rounding(model), inputs))
 
 
+@SWEEP
 def test_a_stored_plan_brings_its_float8_to_another_cluster(ranks, tmp_path):
     plan = autoparallel.plan(Tagger(), batch(6, 8), (3,), CLUSTER, float8=True)
     plan.save(tmp_path / "plan.json")
@@ -180,7 +185,7 @@ def test_the_kernel_gets_the_sizes_and_layouts_that_cuda_requires(by_row, dtype)
 
 @SWEEP
 def test_the_casts_that_a_gpu_compiles_round_alike_at_every_size():
-    with mock.patch.object(scaled, "_FUSING_DEVICES", {"cpu"}):
+    with mock.patch.object(scaled, "_GPUS", {"cpu"}):
         for rows in (24, 40, 56):
             x = torch.randn(rows, 32, dtype=torch.bfloat16)
             scale, by_rows, turned = kernels.cast(x, kernels.GRADIENTS, ((False, False), (True, False)))
@@ -188,6 +193,12 @@ def test_the_casts_that_a_gpu_compiles_round_alike_at_every_size():
             assert torch.equal(by_rows.float() * scale, rounded(x, kernels.GRADIENTS).float())
             assert torch.equal(turned.float(), by_rows.float().T)
     assert scaled._compiled.cache_info().currsize == 1
+
+
+@pytest.mark.parametrize("dim", [None, 0, 1])
+def test_every_split_of_a_maximum_gives_the_whole_one(dim):
+    node, operands, results = sample_node(own.abs_max.default, [torch.randn(5, 7), dim, dim == 1, True], {})
+    assert check_rule(node, rule_of(node), operands, results) > 0
 
 
 def _tagger(recipe):
@@ -204,3 +215,10 @@ def test_it_runs_on_cuda_tensors(fake_cuda, recipe, compiled):
     options = {"mp_policy": BF16, "float8": not recipe, "cluster": CLUSTER}
     for names in fake_cuda(rehearse, _tagger, (recipe,), "cudnn", [0, 1], compiled, **options):
         assert "aten::_scaled_mm" in names
+
+
+def test_microbatches_add_to_a_gradient_in_the_product_if_torch_can(fake_cuda):
+    options = {"mp_policy": BF16, "float8": True, "cluster": CLUSTER, "microbatches": 2, "roles": ("data", "data")}
+    (names,) = fake_cuda(rehearse, _tagger, (None,), "cudnn", [None], **options)
+    assert "aten::_scaled_mm" in names
+    assert ("aten::_scaled_addmm_" in names) == scaled.can_add_scaled_product()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD, OWN_TERM
+from autoparallel.ir.kinds import ABS_MAX, ATTENTION, ATTENTION_BACKWARD, FLOAT8_PRODUCTS, OWN_TERM, TO_FLOAT8
 from autoparallel.ir.nodes import ACCUMULATORS, SHARE, SINKS, SOURCES, TAKE_PART
 from autoparallel.ops import claims, custom, linearity, ranges, regions
 from autoparallel.ops.moe.kinds import EXPERTS, EXPERTS_BACKWARD, ROUTE
@@ -32,6 +32,8 @@ WITHOUT_ORACLE = {
 }
 WITHOUT_ORACLE |= {regions.CONSTRAIN, regions.COLLECTIVE, regions.ENTER, regions.LEAVE, regions.AXIS_INDEX}
 WITHOUT_ORACLE |= {"autoparallel::dequantize", "autoparallel::int8_product"}  # tests/quantized/ has their oracle
+# tests/float8/ checks these, since rounding to float8 is too coarse for the oracle.
+WITHOUT_ORACLE |= {*FLOAT8_PRODUCTS, ABS_MAX, TO_FLOAT8, "autoparallel::float8_scale"}
 WITHOUT_ORACLE |= {"higher_order::flex_attention", "higher_order::flex_attention_backward"}
 
 

@@ -7,6 +7,7 @@ larger scale until they underflow. That lets each shard and each microbatch of a
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
@@ -34,11 +35,25 @@ def _narrowed(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.float() / scale).to(dtype)
 
 
+def _in_forms(narrow: Tensor, forms: tuple[Form, ...]) -> list[Tensor]:
+    turned = [((narrow.t() if is_transposed else narrow), by_columns) for is_transposed, by_columns in forms]
+    return [each.t().contiguous().t() if by_columns else each.contiguous() for each, by_columns in turned]
+
+
 def _cast(x: Tensor, dtype: torch.dtype, forms: tuple[Form, ...]) -> list[Tensor]:
     scale = _scale_for(x, dtype)
-    narrow = _narrowed(x, scale, dtype)
-    turned = [((narrow.t() if is_transposed else narrow), by_columns) for is_transposed, by_columns in forms]
-    return [scale, *(each.t().contiguous().t() if by_columns else each.contiguous() for each, by_columns in turned)]
+    return [scale, *_in_forms(_narrowed(x, scale, dtype), forms)]
+
+
+def in_form(narrow: Tensor, form: Form) -> Tensor:
+    return fused(_in_forms, narrow, (form,))[0]
+
+
+def cast_alike(x: Tensor, dtype: torch.dtype, largest: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Return a shard's scale and float8 values. `largest` gives the maximum of an integer over the other shards."""
+    bits = fused(_scale_for, x, dtype).view(torch.int32) & torch.iinfo(torch.int32).max  # ordered as the floats are
+    scale = largest(bits).view(torch.float32)
+    return [scale, fused(_narrowed, x, scale, dtype)]
 
 
 def weight_scale(maxima: Tensor) -> Tensor:
