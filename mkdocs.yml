@@ -16,6 +16,7 @@ nav:
       - Skipping padding: padding.md
       - It does not fit: does-not-fit.md
       - Quantised weights and QLoRA: quantized.md
+      - Training in float8: float8.md
       - Splitting every tensor: api.md
       - The training loop: training.md
       - Smaller optimizers: optimizers.md

@@ -12,9 +12,12 @@ from autoparallel.cli import main
 from autoparallel.cli.checks.mesh import examine_mesh
 from autoparallel.ops.attention import tiles
 from autoparallel.ops.attention.attend import MaskedAttention
+from autoparallel.passes.float8 import kernels as float8
 from autoparallel.runtime.ranks.replicas import FIRST_CALLS
 from autoparallel.schedule.lower.rank import device_of
+from compat.kernels import add_scaled_product
 from tests import models, zoo
+from tests.float8.models import rounded
 from tests.gpu.stand_ins import cuda_kernels
 from tests.gpu.test_autocast import Diffusion
 from tests.gpu.waits import host_waits
@@ -24,7 +27,7 @@ from tests.module import test_checks, test_eager, test_effects, test_guards
 from tests.module.telling import gradients, tell
 from tests.ops.attention.samples import decoder
 from tests.ops.test_splits import densely, flex
-from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, step, whole
+from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, relative_error, step, whole
 from tests.passes import test_async_tp, test_chunked_loss
 from tests.passes.losses import CLUSTER, small_heads
 from tests.runtime import test_padding
@@ -291,3 +294,22 @@ def _padded_and_accumulated(mesh):
 
 def test_padded_batches_accumulate_under_no_sync(pool):
     pool.run(_padded_and_accumulated, (2,))
+
+
+def _float8_product(mesh):
+    device = device_of(mesh)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        return
+    for rows in (40, 57, 64):
+        left, right = (torch.randn(rows, width, device=device).bfloat16() for width in (48, 32))
+        left_scale, turned = float8.cast(left, float8.GRADIENTS, ((True, False),))
+        right_scale, by_columns = float8.cast(right, float8.VALUES, ((False, True),))
+        total = None
+        for _ in range(2):
+            total = add_scaled_product(total, left_scale, right_scale, turned, by_columns, torch.float32)
+        expected = 2 * rounded(left, float8.GRADIENTS).float().T @ rounded(right, float8.VALUES).float()
+        assert relative_error(total, expected) < 2e-3  # tensor cores add float8 products with fewer bits than float32
+
+
+def test_float8_casts_and_products_round_as_documented(pool):
+    pool.run(_float8_product, (2, 2))
