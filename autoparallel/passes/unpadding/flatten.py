@@ -14,7 +14,7 @@ from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD, NLL_LOSSES, ate
 from autoparallel.ir.nodes import Node, Value, is_plain_sum
 from autoparallel.ops.attention.varlen import Listed
 from autoparallel.ops.linearity import gives_zeros, is_proportional
-from autoparallel.ops.registry import is_kernel_state, spec_of
+from autoparallel.ops.registry import is_heavy, is_kernel_state, spec_of
 from autoparallel.passes.unpadding.demands import TokenSet
 from autoparallel.passes.unpadding.needs import Listing, mask_on
 from autoparallel.passes.unpadding.places import Passage, Place, Places, resized, slice_start
@@ -22,6 +22,8 @@ from autoparallel.passes.unpadding.take import TAKE, Form, Take
 from autoparallel.passes.weightless import Weightless
 
 _LOSSES_BACKWARD = aten_names("nll_loss_backward nll_loss2d_backward")
+
+_TO_PRODUCTS = aten_names("mm add view _unsafe_view _to_copy")
 
 
 class Feed(NamedTuple):
@@ -214,6 +216,26 @@ class Flattener:
                 return None
         return copied
 
+    def _is_product(self, gradient: Value, place: Place) -> bool:
+        """Return whether a gradient that has its padded shape is a product with a weight, or a sum with one in it."""
+        node = gradient.node
+        if gradient not in self._gradients or gradient in self._forms or node.kind not in _TO_PRODUCTS:
+            return False
+        if not ((passage := self._places.passage(node, gradient, place)) and passage.takes_any_count):
+            return False
+        places = {at: passage.place(at) for at in range(len(node.operands)) if not passage.lacks_tokens(at)}
+        if not all(there and node.operands[at] in self._gradients for at, there in places.items()):
+            return False
+        return is_heavy(node) or any(x and self._is_product(node.operands[at], x) for at, x in places.items())
+
+    def _multiplied_again(self, gradient: Value, form: Form) -> Value:
+        """Compute such a gradient on a list. Unless something else needs it whole, the padded product is then dead."""
+        node, padded = gradient.node, self._copies[gradient.node]
+        self._add_flat(node, form)
+        del self._forms[gradient]
+        self._copies[node] = padded
+        return self._versions[gradient, form]
+
     def _as(self, value: Value, form: Form | None, user: Node, fill: int | None = None) -> Value:
         """Return a value on a list, or with None at its padded shape. `fill` is for the list's spare places."""
         source = self._forms.get(value)
@@ -221,6 +243,8 @@ class Flattener:
             return self.version(value)
         if fill is None and (value, form) in self._versions:
             return self._versions[value, form]
+        if form and source is None and self._is_product(value, form.place):
+            return self._multiplied_again(value, form)
         if is_kernel_state(value):
             self._wanted_whole.add(value)
         fill = 0 if value in self._gradients else fill
