@@ -91,6 +91,7 @@ def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:
     return planner.priced(replace(best.solution, level=len(planner.recomputation.levels) - 1), planner.everything)
 
 
+@functools.cache
 def step_seconds(job: Job, layout: Layout, cluster: Cluster) -> float:
     """With the optimizer's update."""
     with mock.patch.object(experts, "IMBALANCE", 1.0 if layout.is_balanced else experts.IMBALANCE):
@@ -99,7 +100,7 @@ def step_seconds(job: Job, layout: Layout, cluster: Cluster) -> float:
 
 @functools.cache
 def our_seconds(job: Job, devices: int, cluster: Cluster, is_fused: bool, without: tuple[str, ...] = ()) -> float:
-    """With the mesh and the microbatches searched, under the default budget."""
-    settings = settings_for(cluster, microbatches="auto", compile=is_fused, without=without)
+    """With the mesh and the microbatches searched, under the default budget. It may offload, as by default."""
+    settings = settings_for(cluster, microbatches="auto", compile=is_fused, without=without, offload="auto")
     found = plan_offline(job.build(), (), tokens(job.batch, job.sequence).kwargs, devices, settings, {}, None)
     return found.step_time + found.optimizer_time

@@ -1,11 +1,10 @@
 """The simulator against published training runs, and our plans against their layouts. It needs no GPU.
 
-python benchmarks/published.py [runs] [ours] [ideas] [ranking]
+python benchmarks/published.py [runs] [ours] [scaled] [ideas] [ranking]
 """
 
 from __future__ import annotations
 
-import functools
 import operator
 import statistics
 from collections import Counter, defaultdict
@@ -107,14 +106,23 @@ def runs() -> None:
 
 
 def ours() -> None:
-    """Both sides are predicted, and ours is priced as compiled where the run had fused kernels."""
+    """Both sides are predicted, and ours is priced as compiled where the run is."""
+    _compare(priced_rows(), 8)
+
+
+def scaled() -> None:
+    """We get 9/8 of each dense run's GPUs and batch, so the same time is the same rate on each GPU."""
+    _compare([row for row in priced_rows() if not _is_mixture(row)], 9)
+
+
+def _compare(rows: Iterable[Row], eighths: int) -> None:
     gains = defaultdict[str, list[float]](list)
     print_header("run", "its layout s", "ours s", "times as fast")
-    for row in priced_rows():
+    for row in rows:
         job, layout, cluster = published(row)
-        theirs = step_seconds(job, layout, cluster)
+        theirs, job = step_seconds(job, layout, cluster), replace(job, batch=job.batch * eighths // 8)
         try:
-            own = our_seconds(job, layout.devices, cluster, layout.is_fused)
+            own = our_seconds(job, layout.devices * eighths // 8, cluster, layout.is_fused)
         except InfeasibleError:
             print_row(row["id"], f"{theirs:.2f}", "does not fit", "")
             continue
@@ -141,11 +149,11 @@ def ideas() -> None:
 
 def _ultrascale_seconds(rows: Iterable[Row]) -> list[float]:
     """ZeRO's first stage is priced as its absence is."""
-    cluster, price, found = resolve_cluster(DATA / "ultrascale.toml"), functools.cache(step_seconds), []
+    cluster, found = resolve_cluster(DATA / "ultrascale.toml"), []
     for row in rows:
         axes = ("pipeline", int(row["pp"])), ("data", int(row["dp"])), ("tensor", int(row["tp"]))
         job = Job(row["model"], int(row["seq"]), int(row["global_batch"]))
-        found.append(price(job, Layout(axes, int(row["grad_accum"])), cluster))
+        found.append(step_seconds(job, Layout(axes, int(row["grad_accum"])), cluster))
     return found
 
 
@@ -164,7 +172,7 @@ def ranking() -> None:
 
 
 def main() -> None:
-    parts = chosen_parts(__doc__, runs, ours, ideas, ranking)
+    parts = chosen_parts(__doc__, runs, ours, scaled, ideas, ranking)
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     for part in parts:
