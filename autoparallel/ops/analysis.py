@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 
 from autoparallel.ir.bodies import Shortened
 from autoparallel.ir.kinds import OWN_TERM
@@ -57,17 +58,34 @@ class Analysis:
             self._last = (mesh, joined_axes), self._strategy_sets(mesh, joined_axes)
         return self._last[1]
 
+    @cached_property
+    def _kinds(self) -> list[int]:
+        """For each node, a number that it shares with those whose strategies differ only by their operands'."""
+        numbers: dict[Hashable, int] = {}
+        traits = (
+            (self.rules[x], self.parts[x], self._is_pinnable(x), self._is_own(x), x.differentiates)
+            for x in self.graph.nodes
+        )
+        return [numbers.setdefault(each, len(numbers)) for each in traits]
+
+    def _is_pinnable(self, node: Node) -> bool:
+        return node in self.pinnable and (node.is_view or node.kind == SHARE)
+
+    def _is_own(self, node: Node) -> bool:
+        """Return whether each rank has values of its own."""
+        return self._shared is not None and node not in self._shared
+
     def _strategy_sets(self, mesh: MeshShape, joined_axes: tuple[int, ...]) -> dict[Node, StrategySet]:
         strategy_sets: dict[Node, StrategySet] = {}
         cache: dict[Hashable, StrategySet] = {}
+        by_kind: dict[Hashable, StrategySet] = {}
         pending: set[Value] = set()
-        for node in self.graph.nodes:
-            rule = self.rules[node]
-            groups = _open_groups(node, rule, pending)
-            parts = self.parts[node]
-            if node in self.pinnable and (node.is_view or node.kind == SHARE):
+
+        def find(node: Node, groups: tuple[int, ...]) -> StrategySet:
+            rule, parts = self.rules[node], self.parts[node]
+            if self._is_pinnable(node):
                 parts += _entire_parts(rule, parts, mesh)
-            if self._shared is not None and node not in self._shared:  # each rank has values of its own
+            if self._is_own(node):
                 parts, groups = (), ()
             key = (rule, strategy_sets[node.leader]) if node.leader else (rule, parts, groups)
             if key not in cache:
@@ -79,10 +97,15 @@ class Analysis:
                     else self._choices(node, offered, mesh, joined_axes)
                 )
                 cache[key] = StrategySet(rule, choices, mesh)
-            strategy_sets[node] = strategies = cache[key]
-            for value, may_pend in zip(node.results, strategies.may_pend, strict=True):
-                if value and may_pend and not node.is_boundary:
-                    pending.add(value)
+            return cache[key]
+
+        for node, kind in zip(self.graph.nodes, self._kinds, strict=True):
+            key = kind, node.leader and strategy_sets[node.leader], *map(pending.__contains__, node.operands)
+            if (strategies := by_kind.get(key)) is None:
+                strategies = by_kind[key] = find(node, _open_groups(node, self.rules[node], pending))
+            strategy_sets[node] = strategies
+            if True in strategies.may_pend and not node.is_boundary:
+                pending.update(filter(None, itertools.compress(node.results, strategies.may_pend)))
         return strategy_sets
 
     def _choices(

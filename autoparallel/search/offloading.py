@@ -93,6 +93,7 @@ def _kinds_to_try(
     options = [tuple(order[:count]) for count in range(len(order) + 1)]
     # A step without microbatches holds no casts. The later searches try that too, but only the first needs no host.
     left = [sum(nbytes[kind] for kind in order if kind not in kinds and (kinds or kind != CASTS)) for kinds in options]
+    left[0] += trained * optimizer.copies_all(settings.cluster)
     return [kinds for kinds, size in zip(options, left, strict=True) if size <= room] or options[-1:]
 
 

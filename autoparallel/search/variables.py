@@ -22,6 +22,19 @@ class Binding:
     choices: np.ndarray
 
 
+def _followed(workload: Workload) -> dict[Node, tuple[Node, int, bool]]:
+    """Return, for each view that may follow a neighbour, that node, its result or operand, and whether it is before."""
+    found: dict[Node, tuple[Node, int, bool]] = {}
+    for node in workload.graph.nodes:
+        if node.is_view and not node.packed and node.result.numel == node.operands[0].numel:
+            (operand,), users = node.operands, workload.graph.users[node.result]
+            if node.result in workload.gradients:
+                found |= {node: (operand.node, operand.index, True)} if operand in workload.gradients else {}
+            elif len(users) == 1 and users[0].kind not in HANDED:
+                found[node] = users[0], users[0].operands.index(node.result), False
+    return found
+
+
 class Variables:
     """The solver's variables, and each node's binding to one.
 
@@ -38,6 +51,7 @@ class Variables:
     ) -> None:
         self.workload, self.strategy_sets, self.masks = workload, strategy_sets, masks
         self.twins = workload.segments.twins if tie_blocks else {}
+        self._followed = workload.remembered(_followed, lambda: _followed(workload))
         self.sizes: list[int] = []
         self.bindings: dict[Node, Binding] = {}
         self._known: dict[Hashable, Binding | None] = {}
@@ -65,7 +79,9 @@ class Variables:
         if node.leader is None:
             return None
         leader, strategies = self._bind(node.leader), self.strategy_sets[node]
-        return self._known.setdefault((leader, strategies), Binding(leader.variable, strategies, leader.choices))
+        if (leader, strategies) not in self._known:
+            self._known[leader, strategies] = Binding(leader.variable, strategies, leader.choices)
+        return self._known[leader, strategies]
 
     def _viewed(self, node: Node) -> Binding | None:
         """Return a binding that makes a view follow its neighbour's variable, or None if it needs its own.
@@ -73,21 +89,13 @@ class Variables:
         A move costs the same on either side of a view. So it is made before the view, or after it on the way to a
         parameter's gradient.
         """
-        if not node.is_view or node.packed or node in self.masks or node.result.numel != node.operands[0].numel:
+        if node not in self._followed or node in self.masks:
             return None
-        strategies, (operand,), users = self.strategy_sets[node], node.operands, self.workload.graph.users[node.result]
-        if node.result in self.workload.gradients:
-            if operand not in self.workload.gradients:
-                return None
-            other = self._bind(operand.node)
-            return self._matched(
-                other, other.strategies.result_layouts[operand.index], strategies, strategies.operand_layouts[0]
-            )
-        if len(users) != 1 or users[0].kind in HANDED:
-            return None
-        other = self._bind(users[0])
-        wanted = other.strategies.operand_layouts[users[0].operands.index(node.result)]
-        return self._matched(other, wanted, strategies, strategies.result_layouts[0])
+        (neighbour, at, is_before), strategies = self._followed[node], self.strategy_sets[node]
+        other = self._bind(neighbour)
+        if is_before:
+            return self._matched(other, other.strategies.result_layouts[at], strategies, strategies.operand_layouts[0])
+        return self._matched(other, other.strategies.operand_layouts[at], strategies, strategies.result_layouts[0])
 
     def _matched(
         self, other: Binding, theirs: tuple[Layout, ...], strategies: StrategySet, ours: tuple[Layout, ...]
