@@ -50,9 +50,9 @@ def _sharing_a_node(axis: int, mesh: MeshShape, cluster: Cluster) -> int | None:
     return max(1, min(pieces) // stride) if min(pieces) < block and ranks > 1 else None
 
 
-def leaves_nodes(axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> bool:
+def leaves_nodes(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Cluster) -> bool:
     """Return whether a collective over `axes` goes through the network cards."""
-    return any(_sharing_a_node(axis, mesh, cluster) for axis in axes)
+    return kind != INSIDE_NODES and any(_sharing_a_node(axis, mesh, cluster) for axis in axes)
 
 
 def neighbours_on(mesh: MeshShape, cluster: Cluster) -> tuple[int, ...]:

@@ -13,38 +13,40 @@ import numpy as np
 from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Node
 from autoparallel.microbatches.chunks import floating_nodes, is_sendable
 from autoparallel.microbatches.loop import Order
+from autoparallel.microbatches.timetable import pace
 from autoparallel.search.workload import Workload
 
 _MOST_PLACES = 1024
 _UNSENDABLE = 1 << 80
 _WORTH_MOVING = 0.01  # a cut must gain this share of a stage's cost: cutting inside a block costs compile time
 _SPARE_SHARE = 0.02  # the share of a chunk's time that sending more than usual may take
+_EARLY_WEIGHT = 1 + 1e-6  # breaks ties towards light first chunks, whose activations wait longest
 _CHUNK_WEIGHT = 0.1  # an uneven chunk delays a few turns, and an uneven stage every microbatch
 
 
-def balanced(
-    costs: Sequence[float], stages: int, rounds: int = 1, usual: Sequence[int] | None = None, folds: bool = False
-) -> list[int]:
+def balanced(costs: Sequence[float], stages: int, order: Order, usual: Sequence[int] | None = None) -> list[int]:
     """Return how many units lie before each cut, for units with these `costs`.
 
-    The chunks are made even among the `usual` cuts, and then the stages, if that relieves the busiest.
+    The chunks are made even among the `usual` cuts, and then the stages, if that quickens the pipeline's pace.
     """
     everywhere = np.cumsum([0.0, *costs])
     allowed = sorted({0, *(range(len(costs)) if usual is None else usual), len(costs)})
     sums = everywhere[allowed]
     squares = np.where(np.tri(len(sums), dtype=bool), (sums[:, None] - sums) ** 2, np.inf)  # by end, then start
     best, starts = squares[:, 0], []
-    for _ in range(stages * rounds - 1):
-        options = squares + best
+    for _ in range(stages * order.rounds - 1):
+        options = squares + best * _EARLY_WEIGHT
         starts.append(options.argmin(1))
         best = options.min(1)
     edges = [len(sums) - 1]
     for start in reversed(starts):
         edges.append(int(start[edges[-1]]))
     even = [0, *(allowed[edge] for edge in reversed(edges))]
-    owners = [Order(rounds, folds=folds).stage_of(chunk, stages) for chunk in range(stages * rounds)]
+    owners = [order.stage_of(chunk, stages) for chunk in range(stages * order.rounds)]
     levelled = _levelled(list(even), everywhere, owners)
-    before, after = (_loads(each, everywhere, owners).max() for each in (even, levelled))
+    if levelled == even:
+        return even[1:-1]
+    before, after = (pace(np.diff(everywhere[each]).tolist(), stages, order) for each in (even, levelled))
     return (levelled if after < (1 - _WORTH_MOVING) * before else even)[1:-1]
 
 
@@ -136,4 +138,4 @@ class Cutter:
             sum(own[node] * weights[index[node]] for node in nodes[start:end] if node in own and not node.backward)
             for start, end in itertools.pairwise(ends)
         ]
-        return tuple(ends[unit] for unit in balanced(costs, stages, rounds, usual, order.folds))
+        return tuple(ends[unit] for unit in balanced(costs, stages, order, usual))

@@ -115,19 +115,23 @@ class Guess:
         self._op_costs, self._microbatches = functools.cache(self._price_ops), functools.cache(self._in_each_layout)
         self._busiest = functools.cache(self._busiest_share)
 
-    def _price_ops(self, mesh: MeshShape, together: int = 1) -> tuple[np.ndarray, dict[Interlude, np.ndarray]]:
+    def _price_ops(
+        self, mesh: MeshShape, routed: bool, together: int = 0
+    ) -> tuple[np.ndarray, dict[Interlude, np.ndarray]]:
         """Return the ops' seconds, and how often they run each collective, under `_standard_choice` on `mesh`.
 
-        On the second axis, `together` ranks share a node.
+        The ops are those of the experts if `routed`, and else all others. If tokens are relayed, `together` of the
+        experts' ranks share a node.
         """
-        options = OpOptions(self._settings.compile, (1, together))
         seconds, collectives = np.zeros(2 + len(self._kept)), defaultdict[Interlude, np.ndarray](lambda: np.zeros(1))
+        options = OpOptions(self._settings.compile, (1, together, 1, 1) if together else ())
         for node, times in self._ops.items():
-            strategies = StrategySet(self._workload.analysis.rules[node], [self._standard_choice(node, mesh)], mesh)
-            cost = op_cost(ShardedOp(node, strategies, 0, False, options), self._cluster)
-            seconds += times * cost.seconds
-            for each in (each for each in cost.collectives if strategies.rule.homes or each.axes == (_CONTEXT,)):
-                collectives[each] = collectives[each] + times
+            if bool((rule := self._workload.analysis.rules[node]).homes) == routed:
+                strategies = StrategySet(rule, [self._standard_choice(node, mesh)], mesh)
+                cost = op_cost(ShardedOp(node, strategies, 0, options=options), self._cluster)
+                seconds += times * cost.seconds
+                for each in (each for each in cost.collectives if routed or each.axes == (_CONTEXT,)):
+                    collectives[each] = collectives[each] + times
         return seconds, collectives
 
     def _standard_choice(self, node: Node, mesh: MeshShape) -> Choice:
@@ -157,17 +161,21 @@ class Guess:
         latency, per_byte = _gather(mesh, context_axes, cluster)
         exchange = 2 * (self._blocks * latency + self._keys * share * long * per_byte)
         exchange += self._exchange(mesh, tensor_axes, share * wide, cluster)
+        dense, collectives = self._op_costs((math.ceil(self._rows / (rows or 1)) or 1, 1, long, wide), False)
+        for each, times in collectives.items():
+            dense = dense + times * exposed_seconds(each._replace(axes=context_axes), mesh, cluster)
+        neighbours = self._workload.op_options(mesh, self._settings).neighbours
         for home_axes in dict.fromkeys([(), batch_axes[:1], batch_axes[-1:], batch_axes]):
             if (homes := _ranks(mesh, home_axes)) > self._most_homes:
                 continue
-            neighbours = dict(enumerate(self._workload.op_options(mesh, self._settings).neighbours))
-            together = math.prod(neighbours.get(axis, 1) for axis in home_axes)
-            seconds, collectives = self._op_costs(
-                (math.ceil(self._rows / (rows * homes)) or 1, homes, long, wide), together
+            ways, together = (
+                math.ceil(self._rows / (rows * homes or 1)) or 1,
+                neighbours and _ranks(neighbours, home_axes),
             )
+            seconds, collectives = self._op_costs((ways, homes, long, wide), True, together or 0)
+            seconds = seconds + dense
             for each, times in collectives.items():
-                axes = context_axes if each.axes == (_CONTEXT,) else home_axes
-                seconds = seconds + times * exposed_seconds(each._replace(axes=axes), mesh, cluster)
+                seconds = seconds + times * exposed_seconds(each._replace(axes=home_axes), mesh, cluster)
             stacks, others = self._stacked / homes / wide, (1 - self._stacked) / wide
             seconds = seconds * (1 + exchange / (seconds[_ALL] or 1))
             seconds[_ALL] += copy_seconds(stacks * self._gradients, cluster)  # no product adds these to their sums
@@ -189,7 +197,7 @@ class Guess:
     def _busiest_share(self, stages: int, order: Order) -> float:
         """Return the time between two microbatches in the pipeline's steady state, as a share of one's whole time."""
         shares = self._by_segment / (self._by_segment.sum() or 1)
-        edges = [0, *balanced(list(shares), stages, order.rounds, folds=order.folds), len(shares)]
+        edges = [0, *balanced(list(shares), stages, order), len(shares)]
         chunks = [float(shares[start:end].sum()) for start, end in itertools.pairwise(edges)]
         return pace(chunks, stages, order)
 
@@ -266,7 +274,8 @@ class Guess:
         All work and memory are split evenly, and only the busiest of the device and its links counts.
         """
         mesh, cluster, devices = sub_axes.shape, seen_by(sub_axes, self._cluster), self._devices
-        compute = self._recomputing(self._op_costs((1, 1, 1, 1))[0] / devices, (budget - self._stored) * devices)
+        work = self._op_costs((1, 1, 1, 1), False)[0] + self._op_costs((1, 1, 1, 1), True)[0]
+        compute = self._recomputing(work / devices, (budget - self._stored) * devices)
         trained, links = self._gradients * (1 - self._stacked), []
         for first in range(len(mesh) + 1):  # of the axes of tensor parallelism
             data_axes, tensor_axes = tuple(range(first)), tuple(range(first, len(mesh)))

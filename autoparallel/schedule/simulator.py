@@ -71,7 +71,7 @@ class _Links:
             nbytes
             * per_byte
             / (seconds or 1)
-            * (kind != INSIDE_NODES and leaves_nodes(axes, self._mesh, self._cluster))
+            * (kind != INSIDE_NODES and leaves_nodes(kind, axes, self._mesh, self._cluster))
         )
         kind = ALL_TO_ALL if kind in (BETWEEN_NODES, INSIDE_NODES) else kind
         own = _Message(kind, axes, nbytes, start, start + seconds, load)

@@ -25,7 +25,7 @@ def wider_shapes(devices: int, cluster: Cluster) -> list[MeshShape]:
 
     Tokens then go to fewer ranks, which hold more experts each.
     """
-    sizes = [nodes * cluster.devices_per_node for nodes in (2, 4)]
+    sizes = [nodes * cluster.devices_per_node for nodes in (2, 4, 8)]
     return [(devices // size, size) for size in sizes if devices % size == 0 and size < devices]
 
 

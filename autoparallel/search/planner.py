@@ -42,7 +42,7 @@ from compat.patching import without_collecting
 _MEMORY = slice(EARLY, LATE + 1)
 _MAX_FITS = 5
 _CLOSE_FIT = 0.99
-_AGREEING = 1.02  # the most that the simulator's time may be over the solver's, where they count as agreeing
+_AGREEING = 0.02  # the simulator agrees with the solver if their times are within this share
 _BUCKET_NBYTES = 16 << 20
 _MOST_FREE_AXES = 3
 # Shares of the time limit. The rest is for the last simulation, and for writing the plan down.
@@ -247,7 +247,7 @@ class Planner:
 
         It can only where the simulator has agreed with it about that plan.
         """
-        if rival.seconds > _AGREEING * rival.solution.cost:
+        if abs(rival.seconds - rival.solution.cost) > _AGREEING * rival.seconds:
             return False
         solution = self._search.solve(self.limits(self.budget - other.unmodelled))
         return bool(solution and solution.cost > rival.solution.cost * (1 - self.settings.tolerance))

@@ -77,15 +77,15 @@ def test_two_stages_that_both_send_first_are_caught():
 
 
 def test_cuts_count_the_head():
-    assert balanced([0.1, 1, 1, 1, 1, 1, 3], 2) == [5]
+    assert balanced([0.1, 1, 1, 1, 1, 1, 3], 2, Order()) == [5]
     costs = [0.4, 0.6] * 8 + [0.8]
-    chunks = [sum(costs[a:b]) for a, b in itertools.pairwise([0, *balanced(costs, 2, 4), len(costs)])]
+    chunks = [sum(costs[a:b]) for a, b in itertools.pairwise([0, *balanced(costs, 2, Order(4)), len(costs)])]
     assert abs(sum(chunks[::2]) - sum(chunks[1::2])) < 0.41
 
 
 def test_chunks_stay_even_where_no_cut_relieves_the_busiest_stage():
     costs = [0.0] * 4 + [0.25] * 60  # the first of sixteen blocks is free
-    assert balanced(costs, 8, 2, usual=range(0, 64, 4))[1:] == list(range(8, 64, 4))
+    assert balanced(costs, 8, Order(2), usual=range(0, 64, 4))[1:] == list(range(8, 64, 4))
 
 
 def test_uneven_chunks_slow_a_pipeline_whose_stages_are_even():
