@@ -168,11 +168,9 @@ class Guess:
         for home_axes in dict.fromkeys([(), batch_axes[:1], batch_axes[-1:], batch_axes]):
             if (homes := _ranks(mesh, home_axes)) > self._most_homes:
                 continue
-            ways, together = (
-                math.ceil(self._rows / (rows * homes or 1)) or 1,
-                neighbours and _ranks(neighbours, home_axes),
-            )
-            seconds, collectives = self._op_costs((ways, homes, long, wide), True, together or 0)
+            ways = math.ceil(self._rows / (rows * homes or 1)) or 1
+            together = _ranks(neighbours, home_axes) if neighbours else 0
+            seconds, collectives = self._op_costs((ways, homes, long, wide), True, together)
             seconds = seconds + dense
             for each, times in collectives.items():
                 seconds = seconds + times * exposed_seconds(each._replace(axes=home_axes), mesh, cluster)
@@ -239,17 +237,13 @@ class Guess:
         ways = [] if config.loop.recasts else [(whole, whole), (whole, spread), *within]
         for (has_weights, to_gather), (has_gradients, to_reduce) in [*ways, (spread, spread)]:
             fixed = self._stored + self._working * one.share + has_weights * weights + has_gradients * gradients
-            fixed += (
-                sharded * (has_gradients < 1)
-                + (not has_weights and not config.loop.recasts) * self._weights / self._devices
-            )
+            casts = 0 if has_weights or config.loop.recasts else self._weights / self._devices
+            fixed += casts + sharded * (has_gradients < 1)
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
             turn, around = busiest * self._recomputing(one.seconds, most_kept), 0.0
             around += (has_weights > 0) * (weights * (one.per_byte - to_gather) + latency)
             around += (has_gradients > 0) * (gradients * (one.per_byte - to_reduce) + latency)
-            if (
-                has_gradients < 1
-            ):  # its gradients are widened and packed, and the collectives slow what they hide behind
+            if has_gradients < 1:  # they are widened and packed, and the collectives slow what they hide behind
                 flight = 2 * weights * to_gather + gradients * to_reduce + (1 + 2 * (has_weights < 1)) * latency
                 # Nothing hides the gather of a turn's first block, nor the reduction of its last.
                 exposed = flight * min(1.0, order.rounds * stages / self._blocks)

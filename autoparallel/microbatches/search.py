@@ -22,6 +22,8 @@ from autoparallel.search.workload import Workload
 
 # This many configurations are solved, or fewer once the graphs with a plan have this many nodes.
 _MOST_CONFIGS, _SOLVED_NODES = 3, 15_000
+# Once this many meshes need this many times the budget without microbatches, the others are only a last resort.
+_MOST_MISSES, _FAR_OVER = 2, 1.3
 _RANKING_SHARE = 0.4  # the share of the time limit that ranking the configurations may take
 
 
@@ -34,13 +36,16 @@ def fastest_plan(views: Sequence[View], settings: Settings, constraints: Constra
     fastest = Fastest(settings, constraints, clock)
     allowed = MicrobatchConfigs(views, settings, constraints, clock.check)
     ranked = allowed.ranked(clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
-    plain = views if allowed.is_optional else ()
+    plain = list(views) if allowed.is_optional else []
     plain_seconds = allowed.without_microbatches() if plain and ranked else 0.0
-    if not ranked or plain_seconds <= ranked[0].seconds:
-        fastest.solve_each(plain, min(len(ranked), _MOST_CONFIGS))
-        plain = ()
+    misses = 0
+    while plain and misses < _MOST_MISSES and (not ranked or plain_seconds <= ranked[0].seconds):
+        view = plain.pop(0)
+        error = fastest.solve(view, len(plain) + min(len(ranked), _MOST_CONFIGS))
+        excess = getattr(error, "smallest_nbytes", 0) / constraints.budget(settings, view.mesh, 1)
+        misses += bool(ranked and not fastest.best and _FAR_OVER < excess < math.inf)
     _solve_configs(ranked, fastest, settings, constraints)
-    if plain_seconds <= fastest.step_time:
+    if plain_seconds <= fastest.step_time and (misses < _MOST_MISSES or not fastest.best):
         fastest.solve_each(plain)
     return fastest.result()
 
