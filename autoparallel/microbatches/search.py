@@ -22,6 +22,7 @@ from autoparallel.search.workload import Workload
 
 # This many configurations are solved, or fewer once the graphs with a plan have this many nodes.
 _MOST_CONFIGS, _SOLVED_NODES = 3, 15_000
+_SURPRISING = 1.03  # a graph counts only half if no plan comes this close to its guess, so that another gets its turn
 # Once this many meshes need this many times the budget without microbatches, the others are only a last resort.
 _MOST_MISSES, _FAR_OVER = 2, 1.3
 _RANKING_SHARE = 0.4  # the share of the time limit that ranking the configurations may take
@@ -63,7 +64,8 @@ def _solve_configs(ranked: list[Ranked], fastest: Fastest, settings: Settings, c
         if fastest.best and seconds >= fastest.step_time:
             continue
         error = fastest.solve(config, min(len(ranked), max(_MOST_CONFIGS - tried, 0)))
-        nodes += 0 if error else len(config.workload.graph.nodes)
+        is_surprising = fastest.step_time > _SURPRISING * seconds
+        nodes += 0 if error else len(config.workload.graph.nodes) // (1 + is_surprising)
         if (needed := getattr(error, "smallest_nbytes", math.inf)) < math.inf:
             budget = constraints.budget(settings, config.mesh, stages_of(config.mesh, config.loop.stage_axis))
             leanest = min(leanest or math.inf, least_nbytes)
