@@ -42,7 +42,13 @@ def exchange(kind, *pairs, axis=0):
 def simulate(forward, backward=None, saved=(), cluster=PAPER, optimizer=None, mesh=(4,)):
     schedule = SimpleNamespace(
         placed=SimpleNamespace(
-            graph=Graph([], {}), mesh=mesh, compiles=False, offloaded=(), segments=SimpleNamespace(index={NODE: 0})
+            graph=Graph([], {}),
+            mesh=mesh,
+            stage_axis=None,
+            home=lambda node: None,
+            compiles=False,
+            offloaded=(),
+            segments=SimpleNamespace(index={NODE: 0}),
         ),
         forward=forward if isinstance(forward, Phase) else Phase(instructions=forward),
         backward=lambda present: backward or Phase(),
