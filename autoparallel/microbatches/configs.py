@@ -115,6 +115,7 @@ class MicrobatchConfigs:
         """Yield the layouts that give the last free axis to tensor parallelism, and it or the one before to context."""
         roles = self._settings.roles or (None,) * len(mesh)
         free = [axis for axis, role in enumerate(roles) if role is None and axis != stage_axis and mesh[axis] > 1]
+        free = [] if self._workload.per_rank else free
         for tensor in [roles.index(TENSOR)] if TENSOR in roles else [None, *free[-1:]]:
             left = [axis for axis in free if axis != tensor and self._guess.positions >= mesh[axis]]
             for context in [roles.index(CONTEXT)] if CONTEXT in roles else [None, *left[-1:]]:
@@ -156,7 +157,7 @@ class MicrobatchConfigs:
     def _counts_for(self, layout: StandardLayout) -> list[int]:
         if not self._is_searched:
             return self._counts
-        counts = _even_counts(-(-self._rows // math.prod(layout.mesh[axis] for axis in layout.batch_axes)))
+        counts = _even_counts(self._guess.rows_of_a_rank(layout))
         if layout.context_axis is not None and not any(self._settings.roles):
             counts = counts[-1:]  # while a rank has several rows at a time, it is cheaper to split those
         # One microbatch without a pipeline is the step of a plain view, if there is one of this shape.

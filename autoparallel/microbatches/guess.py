@@ -149,13 +149,17 @@ class Guess:
         works = batch, batch and batch._replace(goes_home=bool(rule.homes)), context, tensor
         return tuple(work if ranks > 1 else None for work, ranks in zip(works, mesh, strict=True))
 
+    def rows_of_a_rank(self, layout: StandardLayout) -> int:
+        """Return the most rows that a rank has in a step. A graph of each rank's own batch has no others."""
+        return self._rows if self._workload.per_rank else -(-self._rows // _ranks(layout.mesh, layout.batch_axes))
+
     def _in_each_layout(self, layout: StandardLayout, count: int) -> list[_Microbatch]:
         """Price a microbatch for each usual way to spread experts."""
         cluster, found, mesh, batch_axes = self._cluster, [], layout.mesh, layout.batch_axes
         tensor_axes, context_axes = (() if axis is None else (axis,) for axis in layout[2:])
         data_axes = tuple(sorted(batch_axes + context_axes))
         wide, long = _ranks(mesh, tensor_axes), _ranks(mesh, context_axes)
-        rows = math.ceil(self._rows / count / _ranks(mesh, batch_axes))
+        rows = math.ceil(self.rows_of_a_rank(layout) / count)
         share = rows / max(self._rows, 1) / wide / long
         # Keys and values are gathered in forward, and their gradients are reduced.
         latency, per_byte = _gather(mesh, context_axes, cluster)
