@@ -12,6 +12,9 @@ from autoparallel.microbatches.loop import Order
 
 FORWARD, BACKWARD, WEIGHTS = "forward", "backward", "weights"
 RUN, POST, SEND, SETTLE = "run", "post", "send", "settle"
+# The order of sends and receives assumes that a send takes this share of a forward. With none, each receive would be
+# posted just as its tensor is needed, and a stage could not use its lead to get ahead of the next.
+_SEND_SHARE = 0.125
 
 
 class Turn(NamedTuple):
@@ -84,13 +87,17 @@ def _turns_in_a_v(stage: int, stages: int, count: int, turns: Set[Turn]) -> Iter
 
 
 def _ends(
-    runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn], costs: Mapping[int, float]
+    runs: list[list[tuple[Turn, int]]], turns: Sequence[Turn], costs: Mapping[int, float], delay: float = 0.0
 ) -> dict[tuple[Turn, int], float]:
-    """Return when each turn of each microbatch ends, if forward and either half of backward take their chunk's cost."""
+    """Return when each turn of each microbatch ends, if forward and either half of backward take their chunk's cost.
+
+    What a turn sends to another stage arrives after `delay`.
+    """
     chain = [turn for turn in turns if turn.kind != WEIGHTS]
     before = dict(zip(chain[1:], chain, strict=False))
     units = {turn: 1 + (turn.kind == BACKWARD and turn._replace(kind=WEIGHTS) not in turns) for turn in turns}
     ends: dict[tuple[Turn, int], float] = {}
+    stage_of = {turn: stage for stage, own in enumerate(runs) for turn, _ in own}
     done, clocks = [0] * len(runs), [0.0] * len(runs)
     while len(ends) < sum(map(len, runs)):
         known = len(ends)
@@ -100,6 +107,7 @@ def _ends(
                 ready = ends.get((before[turn], at)) if turn in before else 0
                 if ready is None:
                     break
+                ready += delay * (turn in before and stage_of[before[turn]] != stage)
                 clocks[stage] = ends[turn, at] = max(clocks[stage], ready) + units[turn] * costs[turn.chunk]
                 done[stage] += 1
         if len(ends) == known:
@@ -129,7 +137,7 @@ def timetable(stages: int, count: int, order: Order, turns: tuple[Turn, ...], li
     """
     known = frozenset(turns)
     runs = [list(_turns_of(stage, stages, count, order, known)) for stage in range(stages)]
-    ends = _ends(runs, turns, {turn.chunk: 1 for turn in turns})
+    ends = _ends(runs, turns, {turn.chunk: 1 for turn in turns}, _SEND_SHARE)
     outgoing: dict[Turn, list[Link]] = defaultdict(list)
     incoming: list[list[tuple[tuple[float, int], int, Action]]] = [[] for _ in range(stages)]
     for number, link in enumerate(links):

@@ -92,3 +92,9 @@ def test_uneven_chunks_slow_a_pipeline_whose_stages_are_even():
     assert pace([1.0] * 8, 4, Order(2)) == pytest.approx(2)
     assert pace([1.0, 1.0, 3.0, 1.0], 4, Order()) == pytest.approx(3)
     assert pace([2.0, 1.0, 1.0, 1.0, 1.0, 2.0, 2.0, 2.0], 4, Order(2)) > 3.1
+
+
+def test_with_a_second_lead_a_gradient_arrives_while_a_forward_runs():
+    actions = table_of(3, 12, Order(lead=2))[1].by_stage[1]
+    posted = actions.index(Action(POST, Link(Turn(BACKWARD, 2), Turn(BACKWARD, 1)), 5))
+    assert runs(actions[posted : actions.index(Action(RUN, Turn(BACKWARD, 1), 5))]) == "f7"
