@@ -256,7 +256,7 @@ class Guess:
             if config.loop.recasts:  # forward and backward each read the stored shards, and write their casts
                 turn += 2 * stream_seconds((self._gradients + self._weights) / self._devices, cluster)
             turn += busiest * one.beside_gradients * order.defers
-            sending = 2 * order.rounds * send
+            sending = 2 * (order.rounds - order.folds / stages) * send  # nothing is sent where a V turns
             if not cluster.overlaps:
                 turn += sending
             else:

@@ -12,6 +12,7 @@ import numpy as np
 from autoparallel.ir.kinds import MATRIX_PRODUCTS
 from autoparallel.ir.nodes import AFTER
 from autoparallel.ir.sharding.route import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, REDUCTIONS
+from autoparallel.ops.registry import is_heavy
 from autoparallel.schedule.collectives import Start, Transfer, Wait
 from autoparallel.schedule.compute import Compute
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase, Redistribute, move_of
@@ -21,6 +22,7 @@ from autoparallel.schedule.placed import Placed
 
 # Smaller tensors are copied into one flat packet. Larger ones travel in the same call, but from where they lie.
 _PACKED_NBYTES = 4 << 20
+_SHORT_WAIT = 0.25
 _ORDER = {REDUCE_SCATTER: 0, ALL_TO_ALL: 1, ALL_REDUCE: 2, ALL_GATHER: 3}
 
 
@@ -43,7 +45,7 @@ def arrange(phase: Phase, placed: Placed) -> Phase:
     for at, (segment, window) in enumerate(windows.items()):
         began = len(ordered)
         body = _with_early_starts([instr for instr in window if instr not in hoisted and instr not in deferred])
-        body = _filling_waits(body, leisurely) if leisurely else body
+        body = _filling_waits(_recomputing_first(body), leisurely) if leisurely else body
         if placed.prefetch:
             ordered += _interleaved(body, [*reductions[max(at - 1, 0) : at], *gathers[at + 1 : at + 2]], placed)
         else:
@@ -260,19 +262,39 @@ def _for_gradients_alone(phase: Phase) -> set[Instruction]:
     return found
 
 
+def _recomputing_first(body: list[Instruction]) -> list[Instruction]:
+    """Run one heavy recomputation during a window's first wait, at which no weight's gradient is ready to run yet."""
+    first = next((at for at, instr in enumerate(body) if isinstance(instr, Wait)), len(body))
+    later, awaited = body[first:], set[Buffer]()
+    for heavy in later:
+        if not isinstance(heavy, Compute) or heavy.node.backward or not awaited.isdisjoint(heavy.inputs):
+            awaited.update(heavy.outputs)
+        elif is_heavy(heavy.node):
+            needed, moved = set(heavy.outputs), set[Instruction]()
+            for instr in (instr for instr in reversed(later) if not needed.isdisjoint(instr.outputs)):
+                needed.update(instr.inputs)
+                moved.add(instr)
+            return body[:first] + sorted(later, key=lambda instr: instr not in moved)
+    return body
+
+
 def _filling_waits(body: list[Instruction], leisurely: set[Instruction]) -> list[Instruction]:
-    """Hold back the weights' gradients, and spread them over the later waits for activations."""
-    ordered, held, waits = (
-        list[Instruction](),
-        list[list[Instruction]](),
-        sum(isinstance(instr, Wait) for instr in body),
-    )
+    """Hold back the weights' gradients, and spread them over the later waits for activations.
+
+    A wait that is much shorter than a later one gets none.
+    """
+    ordered, held, long, most = list[Instruction](), list[list[Instruction]](), set[Instruction](), 0
+    for wait in (instr for instr in reversed(body) if isinstance(instr, Wait)):
+        nbytes = sum(move.moved_nbytes for move in wait.transfer.moves)
+        long |= {wait} if nbytes >= _SHORT_WAIT * most else set()
+        most = max(most, nbytes)
+    waits = len(long)
     for instr in body:
         if instr in leisurely and waits and (held or instr.node.kind in MATRIX_PRODUCTS):
             held += [[]] * (instr.node.kind in MATRIX_PRODUCTS)
             held[-1].append(instr)
             continue
-        if isinstance(instr, Wait):
+        if instr in long:
             count = -(-len(held) // waits)
             ordered, held, waits = ordered + _joined(held[:count]), held[count:], waits - 1
         ordered.append(instr)
