@@ -11,7 +11,7 @@ from autoparallel.ir.rewrite import apply_rewrite
 from autoparallel.passes.float8.cost import is_float8
 from autoparallel.passes.float8.ops import own
 
-_COPIES = aten_names("_to_copy clone")
+_COPIES = aten_names("_to_copy clone constant_pad_nd")
 
 
 def find_scales(per_rank: bool, nodes: list[Node], replaced: dict[Value, Value]) -> list[Node]:
