@@ -96,9 +96,10 @@ def add_scaled_product(
     """Add a product with one scale for each matrix to `total` in place, or start a new sum of `dtype`."""
     if total is None:
         return scaled_mm(left, right, left_scale, right_scale, dtype)
-    is_aligned = left.numel() and right.numel() and not any(size % FLOAT8_ALIGNMENT for size in right.shape)
+    is_aligned = left.numel() and right.numel() and not right.shape[1] % FLOAT8_ALIGNMENT
     if not (is_aligned and total.device.type in _GPUS and can_add_scaled_product()):
         return total.add_(scaled_mm(left, right, left_scale, right_scale, total.dtype))
     functional: Any = F
-    left, right, whole = _by_rows(left, 0, 0), _by_rows(right.t(), 0, 0).t(), functional.ScalingType.TensorWise
+    deeper, whole = -len(right) % FLOAT8_ALIGNMENT, functional.ScalingType.TensorWise
+    left, right = _by_rows(left, 0, deeper), _by_rows(right.t(), 0, deeper).t()
     return functional.scaled_addmm_(total, left, right, left_scale, whole, right_scale, whole)
