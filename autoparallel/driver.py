@@ -120,7 +120,7 @@ def solve(
         return fastest_plan(views, own, constraints) if seed is None else any_plan(views, own, constraints, seed)
 
     devices = math.prod(views[0].mesh)
-    planner, best = with_offloading(search, views[0].workload, devices, settings, constraints, seed is None)
+    planner, best = with_offloading(search, views[0].workload, devices, settings, constraints)
     return write_plan(planner, best, axis_names or default_axis_names(planner.sub_axes.mesh, planner.stage_axis))
 
 

@@ -31,7 +31,8 @@ from autoparallel.ops.choices import Choice, OpOptions, ShardedOp, StrategySet
 from autoparallel.ops.cost import exposed_seconds, op_cost
 from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.search.meshes import seen_by
-from autoparallel.search.on_host import STATE, WEIGHTS, levels_to_search, share_on_device
+from autoparallel.search.offloading import HIDDEN_SHARE, LEAST_GAIN, may_offload
+from autoparallel.search.on_host import STATE, WEIGHTS, host_budget, levels_to_search, share_on_device
 from autoparallel.search.recompute import kept_nbytes
 from autoparallel.search.settings import Settings
 from autoparallel.search.usage import in_flight, temporaries
@@ -41,6 +42,7 @@ _BLOCK_REDUCTIONS = 4  # tensor parallelism reduces a block's activations twice 
 # A vector of seconds has those of forward and backward, of the weights' gradients among them, and then of each tier's
 # recomputation.
 _ALL, _WEIGHTS, _TIERS = 0, 1, slice(2, None)
+_FORWARD_SHARE = 0.3  # of the time of forward and backward
 _CONTEXT = 2  # among the axes of `Guess._standard_choice`
 Axes = tuple[int, ...]
 
@@ -203,6 +205,13 @@ class Guess:
         chunks = [float(shares[start:end].sum()) for start, end in itertools.pairwise(edges)]
         return pace(chunks, stages, order)
 
+    def _offloaded(self, seconds: np.ndarray, flying: float = 1.0) -> float:
+        """Return the bytes that the host takes unnoticed from a pass of these seconds, if `flying` such passes wait."""
+        if not may_offload(self._settings) or self._settings.on_host:
+            return 0.0
+        hidden = HIDDEN_SHARE * _FORWARD_SHARE * seconds[_ALL] * self._cluster.host_bandwidth
+        return min(hidden, host_budget(self._cluster) / (flying or 1))
+
     def _recomputing(self, seconds: np.ndarray, most_kept: float) -> float:
         """Return the time of a pass that keeps at most `most_kept` of the batch's bytes, or infinity if none can."""
         return seconds[_ALL] + float(np.interp(most_kept, self._kept[::-1], seconds[_TIERS][::-1], left=math.inf))
@@ -236,6 +245,7 @@ class Guess:
         deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._kept[0]
         loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
         sharded = self._gradients / self._devices + self._in_flight * (one.weights + one.gradients)
+        away = self._offloaded(one.seconds, flying / (order.rounds * stages)) / one.share
         whole, spread = (1.0, 0.0), (0.0, one.per_byte)  # the share that is held, and what each use pays for a byte
         within = [((1 / one.inner, one.inner_per_byte),) * 2] * (one.inner > 1)
         ways = [] if config.loop.recasts else [(whole, whole), (whole, spread), *within]
@@ -245,6 +255,8 @@ class Guess:
             fixed += casts + sharded * (has_gradients < 1)
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
             turn, around = busiest * self._recomputing(one.seconds, most_kept), 0.0
+            if away and turn < math.inf:
+                turn = min(turn, busiest * self._recomputing(one.seconds, most_kept + away) / (1 - LEAST_GAIN))
             around += (has_weights > 0) * (weights * (one.per_byte - to_gather) + latency)
             around += (has_gradients > 0) * (gradients * (one.per_byte - to_reduce) + latency)
             if has_gradients < 1:  # they are widened and packed, and the collectives slow what they hide behind
@@ -273,7 +285,7 @@ class Guess:
         """
         mesh, cluster, devices = sub_axes.shape, seen_by(sub_axes, self._cluster), self._devices
         work = self._op_costs((1, 1, 1, 1), False)[0] + self._op_costs((1, 1, 1, 1), True)[0]
-        compute = self._recomputing(work / devices, (budget - self._stored) * devices)
+        compute = self._recomputing(work / devices, (budget - self._stored + self._offloaded(work / devices)) * devices)
         trained, links = self._gradients * (1 - self._stacked), []
         for first in range(len(mesh) + 1):  # of the axes of tensor parallelism
             data_axes, tensor_axes = tuple(range(first)), tuple(range(first, len(mesh)))

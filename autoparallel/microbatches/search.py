@@ -28,13 +28,15 @@ _MOST_MISSES, _FAR_OVER = 2, 1.3
 _RANKING_SHARE = 0.4  # the share of the time limit that ranking the configurations may take
 
 
-def fastest_plan(views: Sequence[View], settings: Settings, constraints: Constraints) -> tuple[Planner, PricedPlan]:
+def fastest_plan(
+    views: Sequence[View], settings: Settings, constraints: Constraints, settles: bool = True
+) -> tuple[Planner, PricedPlan]:
     """Return the planner and the fastest plan over the views and their microbatch and pipeline configurations.
 
-    Each is solved only if its guess is faster than the best plan so far.
+    Each is solved only if its guess is faster than the best plan so far. `settles` is that of `Fastest`.
     """
     clock = Clock(settings.time_limit)
-    fastest = Fastest(settings, constraints, clock)
+    fastest = Fastest(settings, constraints, clock, settles)
     allowed = MicrobatchConfigs(views, settings, constraints, clock.check)
     ranked = allowed.ranked(clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
     plain = list(views) if allowed.is_optional else []
@@ -44,7 +46,7 @@ def fastest_plan(views: Sequence[View], settings: Settings, constraints: Constra
         view = plain.pop(0)
         error = fastest.solve(view, len(plain) + min(len(ranked), _MOST_CONFIGS))
         excess = getattr(error, "smallest_nbytes", 0) / constraints.budget(settings, view.mesh, 1)
-        misses += bool(ranked and not fastest.best and _FAR_OVER < excess < math.inf)
+        misses += bool(ranked and not fastest.has_plan and _FAR_OVER < excess < math.inf)
     _solve_configs(ranked, fastest, settings, constraints)
     if plain_seconds <= fastest.step_time and (misses < _MOST_MISSES or not fastest.best):
         fastest.solve_each(plain)
@@ -86,7 +88,7 @@ def any_plan(
             planner = config.planner(settings, constraints)
             return planner, random_plan(planner, seed)
     if settings.microbatches == AUTO and (config or constraints.budget_nbytes):  # a random configuration may not fit
-        planner, _ = fastest_plan(views, settings, constraints)
+        planner, _ = fastest_plan(views, settings, constraints, settles=False)
         return planner, random_plan(planner, seed)
     return random_of(views, settings, constraints, seed)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.search.clock import Clock
 from autoparallel.search.meshes import sub_axes_to_try
+from autoparallel.search.offloading import LEAST_GAIN, settled
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
 from autoparallel.search.workload import Workload
@@ -47,39 +49,66 @@ def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[Vi
     return [whole, View(workload, mesh, sub_axes)] if sub_axes and not is_fixed else [whole]
 
 
-class Fastest:
-    """The fastest plan of the views that have been solved so far."""
+class _Solved(NamedTuple):
+    planner: Planner
+    priced: PricedPlan
+    is_plain: bool
 
-    def __init__(self, settings: Settings, constraints: Constraints, clock: Clock) -> None:
-        self._settings, self._constraints, self._clock = settings, constraints, clock
-        self.best: tuple[Planner, PricedPlan] | None = None
-        self._is_plain = False  # whether the best plan's view is
+    @property
+    def seconds(self) -> float:
+        """The plan's time, with what it must gain to be worth offloading."""
+        return self.priced.seconds / (1 - LEAST_GAIN * bool(self.priced.placed.offloaded))
+
+
+def _faster(first: _Solved | None, second: _Solved) -> _Solved:
+    if first is None or second.seconds < first.seconds * (_CLEARLY_FASTER if first.is_plain > second.is_plain else 1):
+        return second
+    return first
+
+
+class Fastest:
+    """The fastest plan of the views that have been solved so far.
+
+    If it `settles`, it chooses for each tensor whether it waits on the host. That takes several simulations, so it is
+    done only for the fastest of the views that were solved since `best` was last read.
+    """
+
+    def __init__(self, settings: Settings, constraints: Constraints, clock: Clock, settles: bool = True) -> None:
+        self._settings, self._constraints, self._clock, self._settles = settings, constraints, clock, settles
+        self._best: _Solved | None = None
+        self._latest: _Solved | None = None
         self._failures: list[InfeasibleError | TimeoutError] = []
+
+    @property
+    def has_plan(self) -> bool:
+        return bool(self._best or self._latest)
+
+    @property
+    def best(self) -> tuple[Planner, PricedPlan] | None:
+        if latest := self._latest:
+            if self._settles:
+                latest = latest._replace(priced=settled(latest.planner, latest.priced))
+            self._best, self._latest = _faster(self._best, latest), None
+        return (self._best.planner, self._best.priced) if self._best else None
 
     @property
     def step_time(self) -> float:
         return self.best[1].simulation.step_time if self.best else math.inf
 
-    @property
-    def _seconds(self) -> float:
-        return self.best[1].seconds if self.best else math.inf
-
     def solve(self, view: View, later: int) -> InfeasibleError | TimeoutError | None:
         """Solve a view, leaving time for `later` others, and return its error if it has no plan."""
-        seconds = self._clock.seconds_left / min(1 + later, _MOST_SHARES)
-        if self.best and seconds <= 0:
+        seconds, rival = self._clock.seconds_left / min(1 + later, _MOST_SHARES), self._latest
+        if self.has_plan and seconds <= 0:
             return None
         try:
             settings = replace(self._settings, time_limit=max(seconds, 1e-6))
             planner = view.planner(settings, self._constraints, self._clock)
-            if self.best and self._is_plain and view.is_plain and planner.is_no_better_than(*self.best):
+            if rival and rival.is_plain and view.is_plain and planner.is_no_better_than(rival.planner, rival.priced):
                 return None
-            found = planner.best()
+            self._latest = _faster(rival, _Solved(planner, planner.best(), view.is_plain))
         except (InfeasibleError, TimeoutError) as error:
             self._failures.append(error)
             return error
-        if found.seconds < self._seconds * (_CLEARLY_FASTER if self._is_plain > view.is_plain else 1):
-            self.best, self._is_plain = (planner, found), view.is_plain
         return None
 
     def solve_each(self, views: Sequence[View], later: int = 0) -> None:

@@ -38,9 +38,13 @@ from autoparallel.search.workload import Workload
 
 Found = tuple[Planner, PricedPlan]
 _LEAST_TIME_SHARE = 0.25  # of the time limit, for a search that follows one which has used it up
-_LEAST_GAIN = 0.05  # the share of its time that a plan must save, to be worth offloading more than the budget needs
+LEAST_GAIN = 0.025  # the share of its time that a plan must save, to be worth offloading more than the budget needs
 _MOST_SIMULATIONS = 4
-_HIDDEN_SHARE = 0.9  # of forward's compute, which the copies that are meant to be hidden may last
+HIDDEN_SHARE = 0.9  # of forward's compute, which the copies that are meant to be hidden may last
+
+
+def may_offload(settings: Settings) -> bool:
+    return settings.offload == AUTO and settings.cluster.is_gpu
 
 
 def with_offloading(
@@ -49,25 +53,20 @@ def with_offloading(
     devices: int,
     settings: Settings,
     constraints: Constraints,
-    settles: bool = True,
 ) -> Found:
-    """Return the plan that `search` finds with the fewest kinds of tensors on the host.
-
-    If it `settles`, it then chooses for each tensor. A random plan is left as it was drawn.
-    """
-    if settings.offload != AUTO or not settings.cluster.is_gpu:
+    """Return the plan that `search` finds with the fewest kinds of tensors on the host."""
+    if not may_offload(settings):
         return search(settings)
     clock, errors = Clock(settings.time_limit), list[InfeasibleError]()
     for kinds in _kinds_to_try(workload, devices, settings, constraints) if settings.offloads_to_fit else [()]:
         seconds = max(clock.seconds_left, _LEAST_TIME_SHARE * settings.time_limit) if errors else settings.time_limit
         try:
-            planner, priced = search(replace(settings, on_host=kinds, time_limit=seconds))
+            planner, best = search(replace(settings, on_host=kinds, time_limit=seconds))
         except InfeasibleError as error:
             if math.isinf(error.smallest_nbytes):  # memory is not the cause
                 raise
             errors.append(error)
             continue
-        best = _settled(planner, priced) if settles else priced
         if _fits_host(planner, best):
             return planner, best
         needed = host_nbytes(best.placed, planner.settings, planner.cadence.flying)
@@ -102,8 +101,10 @@ def _fits_host(planner: Planner, priced: PricedPlan) -> bool:
     return sum(needed.values()) <= host_budget(planner.settings.cluster)
 
 
-def _settled(planner: Planner, priced: PricedPlan) -> PricedPlan:
+def settled(planner: Planner, priced: PricedPlan) -> PricedPlan:
     """Return the plan with no more on the host than it must have, or with other recomputation if that is faster."""
+    if not may_offload(planner.settings):
+        return priced
     if not priced.placed.offloaded and (planner.is_late or not _recomputes_much(planner, priced)):
         return priced
     best = _with_less_on_host(planner, priced)
@@ -112,7 +113,7 @@ def _settled(planner: Planner, priced: PricedPlan) -> PricedPlan:
     other = replace(priced, placed=placed, simulation=planner.simulate(placed))
     if not planner.fits(other) or not _fits_host(planner, other := _with_less_on_host(planner, other)):
         return best
-    gain = 0.0 if best.placed.offloaded else _LEAST_GAIN
+    gain = 0.0 if best.placed.offloaded else LEAST_GAIN
     return other if other.seconds < (1 - gain) * best.seconds or not _fits_host(planner, best) else best
 
 
@@ -120,7 +121,7 @@ def _recomputes_much(planner: Planner, priced: PricedPlan) -> bool:
     if planner.settings.recompute != AUTO or not priced.solution.level:
         return False
     costs, _ = planner.problem.measure(priced.solution.candidates)
-    return bool(costs[priced.solution.level] - costs[0] > _LEAST_GAIN * priced.seconds)
+    return bool(costs[priced.solution.level] - costs[0] > LEAST_GAIN * priced.seconds)
 
 
 def _compute_seconds(planner: Planner, placed: Placed, nodes: Iterable[Node]) -> float:
@@ -131,7 +132,7 @@ def _compute_seconds(planner: Planner, placed: Placed, nodes: Iterable[Node]) ->
 def _hidden_nbytes(planner: Planner, placed: Placed) -> float:
     """Return the bytes that the link moves in one direction while one forward through the graph computes."""
     forward = (node for node in placed.graph.nodes if node.time == LOOP and not node.differentiates)
-    return _HIDDEN_SHARE * _compute_seconds(planner, placed, forward) * planner.settings.cluster.host_bandwidth
+    return HIDDEN_SHARE * _compute_seconds(planner, placed, forward) * planner.settings.cluster.host_bandwidth
 
 
 def _at_best_tier(planner: Planner, priced: PricedPlan) -> Placed | None:
@@ -161,7 +162,7 @@ def _at_best_tier(planner: Planner, priced: PricedPlan) -> Placed | None:
     run, kept = needed_again(placed.graph, placed.recomputed)
     now = split(kept, sizes[ACTIVATIONS].keys())
     spare = planner.budget - priced.simulation.peaks[0] + flying * now[0]
-    best, least = None, seconds(run, *now) - _LEAST_GAIN * priced.seconds
+    best, least = None, seconds(run, *now) - LEAST_GAIN * priced.seconds
     levels = recomputation_levels(workload, settings)
     for redone, (run, kept) in zip(levels.tiers, levels.needs, strict=True):
         away = activations_among(kept, workload)
