@@ -83,7 +83,7 @@ def _checked(plan: PlanData) -> PlanData:
 
 def _on_its_stage(parameter: TensorPlan, plan: PlanData) -> TensorPlan:
     """Return a parameter as its stage sees it, if it is placed on one that the plan's pipeline has."""
-    axis, codes = plan.loop and plan.loop.stage_axis, parameter.placements
+    axis, codes = plan.loop.stage_axis if plan.loop else None, parameter.placements
     if axis is None or not parameter.shape or len(codes) != len(plan.mesh_shape):
         return parameter
     stage = codes[axis].rpartition("@")[2]
