@@ -168,10 +168,11 @@ class MicrobatchConfigs:
         mesh, stage_axis, tensor_axis, context_axis = layout
         stages, loop = stages_of(mesh, stage_axis), self.loop(mesh, stage_axis, count)
         budget = self._constraints.budget(self._settings, mesh, stages)
-        axes = {"tensor_axis": tensor_axis, "context_axis": context_axis}
         is_hopeless = self._guess.work(layout, count) > most_seconds
         for order in [Order()] if is_hopeless else _orders(stages, count, len(self._workload.segments.names)):
-            config = MicrobatchConfig(self._workload, mesh, (), loop=loop, order=order, **axes)
+            config = MicrobatchConfig(
+                self._workload, mesh, loop=loop, order=order, tensor_axis=tensor_axis, context_axis=context_axis
+            )
             yield Ranked(*self._guess.of(config, budget), config)
 
     def drawn(self, rng: np.random.Generator) -> MicrobatchConfig | None:
