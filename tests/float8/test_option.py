@@ -218,7 +218,8 @@ def test_it_runs_on_cuda_tensors(fake_cuda, recipe, compiled):
 
 
 def test_microbatches_add_to_a_gradient_in_the_product_if_torch_can(fake_cuda):
-    options = {"mp_policy": BF16, "float8": True, "cluster": CLUSTER, "microbatches": 2, "roles": ("data", "data")}
+    slow_gpu = replace(PRESETS["h100"], half_flops=1e7, node_bandwidth=1e6)  # so gradients are reduced once
+    options = {"mp_policy": BF16, "float8": True, "cluster": slow_gpu, "microbatches": 2, "roles": ("data", "data")}
     (names,) = fake_cuda(rehearse, _tagger, (None,), "cudnn", [None], **options)
     assert "aten::_scaled_mm" in names
     assert ("aten::_scaled_addmm_" in names) == scaled.can_add_scaled_product()
