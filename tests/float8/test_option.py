@@ -218,7 +218,7 @@ def test_it_runs_on_cuda_tensors(fake_cuda, recipe, compiled):
 
 
 def test_microbatches_add_to_a_gradient_in_the_product_if_torch_can(fake_cuda):
-    slow_gpu = replace(PRESETS["h100"], half_flops=1e7, node_bandwidth=1e6)  # so gradients are reduced once
+    slow_gpu = replace(PRESETS["h100"], half_flops=1e9, launch_seconds=1e-9, host_seconds=1e-9)
     options = {"mp_policy": BF16, "float8": True, "cluster": slow_gpu, "microbatches": 2, "roles": ("data", "data")}
     (names,) = fake_cuda(rehearse, _tagger, (None,), "cudnn", [None], **options)
     assert "aten::_scaled_mm" in names
