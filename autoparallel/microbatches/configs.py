@@ -7,6 +7,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from autoparallel.search.settings import Constraints, Settings
 _ROUNDS = (1, 2, 4, 8)
 _MOST_COUNTS, _MOST_SEARCHED_STAGES = 12, 64
 _LEAST_POSITIONS = 1024  # that a searched context axis leaves to each rank
+_TIGHT = 0.75  # from this share of the budget on, casting the weights for each microbatch is considered
 _HOPELESS = 1.25  # pipeline orders are not compared where the work alone takes this many times the best guess so far
 
 
@@ -173,7 +175,12 @@ class MicrobatchConfigs:
             config = MicrobatchConfig(
                 self._workload, mesh, loop=loop, order=order, tensor_axis=tensor_axis, context_axis=context_axis
             )
-            yield Ranked(*self._guess.of(config, budget), config)
+            yield (found := Ranked(*self._guess.of(config, budget), config))
+            # A cast copy of all shards, beside the gradients' sums, may take the room that prefetching needs.
+            is_tight = _TIGHT * budget < found.least_nbytes <= budget
+            if is_tight and self._settings.param_dtype and stage_axis is None and count > 1 and not loop.recasts:
+                config = replace(config, loop=replace(loop, recasts=True))
+                yield Ranked(*self._guess.of(config, budget), config)
 
     def drawn(self, rng: np.random.Generator) -> MicrobatchConfig | None:
         """Return a random configuration, or None for a step without microbatches. Counts need not divide the rows."""

@@ -261,10 +261,8 @@ def routed_cost(op: ShardedOp, cluster: Cluster) -> Cost:
 
 
 @functools.lru_cache(maxsize=256)
-def _row_workspace_nbytes(program: Program, half: Half, fuses: bool) -> tuple[int, int]:
-    """Return the workspace bytes per row: while it is computed on, and while it travels in both directions."""
-    working = most_row_nbytes(program, steps_of(program, half, fuses, False))
-    return working, program.row_nbytes(half.tokens) + program.row_nbytes(half.rows)
+def _working_nbytes(program: Program, half: Half, fuses: bool) -> int:
+    return most_row_nbytes(program, steps_of(program, half, fuses, False))
 
 
 def routed_workspace(op: ShardedOp, cluster: Cluster) -> int:
@@ -277,13 +275,15 @@ def routed_workspace(op: ShardedOp, cluster: Cluster) -> int:
     if node.kind == ROUTE:
         return int(64 * (load.slots + load.rows) + 24 * load.ranks * load.slots / node["per_token"])
     program, half = _program_of(op), half_of(node)
-    working, travelling = _row_workspace_nbytes(program, half, op.options.compiles)
-    buffers = (load.slots + load.rows) * (load.ranks > 1) * min(load.rounds, 2) + load.rows * load.relayed
-    buffers += load.rows * program.one_by_one
+    working = _working_nbytes(program, half, op.options.compiles)
+    working += (program.row_nbytes(half.tokens) + program.row_nbytes(half.rows)) * program.one_by_one
+    messages = [*_messages(op, load, half.tokens), *_messages(op, load, half.rows)]
+    buffers = 2 * min(load.rounds, 2) * sum(each.nbytes for each in messages if each.kind != BETWEEN_NODES)
+    buffers += 2 * sum(each.nbytes for each in messages if each.kind == BETWEEN_NODES)
     joining = sum(load.slots // repeats * program.row_nbytes([value]) for value, repeats in half.rows.items())
     steps, summing = steps_of(program, half, op.options.compiles, False), _sums_nbytes(program, half, load)
     if sums_once(program, half, steps, load.rounds, load.rows, load.experts):
         summing = int(load.rows * program.row_nbytes(inputs_of_rest(program, steps)))
     rounding = (joining + summing) * (load.rounds > 1)
     held = head_start_nbytes(op) if op.is_started else 0
-    return int((load.rows * working + buffers * travelling) / load.rounds) + rounding - held
+    return int(load.rows * working / load.rounds) + buffers + rounding - held
