@@ -122,8 +122,8 @@ class PlanOptions(TypedDict, total=False):
         Option(
             True,
             "False prices and runs the model's ops as written, with no fused norms or activations, chunked loss, async "
-            "tensor parallelism, min-cut recomputation or unpadding, and with every output. Use it to find a "
-            "difference in numbers, or to price another trainer's run.",
+            "tensor parallelism, min-cut recomputation, unpadding or relaying of tokens, and with every output. Use it "
+            "to find a difference in numbers, or to price another trainer's run.",
             "With --no-rewrites, the model's ops are priced and run as written.",
         ),
     ]
