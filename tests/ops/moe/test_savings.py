@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autoparallel import Plan, plan
+from autoparallel import AutoParallel, Plan, plan
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.cost.moves import NETWORK_EFFICIENCY, NODE_EFFICIENCY, collective_cost
 from autoparallel.ir.sharding.route import ALL_TO_ALL
+from autoparallel.microbatches import configs, search
 from autoparallel.ops.moe import cost, interpreter, routing, rules, running
 from autoparallel.ops.moe.kinds import EXPERTS
 from autoparallel.passes import order, overlap
@@ -25,7 +26,7 @@ from tests.ops.moe import forms
 from tests.ops.moe.forms import mixture
 from tests.ops.moe.test_forms import EDGES, in_rounds, require_sent
 from tests.ops.moe.test_models import _rehearsed, plain
-from tests.parity import check_parity
+from tests.parity import assert_same, check_parity
 from tests.runtime.tools import parallel, seeded_step
 
 SWEEP = pytest.mark.sweep
@@ -243,3 +244,26 @@ def test_the_gradient_of_a_router_that_is_widened_is_reduced_with_the_other_grad
         plan(model, inputs, (2,), "h100", BF16, roles=("fsdp",))
     reduced = [x for call in body.call_args_list for x in call.args[0] if x.is_collective and x.node.backward]
     assert body.called and not [x for x in reduced if x.inputs[0].value.ndim == 2]
+
+
+def _recast(mesh):
+    """With no room to spare, and a guess that sees no other cost, each microbatch casts the weights again."""
+    torch.manual_seed(0)
+    model, inputs = mixture("joined", 5, rows=6)
+    options = {"mp_policy": BF16, "roles": ("expert",), "microbatches": 2}
+    expected = seeded_step(parallel(model, inputs, mesh, **options), inputs, mesh)
+    with (
+        mock.patch.object(configs, "_TIGHT", 0),
+        mock.patch.object(configs.Guess, "of", lambda self, config, budget: (1e-9 * (2 - config.loop.recasts), 1)),
+        mock.patch.object(search, "_MOST_CONFIGS", 1),
+        AutoParallel(model, lambda: inputs, mesh, **options) as autop,
+    ):
+        planned = autop.optimize_placement()
+        module = autop.apply_placement(planned)
+    assert planned.loop.recasts
+    assert_same(seeded_step(module, inputs, mesh), expected, 5e-2)
+
+
+@SWEEP
+def test_microbatches_may_cast_the_experts_again_to_leave_room_for_prefetching(ranks):
+    ranks.run(_recast, (2,))
