@@ -143,7 +143,7 @@ class Varlen(NamedTuple):
         calls = [] if sequences is None else sequences.with_flash if self.has_flash else sequences.one_by_one
         rows, done, out = len(q), [], None
         q, k, v = map(_as_list, (q, k, v))
-        state: tuple[Any, ...]
+        state: Sequence[Any]
         for call in calls:
             operands = q[call.queries], k[call.keys], v[call.keys]
             if isinstance(call, _Together):
