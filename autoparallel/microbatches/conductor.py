@@ -72,11 +72,11 @@ class Conductor:
         smaller = {size: Microbatch(each) for size, each in schedule.microbatching.smaller.items()}
         self._bodies = {size: each.body for size, each in {self._parts.sizes[0]: schedule.largest, **smaller}.items()}
         # Stages run different collectives, and all ranks must make their groups together.
-        turns = [phase for body in self._bodies.values() for phase in body.phases.values()]
-        phases = (*schedule.prologues, *schedule.epilogues, *turns)
+        phases = [(phase, body.placed) for body in self._bodies.values() for phase in body.phases.values()]
+        phases += [(phase, placed) for phase in (*schedule.prologues, *schedule.epilogues)]
         needed = {
-            instr.group_axes(placed)
-            for phase in phases
+            instr.group_axes(own)
+            for phase, own in phases
             for instr in phase.instructions
             if not isinstance(instr, Compute)
         }
