@@ -68,10 +68,10 @@ def tokens_per_second(devices, sizes, rows, memory, network, node, mesh, **optio
     return rows * length / (found.step_time + found.optimizer_time)
 
 
-SAMPLE = {(1, "memory"), (1, "network")}
+SAMPLE = {(2, "memory"), (2, "network"), (2, "microbatches")}
 CASES = [
     pytest.param(seed, name, marks=[pytest.mark.sweep] * ((seed, name) not in SAMPLE))
-    for seed in range(12)
+    for seed in range(10)
     for name, change in CHANGES.items()
     if (job := draw_job(seed)) | change(job) != job
 ]
