@@ -49,6 +49,7 @@ class Case(NamedTuple):
     parameter_share: tuple[float | None, float | None] | None = None
     cluster: Any = "h100"
     roles: tuple[str, ...] | None = None
+    compile: bool = False
 
 
 def deep(layers: int, **changes: Any) -> Callable[[], Any]:
@@ -87,7 +88,8 @@ LOOPED_CASES = {
 SPLIT_CASES = {
     "8B, one sample of 1M tokens, 64 H100s": Case(deep(32), (64,), 1, 1 << 20),
     "Qwen3-30B-A3B, 128 x 4,096, 64 H100s": Case(qwen, (64,), 128, 4096),
-    "DeepSeek-V3, 512 x 4,096, 256 H100s": Case(deepseek, (256,), 512, 4096),
+    "DeepSeek-V3, 512 x 4,096, 256 H100s, compiled": Case(deepseek, (256,), 512, 4096, compile=True),
+    "the same with 2,048 x 4,096": Case(deepseek, (256,), 2048, 4096, compile=True),
 }
 
 
@@ -183,7 +185,7 @@ def timed_loops(case: Case) -> tuple[float, autoparallel.Plan]:
     model, inputs, began = case.model(), tokens(case.batch, case.sequence), time.process_time()
     shape = case.mesh if case.roles else math.prod(case.mesh)
     options = {"microbatches": "auto", "roles": case.roles, "outputs": ("loss",), "time_limit": 300}
-    plan = autoparallel.plan(model, inputs, shape, case.cluster, BF16, **options)
+    plan = autoparallel.plan(model, inputs, shape, case.cluster, BF16, compile=case.compile, **options)
     return time.process_time() - began, plan
 
 
