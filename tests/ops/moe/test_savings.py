@@ -197,6 +197,8 @@ def _with(first=F.relu, last=lambda rows, layer, keys: rows):
     ],
 )
 def test_hidden_units_are_split_only_where_that_is_proved(form, units):
+    import transformers.integrations.moe  # noqa: F401  Importing it in forward would run pytest's import hook there.
+
     model, inputs = mixture("added")
     model.form = form
     (node,) = workload_of(model, inputs).graph.of_kind(EXPERTS)
