@@ -270,7 +270,8 @@ def _items(value: Any, attributes: Container[str]) -> Iterator[tuple[Any, Any]]:
         pairs = dict.items(value) if isinstance(value, dict) else enumerate(value)
         yield from ((key, item) for key, item in pairs if is_atom(key)) if len(value) <= _SMALL else ()
     elif not isinstance(value, types.FunctionType) and type(value).__dictoffset__:
-        yield from ((key, item) for key, item in list(vars(value).items()) if key in attributes)
+        own = getattr(value, "__dict__", {})  # some classes of C have room for one, but do not show it
+        yield from ((key, item) for key, item in list(own.items()) if key in attributes)
 
 
 def _counts(before: Any, after: Any) -> bool:
