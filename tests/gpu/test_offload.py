@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,7 +13,7 @@ from autoparallel.plans.data import OffloadPlan
 from autoparallel.runtime import room
 from autoparallel.schedule.offload import link
 from tests.gpu.fake_cuda import CUDA, Calls, rehearse
-from tests.offload.late import offloading_at_random
+from tests.offload.late import LateStreams, offloading_at_random
 from tests.offload.test_ranks import adamw, check_training, half_frozen, three_blocks
 from tests.parity import check_parity
 
@@ -44,6 +45,43 @@ def _rehearsed(compiled, **options):
 )
 def test_copies_run_on_cuda_tensors_through_pinned_memory_and_two_streams(fake_cuda, compiled, options):
     fake_cuda(_rehearsed, compiled, **options)
+
+
+@pytest.fixture
+def addressing(monkeypatch):
+    """A link to a device that is not the host, but reaches its memory through CUDA's array interface."""
+
+    def as_tensor(memory, device):
+        described = SimpleNamespace(__array_interface__=memory.__cuda_array_interface__, owner=memory)
+        return torch.from_numpy(np.asarray(described))
+
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+    streams = LateStreams()
+    streams.synchronize = mock.Mock()
+    return link.Link(torch.device("cpu", 0), streams)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.uint8])
+@pytest.mark.parametrize("shape", [(3, 5), (), (0, 4)])
+def test_kernels_and_copies_see_the_same_memory_of_a_mapped_tensor(addressing, shape, dtype):
+    values = (torch.rand(shape) * 100).to(dtype)
+    tensor, back = values.clone(), torch.empty_like(values)
+    addressing.move(tensor, outward=True)
+    assert addressing.is_mapped(tensor) and torch.equal(tensor, values)
+    tensor.add_(1)
+    addressing.start([(back, tensor)], outward=False).wait()
+    assert torch.equal(back, values + 1)
+    addressing.streams.synchronize.assert_not_called()
+    addressing.move(tensor, outward=False)
+    assert torch.equal(tensor, values + 1) and not addressing.has_mapped
+    addressing.streams.synchronize.assert_called_once_with(addressing.device)
+
+
+def test_a_device_that_copies_pinned_memory_is_refused(addressing, monkeypatch):
+    aliasing = torch.as_tensor
+    monkeypatch.setattr(torch, "as_tensor", lambda memory, device: aliasing(memory, device).clone())
+    with pytest.raises(RuntimeError, match="cannot use the host's pinned memory in place"):
+        addressing.mapped((4,), torch.float32)
 
 
 def test_a_plan_that_offloads_more_than_this_host_has_is_refused(monkeypatch):

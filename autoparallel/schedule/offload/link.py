@@ -62,9 +62,22 @@ class Link:
         a weight or a state is offloaded.
         """
         pinned = self.on_host(max(torch.Size(shape).numel(), 1) * dtype.itemsize, torch.uint8)
-        alias = pinned if pinned.device == self.device else torch.as_tensor(_DeviceMemory(pinned), device=self.device)
+        alias = pinned if pinned.device == self.device else self._on_device(pinned)
         self._pinned[alias.untyped_storage()] = None if alias is pinned else pinned
         return alias.view(dtype)[: torch.Size(shape).numel()].view(tuple(shape))
+
+    def _on_device(self, pinned: Tensor) -> Tensor:
+        """Return a tensor of the device that has the memory of these pinned bytes."""
+        memory = _DeviceMemory(pinned)
+        alias = torch.as_tensor(memory, device=self.device)
+        if alias.data_ptr() != pinned.data_ptr():  # torch copies memory that was pinned under another device
+            raise RuntimeError(
+                f"{self.device} cannot use the host's pinned memory in place, so nothing can be offloaded. Call "
+                'torch.cuda.set_device before anything is pinned, or pass offload="none".'
+            )
+        # The host's allocator knows of copies, but not of kernels that may still use the memory when it is freed.
+        weakref.finalize(memory, self.streams.synchronize, self.device).atexit = False
+        return alias
 
     def move(self, tensor: Tensor, outward: bool) -> None:
         """Exchange a tensor's memory for the host's, or for the device's, unless it has that already."""
