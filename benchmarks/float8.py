@@ -9,9 +9,7 @@ import functools
 import re
 from dataclasses import dataclass, replace
 
-import torch
-import transformers
-from harness import chosen_parts, print_header, print_row, read
+from harness import print_header, print_row, read, run_parts
 from layouts import Job, step_seconds
 from llama import BF16, tokens
 from published import CLUSTERS, Row
@@ -66,13 +64,5 @@ def ours() -> None:
         print_row(name, f"{wide:.2f}", f"{narrow:.2f}", f"{wide / narrow:.2f}")
 
 
-def main() -> None:
-    parts = chosen_parts(__doc__, published, ours)
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    for part in parts:
-        part()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, published, ours)

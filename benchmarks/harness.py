@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
+
 DATA = Path(__file__).parent / "data"
 
 
@@ -26,6 +29,15 @@ def chosen_parts(description: str | None, *parts: Callable[[], None]) -> list[Ca
     if unknown := set(names) - set(by_name):
         parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(by_name)}")
     return [by_name[name] for name in names]
+
+
+def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
+    """Run the chosen parts on one thread, and without transformers' warnings."""
+    chosen = chosen_parts(description, *parts)
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    for part in chosen:
+        part()
 
 
 def spread(errors: Sequence[float]) -> list[str]:

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import torch
 import transformers
-from harness import chosen_parts, print_header, print_row, read
+from harness import print_header, print_row, read, run_parts
 from layouts import Job, settings_for
 from llama import BF16, llama, tokens
 from planning import SPEED_CASES, Case, deep, export_seconds, isolated
@@ -139,13 +139,5 @@ def published() -> None:
             show(name, UPDATE_BASELINE, 1 + added / _step_seconds(base), _step_seconds(row) / _step_seconds(base))
 
 
-def main() -> None:
-    parts = chosen_parts(__doc__, jobs, published)
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    for part in parts:
-        part()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, jobs, published)

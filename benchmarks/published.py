@@ -11,9 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
-import transformers
-from harness import DATA, chosen_parts, print_header, print_row, print_table, read, spread
+from harness import DATA, print_header, print_row, print_table, read, run_parts, spread
 from layouts import Job, Layout, our_seconds, step_seconds
 
 from autoparallel import InfeasibleError
@@ -171,13 +169,5 @@ def ranking() -> None:
         print_row(*group, len(rows), f"{min(measured) / first:.0%}", f"{statistics.correlation(*ranks):.2f}", outliers)
 
 
-def main() -> None:
-    parts = chosen_parts(__doc__, runs, ours, scaled, ideas, ranking)
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    for part in parts:
-        part()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, runs, ours, scaled, ideas, ranking)
