@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor.debug import CommDebugMode
 
+from autoparallel.integrations.optimizers.steps import watch_optimizers
 from tests.dtensors.placing import LAYOUTS, assert_holds, place, values
 
 SHAPES = [(12, 6), (5, 3), (1, 4), (7,), ()]
@@ -44,8 +45,9 @@ def reloaded(state):
 
 
 def _optimize(mesh, offsets):
+    watch_optimizers()  # as every parallel module does
     for (cls, options), offset in ((each, offset) for each in _optimizers() for offset in offsets):
-        is_muon = cls.__name__ == "Muon"  # it takes matrices only, and computes in bfloat16
+        is_muon = cls.__name__ == "Muon"  # it takes matrices only
         plain, ours, codes = _pairs(mesh, SHAPES[:3] if is_muon else SHAPES, offset)
         optimizers, placements = (cls(plain, **options), cls(ours, **options)), [q.placements for q in ours]
         for step in range(3):
@@ -54,7 +56,7 @@ def _optimize(mesh, offsets):
                 optimizer.step()
                 optimizer.load_state_dict(reloaded(optimizer.state_dict()) if step == 1 else optimizer.state_dict())
         for p, q in zip(plain, ours, strict=True):
-            assert_holds(q, p, f"{cls.__name__} {options} {q.placements}", rtol=1e-5, atol=2e-3 if is_muon else 1e-6)
+            assert_holds(q, p, f"{cls.__name__} {options} {q.placements}", rtol=1e-5, atol=1e-6)
         assert [q.placements for q in ours] == placements
 
 
