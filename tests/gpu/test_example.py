@@ -31,8 +31,8 @@ def test_distilgpt2_learns_in_bf16_through_the_stand_ins(kernel, options):
 @pytest.mark.sweep
 @pytest.mark.parametrize("options", [[], ["--compile"]], ids=["eager", "compiled"])
 def test_the_trainer_learns_in_bf16_through_the_stand_ins(options, tmp_path, monkeypatch):
-    """Short padded rows go to the efficient kernel, also on a GPU that prefers cuDNN."""
+    """Without flash attention, each unpadded row goes to the efficient kernel, also on a GPU that prefers cuDNN."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     printed = learn("cudnn", "finetune.py", f"--out={tmp_path / 'out'}", "--batch=2", "--length=32", *options)
-    assert "'efficient_backward': 24" in printed, "six layers, four steps"
+    assert "'efficient_backward': 48" in printed, "two rows, six layers, four steps"
     assert any((tmp_path / "inductor").rglob("*.so")) == bool(options)
