@@ -10,6 +10,7 @@ import numpy as np
 
 from autoparallel.microbatches.configs import MicrobatchConfigs, Ranked
 from autoparallel.microbatches.loop import NoMicrobatchesError, stages_of
+from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.microbatches.workload import LoopWorkload, proof_of, require_loss
 from autoparallel.options import AUTO
 from autoparallel.search.clock import Clock
@@ -72,6 +73,19 @@ def _solve_configs(ranked: list[Ranked], fastest: Fastest, settings: Settings, c
             budget = constraints.budget(settings, config.mesh, stages_of(config.mesh, config.loop.stage_axis))
             leanest = min(leanest or math.inf, least_nbytes)
             ranked = _fitting_first(ranked, least_nbytes * budget / needed)
+        elif is_surprising:
+            ranked = _unlike_first(ranked, config)
+
+
+def _unlike_first(ranked: list[Ranked], solved: MicrobatchConfig) -> list[Ranked]:
+    """Put first the best that differs from `solved` in more than its batch axes. The others may share its error."""
+
+    def outline(config: MicrobatchConfig) -> tuple[object, ...]:
+        axes = config.loop.stage_axis, config.tensor_axis, config.context_axis
+        return config.loop.count, config.order, *(axis is not None and config.mesh[axis] for axis in axes)
+
+    at = next((at for at, each in enumerate(ranked) if outline(each.config) != outline(solved)), 0)
+    return ranked[at : at + 1] + ranked[:at] + ranked[at + 1 :]
 
 
 def _fitting_first(ranked: list[Ranked], most_nbytes: float) -> list[Ranked]:

@@ -11,7 +11,9 @@ from autoparallel import AutoParallel, InfeasibleError, Plan, auto_parallel, pla
 from autoparallel.cost.cluster import PRESETS
 from autoparallel.microbatches import search
 from autoparallel.microbatches.guess import Guess
+from autoparallel.microbatches.loop import Order
 from autoparallel.plans.report.html import render
+from autoparallel.search.fastest import Fastest
 from tests import models
 from tests.models import BF16
 from tests.parity import assert_same, step
@@ -51,6 +53,22 @@ def test_more_microbatches_are_tried_when_the_guess_misses_memory():
     ):
         found = plan(*job, microbatches="auto", outputs=("loss",), roles=("fsdp",))
     assert found.microbatches >= 8 and found.peak_memory <= 2 << 30
+
+
+def test_a_wrong_guess_is_not_followed_by_the_same_pipeline_on_other_axes():
+    def guessed(self, config, budget):
+        is_favoured = config.loop.stage_axis == 0 and config.mesh[0] == 2 and config.order == Order()
+        is_favoured &= config.loop.count == 2 and config.tensor_axis is config.context_axis is None
+        return (1e-6 * len(config.mesh) if is_favoured else 1e-4), 0
+
+    with (
+        mock.patch.object(Guess, "of", guessed),
+        mock.patch.object(search, "_MOST_CONFIGS", 2),
+        mock.patch.object(Fastest, "solve", autospec=True, side_effect=Fastest.solve) as solve,
+    ):
+        plan(*large(layers=2), 8, "h100", BF16, microbatches="auto", outputs=("loss",))
+    first, second = (call.args[1] for call in solve.call_args_list if not call.args[1].is_plain)
+    assert first.mesh == (2, 4) and guessed(None, second, 0)[0] == 1e-4
 
 
 def test_weights_travel_once_a_step_unless_memory_is_short():
