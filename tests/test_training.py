@@ -13,8 +13,7 @@ from tests.parity import TOLERANCE, by_batch, check_parity, mapped, relative_err
 MODELS = [models.llama, models.gpt2]
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("build", MODELS)
+@pytest.mark.parametrize("build", [pytest.param(models.llama, marks=pytest.mark.quick), models.gpt2])
 def test_loss_and_gradients_equal_one_process_on_two_axes(ranks, build, record_property):
     error = max(ranks.run(check_parity, (2, 2), build, seeds=(0, 1, 2)))
     record_property("error", error)

@@ -293,10 +293,11 @@ def _tell(mesh, story, kind):
 
 
 def _cases():
-    """CI runs the quick stories and those about checkpoints as every kind, and the others as one kind each, in turn."""
+    """CI tells each story as one kind, in turn, and those about checkpoints as all. A quick one runs with regions."""
     for at, each in enumerate(story):
-        told, marks = (each, []) if callable(each) else (*each.values, each.marks)
+        told, quick = (each, []) if callable(each) else (*each.values, each.marks)
         for kind in KINDS:
+            marks = quick if kind == REGIONS else []
             is_in_ci = marks or "checkpoints" in told.__name__ or kind == KINDS[at % len(KINDS)]
             yield pytest.param(told, kind, marks=marks if is_in_ci else pytest.mark.sweep)
 

@@ -74,9 +74,7 @@ def _compiled(mesh, backend):
         assert_same(seeded_step(module, inputs, mesh, compiled), seeded_step(module, inputs, mesh))
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("aot_eager", marks=pytest.mark.quick), pytest.param("ours", marks=SWEEP)]
-)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("ours", marks=SWEEP)])
 def test_a_compiled_step_takes_the_tiles_of_each_batch(ranks, backend):
     ranks.run(_compiled, (2,), backend, timeout=1200)
 
