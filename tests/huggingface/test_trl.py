@@ -125,7 +125,7 @@ def grpo(wrap, folder, scores=False, **changes):
 
 
 def distillation(wrap, folder):
-    torch.manual_seed(1)
+    torch.manual_seed(2)  # under seed 1, two tokens tie in one draw, and rounding picks between them
     teacher = zoo.text("CausalLM", "llama", num_hidden_layers=1, initializer_range=0.2)[0]
     return _trainer(wrap, folder, "Distillation", _prompts, given={"teacher_model": teacher}, max_completion_length=5)
 
