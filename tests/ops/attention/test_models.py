@@ -49,7 +49,7 @@ def _by_cudas_kernels(mesh, kind, kernel):
         actual = seeded_step(parallel(model, inputs, mesh, 1, mp_policy=policy, cluster="h100"), inputs, mesh)
     widened = {key: x.float() if torch.is_tensor(x) and x.is_floating_point() else x for key, x in actual.items()}
     assert_same(widened, expected, *[5e-2] * bool(policy))
-    return calls[f"{kernel}_backward"]
+    return calls[f"{kernel}_backward"] + calls["varlen_backward"]  # flash takes packed rows as one call
 
 
 @pytest.mark.parametrize(
