@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -27,11 +28,17 @@ class OnStage(Shard):
         object.__setattr__(self, "stage", stage)  # an older `Shard` is frozen
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OnStage) and (other.stage, other.dim) == (self.stage, self.dim)
+        return self._equals(other)
 
     def __ne__(self, other: object) -> bool:
-        # A new DTensor's spec checks with `!=` that each placement is a `Shard` of its dimension, which this one is.
-        return other.dim != self.dim if type(other) is Shard else not self == other
+        return not self._equals(other)
+
+    def _equals(self, other: object) -> bool:
+        if type(other) is Shard:
+            # A new DTensor's spec asserts that each placement equals a `Shard` of its dimension, to check their order.
+            # Any other caller must see the difference, or it would take one layout's shards for the other's.
+            return other.dim == self.dim and sys._getframe(2).f_code.co_name == "_verify_shard_order"
+        return isinstance(other, OnStage) and (other.stage, other.dim) == (self.stage, self.dim)
 
     def __hash__(self) -> int:
         return hash((self.stage, self.dim))

@@ -81,6 +81,7 @@ def _held(mesh, is_tied):
     assert_same(full_state_dict(module, every_rank=True), model.state_dict())
     homes = [each.placements[-1] for each in module.layers.parameters()]
     assert set(homes) == {OnStage(0), OnStage(1)} and module.scale.placements[-1] == Replicate()
+    assert all(home != Shard(0) and Shard(0) not in [home] for home in homes)
     for parameter, home in zip(module.layers.parameters(), homes, strict=True):
         for tensor in (parameter, parameter.grad, optimizers[0].state[parameter]["exp_avg"]):
             assert bool(tensor.to_local().numel()) == (stage == home.stage)
