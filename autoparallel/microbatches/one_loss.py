@@ -84,7 +84,7 @@ def _require_scalable(nodes: Sequence[Node], scaled: set[Value], zeros: set[Valu
                     "In float16, backward needs the loss's scale, which microbatches do not know in time. Use bfloat16."
                 )
             own = spec_of(node).is_proportional
-            if not (own(node, scaled, _require_scalable) if own else is_proportional(node, scaled, zeros)):
+            if not (own(node, scaled, zeros, _require_scalable) if own else is_proportional(node, scaled, zeros)):
                 raise _not_proportional(node)
             scaled.update(node.values)
 

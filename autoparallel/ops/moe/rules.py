@@ -146,17 +146,19 @@ def first_dispatch(node: Node) -> Callable[..., Tensor]:
 
 
 def is_proportional(
-    node: Node, outside: set[Value], follow: Callable[[list[Node], set[Value], set[Value]], None]
+    node: Node,
+    scaled_outside: set[Value],
+    zeros_outside: set[Value],
+    follow: Callable[[list[Node], set[Value], set[Value]], None],
 ) -> bool:
-    """Return whether the experts' backward is proportional to its operands that are among `outside`.
+    """Return whether the experts' backward is proportional to its operands that are among `scaled_outside`.
 
     `follow` is given ordinary nodes, the values that are proportional and those that are zeros. It adds to both sets.
     """
-    half, zeros = node["program"].backward, set[Value]()
-    pairs = zip(
-        [*half.tokens, *half.stacks, *half.shared], [*node["tokens"], *node["stacks"], *node["shared"]], strict=True
-    )
-    scaled = {inner for inner, given in pairs if given in outside}
+    half, operands = node["program"].backward, [*node["tokens"], *node["stacks"], *node["shared"]]
+    pairs = list(zip([*half.tokens, *half.stacks, *half.shared], operands, strict=True))
+    scaled = {inner for inner, given in pairs if given in scaled_outside}
+    zeros = {inner for inner, given in pairs if given in zeros_outside}
     for line in half.lines:
         if line.role == PLAIN:
             own = line.as_node()

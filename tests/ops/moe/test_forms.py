@@ -98,6 +98,6 @@ def _in_microbatches(mesh, form):
     check_parity(mesh, functools.partial(mixture, form, rows=5), seeds=(0, 1), **options)
 
 
-@pytest.mark.parametrize("form", [pytest.param(form, marks=[SWEEP] * (form != "gathered")) for form in ROUTED])
+@pytest.mark.parametrize("form", [pytest.param(form, marks=[SWEEP] * (form != "one_hot")) for form in ROUTED])
 def test_each_form_has_exact_microbatches_in_a_pipeline(ranks, form):
     ranks.run(_in_microbatches, (2, 2), form)
