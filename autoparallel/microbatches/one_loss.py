@@ -13,8 +13,8 @@ from autoparallel.ir.rewrite import total_weight
 from autoparallel.ir.tangents import idle_nodes
 from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.ops.idle import require_idle_zeros
-from autoparallel.ops.linearity import gives_zeros, is_proportional, needs_loss_scale
-from autoparallel.ops.registry import rule_of, spec_of
+from autoparallel.ops.linearity import find_nonlinear, gives_zeros, needs_loss_scale
+from autoparallel.ops.registry import rule_of
 from autoparallel.ops.rule import Rule
 
 aten = torch.ops.aten
@@ -83,9 +83,8 @@ def _require_scalable(nodes: Sequence[Node], scaled: set[Value], zeros: set[Valu
                 raise NoMicrobatchesError(
                     "In float16, backward needs the loss's scale, which microbatches do not know in time. Use bfloat16."
                 )
-            own = spec_of(node).is_proportional
-            if not (own(node, scaled, zeros, _require_scalable) if own else is_proportional(node, scaled, zeros)):
-                raise _not_proportional(node)
+            if cause := find_nonlinear(node, scaled, zeros):
+                raise _not_proportional(cause)
             scaled.update(node.values)
 
 

@@ -24,7 +24,7 @@ def require_idle_zeros(graph: Graph, idle: Collection[Node]) -> None:
                         f"The backward of {node.module or 'the model'} ({node.source}) is not linear in the gradient "
                         "of an output that gets none. Use that output in the loss, even if with a weight of 0."
                     )
-        elif node.inputs and node.values and not spec_of(node).is_proportional:
+        elif node.inputs and node.values and not spec_of(node).find_nonlinear:
             zeros = {value for value in node.operands if value.node in idle and value not in others}
             if not gives_zeros(node, zeros):
                 found = result_ranges(node, [ZERO if value in zeros else FINITE for value in node.operands])

@@ -12,7 +12,7 @@ import torch
 
 from autoparallel.ir.kinds import OWN_TERM
 from autoparallel.ir.nodes import SHARE, Node, Value, is_inexact
-from autoparallel.ops.registry import qualified, rule_of
+from autoparallel.ops.registry import qualified, rule_of, spec_of
 
 GROUPS: dict[str, list[tuple[str, ...]]] = {}
 _FILLS = {"aten::scalar_tensor": "s", "aten::full": "fill_value"}
@@ -102,13 +102,22 @@ def gives_zeros(node: Node, zeros: Container[Value]) -> bool:
     return any(all(node.operands[at] in zeros for at in group) for group in linear_groups(node))
 
 
-def is_proportional(node: Node, scaled: Container[Value], zeros: Container[Value]) -> bool:
-    """Return whether multiplying the `scaled` values by a number multiplies a node's results by it."""
+def find_nonlinear(node: Node, scaled: Container[Value], zeros: Container[Value]) -> Node | None:
+    """Return None if multiplying the `scaled` values by a number multiplies a node's results by it.
+
+    Otherwise return the op that prevents it, which is the node itself unless that holds other ops.
+    """
     if any(value in scaled for value in node.scalars):
-        return False
+        return node
+    if own := spec_of(node).find_nonlinear:
+        return own(node, scaled, zeros)
     given = {at for at, value in enumerate(node.operands) if value in scaled}
     vanishing = given | {at for at, value in enumerate(node.operands) if value in zeros}
-    return any(given <= {*group} <= vanishing for group in linear_groups(node))
+    return None if any(given <= {*group} <= vanishing for group in linear_groups(node)) else node
+
+
+def is_proportional(node: Node, scaled: Container[Value], zeros: Container[Value]) -> bool:
+    return find_nonlinear(node, scaled, zeros) is None
 
 
 def needs_loss_scale(value: Value) -> bool:

@@ -54,8 +54,7 @@ class OpSpec:
         makes_state_alone: Whether the op does less work when only its last result, the state, is read.
         is_random: Returns whether a node draws random numbers, by position and whatever its operands' strides.
         follow_padding: Takes the place of the rule in the proof that padding changes nothing.
-        is_proportional: Takes the place of the op's linearity in the proof that backward is proportional to the loss's
-            gradient.
+        find_nonlinear: Takes the place of `linearity.find_nonlinear`, for an op that holds other ops.
         details: Returns entries for `Plan.details`, once for each plan whose graph has the op.
     """
 
@@ -72,7 +71,7 @@ class OpSpec:
     makes_state_alone: bool = False
     is_random: Callable[[Node], bool] | None = None
     follow_padding: Callable[..., Any] | None = None
-    is_proportional: Callable[..., bool] | None = None
+    find_nonlinear: Callable[..., Node | None] | None = None
     details: Callable[..., Any] | None = None
 
 

@@ -93,6 +93,42 @@ def test_a_model_computes_only_the_tokens_that_it_needs(ranks, name):
     assert padding and share < CASES[name][2]
 
 
+class _Leaking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, leak):
+        ctx.leak = leak
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (gradient + ctx.leak if ctx.leak else 2 * gradient), None
+
+
+class _Activation(torch.nn.Module):
+    def __init__(self, leak):
+        super().__init__()
+        self.leak = leak
+
+    def forward(self, x):
+        return _Leaking.apply(x, self.leak)
+
+
+def _experts_with_a_backward(mesh, leak):
+    def build():
+        model = tiny("qwen3_moe", **SIZES | {"num_hidden_layers": 1}, **_EXPERTS)()
+        model.model.layers[0].mlp.experts.act_fn = _Activation(leak)
+        return model
+
+    _, (ours, ddp) = train_beside_ddp(mesh, build, random_rows, steps=2)
+    return ours.flops / ddp.flops
+
+
+@pytest.mark.parametrize("leak", [0.01, pytest.param(0, marks=pytest.mark.sweep)])
+def test_experts_keep_their_padding_if_their_backward_gives_it_a_gradient(ranks, leak):
+    shares = ranks.run(_experts_with_a_backward, (2,), leak)
+    assert leak or sum(shares) < 1.5
+
+
 def _uneven(mesh, **options):
     lengths = [[[24, 22, 23, 21], [3, 2, 4, 5], [9, 2]], [[3, 4, 3, 2], [30, 27, 26, 25], [2, 3]]]
     batches = (rows(each[dist.get_rank() % 3]) for each in lengths * 2)

@@ -16,4 +16,4 @@ _EXPERTS = replace(_ROUTED, rule=rules.experts, follow_padding=follow_padding, h
 # Routing is never recomputed, since that would make the host wait for the device again.
 register(ROUTE, replace(_ROUTED, is_state=is_last_result, may_recompute=False))
 register(EXPERTS, replace(_EXPERTS, is_state=is_last_result, makes_state_alone=True, details=imbalance_details))
-register(EXPERTS_BACKWARD, replace(_EXPERTS, is_proportional=rules.is_proportional))
+register(EXPERTS_BACKWARD, replace(_EXPERTS, find_nonlinear=rules.find_nonlinear))

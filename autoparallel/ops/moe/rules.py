@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoparallel.ir.nodes import Node, Value
+from autoparallel.ops import linearity
 from autoparallel.ops.local import LocalOp
 from autoparallel.ops.moe.interpreter import Interpreter
 from autoparallel.ops.moe.program import GROUPED, PLAIN, Half, Line, Program
@@ -145,28 +146,22 @@ def first_dispatch(node: Node) -> Callable[..., Tensor]:
     return run
 
 
-def is_proportional(
-    node: Node,
-    scaled_outside: set[Value],
-    zeros_outside: set[Value],
-    follow: Callable[[list[Node], set[Value], set[Value]], None],
-) -> bool:
-    """Return whether the experts' backward is proportional to its operands that are among `scaled_outside`.
-
-    `follow` is given ordinary nodes, the values that are proportional and those that are zeros. It adds to both sets.
-    """
+def find_nonlinear(node: Node, scaled_outside: Container[Value], zeros_outside: Container[Value]) -> Node | None:
+    """Return the op that keeps the experts' backward from being proportional to its operands in `scaled_outside`."""
     half, operands = node["program"].backward, [*node["tokens"], *node["stacks"], *node["shared"]]
     pairs = list(zip([*half.tokens, *half.stacks, *half.shared], operands, strict=True))
     scaled = {inner for inner, given in pairs if given in scaled_outside}
     zeros = {inner for inner, given in pairs if given in zeros_outside}
     for line in half.lines:
         if line.role == PLAIN:
-            own = line.as_node()
-            follow([own], scaled, zeros)
-            for found in (scaled, zeros):
-                found.update(line.writes if not found.isdisjoint(own.values) else ())
+            if linearity.gives_zeros(own := line.as_node(), zeros):
+                zeros.update(line.writes)
+            elif not scaled.isdisjoint(own.inputs):
+                if linearity.find_nonlinear(own, scaled, zeros) or any(map(linearity.needs_loss_scale, own.values)):
+                    return own
+                scaled.update(line.writes)
         elif count := sum(value in scaled for value in line.reads):  # a product, a lookup or a sum
             if count > 1:
-                return False
+                return node
             scaled.update(line.writes)
-    return {*half.rows, *half.sums} <= scaled | zeros
+    return None if {*half.rows, *half.sums} <= scaled | zeros else node

@@ -14,7 +14,7 @@ from autoparallel.ir.kinds import ATTENTION, ATTENTION_BACKWARD, NLL_LOSSES, ate
 from autoparallel.ir.nodes import Node, Value, is_plain_sum
 from autoparallel.ops.attention.varlen import Listed
 from autoparallel.ops.linearity import gives_zeros, is_proportional
-from autoparallel.ops.registry import is_heavy, is_kernel_state, spec_of
+from autoparallel.ops.registry import is_heavy, is_kernel_state
 from autoparallel.passes.unpadding.demands import TokenSet
 from autoparallel.passes.unpadding.needs import Listing, mask_on
 from autoparallel.passes.unpadding.places import Passage, Place, Places, resized, slice_start
@@ -211,7 +211,7 @@ class Flattener:
         if not (all(results) or gradients):  # a sum over the tokens, of something that is not zero at the others
             return None
         if not self._trusts_backward and not self._gradients.isdisjoint(node.inputs):
-            is_linear = is_proportional(node, self._gradients, self._zeros) or spec_of(node).is_proportional
+            is_linear = is_proportional(node, self._gradients, self._zeros)
             if not (is_linear and (gradients or self._sets[form.tokens].is_loss)):
                 return None
         return copied
