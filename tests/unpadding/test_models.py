@@ -150,6 +150,36 @@ def test_rows_move_to_idle_ranks_and_the_loss_runs_on_labelled_tokens(ranks, sha
     assert "% padding" in report and "Left out until read: cache" in report
 
 
+class _ClipsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-3, 1e-3)
+
+
+class _Clipped(torch.nn.Linear):
+    def forward(self, x):
+        return torch.nn.functional.linear(x, _ClipsItsGradient.apply(self.weight))
+
+
+def _clipped_by_each_rank(mesh):
+    def build():
+        model = llama(num_hidden_layers=1)()
+        model.model.layers[0].mlp.down_proj.__class__ = _Clipped
+        return model
+
+    lengths = [[24, 22, 23, 21], [3, 2, 4, 5]][dist.get_rank()]
+    model, _ = train_beside_ddp(mesh, build, lambda: rows(lengths), steps=3)
+    assert plan_of(model).padding
+
+
+def test_rows_stay_on_their_rank_if_a_custom_backward_sees_the_ranks_own_sum(ranks):
+    ranks.run(_clipped_by_each_rank, (2,))
+
+
 def _warm(mesh):
     model, _ = train_beside_ddp(mesh, llama(), functools.partial(random_rows, longest=60), steps=10)
     return in_place_of(model).regions[model].graphs.count

@@ -80,6 +80,7 @@ class Unpadding:
         self.counts = self._asked if len(self._asked) == len(counts) else tuple(map(bucket, counts))
         # An op from outside torch may have any backward.
         is_usual = all(node.op is None or node.kind.startswith(("aten::", "autoparallel::")) for node in nodes)
+        is_trusted = self._trusts_backward and is_usual
         flattener = Flattener(
             places,
             self.masks,
@@ -87,7 +88,7 @@ class Unpadding:
             self.sets,
             self.counts,
             lambda node: sizes[self.patterns.index(patterns[node])],
-            self._trusts_backward and is_usual,
+            is_trusted,
         )
         for node in nodes:
             flattener.add(node)
@@ -96,8 +97,9 @@ class Unpadding:
             return None
         flat, self.feeds = without_dead(flattener.nodes), flattener.feeds
         replaced.update({value: flattener.version(value) for node in nodes for value in node.values})
-        lists = [pattern[1:] for pattern in self.patterns]
-        self.mobility = mobility_of(flat, flattener.flat, self.sets, self.counts, lists, self.masks, places.rule)
+        if is_trusted:  # any other backward may depend on which rank has summed which rows, as one that clips does
+            lists = [pattern[1:] for pattern in self.patterns]
+            self.mobility = mobility_of(flat, flattener.flat, self.sets, self.counts, lists, self.masks, places.rule)
         self.is_free = _padded_share(nodes, listed, places) < _FREE_SHARE
         return flat
 
