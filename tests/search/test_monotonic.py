@@ -71,7 +71,7 @@ def tokens_per_second(devices, sizes, rows, memory, network, node, mesh, **optio
 SAMPLE = {(2, "memory"), (2, "network"), (2, "microbatches")}
 CASES = [
     pytest.param(seed, name, marks=[pytest.mark.sweep] * ((seed, name) not in SAMPLE))
-    for seed in range(10)
+    for seed in range(12)
     for name, change in CHANGES.items()
     if (job := draw_job(seed)) | change(job) != job
 ]
