@@ -93,15 +93,15 @@ def test_a_model_computes_only_the_tokens_that_it_needs(ranks, name):
     assert padding and share < CASES[name][2]
 
 
-class _Leaking(torch.autograd.Function):
+class _ChangesGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, leak):
-        ctx.leak = leak
+    def forward(ctx, x, change):
+        ctx.change = change
         return x.clone()
 
     @staticmethod
     def backward(ctx, gradient):
-        return (gradient + ctx.leak if ctx.leak else 2 * gradient), None
+        return ctx.change(gradient), None
 
 
 class _Activation(torch.nn.Module):
@@ -110,7 +110,7 @@ class _Activation(torch.nn.Module):
         self.leak = leak
 
     def forward(self, x):
-        return _Leaking.apply(x, self.leak)
+        return _ChangesGradient.apply(x, lambda gradient: gradient + self.leak if self.leak else 2 * gradient)
 
 
 def _experts_with_a_backward(mesh, leak):
@@ -150,19 +150,10 @@ def test_rows_move_to_idle_ranks_and_the_loss_runs_on_labelled_tokens(ranks, sha
     assert "% padding" in report and "Left out until read: cache" in report
 
 
-class _ClipsItsGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, weight):
-        return weight.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.clamp(-1e-3, 1e-3)
-
-
 class _Clipped(torch.nn.Linear):
     def forward(self, x):
-        return torch.nn.functional.linear(x, _ClipsItsGradient.apply(self.weight))
+        weight = _ChangesGradient.apply(self.weight, lambda gradient: gradient.clamp(-1e-3, 1e-3))
+        return torch.nn.functional.linear(x, weight)
 
 
 def _clipped_by_each_rank(mesh):
