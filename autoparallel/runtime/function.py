@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 from autoparallel.runtime.base_program import Around, BackwardCall, BaseProgram, Call
 from autoparallel.runtime.room import explaining_exhaustion
 from compat.eager.autocast import without_autocast
-from compat.eager.autograd import SavedValues, accumulating_leaves, spare_hooks
+from compat.eager.autograd import SavedValues, accumulating_leaves
+from compat.eager.leaf_hooks import spare_hooks
 
 
 def run_program(program: BaseProgram, call: Call, around: Around, tensors: list[Tensor]) -> list[Tensor]:

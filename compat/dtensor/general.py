@@ -14,6 +14,7 @@ from compat.dtensor.collectives import agreed, from_first, moved, moved_copy
 from compat.dtensor.layouts import PENDING, Home, Layout, Splits, has_own_losses, layout_for, layout_of
 from compat.dtensor.rules import Labels, Rule, rule_for
 from compat.dtensor.tensor import MIXED, ExactDTensor, after_write, agreed_gradient, mirror_of, plain, supported, wrap
+from compat.eager.leaf_hooks import convert_gradients
 from compat.ops import call_arguments, has_tag, name_arguments
 from compat.ops.writes import mapped, results_of, tensors_of, written_arguments
 
@@ -183,12 +184,5 @@ def _on_gradient(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
         node.register_prehook(
             lambda all_: tuple(convert(x) if at == number and x is not None else x for at, x in enumerate(all_))
         )
-    elif not any(isinstance(hook, _LeafHook) for hook in (tensor._backward_hooks or {}).values()):
-        tensor.register_hook(_LeafHook(convert))
-
-
-class _LeafHook(NamedTuple):
-    convert: Callable[[Tensor], Tensor]
-
-    def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else self.convert(gradient)
+    else:
+        convert_gradients(tensor, convert)

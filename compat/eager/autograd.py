@@ -82,8 +82,13 @@ def leaving_checkpoints() -> Iterator[None]:
         raise
 
 
+def backward_id() -> int:
+    """Return a number that tells the running backward from all others, or -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -182,19 +187,3 @@ def accumulating_leaves(ctx: Any, names: Sequence[T]) -> dict[T, Tensor]:
                 if torch._C._will_engine_execute_node(node):
                     found[name] = leaf
     return found
-
-
-def spare_hooks(ctx: Any, gradients: Sequence[Tensor | None]) -> None:
-    """Make the hooks of each leaf whose gradient is None skip that None.
-
-    The engine would call them with it, whereas eager mode never reaches them.
-    """
-    for (node, _), gradient in zip(ctx.next_functions, gradients, strict=True):
-        hooks: Any = node.variable._backward_hooks if gradient is None and hasattr(node, "variable") else None
-        for key, hook in (hooks or {}).items():
-            if getattr(hook, "func", None) is not _unless_none:
-                hooks[key] = functools.partial(_unless_none, hook)
-
-
-def _unless_none(hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
-    return None if gradient is None else hook(gradient)

@@ -228,6 +228,39 @@ def hooks_see_each_ranks_values(way):
     yield {"calls": len(seen)}
 
 
+def _clip_in_place(gradient):
+    gradient.data.clamp_(-0.01, 0.01)
+
+
+@story.quick
+def hooks_on_parameters_get_each_ranks_gradient(way):
+    model, seen = Net(way.kind), []
+    clipping = model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    yield from way.steps(way.wrap(model), count=1)
+    clipping.remove()
+    yield from way.steps(model, count=1)
+    up, down = model.blocks[0].up, model.blocks[0].down
+    up.weight.register_hook(_clip_in_place)
+    up.weight.register_hook(lambda gradient: gradient / gradient.norm())
+    down.weight.register_hook(lambda gradient: gradient.sign() + 0.1 * down.weight.detach())
+    if dist.get_rank():
+        model.blocks[1].up.bias.register_hook(lambda gradient: seen.append(gradient.clone()))
+    yield from way.steps(model, run=lambda x: model(x) + model(2 * x) + model(model(x)), count=1)
+    output = model(way.batch()) * model(way.batch())
+    way.backward(output.sum(), retain_graph=True)
+    way.backward(output.square().sum())
+    yield snapshot(model) | {f"seen {at}": each for at, each in enumerate(seen)}
+
+
+@story
+def hooks_on_parameters_in_checkpoints(way):
+    for is_reentrant in (False, True):
+        model = way.net(around=functools.partial(checkpoint, use_reentrant=is_reentrant))
+        for parameter in model.parameters():
+            parameter.register_hook(torch.sign)
+        yield from way.steps(model, run=lambda x, model=model: model(model(x.requires_grad_())), count=1)
+
+
 @story
 def the_model_checkpoints_its_blocks(way):
     for is_reentrant in (False, True):
@@ -307,3 +340,57 @@ def test_a_story_ends_as_under_ddp(ranks, story, kind):
     planned, _ = ranks.run(_tell, (2,), story, kind, timeout=120)
     if "checkpoints" not in story.__name__:
         assert ("" in planned, bool(planned)) == (kind == GRAPH, kind != PYTHON)
+
+
+def _hook_gets_an_average(mesh, hook, is_late):
+    model = autoparallel.parallelize(Net(GRAPH), mesh)
+    weight, x = model.head.weight, Plain(mesh, GRAPH).batch()
+    if not is_late:
+        weight.register_hook(hook)
+    loss = model(x).square().mean() + (0 if is_late else weight.square().sum())
+    if is_late:
+        weight.register_hook(hook)
+    with pytest.raises(RuntimeError, match=r"A hook changes the gradient of head\.weight"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(("hook", "is_late"), [(torch.sign, False), (_clip_in_place, False), (_clip_in_place, True)])
+def test_a_hook_may_not_change_a_gradient_that_is_partly_averaged(ranks, hook, is_late):
+    ranks.run(_hook_gets_an_average, (2,), hook, is_late)
+
+
+def _hooked_plan(mesh):
+    model, x, seen = Net(GRAPH), Plain(mesh, GRAPH).batch(), []
+    model.head.bias.register_hook(seen.append)
+    strict = autoparallel.parallelize(Net(GRAPH), mesh, fullgraph=True)
+    (autoparallel.parallelize(model, mesh)(x).sum() + model.head.bias.sum()).backward()
+    torch.testing.assert_close(whole(model.head.bias.grad), torch.full((WIDTH,), 3.5 + 1))
+    torch.testing.assert_close(whole(seen[-1]), whole(model.head.bias.grad))
+    strict.head.bias.register_hook(seen.append)
+    with pytest.raises(autoparallel.CaptureError, match=r"head\.bias has a hook"):
+        strict(x)
+    plan = autoparallel.plan_of(model)
+    return plan.python, set(plan.regions)
+
+
+def test_the_plan_names_the_hook_that_keeps_a_part_in_python(ranks):
+    (python, regions), _ = ranks.run(_hooked_plan, (2,))
+    assert "head.bias has a hook" in python[""]
+    assert regions == {"blocks.0", "blocks.1"}
+
+
+def _hook_on_one_rank(mesh):
+    model = Net(GRAPH)
+    model.head.weight.register_hook(torch.sign)
+    x = torch.randn(3, WIDTH)
+    results = []
+    for wrap in (lambda each: each), functools.partial(autoparallel.parallelize, mesh=mesh):
+        wrap(model).zero_grad()
+        (model(x).square().mean() + model.head.weight.square().sum()).backward()
+        results.append({name: whole(each.grad).clone() for name, each in model.named_parameters()})
+    torch.testing.assert_close(*results)
+    return set(planned_calls(model))
+
+
+def test_a_hook_costs_a_single_rank_no_region(ranks):
+    assert ranks.run(_hook_on_one_rank, (1,))[0] == {""}

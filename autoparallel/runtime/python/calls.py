@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autoparallel.runtime.python.gatherer import Boundary, Gatherer, Pass, Tie
+from autoparallel.runtime.python.parameter_hooks import ParameterHooks
 from autoparallel.runtime.python.saved import Activations, saving
 from autoparallel.runtime.python.server import Point
 from autoparallel.runtime.python.units import units_of
@@ -40,7 +41,8 @@ class Calls:
         self.during: Pass | None = None
         self.token: Tensor | None = None
         self._parameter_ids: list[int] = []
-        self.gatherer = Gatherer(team, ())
+        self.hooks = ParameterHooks(team)
+        self.gatherer = Gatherer(team, (), self.hooks)
 
     def follow(self, extra: nn.Module | None = None) -> None:
         """Track the parameters that the model has now, and those of `extra`, a submodule that was taken out of it."""
@@ -52,7 +54,8 @@ class Calls:
         if self._parameter_ids != list(map(id, parameters)):
             shardings = {id(each): self.state.sharding_of(each) for each in parameters}
             self._parameter_ids = list(map(id, parameters))
-            self.gatherer = Gatherer(self.team, units_of(root, shardings))
+            self.gatherer = Gatherer(self.team, units_of(root, shardings), self.hooks)
+            self.hooks.follow(root)
 
     @contextlib.contextmanager
     def opened(self, what: str | None) -> Iterator[None]:
@@ -63,6 +66,7 @@ class Calls:
         server, peers = self.gatherer.server, self.team.peers
         if what and not in_backward():
             server.abandon()
+            self.hooks.begin_call()
         self.is_open = True
         try:
             with peers.propagate_errors():
@@ -125,6 +129,7 @@ class Calls:
         server = self.gatherer.server
         if not (self.depth or server.is_backward):
             server.is_backward = True
+            self.hooks.refresh()
             self.tables.intercept(True)
             after_backward(self._end)
 

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoparallel.runtime.function import FirstOnly
+from autoparallel.runtime.python.parameter_hooks import ParameterHooks
 from autoparallel.runtime.python.server import Point, Server
 from autoparallel.runtime.python.units import Unit, nbytes_of
 from autoparallel.runtime.ranks.job import SUM, Team
 from autoparallel.runtime.ranks.peers import stable_hash
 from compat.distributed.dtensors import shards_of
-from compat.eager.autograd import AttributesAndHooks, accumulating_leaves, spare_hooks, will_run
+from compat.eager.autograd import AttributesAndHooks, accumulating_leaves, will_run
 from compat.eager.gathered import as_gathered
+from compat.eager.leaf_hooks import spare_hooks
 from compat.python.guards import checksum
 from compat.python.hooks import versions
 
@@ -76,8 +78,8 @@ class Pass:
 class Gatherer:
     """Gathers units of weights on demand, and keeps the last few that were used, or as many as fit in `room` bytes."""
 
-    def __init__(self, team: Team, units: Sequence[Unit]) -> None:
-        self.team, self.server, self.room = team, Server(team, units), 0
+    def __init__(self, team: Team, units: Sequence[Unit], hooks: ParameterHooks) -> None:
+        self.team, self.server, self.hooks, self.room = team, Server(team, units), hooks, 0
         self.places = {id(each): Place(unit, at) for unit in units for at, each in enumerate(unit.parameters)}
         self.used: set[int] = set()  # the ids of the parameters that have got a gradient on this rank
         self._resident: OrderedDict[Unit, _Resident] = OrderedDict()
@@ -187,6 +189,9 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, token: Tensor, during: Pass, unit: Unit, trained: list[int], wholes: list[Tensor]) -> Any:
         ctx.set_materialize_grads(False)
         ctx.during, ctx.unit, ctx.trained = during, unit, trained
+        ctx.hooked = during.gatherer.hooks.among(unit.parameters)
+        for hooked in ctx.hooked.values():
+            hooked.own.nodes.add(ctx)
         ctx.averages = during.gatherer.team.local_loss != SUM
         during.gathers[unit].append(weakref.ref(ctx))
         return tuple(wholes)
@@ -197,6 +202,8 @@ class _Gather(torch.autograd.Function):
         during.begin()
         gatherer, waiting = during.gatherer, during.gathers[unit]
         for at, gradient in zip(ctx.trained, gradients, strict=True):
+            if at in ctx.hooked:
+                gradient = ctx.hooked[at].take_own(ctx, unit.parameters[at], gradient)
             if gradient is not None:
                 held = gatherer.server.unreduced.setdefault(unit, {})
                 term = gradient.detach().to_dense().resolve_conj()
@@ -221,6 +228,13 @@ class _Anchor(torch.autograd.Function):
 
 class _Deliver(_Anchor):
     """An anchor whose backward waits for all ranks and all reductions, and gives the parameters their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, during: Pass, *parameters: Tensor) -> Tensor:
+        ctx.hooked = during.gatherer.hooks.among(parameters)
+        for hooked in ctx.hooked.values():
+            hooked.averaged.nodes.add(ctx)
+        return _Anchor.forward(ctx, during, *parameters)
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
@@ -249,11 +263,12 @@ class _Deliver(_Anchor):
                 else:
                     gradients[at] = gradient
         server.reduced.clear()
+        for at, parameter in enumerate(parameters):
+            if gradients[at] is not None and torch.is_grad_enabled():
+                gradients[at] = FirstOnly.apply(gradients[at], parameter)
+            if at in ctx.hooked:
+                gradients[at] = ctx.hooked[at].take_averaged(ctx, parameter, gradients[at])
         spare_hooks(ctx, gradients)
-        if torch.is_grad_enabled():
-            gradients = [
-                None if x is None else FirstOnly.apply(x, own) for x, own in zip(gradients, parameters, strict=True)
-            ]
         return None, *gradients
 
 

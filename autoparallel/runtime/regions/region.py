@@ -72,6 +72,7 @@ class Region:
         self.name = path or type(module).__name__
         self.point = Point(f"a call of {self.name}", number)
         self.reasons: dict[bool, str] = {}
+        self.passing_reason = ""  # why the latest call with gradients ran as Python on this rank, though others may not
         mesh, settings = owner.team.mesh, owner.team.settings
         if path:  # these describe the whole model's call
             settings = dataclasses.replace(settings, output_dtype=None, offload="none", **OF_WHOLE_MODEL)
@@ -90,7 +91,7 @@ class Region:
         """Return the module's result, or `NOT_RUN` if this call has to run as Python."""
         owner, peers = self.owner, self.owner.team.peers
         mode = current_mode(owner.state.device)
-        if mode.grad in self.reasons:
+        if mode.grad in self.reasons or (mode.grad and self._has_hook()):
             return NOT_RUN
         with owner.suspended(), without_autocast():  # its casts are in the graph
             given = Given.of(mode, args, kwargs)
@@ -112,6 +113,15 @@ class Region:
                 return NOT_RUN
             assert found is not None
             return self._run(given, found, compiler, not standing.keeps_rows)
+
+    def _has_hook(self) -> bool:
+        """Return whether a parameter has a hook, which needs the rank's own gradient. A graph only has the average."""
+        first = next(iter(self.owner.hooks.among(self.module.parameters()).values()), None)
+        reason = f"{first.name} has a hook, which needs each rank's own gradient." if first else ""
+        if reason and reason != self.passing_reason:
+            self._announce(reason)
+        self.passing_reason = reason
+        return bool(reason)
 
     def _find(self, given: Given, largest_numel: int = 0) -> Found | None:
         plans = self.planning[given.mode.grad]
@@ -173,11 +183,14 @@ class Region:
         if self.owner.is_fullgraph or self._calls_apart > _APART_SHARE * self.calls:
             self._give_up(grad, "The ranks use different weights, or use them in a different order.")
 
-    def _give_up(self, grad: bool, reason: str) -> None:
+    def _announce(self, reason: str) -> None:
         if self.owner.is_fullgraph:
             raise CaptureError(f"{self.name} would run as Python, which fullgraph=True forbids. {reason}")
-        if not any(reason in each.reasons.values() for each in self.owner.regions.values()):
+        if not any(reason in (each.passing_reason, *each.reasons.values()) for each in self.owner.regions.values()):
             self.owner.say(f"{self.name} runs as Python. {reason}")
+
+    def _give_up(self, grad: bool, reason: str) -> None:
+        self._announce(reason)
         self.reasons[grad] = reason
         self.owner.given_up.append((self, grad))
         self.planning[grad].in_use = self.planning[grad].trial = None

@@ -11,8 +11,8 @@ from autoparallel.ir.sharding.placements import Codes
 from autoparallel.runtime.offload.residence import spill
 from autoparallel.runtime.ranks.job import Team
 from autoparallel.runtime.ranks.shards import Sharding, from_first_rank
-from autoparallel.runtime.state.copying import shard_hooks, unshard_hooks
 from autoparallel.runtime.state.entries import State
+from compat.eager.leaf_hooks import divert_hooks
 from compat.eager.modules import place_of
 from compat.eager.moved import hand_over, successor_of, take_back
 
@@ -36,7 +36,6 @@ def shard_in_place(model: nn.Module, storage: Mapping[str, Codes], team: Team) -
                 if not new.requires_grad:
                     spill(new, team.settings)
                 hand_over(tensor, new)
-                shard_hooks(new, sharding, team.rank)
                 former.append(tensor)
             elif not (is_meta or tensor.is_meta):
                 tensor.data, new = new, tensor
@@ -51,12 +50,12 @@ def make_whole(state: State, former: Sequence[Tensor], device: torch.device) -> 
     earlier, replaced = {id(successor_of(each)): each for each in former}, {}
     for entry in state.entries:
         tensor = entry.tensor
+        divert_hooks(tensor, None)
         if entry.is_plain:
             tensor.data = tensor.data.to(device)
             continue
         whole = take_back(earlier.get(id(tensor)), tensor, state.whole(entry).to(device, copy=True))
         whole.grad = None if tensor.grad is None else tensor.grad.full_tensor().to(device)  # type: ignore[attr-defined]
-        unshard_hooks(whole)
         replaced[id(tensor)] = whole
         for table, key in entry.places:
             table[key] = whole

@@ -18,7 +18,7 @@ LAST_PLANS: weakref.WeakKeyDictionary[nn.Module, Plan] = weakref.WeakKeyDictiona
 
 
 def _has_trained(runtime: InPlace) -> bool:
-    return any(True in region.plans or True in region.reasons for region in runtime.regions.values())
+    return any(True in each.plans or True in each.reasons or each.passing_reason for each in runtime.regions.values())
 
 
 def keep_plan(runtime: InPlace) -> None:
@@ -35,6 +35,7 @@ def plan_in_use(runtime: InPlace, advises: bool = True) -> Plan:
     regions, trains = list(runtime.regions.values()), _has_trained(runtime)
     plans = {region.path: region.plans[trains] for region in regions if trains in region.plans}
     python = {region.path: region.reasons[trains] for region in regions if trains in region.reasons}
+    python |= {each.path: each.passing_reason for each in regions if each.passing_reason and each.path not in plans}
     if "" in plans:
         return replace(plans[""], advice=runtime.regions[runtime.model].planning[True].advice() if advises else "")
     state, mesh, room = runtime.state, runtime.team.mesh, runtime.room

@@ -46,7 +46,7 @@ def distribute_model(model: nn.Module, constants: Iterable[torch.Tensor], job: J
         replica = copy_model(model, shards, memo)
         for parameter in model.parameters():
             dress(memo[id(parameter)], parameter, memo)
-            shard_hooks(memo[id(parameter)], Sharding.of(memo[id(parameter)]), job.rank)
+            _shard_hooks(memo[id(parameter)], Sharding.of(memo[id(parameter)]), job.rank)
         redirect_to_copy(model, replica)
     for tensor in constants:
         first = from_first_rank(tensor, job.rank)
@@ -66,16 +66,10 @@ def dress(parameter: torch.Tensor, like: torch.Tensor, memo: Mapping[int, Any]) 
     extras.put_on(parameter)
 
 
-def shard_hooks(parameter: torch.Tensor, sharding: Sharding, rank: MeshRank) -> None:
+def _shard_hooks(parameter: torch.Tensor, sharding: Sharding, rank: MeshRank) -> None:
     """Wrap the hooks that were written for a plain parameter, so that they keep getting its whole gradient."""
     hooks = AttributesAndHooks(parameter).hooks or {}
     hooks.update({key: functools.partial(_on_whole, hook, sharding, rank) for key, hook in hooks.items()})
-
-
-def unshard_hooks(parameter: torch.Tensor) -> None:
-    """Undo `shard_hooks`."""
-    hooks = AttributesAndHooks(parameter).hooks or {}
-    hooks.update({key: hook.args[0] for key, hook in hooks.items() if getattr(hook, "func", None) is _on_whole})
 
 
 def _on_whole(hook: Callable[..., Any], sharding: Sharding, rank: MeshRank, gradient: Any) -> Any:
