@@ -57,7 +57,9 @@ def _read_late(mesh):
     for length in (9, 10):
         batch, found = _batch(length), []
         for each in (model, reference):
-            output = each(*batch)
+            output = each(ids := batch[0].clone(), batch[1])
+            if each is model and length == 9:
+                ids.numpy().fill(0)  # as a loader does that reuses its buffers
             assert output["logits"].shape == (3, length, 20) and output["logits"].requires_grad
             assert output["again"] is output["logits"] or each is reference
             (output["loss"] + output["logits"].square().mean()).backward()
@@ -95,16 +97,15 @@ def test_what_the_first_step_reads_is_never_left_out_even_by_one_rank_after_the_
     assert "output['extra']" not in ranks.run(_read_from_the_start, (2,))[0]
 
 
-def _assign(model, batch):
+def _assign(model):
     model.mix.weight.data = model.mix.weight.data + 1
 
 
 CHANGES = [
-    lambda model, batch: torch.optim.AdamW(model.parameters(), fused=True).step(),
-    lambda model, batch: model.head.bias.data.add_(1),
+    lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
+    lambda model: model.head.bias.data.add_(1),
     _assign,
-    lambda model, batch: model.head.bias.to_local().detach().add_(1),
-    lambda model, batch: batch[0].zero_(),
+    lambda model: model.head.bias.to_local().detach().add_(1),
 ]
 
 
@@ -114,7 +115,7 @@ def _refusals(mesh):
         batch, other = _batch(), copy.deepcopy(model)
         other(*batch)["loss"].backward()
         (output := other(*batch))["loss"].backward()
-        change(other, batch)
+        change(other)
         with pytest.raises(RuntimeError, match=r"has changed since.*outputs="):
             output["logits"].sum()
     with pytest.raises(RuntimeError, match=r"does not pass through it.*outputs="):

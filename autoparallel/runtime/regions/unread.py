@@ -95,9 +95,12 @@ class LeftOut:
 
     def __init__(self, owner: InPlace, reads: Reads, given: Given, found: Found) -> None:
         assert found.graph.capture is not None
-        self._owner, self._reads, self._given, self._graph = owner, reads, given, found.graph
+        self._owner, self._reads, self._graph, self._mode = owner, reads, found.graph, given.mode
         self._is_random, self._leaves = found.graph.capture.is_random, list[Any]()
-        self._has_changed = write_watcher([x for x in (*found.live, *given.leaves.values()) if torch.is_tensor(x)])
+        self._has_changed = write_watcher([each for each in found.live if torch.is_tensor(each)])
+        # A loader may refill its buffers through NumPy, which no version counter sees.
+        copies = {id(each): each.clone() for each in given.leaves.values() if torch.is_tensor(each)}
+        self._batch = given.tree.unflatten([copies.get(id(each), each) for each in given.leaves.values()])
 
     def stand_ins(self, shapes: Mapping[int, Shape], outputs: dict[int, Tensor]) -> dict[int, Tensor]:
         """Return the call's outputs, with a stand-in of the given shape for each that is missing."""
@@ -123,7 +126,7 @@ class LeftOut:
             raise _error(name, "The loss's gradient does not pass through it")
         if not self._leaves:
             if self._has_changed() or self._graph.watch() is None:
-                raise _error(name, "The model or the batch has changed since, so it cannot be computed now")
+                raise _error(name, "The model has changed since, so it cannot be computed now")
             leaves = flatten(self._call_again(name))[0]
             if not all(torch.allclose(leaves[at].detach(), loss, _SAME_LOSS, 0) for at, loss in self._losses.items()):
                 raise _error(name, "The call's random numbers cannot be drawn again, so it cannot be computed now")
@@ -131,11 +134,10 @@ class LeftOut:
         return self._leaves[at]
 
     def _call_again(self, name: str) -> Any:
-        owner, given, mode = self._owner, self._given, self._given.mode
+        owner, mode, (args, kwargs) = self._owner, self._mode, self._batch
         casting = torch.autocast(owner.state.device.type, mode.autocast, mode.autocast is not None)
         method = f"forward for {name}, which was left out (list it in outputs= to keep it)"
         with torch.inference_mode(False), torch.set_grad_enabled(mode.grad), casting, setting(owner, "is_eager", True):
-            args, kwargs = given.tree.unflatten(given.leaves.values())
             return owner.call(owner.model, owner.model, args, kwargs, method=method)
 
     def _refuse_backward(self, name: str) -> None:
