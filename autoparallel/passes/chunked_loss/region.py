@@ -47,7 +47,7 @@ class LossRegion:
         self._logits = projection.result
         self._tokens = {projection.result: Stretch(0, 1, projection.result.shape[0])}
         self.forward, self.backward = {projection}, set[Node]()
-        waiting = [projection.result]
+        waiting, leaving = [projection.result], set[Value]()
         while waiting:
             value = waiting.pop()
             for user in users[value]:
@@ -57,6 +57,10 @@ class LossRegion:
                 if is_followed and (self.is_wide(value) or not (user.backward or value.node.backward)):
                     (self.backward if user.backward else self.forward).add(user)
                     waiting += self._follow(user, value)
+                elif not user.backward:
+                    leaving.add(value)
+        if 5 * sum(value.numel for value in leaving) > 2 * self._logits.numel:  # a fused QKV leaves in thirds
+            raise NotChunkableError
 
     def _follow(self, node: Node, value: Value) -> list[Value]:
         rule, at = rule_of(node), node.operands.index(value)
