@@ -87,7 +87,7 @@ class Analysis:
                 parts += _entire_parts(rule, parts, mesh)
             if self._is_own(node):
                 parts, groups = (), ()
-            key = (rule, strategy_sets[node.leader]) if node.leader else (rule, parts, groups)
+            key = (rule, strategy_sets[node.leader]) if node.leader else (rule, parts, groups, self.parts[node])
             if key not in cache:
                 homing = [part._replace(goes_home=True) for part in parts if rule.homes and part.factor == rule.sends]
                 offered: list[AxisWork] = [*parts, *homing, *groups]
@@ -96,7 +96,7 @@ class Analysis:
                     if node.leader
                     else self._choices(node, offered, mesh, joined_axes)
                 )
-                cache[key] = StrategySet(rule, choices, mesh)
+                cache[key] = StrategySet(rule, choices, mesh, self.parts[node])
             return cache[key]
 
         for node, kind in zip(self.graph.nodes, self._kinds, strict=True):

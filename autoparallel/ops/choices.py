@@ -88,6 +88,7 @@ class StrategySet:
     rule: Rule
     choices: Sequence[Choice]
     mesh: MeshShape
+    parts: Sequence[Part] = ()  # all that could be split, even if no axis of this mesh does so
 
     @cached_property
     def splits(self) -> list[dict[int, tuple[str, Split]]]:
