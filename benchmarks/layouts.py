@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -91,16 +92,23 @@ def planned(job: Job, layout: Layout, cluster: Cluster) -> PricedPlan:
     return planner.priced(replace(best.solution, level=len(planner.recomputation.levels) - 1), planner.everything)
 
 
+def _routing(is_balanced: bool) -> AbstractContextManager[object]:
+    return mock.patch.object(experts, "IMBALANCE", 1.0 if is_balanced else experts.IMBALANCE)
+
+
 @functools.cache
 def step_seconds(job: Job, layout: Layout, cluster: Cluster) -> float:
     """With the optimizer's update."""
-    with mock.patch.object(experts, "IMBALANCE", 1.0 if layout.is_balanced else experts.IMBALANCE):
+    with _routing(layout.is_balanced):
         return planned(job, layout, cluster).seconds
 
 
 @functools.cache
-def our_seconds(job: Job, devices: int, cluster: Cluster, is_fused: bool, without: tuple[str, ...] = ()) -> float:
+def our_seconds(
+    job: Job, devices: int, cluster: Cluster, is_fused: bool, without: tuple[str, ...] = (), is_balanced: bool = False
+) -> float:
     """With the mesh and the microbatches searched, under the default budget. It may offload, as by default."""
     settings = settings_for(cluster, microbatches="auto", compile=is_fused, without=without, offload="auto")
-    found = plan_offline(job.build(), (), tokens(job.batch, job.sequence).kwargs, devices, settings, {}, None)
+    with _routing(is_balanced):
+        found = plan_offline(job.build(), (), tokens(job.batch, job.sequence).kwargs, devices, settings, {}, None)
     return found.step_time + found.optimizer_time

@@ -120,7 +120,7 @@ def _compare(rows: Iterable[Row], eighths: int) -> None:
         job, layout, cluster = published(row)
         theirs, job = step_seconds(job, layout, cluster), replace(job, batch=job.batch * eighths // 8)
         try:
-            own = our_seconds(job, layout.devices * eighths // 8, cluster, layout.is_fused)
+            own = our_seconds(job, layout.devices * eighths // 8, cluster, layout.is_fused, (), layout.is_balanced)
         except InfeasibleError:
             print_row(row["id"], f"{theirs:.2f}", "does not fit", "")
             continue
