@@ -123,10 +123,19 @@ def _ring_cost(kind: str, axes: tuple[int, ...], mesh: MeshShape, cluster: Clust
     return cluster.collective_seconds + rounds * (ranks - 1) * hop, rounds * (ranks - 1) / ranks / bandwidth
 
 
-def send_cost(axis: int, mesh: MeshShape, cluster: Cluster) -> tuple[float, float]:
-    """Return the latency and the seconds per byte of a send to another rank on `axis`, over its slowest link."""
+@functools.cache
+def _crosses_nodes(axis: int, ends: tuple[int, int], mesh: MeshShape, cluster: Cluster) -> bool:
+    nodes = np.arange(math.prod(mesh)).reshape(mesh).take(ends, axis) // cluster.devices_per_node
+    return bool(cluster.neighbours or np.diff(nodes, axis=axis).any())
+
+
+def send_cost(axis: int, mesh: MeshShape, cluster: Cluster, ends: tuple[int, int] | None = None) -> tuple[float, float]:
+    """Return the latency and the seconds per byte of a send along `axis`, over the slowest link that it may take.
+
+    `ends` are the sender's and the receiver's places on that axis, if they are known.
+    """
     bandwidth, hop = cluster.node_bandwidth * NODE_EFFICIENCY, cluster.node_hop_seconds
-    if _sharing_a_node(axis, mesh, cluster):
+    if _sharing_a_node(axis, mesh, cluster) and (ends is None or _crosses_nodes(axis, ends, mesh, cluster)):
         bandwidth, hop = min(bandwidth, cluster.network_bandwidth * NETWORK_EFFICIENCY), cluster.network_hop_seconds
     return cluster.collective_seconds + hop, 1 / bandwidth
 

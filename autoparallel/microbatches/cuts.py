@@ -10,64 +10,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Node
-from autoparallel.microbatches.chunks import floating_nodes, is_sendable
+from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Node, Value
+from autoparallel.microbatches.balance import balanced
+from autoparallel.microbatches.chunks import Chunks, floating_nodes, is_sendable
 from autoparallel.microbatches.loop import Order
-from autoparallel.microbatches.timetable import pace
+from autoparallel.ops.registry import is_heavy
 from autoparallel.search.workload import Workload
 
 _MOST_PLACES = 1024
 _UNSENDABLE = 1 << 80
-_WORTH_MOVING = 0.01  # a cut must gain this share of a stage's cost: cutting inside a block costs compile time
-_SPARE_SHARE = 0.02  # the share of a chunk's time that sending more than usual may take
-_EARLY_WEIGHT = 1 + 1e-6  # breaks ties towards light first chunks, whose activations wait longest
-_CHUNK_WEIGHT = 0.1  # an uneven chunk delays a few turns, and an uneven stage every microbatch
-
-
-def balanced(costs: Sequence[float], stages: int, order: Order, usual: Sequence[int] | None = None) -> list[int]:
-    """Return how many units lie before each cut, for units with these `costs`.
-
-    The chunks are made even among the `usual` cuts, and then the stages, if that quickens the pipeline's pace.
-    """
-    everywhere = np.cumsum([0.0, *costs])
-    allowed = sorted({0, *(range(len(costs)) if usual is None else usual), len(costs)})
-    sums = everywhere[allowed]
-    squares = np.where(np.tri(len(sums), dtype=bool), (sums[:, None] - sums) ** 2, np.inf)  # by end, then start
-    best, starts = squares[:, 0], []
-    for _ in range(stages * order.rounds - 1):
-        options = squares + best * _EARLY_WEIGHT
-        starts.append(options.argmin(1))
-        best = options.min(1)
-    edges = [len(sums) - 1]
-    for start in reversed(starts):
-        edges.append(int(start[edges[-1]]))
-    even = [0, *(allowed[edge] for edge in reversed(edges))]
-    owners = [order.stage_of(chunk, stages) for chunk in range(stages * order.rounds)]
-    levelled = _levelled(list(even), everywhere, owners)
-    if levelled == even:
-        return even[1:-1]
-    before, after = (pace(np.diff(everywhere[each]).tolist(), stages, order) for each in (even, levelled))
-    return (levelled if after < (1 - _WORTH_MOVING) * before else even)[1:-1]
-
-
-def _loads(edges: list[int], sums: np.ndarray, owners: Sequence[int]) -> np.ndarray:
-    return np.bincount(owners, np.diff(sums[edges]))
-
-
-def _levelled(edges: list[int], sums: np.ndarray, owners: Sequence[int]) -> list[int]:
-    """Move one cut after another while that clearly lowers the stages' squared costs, and return the edges."""
-    loads, has_moved = _loads(edges, sums, owners), True
-    while has_moved:
-        has_moved = False
-        for at in range(1, len(edges) - 1):
-            (start, cut, end), before, after = sums[edges[at - 1 : at + 2]], owners[at - 1], owners[at]
-            gained = sums[edges[at - 1] : edges[at + 1] + 1] - cut
-            of_stages = (loads[before] - loads[after] + gained) * (before != after)
-            changes = gained * (_CHUNK_WEIGHT * (2 * cut - start - end + gained) + of_stages)
-            if changes.min() < -((_WORTH_MOVING * loads.mean()) ** 2):
-                edges[at], has_moved = edges[at - 1] + int(changes.argmin()), True
-                np.add.at(loads, [before, after], gained[changes.argmin()] * np.array([1, -1]))
-    return edges
+_SPARE_SHARE = 0.25  # the share of a chunk's time that sending more than usual may take
 
 
 class Cutter:
@@ -103,39 +55,75 @@ class Cutter:
                 found[node] = min(reads)
         return found
 
-    def _candidates(self, chunks: int, spare_nbytes: float) -> tuple[list[int], list[int]]:
-        """Return the positions worth cutting at, and the indices of the usual ones among them.
+    @functools.cached_property
+    def _units(self) -> dict[Node, int]:
+        """For each node of the loop, the index of the last place before it. Backward's nodes follow forward's."""
+        return Chunks(self._workload.graph, list(self.places)[1:]).of
 
-        A usual cut sends no more than is sent between two segments.
+    @functools.cached_property
+    def _between_segments(self) -> list[int]:
+        nodes, index = self._workload.graph.nodes, self._workload.segments.index
+        return list({index[nodes[at]]: at for at in reversed(self.places)}.values())
+
+    @functools.cached_property
+    def _usual_nbytes(self) -> int:
+        return statistics.median_high(self.places[at] for at in self._between_segments)
+
+    def sent_between_segments(self) -> list[Value]:
+        """Return the values, forward's and backward's, that would be sent if each segment were a chunk."""
+        users, starts = self._workload.graph.users, np.isin(list(self.places), self._between_segments).cumsum().tolist()
+        chunks = {node: starts[unit] for node, unit in self._units.items()}
+        return [
+            value
+            for node, chunk in chunks.items()
+            for value in node.values
+            if any(chunks.get(user, chunk) != chunk for user in users[value])
+        ]
+
+    def has_wide(self, cuts: Sequence[int]) -> bool:
+        """Return whether a cut inside a segment sends more than is sent between two."""
+        inside = (self.places.keys() & cuts) - {*self._between_segments}
+        return any(self.places[at] > self._usual_nbytes for at in inside)
+
+    @functools.cached_property
+    def _is_narrowest(self) -> np.ndarray:
+        """For each place, whether it sends the least among those between two heavy ops. The others gain little.
+
+        Of equal ones it is the last between two modules. A cut inside a layer could part a weight from its gradient.
         """
-        nodes, index, between = self._workload.graph.nodes, self._workload.segments.index, dict[int, int]()
-        for at in self.places:
-            between.setdefault(index[nodes[at]], at)
-        narrow = statistics.median_high(self.places[at] for at in between.values())
-        usual = {*between.values(), *(at for at, nbytes in self.places.items() if nbytes <= narrow)}
-        usual = usual if len(usual) >= chunks else set(self.places)
-        found = [at for at, nbytes in self.places.items() if at in usual or nbytes <= narrow + spare_nbytes]
-        units = [unit for unit, at in enumerate(found) if at in usual]
-        return found, units[:: -(-len(units) // _MOST_PLACES)]
+        nodes = self._workload.graph.nodes
+        inside = {at for before, at in itertools.pairwise(self.places) if nodes[before].module == nodes[at].module}
+        runs = itertools.groupby(self.places, np.cumsum([False, *map(is_heavy, nodes)]).__getitem__)
+        best = [min(run, key=lambda at: (self.places[at], at in inside, -at)) for _, run in runs]
+        return np.isin(list(self.places), best)
 
-    def cuts(self, stages: int, order: Order, seconds: Callable[[Node], float], per_byte: float) -> tuple[int, ...]:
+    def cuts(
+        self,
+        stages: int,
+        order: Order,
+        count: int,
+        seconds: Callable[[Node], float],
+        per_byte: float,
+        toll: float | None,
+    ) -> tuple[int, ...]:
         """Return the graph position at which each chunk but the first begins.
 
-        A segment's backward time is assumed to be spread as its forward time is. `per_byte` is the time to send a byte.
+        A usual cut sends no more than is sent between two segments. `per_byte` is the time to send a byte, and `toll`
+        the share of that time that a stage loses. Without one, all cuts are usual ones.
         """
-        nodes, index = self._workload.graph.nodes, self._workload.segments.index
-        rounds = order.rounds
+        chunks = stages * order.rounds
         if not self.places:
-            return (0,) * (stages * rounds - 1)
-        own = {node: seconds(node) for node in nodes if node.time == LOOP}
-        totals = np.zeros((2, len(self._workload.segments.names)))
-        for node, each in own.items():
-            totals[int(node.backward), index[node]] += each
-        weights = (1 + totals[1] / np.maximum(totals[0], 1e-30)).tolist()
-        places, usual = self._candidates(stages * rounds, _SPARE_SHARE * totals.sum() / (stages * rounds * per_byte))
-        ends = [*places, len(nodes)]
-        costs = [
-            sum(own[node] * weights[index[node]] for node in nodes[start:end] if node in own and not node.backward)
-            for start, end in itertools.pairwise(ends)
-        ]
-        return tuple(ends[unit] for unit in balanced(costs, stages, order, usual))
+            return (0,) * (chunks - 1)
+        places, nbytes = np.array(list(self.places)), np.array(list(self.places.values()), dtype=float)
+        costs = np.bincount(list(self._units.values()), list(map(seconds, self._units)), len(places))
+        is_usual = np.isin(places, self._between_segments) | (self._is_narrowest & (nbytes <= self._usual_nbytes))
+        is_usual |= is_usual.sum() < chunks
+        extra = np.maximum(nbytes - self._usual_nbytes, 0) * per_byte
+        is_cheap = self._is_narrowest & (extra <= _SPARE_SHARE * costs.sum() / chunks) & (toll is not None)
+        (worth,) = np.nonzero(is_usual | is_cheap)
+        (usual,) = np.nonzero(is_usual[worth])
+        tolls = extra[worth] * (toll or 0.0)
+        units = np.add.reduceat(costs, worth).tolist()
+        found = balanced(units, stages, order, count, usual[:: -(-len(usual) // _MOST_PLACES)].tolist(), tolls.tolist())
+        ends = [*places[worth].tolist(), len(self._workload.graph.nodes)]
+        return tuple(ends[unit] for unit in found)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autoparallel.microbatches.loop import Loop, Order, Parts
+from autoparallel.ops.registry import is_heavy
 from autoparallel.plans.data import LoopPlan
 from autoparallel.schedule.placed import Execution, Placed
 
@@ -39,6 +40,13 @@ class Microbatching(Execution):
 
     def home_of(self, parameter: str) -> int | None:
         return self.homes.get(parameter)
+
+    def last_segments(self, placed: Placed) -> set[int]:
+        nodes, ends = placed.graph.nodes, super().last_segments(placed)
+        for cut in self.cuts:
+            last = next((nodes[at] for at in reversed(range(cut)) if is_heavy(nodes[at])), nodes[0])
+            ends.add(placed.segments.index[last])
+        return ends
 
     def stored(self) -> dict[str, Any]:
         loop, order = self.loop, self.order

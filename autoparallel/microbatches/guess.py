@@ -23,7 +23,7 @@ from autoparallel.ir.nodes import SHARE, Node
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.ir.sharding.route import ALL_GATHER
 from autoparallel.ir.sharding.sub_axes import SubAxes
-from autoparallel.microbatches.cuts import balanced
+from autoparallel.microbatches.balance import balanced
 from autoparallel.microbatches.loop import Order, stages_of
 from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.microbatches.timetable import pace
@@ -43,6 +43,7 @@ _BLOCK_REDUCTIONS = 4  # tensor parallelism reduces a block's activations twice 
 # recomputation.
 _ALL, _WEIGHTS, _TIERS = 0, 1, slice(2, None)
 _FORWARD_SHARE = 0.3  # of the time of forward and backward
+_LEVELLED_SHARE = 1 / 6  # of a block: about half of its largest op
 _CONTEXT = 2  # among the axes of `Guess._standard_choice`
 Axes = tuple[int, ...]
 
@@ -98,6 +99,7 @@ class Guess:
         itemsize = settings.param_dtype.itemsize if settings.param_dtype else None
         self._weights = sum(x.result.numel * (itemsize or x.result.itemsize) for x in graph.of_kind("parameter"))
         self._gradients = sum(node.result.numel * max(4, node.result.itemsize) for node in graph.trained)
+        self._tied = _tied_nbytes(workload)
         self._in_flight = sum(value.nbytes for value in in_flight(workload)) / (self._weights + self._gradients or 1)
         wholes = (Shard.of(node.result, (), ()) for node in graph.trained)
         states = sum(map(OPTIMIZERS[settings.optimizer].state_nbytes, wholes)) * (STATE not in settings.on_host)
@@ -203,7 +205,9 @@ class Guess:
         shares = self._by_segment / (self._by_segment.sum() or 1)
         edges = [0, *balanced(list(shares), stages, order), len(shares)]
         chunks = [float(shares[start:end].sum()) for start, end in itertools.pairwise(edges)]
-        return pace(chunks, stages, order)
+        # A V does not mind uneven chunks, so cuts inside blocks can level its stages.
+        levelled = max(1 / stages + _LEVELLED_SHARE * float(np.median(shares)), shares.max())
+        return min(pace(chunks, stages, order), levelled if order.folds else math.inf)
 
     def _offloaded(self, seconds: np.ndarray, flying: float = 1.0) -> float:
         """Return the bytes that the host takes unnoticed from a pass of these seconds, if `flying` such passes wait."""
@@ -234,18 +238,21 @@ class Guess:
         Each is held whole, or sharded over the last axis that shares it, or over all of them.
         """
         cluster, count, order, axis = self._cluster, config.loop.count, config.order, config.loop.stage_axis
-        stages, send = stages_of(config.mesh, axis), 0.0
+        stages, send, handing_over = stages_of(config.mesh, axis), 0.0, 0.0
         if axis is not None:
             latency, per_byte = send_cost(axis, config.mesh, cluster)
             send = latency + self._between * one.share * per_byte
-        busiest = self._busiest(stages, order._replace(defers=False)) if stages > 1 else 1.0
+            # The last stage gets its shards of a tied weight, and returns their gradients. A V ends where it began.
+            handing_over = 2 * self._tied * stages / self._devices * per_byte * (not order.folds)
+        busiest = self._busiest(stages, order._replace(defers=order.folds)) if stages > 1 else 1.0
         weights, gradients, latency = busiest * one.weights, busiest * one.gradients, busiest * one.latency
         # The first stage has the most microbatches in flight, and the last the most gradients deferred.
         chunk, flying = one.share / (order.rounds * stages), order.most_in_flight(count, stages)
-        deferred = min(count * order.rounds, stages - 1) * order.defers * chunk * self._kept[0]
+        deferred = min(count * order.rounds, (stages - 1) * (1 + order.folds)) * order.defers * chunk * self._kept[0]
         loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
         sharded = self._gradients / self._devices + self._in_flight * (one.weights + one.gradients)
-        away = self._offloaded(one.seconds, flying / (order.rounds * stages)) / one.share
+        hides = max(0.0, 1 - order.rounds * stages / self._blocks)  # nothing hides the copies of a chunk's last block
+        away = self._offloaded(hides * one.seconds, flying / (order.rounds * stages)) / one.share
         whole, spread = (1.0, 0.0), (0.0, one.per_byte)  # the share that is held, and what each use pays for a byte
         within = [((1 / one.inner, one.inner_per_byte),) * 2] * (one.inner > 1)
         ways = [] if config.loop.recasts else [(whole, whole), (whole, spread), *within]
@@ -254,7 +261,7 @@ class Guess:
             casts = 0 if has_weights or config.loop.recasts else self._weights / self._devices
             fixed += casts + sharded * (has_gradients < 1)
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
-            turn, around = busiest * self._recomputing(one.seconds, most_kept), 0.0
+            turn, around = busiest * self._recomputing(one.seconds, most_kept), handing_over
             if away and turn < math.inf:
                 turn = min(turn, busiest * self._recomputing(one.seconds, most_kept + away) / (1 - LEAST_GAIN))
             around += (has_weights > 0) * (weights * (one.per_byte - to_gather) + latency)
@@ -272,10 +279,12 @@ class Guess:
             if not cluster.overlaps:
                 turn += sending
             else:
-                turn = max(turn, sending) if order.lead > 1 else turn + sending * (stages - 1) / stages
+                turn = max(turn, sending) if order.hides_sends else turn + sending * (stages - 1) / stages
             # Deferred gradients of weights are not waited for as the pipeline drains, and fill as much of its bubble.
             waited = max(turn - 2 * order.defers * busiest * one.seconds[_WEIGHTS], 0.0)
-            bubble = (stages - 1) * (waited / order.rounds + 2 * send) if stages > 1 else 0.0
+            # A single lead leaves no slack while the pipeline fills and drains, so more sends are waited for there.
+            waited_sends = 2 + 2 * (order.defers and order.lead == 1)
+            bubble = (stages - 1) * (waited / order.rounds + waited_sends * send) if stages > 1 else 0.0
             yield count * turn + bubble + around, fixed + max(self._kept[-1] * held + extra for held, extra in loads)
 
     def at_best(self, sub_axes: SubAxes, budget: int) -> float:
@@ -301,6 +310,15 @@ def _ranks(mesh: MeshShape, axes: Axes) -> int:
 
 def _gather(mesh: MeshShape, axes: Axes, cluster: Cluster) -> tuple[float, float]:
     return collective_cost(ALL_GATHER, axes, mesh, cluster) if _ranks(mesh, axes) > 1 else (0.0, 0.0)
+
+
+def _tied_nbytes(workload: Workload) -> int:
+    """Return the bytes of the parameters that both ends of the model read."""
+    graph, segments, readers = workload.graph, workload.segments, defaultdict[Node, set[int]](set)
+    for node, parameter in graph.weights.items():
+        users = (user for value in node.values for user in graph.users[value] if user not in graph.weights)
+        readers[parameter].update(segments.index[user] for user in users if not user.differentiates)
+    return sum(node.result.nbytes for node, read in readers.items() if {0, len(segments.names) - 1} <= read)
 
 
 def _distinct_ops(

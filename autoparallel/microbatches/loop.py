@@ -50,6 +50,11 @@ class Order(NamedTuple):
     defers: bool = False  # whether the weights' gradients wait, to fill the bubbles
     folds: bool = False  # whether two rounds of chunks go down the stages and back up, in a V. It needs no `lead`.
 
+    @property
+    def hides_sends(self) -> bool:
+        """Whether a stage in the steady state has other work while a tensor travels."""
+        return self.lead > 1 or self.defers
+
     def stage_of(self, chunk: int, stages: int) -> int:
         turns, stage = divmod(chunk, stages)
         return stages - 1 - stage if self.folds and turns % 2 else stage

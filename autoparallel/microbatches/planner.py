@@ -6,7 +6,6 @@ import bisect
 import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -29,6 +28,8 @@ from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.simulation import Prediction
 from autoparallel.search.solver.search import Search
 from autoparallel.search.styles import Style, sharded_data_parallel
+
+_BESIDE_SHARE = 0.25  # the share of a send's time that a stage is assumed to lose, if the send runs beside compute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,12 @@ class LoopPlanner(Planner):
         self.config, workload, order = config, looped(config.workload, config.loop), config.order
         count, stages = len(workload.parts.ranges), stages_of(config.mesh, workload.stage_axis)
         flying = order.most_in_flight(count, stages) / (stages * order.rounds)
-        cadence = Cadence(stages, count + (stages - 1) / order.rounds, flying)
+        self._toll = _BESIDE_SHARE if settings.cluster.overlaps and order.hides_sends else 1.0
+        self._per_byte = send_cost(config.loop.stage_axis or 0, config.mesh, settings.cluster)[1] * (stages > 1)
+        self._cutter, cut_share = Cutter(workload), min(1.0, (stages * order.rounds - 1) / len(workload.segments.names))
+        sent = self._cutter.sent_between_segments() if 1 < stages < math.prod(config.mesh) else ()
+        passes = count + (stages - 1) / order.rounds
+        cadence = Cadence(stages, passes, flying, sent, cut_share * self._toll * self._per_byte)
         super().__init__(workload, config.mesh, settings, constraints, (), clock, cadence)
 
     def _standard_styles(self) -> dict[str, Style]:
@@ -74,13 +80,13 @@ class LoopPlanner(Planner):
         """Solve the standard style first, so that the free search can stop as soon as it is no faster."""
         self.styled = {name: self.in_style(name) for name in self.styles}
         rival = next(iter(self.styled.values()), None)
-        return self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
+        best = self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
+        if self.stage_axis is None or not self._cutter.has_wide(Microbatching.of(best.placed).cuts):
+            return best
+        # Only the simulator knows how long the stages wait for wide sends.
+        return self._or_else(best, execution=self._execution(best.placed.choices, best.placed.recomputed, False))
 
-    @cached_property
-    def _cutter(self) -> Cutter:
-        return Cutter(self.workload)
-
-    def _execution(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Microbatching:
+    def _execution(self, choices: Mapping[Node, int], recomputed: Set[Node], may_widen: bool = True) -> Microbatching:
         workload, order, stages = self.workload, self.config.order, self.cadence.stages
 
         def seconds(node: Node) -> float:
@@ -89,8 +95,8 @@ class LoopPlanner(Planner):
 
         cuts: tuple[int, ...] = ()
         if self.stage_axis is not None:
-            per_byte = send_cost(self.stage_axis, self.mesh, self.settings.cluster)[1] * stages / math.prod(self.mesh)
-            cuts = self._cutter.cuts(stages, order, seconds, per_byte)
+            count, per_byte = len(workload.parts.ranges), self._per_byte * stages / math.prod(self.mesh)
+            cuts = self._cutter.cuts(stages, order, count, seconds, per_byte, self._toll if may_widen else None)
         loss = one_loss(workload.whole).loss
         return Microbatching(workload.loop, workload.parts, loss, order, cuts, self._homes(cuts))
 

@@ -210,7 +210,8 @@ class _Player:
         turns, ends = self._turns(), [self._ends(stage) for stage in range(placed.stages)]
         sends = {}
         for link, crossings in self.body.crossings.items():
-            latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, cluster)
+            pair = self.body.stage_of(link.source.chunk), self.body.stage_of(link.target.chunk)
+            latency, per_byte = send_cost(placed.stage_axis or 0, placed.mesh, cluster, pair)
             nbytes, is_local = sum(each.sent.nbytes for each in crossings), self._is_local(link)
             sends[link] = nbytes, 0.0 if is_local else len(crossings) * latency + nbytes * per_byte
         count = self.schedule.microbatching.iterations

@@ -115,18 +115,30 @@ def _ends(
     return ends
 
 
+@functools.lru_cache(maxsize=8)
+def _played(costs: tuple[float, ...], stages: int, order: Order, count: int) -> float:
+    chunks = range(len(costs))
+    turns = [*(Turn(FORWARD, chunk) for chunk in chunks), *(Turn(BACKWARD, chunk) for chunk in reversed(chunks))]
+    turns += [Turn(WEIGHTS, chunk) for chunk in chunks if order.splits_backward(chunk, stages)]
+    runs = [list(_turns_of(stage, stages, count, order, set(turns))) for stage in range(stages)]
+    return max(_ends(runs, turns, {chunk: cost / 3 for chunk, cost in enumerate(costs)}).values())
+
+
 def pace(costs: Sequence[float], stages: int, order: Order) -> float:
     """Return the time that one more microbatch adds to a step, if the chunks have these costs and sends are free.
 
     It is that of the busiest stage, or more where uneven chunks make the stages wait for each other.
     """
-    chunks, count = range(len(costs)), 2 * stages
-    turns = [*(Turn(FORWARD, chunk) for chunk in chunks), *(Turn(BACKWARD, chunk) for chunk in reversed(chunks))]
-    runs = [list(_turns_of(stage, stages, count, order, set(turns))) for stage in range(stages)]
-    step = max(_ends(runs, turns, {chunk: cost / 3 for chunk, cost in enumerate(costs)}).values())
-    bubble = (stages - 1) * sum(costs) / len(costs)
-    loads = (sum(costs[at] for at in chunks if order.stage_of(at, stages) == stage) for stage in range(stages))
-    return max((step - bubble) / count, *loads)
+    once, twice = (_played(tuple(costs), stages, order, count) for count in (stages, 2 * stages))
+    loads = (sum(x for at, x in enumerate(costs) if order.stage_of(at, stages) == stage) for stage in range(stages))
+    return max((twice - once) / stages, *loads)
+
+
+def duration(costs: Sequence[float], stages: int, order: Order, count: int) -> float:
+    """Return the time of `count` microbatches, if the chunks have these costs and sends are free."""
+    played = min(count, 2 * stages)
+    more = (count - played) * pace(costs, stages, order) if count > played else 0.0
+    return _played(tuple(costs), stages, order, played) + more
 
 
 @functools.lru_cache(maxsize=8)

@@ -119,6 +119,7 @@ class PlanData:
     # For each sub-axis, how many of its ranks share a node. It is empty unless they relay tokens for each other.
     neighbours: tuple[Positive, ...] = ()
     float8: tuple[tuple[Positive, ...], ...] = ()  # the shapes of the weights that `float8=True` has chosen
+    loss_chunk_scale: Positive = 1  # how many times as large as the least the chunks of a loss are
 
     def __repr__(self) -> str:
         return (
@@ -143,6 +144,7 @@ class PlanData:
         later += tuple(sorted((path, each.digest()) for path, each in self.regions.items()))
         later += (self.offload.nodes,) if self.offload else ()
         later += (self.neighbours,) if self.neighbours else ()
+        later += (self.loss_chunk_scale,) if self.loss_chunk_scale > 1 else ()
         later += ("folds",) if self.loop and self.loop.folds else ()
         later += tuple(x.placements for x in self.parameters.values() if at_home(x.placements) != x.placements)
         return hashlib.sha256((repr(decisions) + repr(later) * any(later)).encode()).hexdigest()[:12]

@@ -36,6 +36,10 @@ class Execution:
         """Return the one stage that holds the parameter of this name, or None if every stage has a part of it."""
         return None
 
+    def last_segments(self, placed: Placed) -> set[int]:
+        """Return the segments that a phase's forward ends in. No compute runs beside their copies to the host."""
+        return {len(placed.segments.names) - 1}
+
     def stored(self) -> dict[str, Any]:
         """Return the fields in which a plan stores this."""
         return {}
@@ -69,6 +73,7 @@ class Placed:
     joined_axes: tuple[int, ...]  # the joined axes that the strategies were listed with
     flattens: bool  # whether a move over several axes is one collective
     overlaps_products: bool  # whether products run beside the collectives of activations
+    loss_chunk_scale: int  # how many times as large as the least the chunks of a loss are
     compiles: bool  # whether kernels are fused
     neighbours: tuple[int, ...]  # as in `OpOptions`
     per_rank: bool  # whether each rank runs the graph on a batch of its own

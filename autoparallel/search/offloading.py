@@ -132,7 +132,14 @@ def _compute_seconds(planner: Planner, placed: Placed, nodes: Iterable[Node]) ->
 def _hidden_nbytes(planner: Planner, placed: Placed) -> float:
     """Return the bytes that the link moves in one direction while one forward through the graph computes."""
     forward = (node for node in placed.graph.nodes if node.time == LOOP and not node.differentiates)
-    return HIDDEN_SHARE * _compute_seconds(planner, placed, forward) * planner.settings.cluster.host_bandwidth
+    share = HIDDEN_SHARE * (1 - (len(placed.execution.last_segments(placed)) - 1) / len(placed.segments.names))
+    return share * _compute_seconds(planner, placed, forward) * planner.settings.cluster.host_bandwidth
+
+
+def _worth_offloading(kept: Set[Node], workload: Workload, placed: Placed) -> set[Node]:
+    """Return the kept nodes whose offloading would free memory, and whose copies could run beside compute."""
+    staying = placed.execution.last_segments(placed)
+    return {node for node in activations_among(kept, workload) if workload.segments.index[node] not in staying}
 
 
 def _at_best_tier(planner: Planner, priced: PricedPlan) -> Placed | None:
@@ -140,7 +147,7 @@ def _at_best_tier(planner: Planner, priced: PricedPlan) -> Placed | None:
 
     Return None if no tier promises a clear gain. This is an estimate, which the simulator then judges.
     """
-    placed, settings, (stages, passes, flying) = priced.placed, planner.settings, planner.cadence
+    placed, settings, (stages, passes, flying, *_) = priced.placed, planner.settings, planner.cadence
     workload, rate, hidden = planner.workload, settings.cluster.host_bandwidth, _hidden_nbytes(planner, placed)
     sizes = sizes_on_host(placed, settings)
     states, fixed = sum(placed.on_fullest_stage(sizes[STATE]).values()), {*sizes[STATE], *sizes[WEIGHTS]}
@@ -165,10 +172,12 @@ def _at_best_tier(planner: Planner, priced: PricedPlan) -> Placed | None:
     best, least = None, seconds(run, *now) - LEAST_GAIN * priced.seconds
     levels = recomputation_levels(workload, settings)
     for redone, (run, kept) in zip(levels.tiers, levels.needs, strict=True):
-        away = activations_among(kept, workload)
-        if (estimate := seconds(run, *split(kept, away))) < least:
-            best, least = replace(placed, recomputed=redone, offloaded=fixed | away), estimate
-    return best
+        if (estimate := seconds(run, *split(kept, _worth_offloading(kept, workload, placed)))) < least:
+            best, least = (redone, kept), estimate
+    if best is None:
+        return None
+    placed = planner.recomputing(placed, best[0])
+    return replace(placed, offloaded=fixed | _worth_offloading(best[1], workload, placed))
 
 
 def _with_less_on_host(planner: Planner, priced: PricedPlan) -> PricedPlan:

@@ -18,6 +18,7 @@ from autoparallel.ir.sharding.layout import MeshShape, within_stage
 from autoparallel.ir.sharding.sub_axes import SubAxes
 from autoparallel.options import ASYNC_TP
 from autoparallel.passes.async_tp import AsyncProduct
+from autoparallel.passes.chunked_loss.loop import ChunkedLoss
 from autoparallel.schedule.liveness import Training
 from autoparallel.schedule.placed import Execution, Placed
 from autoparallel.schedule.simulator import Simulator
@@ -42,9 +43,13 @@ from compat.patching import without_collecting
 _MEMORY = slice(EARLY, LATE + 1)
 _MAX_FITS = 5
 _CLOSE_FIT = 0.99
+_PROMISING = 0.97  # a plan that is over the budget is tightened again if it takes this share of its rival's time
 _AGREEING = 0.02  # the simulator agrees with the solver if their times are within this share
 _BUCKET_NBYTES = 16 << 20
 _MOST_FREE_AXES = 3
+# A chunked loss may take this share of the memory that is to spare, and its chunks may grow this many times.
+_SPARE_FOR_LOSS, _MOST_LOSS_SCALE = 0.5, 8
+_WORTH_SIMULATING = 0.002  # of a step's time
 # Shares of the time limit. The rest is for the last simulation, and for writing the plan down.
 _POSING_SHARE, _SOLVING_SHARE = 0.4, 0.8
 
@@ -168,6 +173,7 @@ class Planner:
             joined_axes=self.joined_axes,
             flattens=self.flattens,
             overlaps_products=prefetch and settings.cluster.overlaps and ASYNC_TP not in settings.without,
+            loss_chunk_scale=1,
             compiles=settings.compile,
             neighbours=self.workload.op_options(self.mesh, settings).neighbours,
             per_rank=self.workload.per_rank,
@@ -175,6 +181,10 @@ class Planner:
 
     def _execution(self, choices: Mapping[Node, int], recomputed: Set[Node]) -> Execution:
         return Execution()
+
+    def recomputing(self, placed: Placed, recomputed: Set[Node]) -> Placed:
+        """Return `placed` with other nodes recomputed, and with the execution that suits those."""
+        return replace(placed, recomputed=recomputed, execution=self._execution(placed.choices, recomputed))
 
     def simulate(self, placed: Placed) -> Prediction:
         return simulate_step(placed, self.workload.bodies, self.simulator)
@@ -220,7 +230,8 @@ class Planner:
             if not self.fits(found):
                 margin += attempt * (found.simulation.peak_memory - self.budget)
                 is_between = best is not None and attempt < _MAX_FITS - 2  # one more try may land between the two
-                if attempt and (self.is_late or (rival and not is_between)):
+                is_promising = not rival or found.seconds < _PROMISING * rival.seconds
+                if attempt and (self.is_late or not (is_between or is_promising)):
                     break
                 continue
             if best is None or found.seconds < best.seconds:
@@ -276,6 +287,19 @@ class Planner:
             if found and found.seconds < best.seconds:
                 best = found
         return replace(best, solution=replace(best.solution, bound=bound))
+
+    def with_larger_loss_chunks(self, best: PricedPlan) -> PricedPlan:
+        """Return the plan with fewer chunks of its loss, if it has memory to spare and that is faster.
+
+        Each chunk adds to the whole of the head's gradient. On a CPU that costs less than leaving the cache.
+        """
+        losses = [instr for instr in best.simulation.instructions if isinstance(instr, ChunkedLoss)]
+        seconds = self.cadence.passes * sum(instr.own_seconds(self.settings.cluster) for instr in losses)
+        if not self.settings.for_gpu or seconds <= _WORTH_SIMULATING * best.seconds:
+            return best
+        held = max(instr.workspace_nbytes(best.placed, self.settings.cluster) for instr in losses)
+        scale = min(int(1 + _SPARE_FOR_LOSS * (self.budget - best.simulation.peak_memory) / held), _MOST_LOSS_SCALE)
+        return self._or_else(best, loss_chunk_scale=scale) if scale > 1 else best
 
     def _or_else(self, best: PricedPlan, **changes: Any) -> PricedPlan:
         """Return the plan with `changes` to how it is lowered if that fits and is faster, and otherwise `best`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from autoparallel.cost.kernels import copy_seconds
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.cost.moves import MoveTables
 from autoparallel.cost.optimizer import OPTIMIZERS
-from autoparallel.ir.nodes import ADD_PART, BEFORE, LOOP, TAKE_PART, Node
+from autoparallel.ir.nodes import ADD_PART, BEFORE, LOOP, TAKE_PART, Node, Value
 from autoparallel.ir.sharding.layout import MeshShape, share
 from autoparallel.ops.choices import ShardedOp, StrategySet
 from autoparallel.ops.cost import op_seconds
@@ -35,6 +35,9 @@ class Cadence(NamedTuple):
     stages: int = 1  # each rank has the nodes of one stage
     passes: float = 1.0  # how often it runs its part of the graph's loop, or waits as long in a bubble
     flying: float = 1.0  # the most activations that it holds, in units of one forward's through the whole graph
+    # The values that may pass between stages, and the seconds that each of their bytes is expected to cost a stage.
+    sent: Sequence[Value] = ()
+    per_sent_byte: float = 0.0
 
 
 class _Edge(NamedTuple):
@@ -181,6 +184,14 @@ class Pricing:
                 nbytes = np.array([local_nbytes(node.result, x, self.mesh) for x in layouts])
                 yield binding.variable, count * self._holders.get(node, 1) * nbytes
 
+    def _sending_seconds(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield a variable for each value that a pipeline may send, with a step's seconds under each candidate."""
+        bindings, cadence = self.variables.bindings, self.cadence
+        sent = Counter((bindings[value.node], value.index, value.nbytes) for value in cadence.sent)
+        for (binding, at, nbytes), count in sent.items():
+            shares = np.array([share(binding.strategies.result_layouts[at][x], self.mesh) for x in binding.choices])
+            yield binding.variable, count * nbytes * shares * cadence.per_sent_byte * cadence.passes / cadence.stages
+
     def problem(self, deadline: float) -> Problem:
         """Return the solver's problem. Raise TimeoutError once `time.monotonic()` has passed the deadline."""
         tiers, bindings, idle = len(self.runs), self.variables.bindings, self.workload.idle
@@ -214,6 +225,8 @@ class Pricing:
                 pairs[key] = pairs[key] + table if key in pairs else table
         for variable, nbytes in self._offloaded_nbytes():
             unary[variable] += nbytes / self.settings.cluster.host_bandwidth
-        stages, _, flying = self.cadence
+        for variable, seconds in self._sending_seconds():
+            unary[variable] += seconds
+        stages, flying = self.cadence.stages, self.cadence.flying
         usage = usage_rows(self.workload, self.variables, self.kept, self.settings, stages, flying, self._holders)
         return Problem(unary, pairs, usage, self.recomputation.levels)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from autoparallel.microbatches.cuts import balanced
+from autoparallel.microbatches.balance import balanced
 from autoparallel.microbatches.loop import Order
 from autoparallel.microbatches.timetable import (
     BACKWARD,
@@ -86,6 +86,18 @@ def test_cuts_count_the_head():
 def test_chunks_stay_even_where_no_cut_relieves_the_busiest_stage():
     costs = [0.0] * 4 + [0.25] * 60  # the first of sixteen blocks is free
     assert balanced(costs, 8, Order(2), usual=range(0, 64, 4))[1:] == list(range(8, 64, 4))
+
+
+@pytest.mark.parametrize("order", [Order(2, 2), Order(2, defers=True, folds=True)])
+def test_work_passes_along_all_stages_unless_a_cut_costs_too_much(order):
+    costs, usual = [0.125] * 8 * 13, range(0, 8 * 13, 8)  # thirteen blocks for twelve chunks
+
+    def busiest(toll):
+        cuts = balanced(costs, 6, order, usual=usual, tolls=[toll * (at not in usual) for at in range(len(costs))])
+        chunks = [sum(costs[a:b]) for a, b in itertools.pairwise([0, *cuts, len(costs)])]
+        return max(sum(x for at, x in enumerate(chunks) if order.stage_of(at, 6) == stage) for stage in range(6))
+
+    assert (busiest(0.0), busiest(1.0)) == (2.25, 3)
 
 
 def test_uneven_chunks_slow_a_pipeline_whose_stages_are_even():

@@ -1,6 +1,7 @@
 """What the planner offloads, what that costs, and what it says when nothing fits."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from autoparallel import InfeasibleError, Plan, plan
 from autoparallel.cost.cluster import GIB, PRESETS
 from autoparallel.cost.optimizer import OPTIMIZERS, Shard
+from autoparallel.microbatches.loop import Order
 from autoparallel.schedule.offload.update import Verb, actions_of, offloaded_update
 from tests.models import BF16
 
@@ -57,6 +59,16 @@ def test_activations_move_in_place_of_recomputation_only_over_a_fast_link():
     fast, without = planned(**job), planned(**job, offload="none")
     assert list(fast.offload.host_nbytes) == ["activations"] and fast.step_time < 0.95 * without.step_time
     assert planned(**job, cluster=slow).digest() == without.digest()
+
+
+def test_a_pipeline_offloads_only_what_its_own_chunks_can_hide():
+    with torch.device("meta"):
+        model, x = Blocks(), torch.empty(8 * 8192, WIDTH)
+        model.blocks += Blocks().blocks
+    with mock.patch("autoparallel.microbatches.configs._orders", return_value=[Order(2)]):
+        found = plan(model, x, (2,), H100, microbatches=8, roles=("pipeline",), optimizer=None, memory_budget=15 * GIB)
+    seconds = found.details["seconds"]
+    assert found.offload and seconds["recomputation"] + seconds["waiting for host copies"] < 0.012 * found.step_time
 
 
 def test_microbatches_cast_the_weights_again_where_a_copy_does_not_fit():

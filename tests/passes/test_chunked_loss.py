@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch.distributed.tensor import Shard
 
-from autoparallel import AutoParallel, autoparallel_backend, plan
+from autoparallel import AutoParallel, Plan, auto_parallel, autoparallel_backend, parallelize, plan, plan_of
 from autoparallel.passes.chunked_loss.loop import ChunkLoop
+from autoparallel.runtime.regions.lean import Forms
 from tests import zoo
 from tests.gpu.fake_cuda import rehearse
 from tests.ir.graphs import workload_of
-from tests.models import BF16, llama
+from tests.models import BF16, gpt2, llama
 from tests.parity import as_inputs, assert_same, by_batch, check_parity, mapped, step
 from tests.passes.losses import CLUSTER, HOISTED, REDONE, WHOLE, predictor, small_heads
 from tests.runtime.tools import parallel, seeded_step
@@ -184,5 +185,65 @@ def test_the_logits_never_exist_whole(ranks):
 def test_the_memory_of_the_logits_buys_less_recomputation():
     with torch.device("meta"):
         model, inputs = llama(16, 4096, vocab_size=128_000, hidden_size=1024, intermediate_size=4096, use_cache=False)
-    whole, chunked = (plan(model, inputs, (8,), "h100", BF16, outputs=outputs) for outputs in (None, ("loss",)))
-    assert chunked.peak_memory < whole.peak_memory / 2
+    whole = plan(model, inputs, (8,), "h100", BF16)
+    chunked = plan(model, inputs, (8,), "h100", BF16, outputs=("loss",), memory_budget=whole.peak_memory // 2)
+    assert not chunked.details["seconds"].get("recomputation")
+
+
+def test_a_fused_qkv_is_no_loss_and_so_is_recomputed():
+    def activations(layers):
+        with torch.device("meta"):
+            model, inputs = gpt2(64, 32, n_embd=512, n_layer=layers, use_cache=False)
+        return plan(model, inputs, (1,), "h100", recompute="full", optimizer=None).details["peak_nbytes"]["activations"]
+
+    assert activations(4) - activations(3) < 1.5 * 64 * 32 * 512 * 4
+
+
+def test_memory_to_spare_buys_larger_chunks(tmp_path):
+    with torch.device("meta"):
+        job = llama(4, 4096, vocab_size=128_000, hidden_size=1024, use_cache=False)
+    roomy = plan(*job, (1,), "h100", BF16, outputs=("loss",))
+    tight = plan(*job, (1,), "h100", BF16, outputs=("loss",), memory_budget=roomy.peak_memory // 2)
+    assert roomy.loss_chunk_scale > tight.loss_chunk_scale and roomy.step_time < 0.98 * tight.step_time
+    roomy.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json").loss_chunk_scale == roomy.loss_chunk_scale
+
+
+def _in_larger_chunks(mesh):
+    torch.manual_seed(0)
+    model, inputs = predictor("plain", 8, 16)
+    expected, counts = step(copy.deepcopy(model), as_inputs(inputs)), []
+    for scale in (1, 4):
+        with small_heads(), AutoParallel(model, lambda: inputs, mesh) as autop, counting_loops() as run:
+            module = autop.apply_placement(replace(autop.optimize_placement(), loss_chunk_scale=scale))
+            assert_same(step(module, mapped(as_inputs(inputs), lambda tensor: by_batch(tensor, mesh))), expected)
+        counts.append(run.call_args.args[0]._chunks.count)
+    return counts
+
+
+def test_a_plans_larger_chunks_give_the_same_numbers(ranks):
+    (usual, larger), _ = ranks.run(_in_larger_chunks, (2,))
+    assert 1 < larger <= usual / 2
+
+
+def _with_no_axis_that_splits_tokens(mesh, options):
+    torch.manual_seed(0)
+    model, inputs = predictor("plain", 8, 16)
+    expected = step(copy.deepcopy(model), as_inputs(inputs))
+    stays_padded = mock.patch.object(Forms, "unpadded", lambda self, left_out, *_: self.padded(left_out))
+    with small_heads(), counting_loops() as run, stays_padded:
+        if options is None:
+            module = parallelize(model, mesh)
+        else:
+            module = auto_parallel(model, mesh, inputs, **options)
+            inputs = tuple(by_batch(tensor, mesh) for tensor in inputs)
+        assert_same(step(module, as_inputs(inputs)), expected)
+    assert plan_of(module).padding is None
+    return run.call_count
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"), [((1,), {}), ((2,), {"roles": ("pipeline",), "microbatches": 2}), ((2,), None)]
+)
+def test_it_needs_no_axis_that_splits_the_tokens(ranks, shape, options):
+    assert any(ranks.run(_with_no_axis_that_splits_tokens, shape, options))

@@ -24,7 +24,7 @@ from autoparallel.schedule.instructions import Buffer, Instruction, Phase
 from autoparallel.schedule.placed import Execution, Placed
 
 # A chunk's logits have at least this many elements, on a CPU and on a GPU, and half as many as the weight, whose
-# gradient each chunk adds to.
+# gradient each chunk adds to. A plan with memory to spare has a multiple of that.
 LEAST_NUMEL = (8_000_000, 64_000_000)
 
 
@@ -60,11 +60,11 @@ def _splits(instructions: Sequence[Instruction], placed: Placed) -> Iterator[tup
         placed.strategy_sets[first.node],
         sorted(each.numel for each in first.inputs[-2:] + first.outputs),
     )
-    wanted = round(sizes[-1] / max(LEAST_NUMEL[placed.for_gpu], sizes[-2] / 2))
+    wanted = round(sizes[-1] / max(LEAST_NUMEL[placed.for_gpu], sizes[-2] / 2) / placed.loss_chunk_scale)
     own = strategies.choices[placed.choices[first.node]]
-    offered = dict.fromkeys(part for choice in strategies.choices for part in choice if isinstance(part, Part))
+    offered = strategies.parts
     if (dim := first.node.elastic_dim) is not None:
-        offered = {Part(strategies.rule.results[0][dim][0], 1, first.node.result.shape[dim]): None}
+        offered = [Part(strategies.rule.results[0][dim][0], 1, first.node.result.shape[dim])]
     counts = {}
     for part in offered if wanted > 1 else ():
         held = span(part.size, [axis for axis, each in enumerate(own) if each == part], placed.mesh, (0,) * len(own))[1]

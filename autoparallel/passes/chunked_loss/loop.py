@@ -59,17 +59,22 @@ class ChunkedLoss(Instruction):
     does_arithmetic = is_loop = True
 
     def cost(self, placed: Placed, costs: CostCache) -> Cost:
-        chunks, cluster, instructions = self.chunks, costs.cluster, self.chunks.all_instructions
+        chunks, instructions = self.chunks, self.chunks.all_instructions
         groups = fusion_groups(instructions, chunks.outputs.__contains__, chunks.placed)
         inner = fused_costs(instructions, groups, chunks.placed, costs)
-        seconds = sum(each.seconds for each in inner)
+        seconds = chunks.count * sum(each.seconds for each in inner) + self.own_seconds(costs.cluster)
+        return Cost(seconds, chunks.count * [call for each in inner for call in each.collectives])
+
+    def own_seconds(self, cluster: Cluster) -> float:
+        """Return the time that the loop takes to cut its inputs, and to join and add up its results."""
+        chunks, seconds = self.chunks, 0.0
         for buffer in (buffer for buffer in (*chunks.inputs, *chunks.outputs) if buffer.layout[-1]):
             traffic = 2 * buffer.nbytes
             if buffer.layout[-1] == PENDING:
                 wide = buffer.nbytes * max(1, 4 // buffer.value.itemsize)
                 traffic = wide if buffer in chunks.products else buffer.nbytes + 2 * wide
             seconds += cluster.launch_seconds + stream_seconds(traffic, cluster)
-        return Cost(chunks.count * seconds, chunks.count * [call for each in inner for call in each.collectives])
+        return chunks.count * seconds
 
     def workspace_nbytes(self, placed: Placed, cluster: Cluster) -> int:
         """Return the peak bytes of one chunk, plus those of the sums that stay in float32 until the last chunk."""
