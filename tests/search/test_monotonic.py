@@ -68,7 +68,7 @@ def tokens_per_second(devices, sizes, rows, memory, network, node, mesh, **optio
     return rows * length / (found.step_time + found.optimizer_time)
 
 
-SAMPLE = {(2, "memory"), (2, "network"), (2, "microbatches")}
+SAMPLE = {(5, "memory"), (2, "network"), (2, "microbatches")}
 CASES = [
     pytest.param(seed, name, marks=[pytest.mark.sweep] * ((seed, name) not in SAMPLE))
     for seed in range(12)

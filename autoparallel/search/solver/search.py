@@ -14,7 +14,8 @@ from autoparallel.search.solver.minimise import minimise, minimise_within
 from autoparallel.search.solver.problem import FORBIDDEN, Problem, Solution, at_level
 
 # Prices are relative: a price of 1 values a row's whole limit at the cost of the cheapest solution.
-_MAX_PRICE = 200.0
+_LOW_PRICE, _MAX_PRICE = 0.1, 200.0
+_WIDE_GAP = 0.03
 _MAX_EVALUATIONS = 60
 _MAX_ILPS = 3
 _FINER = 4  # each priced field is solved to this fraction of the tolerance
@@ -42,6 +43,18 @@ class Search:
         cheapest = self._evaluate(float(self.levels[0]), self.free)
         self.unconstrained_cost = float(self.found[cheapest][0][0])
         self.scale = max(self.unconstrained_cost, 1e-9)
+        if self.unconstrained_cost > (1 + _WIDE_GAP) * self.minima[tuple(self.free)][float(self.levels[0])] > 0:
+            self._break_ties(self.found[cheapest][1][0, 0])
+
+    def _break_ties(self, usage: float) -> None:
+        """Solve again at a low price for the first row, of which the cheapest solution so far has this `usage`.
+
+        Where several layouts are equally cheap, decoding may mix them into one that is dear. A price tells them apart.
+        """
+        prices = self.free.copy()
+        prices[0] = _LOW_PRICE * self.scale / max(usage, 1.0)
+        other = self._evaluate(float(self.levels[0]), prices)
+        self.unconstrained_cost = min(self.unconstrained_cost, float(self.found[other][0][0]))
 
     def _evaluate(self, level: float, prices: np.ndarray) -> tuple[int, ...]:
         # Exactness is worth an ILP of any size; otherwise the bound that messages give will do.
