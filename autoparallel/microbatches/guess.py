@@ -249,7 +249,8 @@ class Guess:
         # The first stage has the most microbatches in flight, and the last the most gradients deferred.
         chunk, flying = one.share / (order.rounds * stages), order.most_in_flight(count, stages)
         deferred = min(count * order.rounds, (stages - 1) * (1 + order.folds)) * order.defers * chunk * self._kept[0]
-        loads = [(flying * chunk, 0.0), (min(flying, 1 + (order.rounds - 1) * stages) * chunk, deferred)]
+        beside_deferred = min(flying, 2 if order.folds else 1 + (order.rounds - 1) * stages)
+        loads = [(flying * chunk, 0.0), (beside_deferred * chunk, deferred)]
         sharded = self._gradients / self._devices + self._in_flight * (one.weights + one.gradients)
         hides = max(0.0, 1 - order.rounds * stages / self._blocks)  # nothing hides the copies of a chunk's last block
         away = self._offloaded(hides * one.seconds, flying / (order.rounds * stages)) / one.share
@@ -282,8 +283,7 @@ class Guess:
                 turn = max(turn, sending) if order.hides_sends else turn + sending * (stages - 1) / stages
             # Deferred gradients of weights are not waited for as the pipeline drains, and fill as much of its bubble.
             waited = max(turn - 2 * order.defers * busiest * one.seconds[_WEIGHTS], 0.0)
-            # A single lead leaves no slack while the pipeline fills and drains, so more sends are waited for there.
-            waited_sends = 2 + 2 * (order.defers and order.lead == 1)
+            waited_sends = 4 if order.folds else 2  # a V has no slack while it fills and drains
             bubble = (stages - 1) * (waited / order.rounds + waited_sends * send) if stages > 1 else 0.0
             yield count * turn + bubble + around, fixed + max(self._kept[-1] * held + extra for held, extra in loads)
 

@@ -53,7 +53,7 @@ class Order(NamedTuple):
     @property
     def hides_sends(self) -> bool:
         """Whether a stage in the steady state has other work while a tensor travels."""
-        return self.lead > 1 or self.defers
+        return self.lead > 1 or self.folds
 
     def stage_of(self, chunk: int, stages: int) -> int:
         turns, stage = divmod(chunk, stages)

@@ -28,6 +28,7 @@ from autoparallel.search.settings import Constraints, Settings
 from autoparallel.search.simulation import Prediction
 from autoparallel.search.solver.search import Search
 from autoparallel.search.styles import Style, sharded_data_parallel
+from compat.patching import without_collecting
 
 _BESIDE_SHARE = 0.25  # the share of a send's time that a stage is assumed to lose, if the send runs beside compute
 
@@ -80,7 +81,16 @@ class LoopPlanner(Planner):
         """Solve the standard style first, so that the free search can stop as soon as it is no faster."""
         self.styled = {name: self.in_style(name) for name in self.styles}
         rival = next(iter(self.styled.values()), None)
-        best = self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
+        return self.fit(search, self.everything, rival) or rival or self._fit_from_leanest(search)
+
+    def _peak_with_loss(self, simulation: Prediction) -> int:
+        assert isinstance(simulation, LoopSimulation)
+        order, stages = self.config.order, self.cadence.stages
+        return simulation.stage_peaks[order.stage_of(stages * order.rounds - 1, stages)]
+
+    @without_collecting()
+    def best(self) -> PricedPlan:
+        best = super().best()
         if self.stage_axis is None or not self._cutter.has_wide(Microbatching.of(best.placed).cuts):
             return best
         # Only the simulator knows how long the stages wait for wide sends.

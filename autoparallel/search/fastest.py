@@ -119,5 +119,4 @@ class Fastest:
         """Return the fastest plan, or raise a timeout if there was one, or else the error of the leanest view."""
         if self.best is None:
             raise min(self._failures, key=lambda error: getattr(error, "smallest_nbytes", 0))
-        planner, priced = self.best
-        return planner, planner.with_larger_loss_chunks(priced) if self._settles else priced
+        return self.best

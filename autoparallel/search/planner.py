@@ -270,7 +270,7 @@ class Planner:
         self.ran_ilp = search.ran_ilp
         if any(isinstance(instr, AsyncProduct) for instr in best.simulation.instructions):
             best = self._or_else(best, overlaps_products=False)
-        return best
+        return self._with_larger_loss_chunks(best)
 
     def _fastest_found(self, search: Search) -> PricedPlan:
         """Return the fastest of the solver's own plan and those in the standard styles."""
@@ -288,7 +288,7 @@ class Planner:
                 best = found
         return replace(best, solution=replace(best.solution, bound=bound))
 
-    def with_larger_loss_chunks(self, best: PricedPlan) -> PricedPlan:
+    def _with_larger_loss_chunks(self, best: PricedPlan) -> PricedPlan:
         """Return the plan with fewer chunks of its loss, if it has memory to spare and that is faster.
 
         Each chunk adds to the whole of the head's gradient. On a CPU that costs less than leaving the cache.
@@ -298,8 +298,13 @@ class Planner:
         if not self.settings.for_gpu or seconds <= _WORTH_SIMULATING * best.seconds:
             return best
         held = max(instr.workspace_nbytes(best.placed, self.settings.cluster) for instr in losses)
-        scale = min(int(1 + _SPARE_FOR_LOSS * (self.budget - best.simulation.peak_memory) / held), _MOST_LOSS_SCALE)
+        spare = self.budget - self._peak_with_loss(best.simulation)
+        scale = min(int(1 + _SPARE_FOR_LOSS * spare / held), _MOST_LOSS_SCALE)
         return self._or_else(best, loss_chunk_scale=scale) if scale > 1 else best
+
+    def _peak_with_loss(self, simulation: Prediction) -> int:
+        """Return the peak bytes of the ranks that compute the loss."""
+        return simulation.peak_memory
 
     def _or_else(self, best: PricedPlan, **changes: Any) -> PricedPlan:
         """Return the plan with `changes` to how it is lowered if that fits and is faster, and otherwise `best`."""
