@@ -137,6 +137,22 @@ def test_dynamic_sizes_are_independent_and_guarded():
         assert joint.sizes([torch.empty(shape)]) is None, shape
 
 
+@pytest.mark.quick
+def test_what_the_process_traced_before_does_not_change_the_strides():
+    """Python's kernel gives the last dimension of the expanded scalar a stride of 1, and eager mode's gives it 0."""
+    model, x = Net(lambda m, x: m.a(x).sum() + torch.ones(()).expand(13, 1)), torch.randn(4, 6)
+
+    def strides():
+        values = (node.meta.get("val") for node in capture_portable(model, (x,)).graph.nodes)
+        return [value.stride() for value in values if isinstance(value, torch.Tensor)]
+
+    FakeTensorMode.cache_clear()
+    alone = strides()
+    FakeTensorMode.cache_clear()
+    capture_portable(model, (x,), dynamic=(("rows", None),))
+    assert strides() == alone
+
+
 def test_fake_and_meta_samples_stand_for_real_inputs():
     model = nn.Linear(6, 2)
     with FakeTensorMode():

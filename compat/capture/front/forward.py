@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compat.capture.front.any_device import accept_any_device
 from compat.capture.front.constants import Constants, require_dense
+from compat.capture.front.fake_cache import keep_cache_apart
 from compat.capture.front.intercept import Interceptor
 from compat.capture.front.swapped import SwappedState, attribute_names
 from compat.capture.relations import Relations, relate
@@ -82,6 +83,7 @@ class Forward:
         self.signature = _signature(model)
         self.samples, self.input_tree = flatten((tuple(args), kwargs))
         self.fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+        keep_cache_apart(self.fake_mode)
         if options.portable:
             accept_any_device(self.fake_mode)
         self.sizes = Sizes(self.fake_mode.shape_env, options.dynamic)
