@@ -24,6 +24,7 @@ from autoparallel.microbatches.workload import proof_of, require_loss
 from autoparallel.options import AUTO
 from autoparallel.search.fastest import View
 from autoparallel.search.meshes import mesh_shapes, wider_shapes
+from autoparallel.search.offloading import may_offload
 from autoparallel.search.on_host import CASTS
 from autoparallel.search.roles import CONTEXT, PIPELINE, TENSOR
 from autoparallel.search.settings import Constraints, Settings
@@ -58,6 +59,7 @@ class MicrobatchConfigs:
         self._rows, asked = workload.rows, settings.microbatches
         self.is_optional = asked in (1, AUTO) and PIPELINE not in settings.roles
         self._counts, self._is_searched = [] if self.is_optional else [1], False
+        self._too_large: list[tuple[MicrobatchConfig, int]] = []  # each with its budget
         if not self.is_optional:
             require_loss(workload)
         if asked == AUTO:
@@ -151,10 +153,21 @@ class MicrobatchConfigs:
                 break
             for count in self._counts_for(layout):
                 best, *others = sorted(self._guessed(layout, count, _HOPELESS * least), key=_promise)
+                if self._plain_view(best.config):  # the search solves that view itself
+                    continue
                 twin = found.setdefault((round(best.seconds, 6), round(best.least_nbytes)), best)
                 spare += others if twin is best else ()
                 least = min(least, best.seconds)
         return sorted(found.values(), key=_promise) + sorted(spare, key=_promise)
+
+    def best_needing_host(self, most_seconds: float) -> View | None:
+        """Return the fastest with offloading of those that `ranked` found too large, if it beats `most_seconds`."""
+        best = None
+        for config, budget in self._too_large if may_offload(self._settings) and not self._settings.on_host else ():
+            for each in (config, *self._recasting(config)):
+                if (seconds := self._guess.of(replace(each, needs_host=True), budget)[0]) < most_seconds:
+                    best, most_seconds = each, seconds
+        return best and replace(self._plain_view(best) or best, needs_host=True)
 
     def _counts_for(self, layout: StandardLayout) -> list[int]:
         if not self._is_searched:
@@ -162,9 +175,12 @@ class MicrobatchConfigs:
         counts = _even_counts(self._guess.rows_of_a_rank(layout))
         if layout.context_axis is not None and not any(self._settings.roles):
             counts = counts[-1:]  # while a rank has several rows at a time, it is cheaper to split those
-        # One microbatch without a pipeline is the step of a plain view, if there is one of this shape.
-        is_plain = layout.stage_axis is None and any(view.mesh == layout.mesh for view in self._views)
-        return [count for count in counts if count > 1 or not (is_plain and self.is_optional)]
+        return counts
+
+    def _plain_view(self, config: MicrobatchConfig) -> View | None:
+        """Return the view whose step is that of this configuration, if it has one microbatch and no pipeline."""
+        is_plain = self.is_optional and config.loop.count == 1 and config.loop.stage_axis is None
+        return next((view for view in self._views if is_plain and view.mesh == config.mesh), None)
 
     def _guessed(self, layout: StandardLayout, count: int, most_seconds: float) -> Iterator[Ranked]:
         mesh, stage_axis, tensor_axis, context_axis = layout
@@ -176,11 +192,19 @@ class MicrobatchConfigs:
                 self._workload, mesh, loop=loop, order=order, tensor_axis=tensor_axis, context_axis=context_axis
             )
             yield (found := Ranked(*self._guess.of(config, budget), config))
-            # A cast copy of all shards, beside the gradients' sums, may take the room that prefetching needs.
-            is_tight = _TIGHT * budget < found.least_nbytes <= budget
-            if is_tight and self._settings.param_dtype and stage_axis is None and count > 1 and not loop.recasts:
-                config = replace(config, loop=replace(loop, recasts=True))
-                yield Ranked(*self._guess.of(config, budget), config)
+            if math.isinf(found.seconds) and not is_hopeless:
+                self._too_large.append((config, budget))
+            if _TIGHT * budget < found.least_nbytes <= budget:
+                yield from (Ranked(*self._guess.of(each, budget), each) for each in self._recasting(config))
+
+    def _recasting(self, config: MicrobatchConfig) -> Iterator[MicrobatchConfig]:
+        """Yield the configuration with the weights cast for each microbatch, if that would change it.
+
+        A cast copy of all shards, beside the gradients' sums, may take the room that prefetching needs.
+        """
+        loop = config.loop
+        if self._settings.param_dtype and loop.stage_axis is None and loop.count > 1 and not loop.recasts:
+            yield replace(config, loop=replace(loop, recasts=True))
 
     def drawn(self, rng: np.random.Generator) -> MicrobatchConfig | None:
         """Return a random configuration, or None for a step without microbatches. Counts need not divide the rows."""

@@ -263,7 +263,7 @@ class Guess:
             fixed += casts + sharded * (has_gradients < 1)
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
             turn, around = busiest * self._recomputing(one.seconds, most_kept), handing_over
-            if away and turn < math.inf:
+            if away and (turn < math.inf or (config.needs_host and most_kept > 0)):
                 turn = min(turn, busiest * self._recomputing(one.seconds, most_kept + away) / (1 - LEAST_GAIN))
             around += (has_weights > 0) * (weights * (one.per_byte - to_gather) + latency)
             around += (has_gradients > 0) * (gradients * (one.per_byte - to_reduce) + latency)

@@ -50,7 +50,7 @@ class MicrobatchConfig(View):
     def planner(self, settings: Settings, constraints: Constraints, clock: Clock | None = None) -> Planner:
         if clock:
             clock.check()
-        return LoopPlanner(self, settings, constraints, clock)
+        return LoopPlanner(self, self._own(settings), constraints, clock)
 
 
 class LoopPlanner(Planner):

@@ -48,9 +48,13 @@ def fastest_plan(
         error = fastest.solve(view, len(plain) + min(len(ranked), _MOST_CONFIGS))
         excess = getattr(error, "smallest_nbytes", 0) / constraints.budget(settings, view.mesh, 1)
         misses += bool(ranked and not fastest.has_plan and _FAR_OVER < excess < math.inf)
+    least_guess = ranked[0].seconds if ranked else 0.0
     _solve_configs(ranked, fastest, settings, constraints)
     if plain_seconds <= fastest.step_time and (misses < _MOST_MISSES or not fastest.best):
         fastest.solve_each(plain)
+    # One that fits only by offloading comes last, since the guess at it is the least sure.
+    if fastest.best and (offloading := allowed.best_needing_host(min(fastest.step_time, least_guess))):
+        fastest.solve(offloading, 0)
     return fastest.result()
 
 

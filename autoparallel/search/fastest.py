@@ -10,7 +10,8 @@ from typing import NamedTuple
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.search.clock import Clock
 from autoparallel.search.meshes import sub_axes_to_try
-from autoparallel.search.offloading import LEAST_GAIN, settled
+from autoparallel.search.offloading import LEAST_GAIN, fits_host, settled
+from autoparallel.search.on_host import ACTIVATIONS
 from autoparallel.search.planner import Planner, PricedPlan
 from autoparallel.search.settings import Constraints, InfeasibleError, Settings
 from autoparallel.search.workload import Workload
@@ -27,6 +28,7 @@ class View:
     mesh: MeshShape
     sub_axes: tuple[tuple[int, ...], ...] = ()
     may_reshape: bool = False  # whether only the number of devices is given, and the graph holds for any mesh
+    needs_host: bool = False  # whether it fits only with activations on the host
 
     @property
     def is_plain(self) -> bool:
@@ -34,7 +36,10 @@ class View:
         return not self.sub_axes
 
     def planner(self, settings: Settings, constraints: Constraints, clock: Clock | None = None) -> Planner:
-        return Planner(self.workload, self.mesh, settings, constraints, self.sub_axes, clock)
+        return Planner(self.workload, self.mesh, self._own(settings), constraints, self.sub_axes, clock)
+
+    def _own(self, settings: Settings) -> Settings:
+        return replace(settings, on_host=(ACTIVATIONS,)) if self.needs_host else settings
 
 
 def views_of(workload: Workload, mesh: MeshShape, settings: Settings) -> list[View]:
@@ -88,7 +93,9 @@ class Fastest:
         if latest := self._latest:
             if self._settles:
                 latest = latest._replace(priced=settled(latest.planner, latest.priced))
-            self._best, self._latest = _faster(self._best, latest), None
+            if not self._best or fits_host(latest.planner, latest.priced):
+                self._best = _faster(self._best, latest)
+            self._latest = None
         return (self._best.planner, self._best.priced) if self._best else None
 
     @property

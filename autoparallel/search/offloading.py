@@ -67,7 +67,7 @@ def with_offloading(
                 raise
             errors.append(error)
             continue
-        if _fits_host(planner, best):
+        if fits_host(planner, best):
             return planner, best
         needed = host_nbytes(best.placed, planner.settings, planner.cadence.flying)
         errors.append(no_room_on_host(planner.settings, planner.budget, best.placed, best.simulation, needed))
@@ -96,7 +96,7 @@ def _kinds_to_try(
     return [kinds for kinds, size in zip(options, left, strict=True) if size <= room] or options[-1:]
 
 
-def _fits_host(planner: Planner, priced: PricedPlan) -> bool:
+def fits_host(planner: Planner, priced: PricedPlan) -> bool:
     needed = host_nbytes(priced.placed, planner.settings, planner.cadence.flying)
     return sum(needed.values()) <= host_budget(planner.settings.cluster)
 
@@ -111,10 +111,10 @@ def settled(planner: Planner, priced: PricedPlan) -> PricedPlan:
     if planner.is_late or (placed := _at_best_tier(planner, priced)) is None:
         return best
     other = replace(priced, placed=placed, simulation=planner.simulate(placed))
-    if not planner.fits(other) or not _fits_host(planner, other := _with_less_on_host(planner, other)):
+    if not planner.fits(other) or not fits_host(planner, other := _with_less_on_host(planner, other)):
         return best
     gain = 0.0 if best.placed.offloaded else LEAST_GAIN
-    return other if other.seconds < (1 - gain) * best.seconds or not _fits_host(planner, best) else best
+    return other if other.seconds < (1 - gain) * best.seconds or not fits_host(planner, best) else best
 
 
 def _recomputes_much(planner: Planner, priced: PricedPlan) -> bool:

@@ -71,6 +71,21 @@ def test_a_pipeline_offloads_only_what_its_own_chunks_can_hide():
     assert found.offload and seconds["recomputation"] + seconds["waiting for host copies"] < 0.012 * found.step_time
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_fewer_microbatches_that_fit_only_by_offloading_are_found(count):
+    """Each microbatch gathers the weights over a slow link, so it pays to have few, though more would fit."""
+    with torch.device("meta"):
+        model, x = Blocks(), torch.empty(count * 4 * 32768, WIDTH)
+        model.blocks += Blocks().blocks
+    job = model, x, (4,), replace(H100, node_bandwidth=8e9), BF16, 12 * GIB
+    options = {"roles": ("fsdp",), "optimizer": None}
+    found, without = (plan(*job, microbatches="auto", offload=mode, **options) for mode in ("auto", "none"))
+    assert count == found.microbatches < without.microbatches and found.step_time < 0.8 * without.step_time
+    assert found.peak_memory <= found.memory_budget
+    with pytest.raises(InfeasibleError):
+        plan(*job, microbatches=count, offload="none", **options)
+
+
 def test_microbatches_cast_the_weights_again_where_a_copy_does_not_fit():
     options = {"mp_policy": BF16, "microbatches": 2, "optimizer": "sgd"}
     assert not planned(64, **options).loop.recasts
