@@ -15,7 +15,7 @@ def require_idle_zeros(graph: Graph, idle: Collection[Node]) -> None:
 
     Autograd passes zeros to a function for those of its outputs that get no gradient, if another one gets one.
     """
-    others: set[Value] = set()
+    zeros, others = set[Value](), set[Value]()
     for node in graph.nodes if idle else ():
         if node not in idle:
             for value in others.intersection(node.operands) if node.backward and not node.is_boundary else ():
@@ -24,8 +24,11 @@ def require_idle_zeros(graph: Graph, idle: Collection[Node]) -> None:
                         f"The backward of {node.module or 'the model'} ({node.source}) is not linear in the gradient "
                         "of an output that gets none. Use that output in the loss, even if with a weight of 0."
                     )
-        elif node.inputs and node.values and not spec_of(node).find_nonlinear:
-            zeros = {value for value in node.operands if value.node in idle and value not in others}
-            if not gives_zeros(node, zeros):
-                found = result_ranges(node, [ZERO if value in zeros else FINITE for value in node.operands])
-                others.update(value for value, each in zip(node.values, found, strict=True) if not each.equals(0))
+            if node.backward and gives_zeros(node, zeros):  # such as the gradients of the unused results of `unbind`
+                zeros.update(node.values)
+        elif not (node.inputs and node.values) or spec_of(node).find_nonlinear or gives_zeros(node, zeros):
+            zeros.update(node.values)
+        else:
+            found = result_ranges(node, [ZERO if value in zeros else FINITE for value in node.operands])
+            for value, each in zip(node.values, found, strict=True):
+                (zeros if each.equals(0) else others).add(value)

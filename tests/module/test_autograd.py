@@ -206,3 +206,20 @@ def _one_of_two(mesh):
 
 def test_a_missing_gradient_is_not_taken_to_make_any_backward_zero(ranks):
     ranks.run(_one_of_two, (1,))
+
+
+def _loss_beside_a_slice(self, x):
+    hidden = self.first(x)
+    return hidden.square().mean(), hidden.unbind(1)[0]
+
+
+def _only_the_loss(mesh):
+    model, x = Net(_loss_beside_a_slice), torch.linspace(-1, 1, 32).view(4, 8)
+    module = parallel(model, (x,), mesh)
+    for each in (module, model):
+        each(x)[0].backward()
+    torch.testing.assert_close(whole(module.first.weight.grad), model.first.weight.grad)
+
+
+def test_the_zeros_that_autograd_fills_in_for_unused_results_count_as_zeros(ranks):
+    ranks.run(_only_the_loss, (1,))
