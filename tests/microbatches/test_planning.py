@@ -181,7 +181,10 @@ def test_long_rows_on_many_devices_may_get_four_axes():
 
     with mock.patch.object(search, "_solve_configs", those_of_four_axes):  # the best of three axes is as fast
         found = plan(*large(8, 1 << 14, 4, 4096), 128, SLOW_NETWORK, BF16, microbatches="auto", outputs=("loss",))
-    assert found.axis_names == ("pp", "dp", "cp", "tp") and found.roles[2:] == ("context", "tensor")
+    assert found.axis_names == ("pp", "dp", "cp", "tp") and found.roles[:3] == ("pipeline", "fsdp", "context")
+    # The solver is free to use the last axis otherwise, but only where that beats tensor parallelism.
+    (standard,) = found.details["baselines"]
+    assert "tensor and context" in standard["name"] and found.step_time <= standard["step_time"]
 
 
 def test_a_prime_count_of_rows_needs_no_microbatches_of_one_row():
