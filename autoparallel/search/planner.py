@@ -293,9 +293,11 @@ class Planner:
 
         Each chunk adds to the whole of the head's gradient. On a CPU that costs less than leaving the cache.
         """
+        if not self.settings.for_gpu:
+            return best
         losses = [instr for instr in best.simulation.instructions if isinstance(instr, ChunkedLoss)]
         seconds = self.cadence.passes * sum(instr.own_seconds(self.settings.cluster) for instr in losses)
-        if not self.settings.for_gpu or seconds <= _WORTH_SIMULATING * best.seconds:
+        if seconds <= _WORTH_SIMULATING * best.seconds:
             return best
         held = max(instr.workspace_nbytes(best.placed, self.settings.cluster) for instr in losses)
         spare = self.budget - self._peak_with_loss(best.simulation)

@@ -11,6 +11,7 @@ import numpy as np
 from autoparallel.ir.nodes import ACCUMULATORS, LOOP, SHARE, Graph, Node, viewed
 from autoparallel.ops.registry import is_heavy, spec_of
 from autoparallel.options import MIN_CUT_RECOMPUTATION
+from autoparallel.passes.chunked_loss.region import is_like_logits
 from autoparallel.search.settings import Settings
 from autoparallel.search.workload import Workload
 from autoparallel.search.worth import tiers_by_worth
@@ -41,7 +42,7 @@ def recomputable(workload: Workload) -> dict[Node, int]:
         if not may_run_again(node) or node in graph.weights or not _is_repeatable(node, workload):
             continue
         if viewed(node.result).node.runs_in_chunks:  # backward can make a large value again, chunk by chunk
-            if 5 * node.result.numel > 2 * largest:
+            if is_like_logits(node.result.numel, largest):
                 depths[node] = NOTHING if node.checkpointed else SELECTIVE
             continue
         depth = LIGHT_OPS

@@ -36,6 +36,14 @@ def is_plain(node: Node) -> bool:
     return is_known and not node.manual and all(value.is_static for value in (*node.inputs, *node.values))
 
 
+def is_like_logits(numel: int, logits: int) -> bool:
+    """Return whether a tensor with this many elements is about as large as logits that have `logits` of them.
+
+    The threshold is 2/5: shifting the labels may leave half of the logits, and the features are at most a third.
+    """
+    return 5 * numel > 2 * logits
+
+
 class LossRegion:
     """The nodes of a vocabulary projection and its loss.
 
@@ -59,7 +67,7 @@ class LossRegion:
                     waiting += self._follow(user, value)
                 elif not user.backward:
                     leaving.add(value)
-        if 5 * sum(value.numel for value in leaving) > 2 * self._logits.numel:  # a fused QKV leaves in thirds
+        if is_like_logits(sum(value.numel for value in leaving), self._logits.numel):  # a fused QKV leaves in thirds
             raise NotChunkableError
 
     def _follow(self, node: Node, value: Value) -> list[Value]:
@@ -70,11 +78,8 @@ class LossRegion:
         return list(new)
 
     def is_wide(self, value: Value) -> bool:
-        """Return whether the value has the tokens and is about as large as the logits.
-
-        The threshold is 2/5: shifting the labels may leave half of the logits, and the features are at most a third.
-        """
-        return value in self._tokens and 5 * value.numel > 2 * self._logits.numel
+        """Return whether the value has the tokens and is about as large as the logits."""
+        return value in self._tokens and is_like_logits(value.numel, self._logits.numel)
 
     def late_values(self, nodes: Sequence[Node]) -> set[Value]:
         """Return the forward values that are known only after all of the region's tokens have been processed."""
