@@ -44,6 +44,13 @@ class Ranked(NamedTuple):
     config: MicrobatchConfig
 
 
+class Ranking(NamedTuple):
+    """The configurations in the order in which to solve them, and those that would be of use if only they fitted."""
+
+    ranked: list[Ranked]
+    too_large: list[MicrobatchConfig]
+
+
 class MicrobatchConfigs:
     """The configurations that the first view allows. It raises NoMicrobatchesError if the request cannot be met."""
 
@@ -59,7 +66,6 @@ class MicrobatchConfigs:
         self._rows, asked = workload.rows, settings.microbatches
         self.is_optional = asked in (1, AUTO) and PIPELINE not in settings.roles
         self._counts, self._is_searched = [] if self.is_optional else [1], False
-        self._too_large: list[tuple[MicrobatchConfig, int]] = []  # each with its budget
         if not self.is_optional:
             require_loss(workload)
         if asked == AUTO:
@@ -140,30 +146,35 @@ class MicrobatchConfigs:
                         mesh = (*head, outer // context, context, *inner)
                         yield StandardLayout(mesh, axis, len(mesh) - 1 if inner else None, len(head) + 1)
 
-    def ranked(self, deadline: float) -> list[Ranked]:
-        """Return the configurations, the fastest by the guess first, and then those that do not fit, leanest first.
+    def ranking(self, deadline: float) -> Ranking:
+        """Rank the configurations, the fastest by the guess first, and then those that do not fit, leanest first.
 
         The best for each layout and count of microbatches come before all their runners-up. So do those with the fewest
         axes among the ones that are guessed alike. Once `time.monotonic()` has passed the deadline, the remaining
         layouts are left out.
         """
         found, spare, least = dict[tuple[float, float], Ranked](), list[Ranked](), math.inf
+        too_large = list[MicrobatchConfig]()
         for layout in self._layouts() if self._counts or self._is_searched else ():
             if found and time.monotonic() > deadline:
                 break
             for count in self._counts_for(layout):
-                best, *others = sorted(self._guessed(layout, count, _HOPELESS * least), key=_promise)
+                is_hopeless = self._guess.work(layout, count) > _HOPELESS * least
+                guessed = list(self._guessed(layout, count, compares_orders=not is_hopeless))
+                too_large += (each.config for each in guessed if math.isinf(each.seconds) and not is_hopeless)
+                best, *others = sorted(guessed, key=_promise)
                 if self._plain_view(best.config):  # the search solves that view itself
                     continue
                 twin = found.setdefault((round(best.seconds, 6), round(best.least_nbytes)), best)
                 spare += others if twin is best else ()
                 least = min(least, best.seconds)
-        return sorted(found.values(), key=_promise) + sorted(spare, key=_promise)
+        return Ranking(sorted(found.values(), key=_promise) + sorted(spare, key=_promise), too_large)
 
-    def best_needing_host(self, most_seconds: float) -> View | None:
-        """Return the fastest with offloading of those that `ranked` found too large, if it beats `most_seconds`."""
+    def best_needing_host(self, too_large: Sequence[MicrobatchConfig], most_seconds: float) -> View | None:
+        """Return the one of `too_large` that promises the most with offloading, if it beats `most_seconds`."""
         best = None
-        for config, budget in self._too_large if may_offload(self._settings) and not self._settings.on_host else ():
+        for config in too_large if may_offload(self._settings) and not self._settings.on_host else ():
+            budget = config.budget(self._settings, self._constraints)
             for each in (config, *self._recasting(config)):
                 if (seconds := self._guess.of(replace(each, needs_host=True), budget)[0]) < most_seconds:
                     best, most_seconds = each, seconds
@@ -182,18 +193,15 @@ class MicrobatchConfigs:
         is_plain = self.is_optional and config.loop.count == 1 and config.loop.stage_axis is None
         return next((view for view in self._views if is_plain and view.mesh == config.mesh), None)
 
-    def _guessed(self, layout: StandardLayout, count: int, most_seconds: float) -> Iterator[Ranked]:
+    def _guessed(self, layout: StandardLayout, count: int, compares_orders: bool) -> Iterator[Ranked]:
         mesh, stage_axis, tensor_axis, context_axis = layout
         stages, loop = stages_of(mesh, stage_axis), self.loop(mesh, stage_axis, count)
-        budget = self._constraints.budget(self._settings, mesh, stages)
-        is_hopeless = self._guess.work(layout, count) > most_seconds
-        for order in [Order()] if is_hopeless else _orders(stages, count, len(self._workload.segments.names)):
+        for order in _orders(stages, count, len(self._workload.segments.names)) if compares_orders else [Order()]:
             config = MicrobatchConfig(
                 self._workload, mesh, loop=loop, order=order, tensor_axis=tensor_axis, context_axis=context_axis
             )
+            budget = config.budget(self._settings, self._constraints)
             yield (found := Ranked(*self._guess.of(config, budget), config))
-            if math.isinf(found.seconds) and not is_hopeless:
-                self._too_large.append((config, budget))
             if _TIGHT * budget < found.least_nbytes <= budget:
                 yield from (Ranked(*self._guess.of(each, budget), each) for each in self._recasting(config))
 

@@ -104,12 +104,13 @@ class Cutter:
         count: int,
         seconds: Callable[[Node], float],
         per_byte: float,
-        toll: float | None,
+        toll: float,
+        may_widen: bool,
     ) -> tuple[int, ...]:
         """Return the graph position at which each chunk but the first begins.
 
         A usual cut sends no more than is sent between two segments. `per_byte` is the time to send a byte, and `toll`
-        the share of that time that a stage loses. Without one, all cuts are usual ones.
+        the share of that time that a stage loses. Unless `may_widen` is set, all cuts are usual ones.
         """
         chunks = stages * order.rounds
         if not self.places:
@@ -119,10 +120,10 @@ class Cutter:
         is_usual = np.isin(places, self._between_segments) | (self._is_narrowest & (nbytes <= self._usual_nbytes))
         is_usual |= is_usual.sum() < chunks
         extra = np.maximum(nbytes - self._usual_nbytes, 0) * per_byte
-        is_cheap = self._is_narrowest & (extra <= _SPARE_SHARE * costs.sum() / chunks) & (toll is not None)
+        is_cheap = self._is_narrowest & (extra <= _SPARE_SHARE * costs.sum() / chunks) & may_widen
         (worth,) = np.nonzero(is_usual | is_cheap)
         (usual,) = np.nonzero(is_usual[worth])
-        tolls = extra[worth] * (toll or 0.0)
+        tolls = extra[worth] * toll
         units = np.add.reduceat(costs, worth).tolist()
         found = balanced(units, stages, order, count, usual[:: -(-len(usual) // _MOST_PLACES)].tolist(), tolls.tolist())
         ends = [*places[worth].tolist(), len(self._workload.graph.nodes)]

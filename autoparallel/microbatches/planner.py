@@ -6,6 +6,7 @@ import bisect
 import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -47,6 +48,10 @@ class MicrobatchConfig(View):
     def is_plain(self) -> bool:
         return False
 
+    def budget(self, settings: Settings, constraints: Constraints) -> int:
+        """Return the bytes that a device may use."""
+        return constraints.budget(settings, self.mesh, stages_of(self.mesh, self.loop.stage_axis))
+
     def planner(self, settings: Settings, constraints: Constraints, clock: Clock | None = None) -> Planner:
         if clock:
             clock.check()
@@ -60,16 +65,21 @@ class LoopPlanner(Planner):
     def __init__(
         self, config: MicrobatchConfig, settings: Settings, constraints: Constraints, clock: Clock | None
     ) -> None:
-        self.config, workload, order = config, looped(config.workload, config.loop), config.order
+        self.config, order = config, config.order
+        self.workload = workload = looped(config.workload, config.loop)
         count, stages = len(workload.parts.ranges), stages_of(config.mesh, workload.stage_axis)
         flying = order.most_in_flight(count, stages) / (stages * order.rounds)
         self._toll = _BESIDE_SHARE if settings.cluster.overlaps and order.hides_sends else 1.0
         self._per_byte = send_cost(config.loop.stage_axis or 0, config.mesh, settings.cluster)[1] * (stages > 1)
-        self._cutter, cut_share = Cutter(workload), min(1.0, (stages * order.rounds - 1) / len(workload.segments.names))
+        cut_share = min(1.0, (stages * order.rounds - 1) / len(workload.segments.names))
         sent = self._cutter.sent_between_segments() if 1 < stages < math.prod(config.mesh) else ()
         passes = count + (stages - 1) / order.rounds
         cadence = Cadence(stages, passes, flying, sent, cut_share * self._toll * self._per_byte)
         super().__init__(workload, config.mesh, settings, constraints, (), clock, cadence)
+
+    @cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(self.workload)
 
     def _standard_styles(self) -> dict[str, Style]:
         axes, inner = (self.config.tensor_axis, self.config.context_axis), within_stage(self.mesh, self.stage_axis)
@@ -106,7 +116,7 @@ class LoopPlanner(Planner):
         cuts: tuple[int, ...] = ()
         if self.stage_axis is not None:
             count, per_byte = len(workload.parts.ranges), self._per_byte * stages / math.prod(self.mesh)
-            cuts = self._cutter.cuts(stages, order, count, seconds, per_byte, self._toll if may_widen else None)
+            cuts = self._cutter.cuts(stages, order, count, seconds, per_byte, self._toll, may_widen)
         loss = one_loss(workload.whole).loss
         return Microbatching(workload.loop, workload.parts, loss, order, cuts, self._homes(cuts))
 

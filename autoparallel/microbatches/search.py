@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autoparallel.microbatches.configs import MicrobatchConfigs, Ranked
-from autoparallel.microbatches.loop import NoMicrobatchesError, stages_of
+from autoparallel.microbatches.loop import NoMicrobatchesError
 from autoparallel.microbatches.planner import MicrobatchConfig
 from autoparallel.microbatches.workload import LoopWorkload, proof_of, require_loss
 from autoparallel.options import AUTO
@@ -39,7 +39,7 @@ def fastest_plan(
     clock = Clock(settings.time_limit)
     fastest = Fastest(settings, constraints, clock, settles)
     allowed = MicrobatchConfigs(views, settings, constraints, clock.check)
-    ranked = allowed.ranked(clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
+    ranked, too_large = allowed.ranking(clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
     plain = list(views) if allowed.is_optional else []
     plain_seconds = allowed.without_microbatches() if plain and ranked else 0.0
     misses = 0
@@ -53,7 +53,7 @@ def fastest_plan(
     if plain_seconds <= fastest.step_time and (misses < _MOST_MISSES or not fastest.best):
         fastest.solve_each(plain)
     # One that fits only by offloading comes last, since the guess at it is the least sure.
-    if fastest.best and (offloading := allowed.best_needing_host(min(fastest.step_time, least_guess))):
+    if fastest.best and (offloading := allowed.best_needing_host(too_large, min(fastest.step_time, least_guess))):
         fastest.solve(offloading, 0)
     return fastest.result()
 
@@ -74,9 +74,8 @@ def _solve_configs(ranked: list[Ranked], fastest: Fastest, settings: Settings, c
         is_surprising = fastest.step_time > _SURPRISING * seconds
         nodes += 0 if error else len(config.workload.graph.nodes) // (1 + is_surprising)
         if (needed := getattr(error, "smallest_nbytes", math.inf)) < math.inf:
-            budget = constraints.budget(settings, config.mesh, stages_of(config.mesh, config.loop.stage_axis))
             leanest = min(leanest or math.inf, least_nbytes)
-            ranked = _fitting_first(ranked, least_nbytes * budget / needed)
+            ranked = _fitting_first(ranked, least_nbytes * config.budget(settings, constraints) / needed)
         elif is_surprising:
             ranked = _unlike_first(ranked, config)
 

@@ -132,7 +132,7 @@ def test_no_pipeline_is_searched_for_batches_of_each_ranks_own():
     for per_rank in (False, True):
         settings = Settings(resolve_cluster("cpu"), microbatches="auto", per_rank=per_rank)
         configs = MicrobatchConfigs([View(Workload(model, joint, settings), (2,))], settings, Constraints())
-        found.append({each.config.loop.stage_axis for each in configs.ranked(math.inf)})
+        found.append({each.config.loop.stage_axis for each in configs.ranking(math.inf).ranked})
     assert found == [{None, 0}, {None}]
 
 
