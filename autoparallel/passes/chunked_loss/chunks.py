@@ -19,6 +19,7 @@ from autoparallel.ops.aten.matmul import can_add_product, sum_dtype
 from autoparallel.ops.choices import Part, StrategySet
 from autoparallel.ops.slots import Slot, may_split, shrinking, slot_of
 from autoparallel.passes.chunked_loss.loop import ChunkedLoss, Chunking
+from autoparallel.passes.chunked_loss.region import is_like_logits
 from autoparallel.schedule.compute import Compute
 from autoparallel.schedule.instructions import Buffer, Instruction, Phase
 from autoparallel.schedule.placed import Execution, Placed
@@ -160,7 +161,7 @@ def _rearranged(
     pairs = zip(outputs, chunking[0].outputs, strict=True)
     gathered = [whole for whole, own in pairs if own.layout[-1] != PENDING]
     spared = max((buffer.numel for buffer in made - {*outputs} if buffer.base is None), default=0)
-    if not spared or any(5 * buffer.numel > 2 * spared for buffer in gathered):
+    if not spared or any(is_like_logits(buffer.numel, spared) for buffer in gathered):
         return None
     main = next((instr for instr in members if placed.strategy_sets[instr.node].rule.flops), members[0])
     return [*before, ChunkedLoss(main.node, chunking[1], outputs, chunking[0]), *after]
