@@ -104,8 +104,8 @@ class Guess:
         wholes = (Shard.of(node.result, (), ()) for node in graph.trained)
         states = sum(map(OPTIMIZERS[settings.optimizer].state_nbytes, wholes)) * (STATE not in settings.on_host)
         stored = graph.trained if WEIGHTS in settings.on_host else graph.of_kind("parameter")
-        outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output"))
-        self._stored = (sum(node.result.nbytes for node in stored) + states + outputs) / self._devices
+        self._outputs = sum(node.operands[0].nbytes for node in graph.of_kind("output")) / self._devices
+        self._stored = (sum(node.result.nbytes for node in stored) + states) / self._devices
         self._stacked = sum(node.result.nbytes for node in workload.stacks) / (graph.parameter_nbytes or 1)
         rules = (workload.analysis.rules[node] for node in self._ops)
         self._most_homes = min((rule.sizes[rule.homes] for rule in rules if rule.homes), default=1)
@@ -239,11 +239,15 @@ class Guess:
         """
         cluster, count, order, axis = self._cluster, config.loop.count, config.order, config.loop.stage_axis
         stages, send, handing_over = stages_of(config.mesh, axis), 0.0, 0.0
+        stored = at_end = self._held(stages)
         if axis is not None:
             latency, per_byte = send_cost(axis, config.mesh, cluster)
             send = latency + self._between * one.share * per_byte
             # The last stage gets its shards of a tied weight, and returns their gradients. A V ends where it began.
             handing_over = 2 * self._tied * stages / self._devices * per_byte * (not order.folds)
+            # Every stage returns the outputs, so the one that computes them packs and sends a copy for each.
+            handing_over += (stages - 1) * stages * self._outputs * per_byte
+            at_end += stages * stages * self._outputs
         busiest = self._busiest(stages, order._replace(defers=order.folds)) if stages > 1 else 1.0
         weights, gradients, latency = busiest * one.weights, busiest * one.gradients, busiest * one.latency
         # The first stage has the most microbatches in flight, and the last the most gradients deferred.
@@ -258,7 +262,7 @@ class Guess:
         within = [((1 / one.inner, one.inner_per_byte),) * 2] * (one.inner > 1)
         ways = [] if config.loop.recasts else [(whole, whole), (whole, spread), *within]
         for (has_weights, to_gather), (has_gradients, to_reduce) in [*ways, (spread, spread)]:
-            fixed = self._stored + self._working * one.share + has_weights * weights + has_gradients * gradients
+            fixed = stored + self._working * one.share + has_weights * weights + has_gradients * gradients
             casts = 0 if has_weights or config.loop.recasts else self._weights / self._devices
             fixed += casts + sharded * (has_gradients < 1)
             most_kept = min((budget - fixed - extra) / (held or 1) for held, extra in loads)
@@ -285,7 +289,12 @@ class Guess:
             waited = max(turn - 2 * order.defers * busiest * one.seconds[_WEIGHTS], 0.0)
             waited_sends = 4 if order.folds else 2  # a V has no slack while it fills and drains
             bubble = (stages - 1) * (waited / order.rounds + waited_sends * send) if stages > 1 else 0.0
-            yield count * turn + bubble + around, fixed + max(self._kept[-1] * held + extra for held, extra in loads)
+            least = max(at_end, *(fixed + self._kept[-1] * held + extra for held, extra in loads))
+            yield count * turn + bubble + around if at_end <= budget else math.inf, least
+
+    def _held(self, stages: int) -> float:
+        """Return the bytes that a device holds throughout: its state, and the outputs of this step and the last."""
+        return self._stored + stages * self._outputs * (1 + self._settings.keeps_outputs)
 
     def at_best(self, sub_axes: SubAxes, budget: int) -> float:
         """Return a hopeful time for a step without microbatches, for which the solver has many more layouts.
@@ -294,7 +303,8 @@ class Guess:
         """
         mesh, cluster, devices = sub_axes.shape, seen_by(sub_axes, self._cluster), self._devices
         work = self._op_costs((1, 1, 1, 1), False)[0] + self._op_costs((1, 1, 1, 1), True)[0]
-        compute = self._recomputing(work / devices, (budget - self._stored + self._offloaded(work / devices)) * devices)
+        room = budget - self._held(1) + self._offloaded(work / devices)
+        compute = self._recomputing(work / devices, room * devices)
         trained, links = self._gradients * (1 - self._stacked), []
         for first in range(len(mesh) + 1):  # of the axes of tensor parallelism
             data_axes, tensor_axes = tuple(range(first)), tuple(range(first, len(mesh)))
