@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from autoparallel.ir.sharding.layout import MeshShape
 from autoparallel.search.clock import Clock
+from autoparallel.search.infeasible import out_of_time
 from autoparallel.search.meshes import sub_axes_to_try
 from autoparallel.search.offloading import LEAST_GAIN, fits_host, settled
 from autoparallel.search.on_host import ACTIVATIONS
@@ -125,5 +126,6 @@ class Fastest:
     def result(self) -> tuple[Planner, PricedPlan]:
         """Return the fastest plan, or raise a timeout if there was one, or else the error of the leanest view."""
         if self.best is None:
-            raise min(self._failures, key=lambda error: getattr(error, "smallest_nbytes", 0))
+            error = min(self._failures, key=lambda error: getattr(error, "smallest_nbytes", 0))
+            raise out_of_time(self._failures) if isinstance(error, TimeoutError) else error
         return self.best

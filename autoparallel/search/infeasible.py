@@ -1,9 +1,9 @@
-"""Say why no plan exists, and what would make one."""
+"""Say why no plan exists, and what would save the memory that it lacks."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from autoparallel.cost.memory import local_nbytes
 from autoparallel.cost.optimizer import OPTIMIZERS, Shard, update_of
@@ -21,15 +21,20 @@ from autoparallel.search.usage import MOST_STORED
 from autoparallel.search.workload import Workload
 from autoparallel.units import format_nbytes
 
-_NOTABLE_SHARE = 0.05
+# The shares of the budget from which the outputs are mentioned, in an error and in a plan that fits.
+_NOTABLE_SHARE, _COSTLY_SHARE = 0.05, 0.1
 _SMALL_OPTIMIZERS = ("adamw8bit", "adafactor", "muon")
 _FOUR_BIT_NBYTES = 0.52  # for each weight, with its share of the scales
 # A feature that saves memory adds a function here, which returns advice to use it, or "" if it would not help.
 REMEDIES: list[Callable[[Workload, Settings], str]] = []
 
 
-def out_of_time() -> TimeoutError:
-    return TimeoutError("No plan that fits was found within the time limit, though there may be one. Raise time_limit.")
+def out_of_time(failures: Iterable[Exception] = ()) -> TimeoutError:
+    """Return the error for a search that was cut short. It repeats what the leanest of its failures so far advises."""
+    message = "No plan that fits was found within the time limit, though there may be one. Raise time_limit."
+    too_large = (each for each in failures if isinstance(each, InfeasibleError) and each.smallest_nbytes < math.inf)
+    leanest = min(too_large, key=lambda error: error.smallest_nbytes, default=None)
+    return TimeoutError(f"{message} Among those that were tried: {leanest}" if leanest else message)
 
 
 def share_out_of_reach(workload: Workload, problem: Problem, constraints: Constraints) -> InfeasibleError:
@@ -134,13 +139,31 @@ def _remedies(workload: Workload, settings: Settings, budget: int, leanest: Plac
     state = sum(peak[kind] for kind in ("parameters", "optimizer", "gradients"))
     if state > budget:
         return f"add devices: the parameters, their gradients and the optimizer alone take {format_nbytes(state)}."
-    sinks, whole, found = workload.graph.of_kind("output"), workload.whole, []
-    returned = sum(local_nbytes(node.operands[0], leanest.operand_layout(node, 0), leanest.mesh) for node in sinks)
-    if settings.outputs is None and returned > _NOTABLE_SHARE * budget and (tangent := whole.loss_tangent):
-        tree = whole.joint.output_tree
-        keys = [key for key, child in zip(tree.keys, tree.children, strict=True) for _ in child.paths]
-        found += [f"compute only the loss, with outputs=({key!r},)" for key in keys[int(tangent.key or 0) :][:1]]
-    found += [text for remedy in REMEDIES if (text := remedy(workload, settings))]
+    found = [_loss_only(workload, settings)] if _returned_nbytes(leanest) > _NOTABLE_SHARE * budget else []
+    found = [text for text in (*found, *(remedy(workload, settings) for remedy in REMEDIES)) if text]
     return (
         f"{'; '.join([*found, 'add devices'])}; or shrink the batch." if found else "add devices, or shrink the batch."
     )
+
+
+def advice_on_outputs(workload: Workload, settings: Settings, budget: int, placed: Placed) -> str:
+    """Return advice for a plan that fits, if it gives much of its memory to outputs that training may not need."""
+    returned = _returned_nbytes(placed)
+    if workload.per_rank or returned <= _COSTLY_SHARE * budget or not (remedy := _loss_only(workload, settings)):
+        return ""
+    held = format_nbytes(returned * (1 + settings.keeps_outputs))
+    return f"The model's outputs take {held} of each device. If training does not read them, {remedy}."
+
+
+def _returned_nbytes(placed: Placed) -> int:
+    sinks = placed.graph.of_kind("output")
+    return sum(local_nbytes(node.operands[0], placed.operand_layout(node, 0), placed.mesh) for node in sinks)
+
+
+def _loss_only(workload: Workload, settings: Settings) -> str:
+    """Return the advice to compute no other output, or "" if the user has chosen them or there is no loss."""
+    tangent, tree = workload.whole.loss_tangent, workload.whole.joint.output_tree
+    if settings.outputs is not None or not tangent:
+        return ""
+    keys = [key for key, child in zip(tree.keys, tree.children, strict=True) for _ in child.paths]
+    return next((f"compute only the loss, with outputs=({key!r},)" for key in keys[int(tangent.key or 0) :]), "")

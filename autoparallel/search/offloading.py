@@ -18,7 +18,7 @@ from autoparallel.ir.nodes import LOOP, Node
 from autoparallel.options import AUTO
 from autoparallel.schedule.placed import Placed
 from autoparallel.search.clock import Clock
-from autoparallel.search.infeasible import no_room_on_host
+from autoparallel.search.infeasible import no_room_on_host, out_of_time
 from autoparallel.search.on_host import (
     ACTIVATIONS,
     BLOCKS_ON_DEVICE,
@@ -67,6 +67,8 @@ def with_offloading(
                 raise
             errors.append(error)
             continue
+        except TimeoutError as error:
+            raise (out_of_time(errors) if errors else error) from None
         if fits_host(planner, best):
             return planner, best
         needed = host_nbytes(best.placed, planner.settings, planner.cadence.flying)

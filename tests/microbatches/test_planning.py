@@ -16,7 +16,9 @@ from autoparallel.microbatches.guess import Guess
 from autoparallel.microbatches.loop import Order
 from autoparallel.plans.record.writing import write_plan
 from autoparallel.plans.report.html import render
+from autoparallel.search.clock import Clock
 from autoparallel.search.fastest import Fastest
+from autoparallel.search.infeasible import out_of_time
 from tests import models
 from tests.models import BF16
 from tests.parity import assert_same, step
@@ -43,7 +45,7 @@ def test_a_job_that_does_not_fit_says_what_would_and_then_does():
     ):
         plan(*job)
     found = plan(*job, microbatches="auto", outputs=("loss",))
-    assert found.microbatches > 1 and found.peak_memory <= 6 << 30
+    assert found.microbatches > 1 and found.peak_memory <= 6 << 30 and not found.advice
     with pytest.raises(InfeasibleError, match="Add devices: the parameters"):
         plan(*job[:-1], "100MiB", microbatches=2)
 
@@ -56,6 +58,36 @@ def test_more_microbatches_are_tried_when_the_guess_misses_memory():
     ):
         found = plan(*job, microbatches="auto", outputs=("loss",), roles=("fsdp",))
     assert found.microbatches >= 8 and found.peak_memory <= 2 << 30
+
+
+@pytest.mark.parametrize("role", ["fsdp", P])
+def test_returned_logits_are_in_the_guess_and_in_the_advice(role):
+    job, options = (*large(128, 512, 4, 64_000), (4,), "h100", BF16), {"microbatches": 32, "roles": (role,)}
+    guesses = []
+
+    def noting(ranked, *args, solve=search._solve_configs):
+        guesses.extend(each.least_nbytes for each in ranked)
+        solve(ranked, *args)
+
+    with mock.patch.object(search, "_solve_configs", noting), pytest.raises(InfeasibleError) as error:
+        plan(*job, "1GiB", offload="none", **options)
+    needed = error.value.smallest_nbytes
+    assert min(guesses) == pytest.approx(needed, rel=0.1)
+    found = plan(*job, 3 * needed // 2, **options)
+    assert found.advice.endswith("with outputs=('loss',).") and found.advice in str(found)
+
+
+def test_a_search_that_runs_out_of_time_repeats_the_advice_so_far():
+    def solve_one(ranked, fastest, *args):
+        fastest.solve(ranked[0].config, 0)
+        with mock.patch.object(Clock, "check", side_effect=out_of_time()):
+            fastest.solve(ranked[1].config, 0)
+
+    with (
+        mock.patch.object(search, "_solve_configs", solve_one),
+        pytest.raises(TimeoutError, match=r"Raise time_limit. .* No plan fits in 2.0 GiB .*outputs=\('loss',\)"),
+    ):
+        plan(*large(256, 2048, layers=2), (8,), "h100", BF16, "2GiB", microbatches="auto")
 
 
 def test_a_wrong_guess_is_not_followed_by_the_same_pipeline_on_other_axes():

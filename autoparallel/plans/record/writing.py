@@ -14,6 +14,7 @@ from autoparallel.plans.report.plan import Plan
 from autoparallel.schedule.placed import stored_options
 from autoparallel.search.clock import Clock
 from autoparallel.search.fastest import Fastest
+from autoparallel.search.infeasible import advice_on_outputs
 from autoparallel.search.matching import (
     boundary,
     delivered,
@@ -72,6 +73,7 @@ def write_plan(planner: Planner, priced: PricedPlan, axis_names: Sequence[str]) 
         rewrites=not planner.settings.without,
         float8=chosen_shapes(graph),
         roles=roles_of(placed, planner.settings.roles),
+        advice=advice_on_outputs(workload, planner.settings, planner.budget, placed),
         **placed.execution.stored(),
     )
 
