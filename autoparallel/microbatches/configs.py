@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -45,10 +45,10 @@ class Ranked(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """The configurations in the order in which to solve them, and those that would be of use if only they fitted."""
+    """The configurations in the order in which to solve them, and all that would be of use, if they fitted."""
 
     ranked: list[Ranked]
-    too_large: list[MicrobatchConfig]
+    hopeful: list[Ranked]
 
 
 class MicrobatchConfigs:
@@ -154,31 +154,37 @@ class MicrobatchConfigs:
         layouts are left out.
         """
         found, spare, least = dict[tuple[float, float], Ranked](), list[Ranked](), math.inf
-        too_large = list[MicrobatchConfig]()
+        hopeful = list[Ranked]()
         for layout in self._layouts() if self._counts or self._is_searched else ():
             if found and time.monotonic() > deadline:
                 break
             for count in self._counts_for(layout):
                 is_hopeless = self._guess.work(layout, count) > _HOPELESS * least
                 guessed = list(self._guessed(layout, count, compares_orders=not is_hopeless))
-                too_large += (each.config for each in guessed if math.isinf(each.seconds) and not is_hopeless)
+                hopeful += () if is_hopeless else guessed
                 best, *others = sorted(guessed, key=_promise)
                 if self._plain_view(best.config):  # the search solves that view itself
                     continue
                 twin = found.setdefault((round(best.seconds, 6), round(best.least_nbytes)), best)
                 spare += others if twin is best else ()
                 least = min(least, best.seconds)
-        return Ranking(sorted(found.values(), key=_promise) + sorted(spare, key=_promise), too_large)
+        return Ranking(sorted(found.values(), key=_promise) + sorted(spare, key=_promise), hopeful)
 
-    def best_needing_host(self, too_large: Sequence[MicrobatchConfig], most_seconds: float) -> View | None:
-        """Return the one of `too_large` that promises the most with offloading, if it beats `most_seconds`."""
-        best = None
-        for config in too_large if may_offload(self._settings) and not self._settings.on_host else ():
+    def needing_host(self, hopeful: Sequence[Ranked], failed: Container[View], most_seconds: float) -> list[View]:
+        """Return those that are too large, but promise to beat `most_seconds` with offloading, the fastest first.
+
+        One is too large if the guess says so, or if it is among those that have `failed` to fit.
+        """
+        guesses = dict[View, float]()
+        for guessed, _, config in hopeful if may_offload(self._settings) and not self._settings.on_host else ():
+            if guessed < math.inf and (self._plain_view(config) or config) not in failed:
+                continue
             budget = config.budget(self._settings, self._constraints)
             for each in (config, *self._recasting(config)):
                 if (seconds := self._guess.of(replace(each, needs_host=True), budget)[0]) < most_seconds:
-                    best, most_seconds = each, seconds
-        return best and replace(self._plain_view(best) or best, needs_host=True)
+                    view = replace(self._plain_view(each) or each, needs_host=True)
+                    guesses[view] = min(seconds, guesses.get(view, math.inf))
+        return sorted(guesses, key=guesses.__getitem__)
 
     def _counts_for(self, layout: StandardLayout) -> list[int]:
         if not self._is_searched:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,6 +27,7 @@ _MOST_CONFIGS, _SOLVED_NODES = 3, 15_000
 _SURPRISING = 1.03  # a graph counts only half if no plan comes this close to its guess, so that another gets its turn
 # Once this many meshes need this many times the budget without microbatches, the others are only a last resort.
 _MOST_MISSES, _FAR_OVER = 2, 1.3
+_CLEAR_GAIN = 0.9  # one that was passed over is solved after all, if it promises this share of the best plan's time
 _RANKING_SHARE = 0.4  # the share of the time limit that ranking the configurations may take
 
 
@@ -39,7 +41,7 @@ def fastest_plan(
     clock = Clock(settings.time_limit)
     fastest = Fastest(settings, constraints, clock, settles)
     allowed = MicrobatchConfigs(views, settings, constraints, clock.check)
-    ranked, too_large = allowed.ranking(clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
+    ranked, hopeful = allowed.ranking(clock.deadline - (1 - _RANKING_SHARE) * settings.time_limit)
     plain = list(views) if allowed.is_optional else []
     plain_seconds = allowed.without_microbatches() if plain and ranked else 0.0
     misses = 0
@@ -48,13 +50,15 @@ def fastest_plan(
         error = fastest.solve(view, len(plain) + min(len(ranked), _MOST_CONFIGS))
         excess = getattr(error, "smallest_nbytes", 0) / constraints.budget(settings, view.mesh, 1)
         misses += bool(ranked and not fastest.has_plan and _FAR_OVER < excess < math.inf)
-    least_guess = ranked[0].seconds if ranked else 0.0
-    _solve_configs(ranked, fastest, settings, constraints)
+    _solve_configs(list(ranked), fastest, settings, constraints)
     if plain_seconds <= fastest.step_time and (misses < _MOST_MISSES or not fastest.best):
         fastest.solve_each(plain)
-    # One that fits only by offloading comes last, since the guess at it is the least sure.
-    if fastest.best and (offloading := allowed.best_needing_host(too_large, min(fastest.step_time, least_guess))):
-        fastest.solve(offloading, 0)
+    _solve_passed_over(ranked, fastest)
+    # Those that fit only by offloading come last, since the guess at them is the least sure.
+    offloading = allowed.needing_host(hopeful, fastest.failures, _to_beat(ranked, fastest)) if fastest.best else []
+    for view in offloading[:_MOST_CONFIGS]:
+        if not isinstance(fastest.solve(view, 0), InfeasibleError):
+            break
     return fastest.result()
 
 
@@ -78,6 +82,26 @@ def _solve_configs(ranked: list[Ranked], fastest: Fastest, settings: Settings, c
             ranked = _fitting_first(ranked, least_nbytes * config.budget(settings, constraints) / needed)
         elif is_surprising:
             ranked = _unlike_first(ranked, config)
+
+
+def _solve_passed_over(ranked: Sequence[Ranked], fastest: Fastest) -> None:
+    """Look between a lean plan and the configurations that did not fit, for one that is clearly faster.
+
+    The guess may have missed less of their memory. So the fastest is tried, and then the fastest of the leaner half.
+    """
+    for most_of in (max, statistics.median_low) if fastest.best else ():
+        too_large = min((each.least_nbytes for each in ranked if each.config in fastest.failures), default=0.0)
+        most_seconds = min(_CLEAR_GAIN * fastest.step_time, _to_beat(ranked, fastest))
+        between = [each for each in ranked if each.least_nbytes < too_large and each.seconds < most_seconds]
+        if not between:
+            return
+        most_nbytes = most_of([each.least_nbytes for each in between])
+        fastest.solve(next(each.config for each in between if each.least_nbytes <= most_nbytes), 0)
+
+
+def _to_beat(ranked: Sequence[Ranked], fastest: Fastest) -> float:
+    """Return the seconds that a guess must beat: those of the best plan, or the guess at one that fitted."""
+    return min([fastest.step_time, *(each.seconds for each in ranked if each.config in fastest.fitted)])
 
 
 def _unlike_first(ranked: list[Ranked], solved: MicrobatchConfig) -> list[Ranked]:

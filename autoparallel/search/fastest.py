@@ -83,7 +83,8 @@ class Fastest:
         self._settings, self._constraints, self._clock, self._settles = settings, constraints, clock, settles
         self._best: _Solved | None = None
         self._latest: _Solved | None = None
-        self._failures: list[InfeasibleError | TimeoutError] = []
+        self.fitted: set[View] = set()
+        self.failures: dict[View, InfeasibleError | TimeoutError] = {}
 
     @property
     def has_plan(self) -> bool:
@@ -114,8 +115,9 @@ class Fastest:
             if rival and rival.is_plain and view.is_plain and planner.is_no_better_than(rival.planner, rival.priced):
                 return None
             self._latest = _faster(rival, _Solved(planner, planner.best(), view.is_plain))
+            self.fitted.add(view)
         except (InfeasibleError, TimeoutError) as error:
-            self._failures.append(error)
+            self.failures[view] = error
             return error
         return None
 
@@ -126,6 +128,6 @@ class Fastest:
     def result(self) -> tuple[Planner, PricedPlan]:
         """Return the fastest plan, or raise a timeout if there was one, or else the error of the leanest view."""
         if self.best is None:
-            error = min(self._failures, key=lambda error: getattr(error, "smallest_nbytes", 0))
-            raise out_of_time(self._failures) if isinstance(error, TimeoutError) else error
+            error = min(self.failures.values(), key=lambda error: getattr(error, "smallest_nbytes", 0))
+            raise out_of_time(self.failures.values()) if isinstance(error, TimeoutError) else error
         return self.best

@@ -10,6 +10,7 @@ from torch import nn
 from autoparallel import InfeasibleError, Plan, plan
 from autoparallel.cost.cluster import GIB, PRESETS
 from autoparallel.cost.optimizer import OPTIMIZERS, Shard
+from autoparallel.microbatches.guess import Guess
 from autoparallel.microbatches.loop import Order
 from autoparallel.schedule.offload.update import Verb, actions_of, offloaded_update
 from tests.models import BF16
@@ -84,6 +85,15 @@ def test_fewer_microbatches_that_fit_only_by_offloading_are_found(count):
     assert found.peak_memory <= found.memory_budget
     with pytest.raises(InfeasibleError):
         plan(*job, microbatches=count, offload="none", **options)
+
+    def guessed_to_fit(self, config, budget, of=Guess.of):
+        if config.loop.count == count and not config.needs_host:
+            return 1.1 * found.step_time, budget
+        return of(self, config, budget)
+
+    with mock.patch.object(Guess, "of", guessed_to_fit):
+        misled = [plan(*job, microbatches="auto", offload=mode, **options) for mode in ("auto", "none")]
+    assert [each.step_time for each in misled] == [found.step_time, without.step_time]
 
 
 def test_microbatches_cast_the_weights_again_where_a_copy_does_not_fit():
