@@ -51,7 +51,11 @@ def _sft(folder):
         args = jobs.arguments(folder, trl.SFTConfig, **jobs.NO_CHECKPOINTS, max_steps=2)
         data = {"train_dataset": Dataset.from_dict({"text": jobs.texts(9)}), "processing_class": jobs.tokenizer()}
         lora = LoraConfig(r=2, target_modules=TARGETS, task_type="CAUSAL_LM")
-        return wrap(trl.SFTTrainer)(quantized_llama("bnb_nf4"), args, **data, peft_config=lora)
+        trainer = wrap(trl.SFTTrainer)(quantized_llama("bnb_nf4"), args, **data, peft_config=lora)
+        # TRL 1.13 makes the adapters bf16 even without `bf16=True`, and bf16 rounds more coarsely than we compare.
+        for adapter in (each for each in trainer.model.parameters() if each.requires_grad):
+            adapter.data = adapter.data.float()
+        return trainer
 
     jobs.assert_close(*(jobs.trained(make, wrap, folder / wrap.__name__)[1] for wrap in (jobs.ours, jobs.stock)))
 
