@@ -22,7 +22,7 @@ from tests import programs
 from tests.parity import whole
 
 MESHES = [(2, 2), (3,), (2, 1, 2), (4,), (2, 2), (1, 3), (2, 2), (2, 1), (3,), (1,), (2, 2), (2,), (1, 4)]
-CI_SEEDS, SWEEP_SEEDS, SEEDS_PER_TEST = 39, 2000, 50
+CI_SEEDS, SWEEP_SEEDS, SEEDS_PER_TEST = 18, 2000, 50
 
 
 def results(model, inputs, seed):

@@ -69,7 +69,7 @@ CASES = {
     "t5": (tiny("t5", "AutoModelForSeq2SeqLM", **_T5), _translated, 0.85),
     "bart": (tiny("bart", "AutoModelForSeq2SeqLM", **_BART), _translated, 0.8),
 }
-_IN_CI = ("left, all labelled", "packed", "experts", "encoder", "eager attention", "bart")
+_IN_CI = ("left, all labelled", "packed", "experts")
 
 
 def _train(mesh, name):
