@@ -50,7 +50,7 @@ def fastest_plan(
         error = fastest.solve(view, len(plain) + min(len(ranked), _MOST_CONFIGS))
         excess = getattr(error, "smallest_nbytes", 0) / constraints.budget(settings, view.mesh, 1)
         misses += bool(ranked and not fastest.has_plan and _FAR_OVER < excess < math.inf)
-    _solve_configs(list(ranked), fastest, settings, constraints)
+    _solve_configs(ranked, fastest, settings, constraints)
     if plain_seconds <= fastest.step_time and (misses < _MOST_MISSES or not fastest.best):
         fastest.solve_each(plain)
     _solve_passed_over(ranked, fastest)
@@ -69,7 +69,7 @@ def _solve_configs(ranked: list[Ranked], fastest: Fastest, settings: Settings, c
     """
     tried, nodes, leanest = 0, 0, 0.0
     while ranked and nodes <= _SOLVED_NODES:
-        seconds, least_nbytes, config = ranked.pop(0)
+        (seconds, least_nbytes, config), *ranked = ranked
         if (tried := tried + 1) > _MOST_CONFIGS and (fastest.best or least_nbytes >= leanest):
             break
         if fastest.best and seconds >= fastest.step_time:

@@ -63,15 +63,12 @@ def test_more_microbatches_are_tried_when_the_guess_misses_memory():
 @pytest.mark.parametrize("role", ["fsdp", P])
 def test_returned_logits_are_in_the_guess_and_in_the_advice(role):
     job, options = (*large(128, 512, 4, 64_000), (4,), "h100", BF16), {"microbatches": 32, "roles": (role,)}
-    guesses = []
-
-    def noting(ranked, *args, solve=search._solve_configs):
-        guesses.extend(each.least_nbytes for each in ranked)
-        solve(ranked, *args)
-
-    with mock.patch.object(search, "_solve_configs", noting), pytest.raises(InfeasibleError) as error:
+    with (
+        mock.patch.object(search, "_solve_configs", wraps=search._solve_configs) as solve,
+        pytest.raises(InfeasibleError) as error,
+    ):
         plan(*job, "1GiB", offload="none", **options)
-    needed = error.value.smallest_nbytes
+    guesses, needed = [each.least_nbytes for each in solve.call_args.args[0]], error.value.smallest_nbytes
     assert min(guesses) == pytest.approx(needed, rel=0.1)
     found = plan(*job, 3 * needed // 2, **options)
     assert found.advice.endswith("with outputs=('loss',).") and found.advice in str(found)
